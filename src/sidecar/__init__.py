@@ -1,0 +1,1 @@
+"""Makes a stock trtllm-serve an NVIDIA Dynamo worker."""

@@ -1,0 +1,1 @@
+"""OpenEngine v1 messages, generated from proto/ by `make stubs`."""
