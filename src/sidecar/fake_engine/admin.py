@@ -1,0 +1,90 @@
+"""A loopback HTTP port through which a test in another process steers the fake engine."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.server import FakeEngine
+
+_MAX_BODY_BYTES = 1 << 20
+
+
+def _state(engine: FakeEngine) -> dict[str, Any]:
+    scheduler = engine.scheduler
+    return {
+        "instance_id": scheduler.instance_id,
+        "calls": engine.inference.calls,
+        "open_requests": engine.open_requests,
+        "queued": len(scheduler.queued),
+        "running": len(scheduler.running),
+        "used_blocks": sum(pool.used for pool in scheduler.pools),
+        "aborts": engine.aborts,
+    }
+
+
+def _requests(engine: FakeEngine) -> list[dict[str, Any]]:
+    return [
+        {
+            **vars(asked),
+            "request": MessageToDict(asked.request, preserving_proto_field_name=True),
+            "metadata": dict(asked.metadata),
+        }
+        for asked in engine.requests
+    ]
+
+
+async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, object]:
+    match route:
+        case "GET /state":
+            pass
+        case "GET /requests":
+            return 200, _requests(engine)
+        case "POST /faults":
+            engine.inject(Fault(**body))
+        case "POST /reset":
+            engine.inference.faults.clear()
+            engine.inference.record.clear()
+            engine.control.aborts.clear()
+        case _:
+            return 404, {"error": "no such route; docs/fake-engine.md lists them"}
+    return 200, _state(engine)
+
+
+@contextmanager
+def serve_admin(engine: FakeEngine, port: int) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            try:
+                length = int(self.headers.get("content-length", 0))
+                if not 0 <= length <= _MAX_BODY_BYTES:
+                    raise ValueError(f"the body must be at most {_MAX_BODY_BYTES} bytes")
+                body = json.loads(self.rfile.read(length) or "{}")
+                answer = _answer(engine, f"{self.command} {self.path}", body)
+                status, reply = asyncio.run_coroutine_threadsafe(answer, loop).result()
+            except (TypeError, ValueError, RecursionError) as error:
+                status, reply = 400, {"error": str(error)}
+            self.send_response(status)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_: object) -> None:
+            """Tests poll this port; a line for each call would bury the log."""
+
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

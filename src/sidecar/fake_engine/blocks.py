@@ -1,0 +1,75 @@
+"""One rank's KV blocks: a finite pool with a prefix cache that evicts the least recently used."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+
+@dataclass
+class Lease:
+    salt: str
+    shared: list[bytes]
+    private: int
+    reused_tokens: int
+
+
+class BlockPool:
+    def __init__(self, total: int, block_size: int) -> None:
+        self.total, self.block_size = total, block_size
+        self._users: dict[bytes, int] = {}
+        self._idle: OrderedDict[bytes, None] = OrderedDict()
+        self._private = 0
+
+    @property
+    def used(self) -> int:
+        return len(self._users) + self._private
+
+    def acquire(self, prompt: Sequence[int], salt: str, new_tokens: int) -> Lease | None:
+        """Reserve room for the whole request, or return None when it has to wait."""
+        # The last prompt token is always computed, since its logits are needed.
+        shared = list(takewhile(self._is_cached, self._keys(prompt[:-1], salt)))
+        blocks = min(self.total, -(-(len(prompt) + new_tokens) // self.block_size))
+        private = blocks - len(shared)
+        if self.used + private + sum(key in self._idle for key in shared) > self.total:
+            return None
+        for key in shared:
+            self._pin(key)
+        self._private += private
+        while self.used + len(self._idle) > self.total:
+            self._idle.popitem(last=False)
+        return Lease(salt, shared, private, len(shared) * self.block_size)
+
+    def store(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """File the full blocks of `tokens` in the prefix cache."""
+        for key in list(self._keys(tokens, lease.salt))[len(lease.shared) :][: lease.private]:
+            self._pin(key)
+            lease.shared.append(key)
+            lease.private -= 1
+            self._private -= 1
+
+    def release(self, lease: Lease) -> None:
+        # Last block first, so that a child is always evicted before its parent.
+        for key in reversed(lease.shared):
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key]
+                self._idle[key] = None
+        self._private -= lease.private
+        lease.shared, lease.private = [], 0
+
+    def _is_cached(self, key: bytes) -> bool:
+        return key in self._users or key in self._idle
+
+    def _pin(self, key: bytes) -> None:
+        self._idle.pop(key, None)
+        self._users[key] = self._users.get(key, 0) + 1
+
+    def _keys(self, tokens: Sequence[int], salt: str) -> Iterator[bytes]:
+        key = salt.encode()
+        for end in range(self.block_size, len(tokens) + 1, self.block_size):
+            block = array("I", tokens[end - self.block_size : end])
+            key = hashlib.sha256(key + block.tobytes()).digest()
+            yield key

@@ -1,0 +1,95 @@
+"""Faults on demand. An injected fault applies to the next Generate calls, in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from sidecar.openengine.v1 import error_pb2
+from sidecar.openengine.v1 import generation_pb2 as pb
+
+KINDS = (
+    "tokens",
+    "logprob",
+    "stall",
+    "delay_terminal",
+    "cut",
+    "status",
+    "error",
+    "abort",
+    "malformed",
+    "oversized",
+)
+SHAPES = (
+    "no_event",
+    "missing_index",
+    "bad_index",
+    "missing_logprob",
+    "unspecified_finish",
+    "second_prompt",
+    "wrong_request_id",
+    "unexpected_prefill_ready",
+    "garbage_bytes",
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """docs/fake-engine.md says what each kind does and which fields it reads."""
+
+    kind: str
+    after_tokens: int = 0
+    times: int = 1
+    tokens: Sequence[int] = ()
+    index: int = 0
+    seconds: float = 0.0
+    code: str = "INTERNAL"
+    message: str = "injected fault"
+    retryable: bool = False
+    shape: str = "no_event"
+    value: str = "-inf"
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"kind must be one of {KINDS}, not {self.kind!r}")
+        if self.shape not in SHAPES:
+            raise ValueError(f"shape must be one of {SHAPES}, not {self.shape!r}")
+        if self.kind == "status" and self.code not in grpc.StatusCode.__members__:
+            raise ValueError(f"{self.code!r} is not the name of a gRPC status")
+        if self.kind == "error":
+            error_pb2.ErrorCode.Value(f"ERROR_CODE_{self.code}")
+        float(self.value)
+        counts = (self.after_tokens, self.times - 1, self.index, *self.tokens)
+        if not all(isinstance(count, int) and count >= 0 for count in counts):
+            raise ValueError("after_tokens, index and tokens are whole numbers; times starts at 1")
+        if not self.seconds >= 0:
+            raise ValueError("seconds must not be negative")
+
+
+def broken_messages(fault: Fault, request_id: str) -> list[bytes]:
+    """What a `malformed` or `oversized` fault puts on the wire."""
+    response = pb.GenerateResponse(request_id=request_id)
+    token = pb.TokenInfo(token_id=10, logprob=-1.0)
+    match "oversized" if fault.kind == "oversized" else fault.shape:
+        case "oversized":
+            response.token.CopyFrom(pb.TokenOutput(output_index=0, text="x" * (65 << 20)))
+        case "missing_index":
+            response.token.tokens.append(token)
+        case "bad_index":
+            response.token.CopyFrom(pb.TokenOutput(output_index=4096, tokens=[token]))
+        case "missing_logprob":
+            response.token.output_index = 0
+            response.token.tokens.add(token_id=10)
+        case "unspecified_finish":
+            response.finished.output_index = 0
+        case "second_prompt":
+            response.prompt.SetInParent()
+            return [response.SerializeToString()] * 2
+        case "wrong_request_id":
+            response.request_id = "another-request"
+            response.token.CopyFrom(pb.TokenOutput(output_index=0, tokens=[token]))
+        case "unexpected_prefill_ready":
+            response.prefill_ready.kv_session.session_id = "1"
+        case "garbage_bytes":
+            return [b"\xff\xff\xff"]
+    return [response.SerializeToString()]

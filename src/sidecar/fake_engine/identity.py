@@ -1,0 +1,77 @@
+"""What the engine says about itself, field for field as each generation fills it in."""
+
+from sidecar.fake_engine.options import EngineOptions
+from sidecar.fake_engine.validation import MAX_TOP_N
+from sidecar.openengine.v1 import model_pb2, server_pb2
+
+_VERSIONS = {"A": "1.3.0rc29+fake", "B": "1.4.0rc4+fake"}
+
+
+def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerInfo:
+    info = server_pb2.ServerInfo(
+        engine_name="tensorrt_llm",
+        engine_version=_VERSIONS[options.generation],
+        instance_id=instance_id,
+        supported_models=[options.name],
+        schema_revision=options.schema_revision,
+        minimum_client_revision=options.minimum_client_revision,
+        schema_release="768a93c7b44e",
+        parallelism=server_pb2.ParallelismInfo(
+            tensor_parallel_size=options.dp_size,
+            pipeline_parallel_size=1,
+            decode_context_parallel_size=1,
+        ),
+        capacity=server_pb2.DeploymentCapacity(
+            kv_block_size=options.tokens_per_block,
+            max_running_requests=options.max_batch_size,
+            max_batched_tokens=options.max_num_tokens,
+        ),
+    )
+    if options.generation == "B":
+        info.parallelism.data_parallel_size = options.dp_size
+        info.extra["trtllm_supports_dp_rank_targeting"] = True
+        info.extra["trtllm_supports_subagent_affinity"] = False
+        if options.dp_size == 1:
+            info.capacity.total_kv_blocks = options.kv_blocks
+    return info
+
+
+def model_info(options: EngineOptions) -> model_pb2.ModelInfo:
+    info = model_pb2.ModelInfo(
+        model_id=options.name,
+        served_model_name=options.name,
+        max_context_length=options.max_seq_len or None,
+    )
+    if options.unreported_capabilities:
+        return info
+    info.supports_text_input = info.supports_token_ids_input = True
+    info.supports_lora = False
+    info.supports_multimodal = bool(options.modalities)
+    logprobs = model_pb2.LogprobCapabilities(
+        supported=True,
+        candidate_selection_modes=[model_pb2.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N],
+        max_top_n=MAX_TOP_N,
+    )
+    info.generation.CopyFrom(
+        model_pb2.GenerationCapabilities(
+            prompt_logprobs=logprobs,
+            output_logprobs=logprobs,
+            guided_decoding=_guided(options.guided_backend),
+            supports_priority=False,
+            supports_stop_in_output=True,
+            supports_cache_salt=True,
+            supports_prefix_cache_bypass=False,
+        )
+    )
+    if options.generation == "B":
+        info.extra["trtllm_supported_modalities"] = options.modality_names
+    return info
+
+
+def _guided(backend: str) -> model_pb2.GuidedDecodingCapabilities:
+    modes = ["JSON_SCHEMA", "REGEX", "EBNF_GRAMMAR", "JSON_OBJECT"] if backend else []
+    if backend == "xgrammar":
+        modes.append("STRUCTURAL_TAG")
+    return model_pb2.GuidedDecodingCapabilities(
+        supported=bool(backend), modes=[f"GUIDED_DECODING_MODE_{mode}" for mode in modes]
+    )

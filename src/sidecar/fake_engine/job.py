@@ -1,0 +1,118 @@
+"""An accepted request: turns each step's samples into the events that the stream carries."""
+
+import asyncio
+from collections import deque
+
+from sidecar.fake_engine.blocks import Lease
+from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.output import Output, describe_token
+from sidecar.fake_engine.scripted import scripted_sample
+from sidecar.fake_engine.spec import Sample, Spec, TokenSource
+from sidecar.openengine.v1 import error_pb2
+from sidecar.openengine.v1 import generation_pb2 as pb
+
+_MAX_PROMPT_LOGPROBS = 1_000_000
+
+
+class Job:
+    def __init__(self, spec: Spec, source: TokenSource, fault: Fault | None = None) -> None:
+        self.spec = spec
+        self.outputs = [Output(spec, index, source) for index in range(spec.outputs)]
+        self.events: deque[pb.GenerateResponse] = deque()
+        self.changed = asyncio.Event()
+        self.ended = False
+        self.stalled = False
+        self.steps = 0
+        self.rank = 0
+        self.lease: Lease | None = None
+        self.cached_tokens = 0
+        self._source, self._fault = source, fault
+        self._drawn: list[tuple[Output, Sample]] = []
+        self._prompt_scores: list[Sample] | None = None
+
+    def draw(self) -> None:
+        """The model's share of a step. It runs off the event loop when the source blocks."""
+        if not self.steps and self.spec.prompt_top_n is not None and self._prompt_scores_fit():
+            self._prompt_scores = self._source.score_prompt(self.spec)
+        running = [output for output in self.outputs if output.finish is None]
+        self._drawn = [(output, output.sampler.draw(output.generated)) for output in running]
+
+    def advance(self, stream_interval: int) -> None:
+        if not self.steps and self.spec.prompt_top_n is not None:
+            self._emit_prompt_scores()
+        self.steps += 1
+        due = self.steps == 1 or self.steps % stream_interval == 0
+        for output, sample in self._drawn:
+            output.append(self._tamper(output, sample) if self._fault else sample)
+        self._report([o for o, _ in self._drawn if due or o.finish is not None])
+
+    def cancel(self) -> None:
+        running = [output for output in self.outputs if output.finish is None]
+        for output in running:
+            output.end(pb.FINISH_REASON_CANCELLED)
+        self._report(running)
+
+    def fail(self, message: str, code: str = "INTERNAL", *, retryable: bool = False) -> None:
+        self.emit(self.error_event(message, code, retryable=retryable))
+        self.ended = True
+
+    def error_event(self, message: str, code: str, *, retryable: bool) -> pb.GenerateResponse:
+        error = error_pb2.EngineError(
+            code=f"ERROR_CODE_{code}", message=message, retryable=retryable
+        )
+        return pb.GenerateResponse(request_id=self.spec.request_id, error=error, usage=self.usage())
+
+    def emit(self, response: pb.GenerateResponse) -> None:
+        self.events.append(response)
+        self.changed.set()
+
+    def usage(self) -> pb.Usage:
+        prompt, completion = len(self.spec.prompt), sum(output.sent for output in self.outputs)
+        return pb.Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            cached_prompt_tokens=self.cached_tokens,
+        )
+
+    def _report(self, outputs: list[Output]) -> None:
+        last_finish = None
+        for output in outputs:
+            if (result := output.take_result()) is not None:
+                self.emit(result)
+            if output.finish is not None:
+                last_finish = pb.GenerateResponse(
+                    request_id=self.spec.request_id, finished=output.finish
+                )
+                self.emit(last_finish)
+        if last_finish is not None and all(o.finish is not None for o in self.outputs):
+            last_finish.usage.CopyFrom(self.usage())
+            self.ended = True
+
+    def _tamper(self, output: Output, sample: Sample) -> Sample:
+        fault, count = self._fault, len(output.generated)
+        if fault is None or output.index != fault.index or count < fault.after_tokens:
+            return sample
+        if fault.kind == "logprob":
+            value = float(fault.value)
+            candidates = [(token, value) for token, _ in sample.candidates]
+            return sample._replace(logprob=value, candidates=candidates)
+        if fault.kind == "tokens" and count - fault.after_tokens < len(fault.tokens):
+            token = fault.tokens[count - fault.after_tokens]
+            if token != self._source.eos_id or count >= self.spec.min_tokens:
+                return scripted_sample(token, self.spec.output_top_n, self._source.vocab_size)
+        return sample
+
+    def _prompt_scores_fit(self) -> bool:
+        return len(self.spec.prompt) * (self.spec.prompt_top_n or 1) <= _MAX_PROMPT_LOGPROBS
+
+    def _emit_prompt_scores(self) -> None:
+        if self._prompt_scores is None:
+            # The real engine reports this and then goes on generating.
+            message = f"prompt logprobs exceed {_MAX_PROMPT_LOGPROBS} entries"
+            self.emit(self.error_event(message, "INVALID_ARGUMENT", retryable=False))
+            return
+        response = pb.GenerateResponse(request_id=self.spec.request_id)
+        for sample in (Sample(self.spec.prompt[0]), *self._prompt_scores):
+            describe_token(response.prompt.tokens.add(), sample, self._source)
+        self.emit(response)

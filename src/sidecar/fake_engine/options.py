@@ -1,0 +1,81 @@
+"""The fake engine's settings. Each field is also a flag of `trtllm-sidecar fake-engine`."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def _option(default: T, about: str, *choices: str) -> T:
+    return field(default=default, metadata={"about": about, "choices": choices})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    host: str = _option("127.0.0.1", "address to listen on")
+    port: int = _option(0, "gRPC port; 0 picks a free one")
+    unix_socket: str = _option("", "listen on this socket file instead of a port")
+    admin_port: int = _option(0, "loopback HTTP port for faults and the record; 0 is off")
+    generation: str = _option("B", "A is TensorRT-LLM 1.3, B is 1.4", "A", "B")
+    source: str = _option("scripted", "where tokens come from", "scripted", "cpu")
+    model: str = _option("toy", "Hugging Face id or folder; only the cpu source loads it")
+    served_model_name: str = _option("", "name to report; the default is --model")
+    max_seq_len: int = _option(4096, "context window; 0 leaves it unreported")
+    max_num_tokens: int = _option(8192, "prompt tokens that fit in one step")
+    chunked_prefill: bool = _option(False, "accept prompts longer than --max-num-tokens")
+    max_batch_size: int = _option(2048, "requests that run at once; the rest queue")
+    tokens_per_block: int = _option(32, "KV block size")
+    kv_blocks: int = _option(65536, "KV blocks for each rank")
+    dp_size: int = _option(1, "attention-DP ranks")
+    step_ms: float = _option(0.0, "duration of one step")
+    prefill_ms_per_token: float = _option(0.0, "extra step time for each uncached prompt token")
+    stream_interval: int = _option(1, "send a result at step 1, every Nth step and the end")
+    guided_backend: str = _option("", "accept guided requests", "", "xgrammar", "llguidance")
+    modalities: str = _option("", "accepted media, a comma list of image, video and audio")
+    single_process: bool = _option(False, "report a long prompt as that worker mode does")
+    stall_timeout_secs: float = _option(30.0, "abort a request when one write blocks this long")
+    vocab_size: int = _option(1024, "vocabulary of the scripted source")
+    pose: str = _option("", "act as a server that cannot be used", "", "stub", "smg")
+    schema_revision: int = _option(1, "OpenEngine revision to report")
+    minimum_client_revision: int = _option(1, "oldest client revision to report")
+    unreported_capabilities: bool = _option(False, "leave every capability unset")
+
+    def __post_init__(self) -> None:
+        for name, spec in self.__dataclass_fields__.items():
+            value, choices = getattr(self, name), spec.metadata["choices"]
+            if choices and value not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+            if isinstance(value, int | float) and not value >= (name in _POSITIVE):
+                raise ValueError(f"{name} must be at least {int(name in _POSITIVE)}, not {value}")
+        if max(self.port, self.admin_port) > 65535:
+            raise ValueError("a port must be at most 65535")
+        if not set(self.modality_names) <= {"image", "video", "audio"}:
+            raise ValueError(f"modalities are image, video and audio, not {self.modalities!r}")
+        if self.source == "cpu" and (self.guided_backend or self.modalities):
+            raise ValueError("the cpu source has no guided decoding and reads no media")
+        if self.modalities and self.generation == "A":
+            raise ValueError("generation A accepts no media; use generation B")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def window(self) -> int:
+        """The limit that is enforced, whether or not it is reported."""
+        return self.max_seq_len or 131072
+
+    @property
+    def modality_names(self) -> list[str]:
+        return [name for name in self.modalities.split(",") if name]
+
+
+_POSITIVE = {
+    "max_num_tokens",
+    "max_batch_size",
+    "tokens_per_block",
+    "kv_blocks",
+    "dp_size",
+    "stream_interval",
+    "vocab_size",
+}

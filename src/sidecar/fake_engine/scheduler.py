@@ -1,0 +1,126 @@
+"""The step loop: admits queued jobs while slots and blocks last, and advances them together."""
+
+import asyncio
+import time
+import uuid
+
+from sidecar.fake_engine.blocks import BlockPool
+from sidecar.fake_engine.job import Job
+from sidecar.fake_engine.options import EngineOptions
+from sidecar.fake_engine.spec import TokenSource
+from sidecar.fake_engine.validation import window_overflow
+
+
+class Scheduler:
+    def __init__(self, options: EngineOptions, source: TokenSource) -> None:
+        self.options, self.source = options, source
+        self.instance_id = str(uuid.uuid4())
+        self.pools = [
+            BlockPool(options.kv_blocks, options.tokens_per_block) for _ in range(options.dp_size)
+        ]
+        # Dicts serve as ordered sets.
+        self.queued: dict[Job, None] = {}
+        self.running: dict[Job, None] = {}
+        self.ready = True
+        self.wedged = False
+        self.crashed = asyncio.Event()
+        self._work = asyncio.Event()
+
+    def submit(self, job: Job) -> None:
+        spec = job.spec
+        if self.crashed.is_set():
+            job.fail("the engine has stopped after a fatal error")
+        elif max(spec.prompt) >= self.source.vocab_size:
+            job.fail("Token ID out of range")
+        elif overflow := window_overflow(spec, self.options):
+            job.fail(overflow)
+        elif spec.max_tokens == 0:
+            job.fail("max_tokens must be greater than 0")
+        else:
+            self.queued[job] = None
+            self.wake()
+            if spec.context_only or spec.session:
+                self.crash("kv_cache_transceiver is disabled")
+
+    def abort(self, job: Job) -> None:
+        # A queued request is dropped without an event, and its stream stays open.
+        if job in self.running:
+            job.cancel()
+        self.remove(job)
+
+    def remove(self, job: Job) -> None:
+        self.queued.pop(job, None)
+        self.running.pop(job, None)
+        if job.lease:
+            pool = self.pools[job.rank]
+            if job.steps:
+                pool.store(job.lease, job.spec.prompt + job.outputs[0].generated[:-1])
+            pool.release(job.lease)
+            job.lease = None
+            self.wake()
+
+    def crash(self, message: str) -> None:
+        self.ready = False
+        for job in [*self.queued, *self.running]:
+            job.fail(message)
+            self.remove(job)
+        self.crashed.set()
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def run(self) -> None:
+        step_end = 0.0
+        while True:
+            admitted = [] if self.wedged else self._admit()
+            batch = [] if self.wedged else [job for job in self.running if not job.stalled]
+            if not batch:
+                self._work.clear()
+                await self._work.wait()
+                step_end = time.monotonic()
+                continue
+            uncached = sum(len(job.spec.prompt) - job.cached_tokens for job in admitted)
+            duration = (self.options.step_ms + uncached * self.options.prefill_ms_per_token) / 1000
+            # Steps keep their rhythm, but never hurry to make up for more than one.
+            step_end = max(step_end + duration, time.monotonic())
+            await asyncio.sleep(max(0.0, step_end - time.monotonic()))
+            try:
+                await self._step(batch)
+            except Exception as error:
+                self.crash(f"{type(error).__name__}: {error}")
+
+    def _admit(self) -> list[Job]:
+        admitted: list[Job] = []
+        budget = self.options.max_num_tokens
+        for job in list(self.queued):
+            spec = job.spec
+            if len(self.running) >= self.options.max_batch_size:
+                break
+            if admitted and len(spec.prompt) > budget:
+                break
+            emptiest = min(range(len(self.pools)), key=lambda rank: self.pools[rank].used)
+            job.rank = emptiest if spec.rank is None else spec.rank
+            new_tokens = spec.max_tokens * spec.outputs
+            job.lease = self.pools[job.rank].acquire(spec.prompt, spec.salt, new_tokens)
+            if job.lease is None:
+                break
+            job.cached_tokens = job.lease.reused_tokens
+            budget -= len(spec.prompt) - job.cached_tokens
+            del self.queued[job]
+            self.running[job] = None
+            admitted.append(job)
+        return admitted
+
+    async def _step(self, batch: list[Job]) -> None:
+        for job in batch:
+            if self.source.blocking and job in self.running:
+                await asyncio.to_thread(job.draw)
+            elif job in self.running:
+                job.draw()
+            if job not in self.running:
+                continue
+            if not job.steps and job.lease:
+                self.pools[job.rank].store(job.lease, job.spec.prompt)
+            job.advance(self.options.stream_interval)
+            if job.ended:
+                self.remove(job)

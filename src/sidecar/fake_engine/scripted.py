@@ -1,0 +1,66 @@
+"""Deterministic tokens. Each depends only on its place and the token before it, so a request
+that migrates to another engine continues exactly."""
+
+from collections.abc import Sequence
+
+from sidecar.fake_engine import toy_model
+from sidecar.fake_engine.spec import Sample, Spec
+
+
+def _follower(previous: int, position: int, index: int, vocab_size: int) -> int:
+    plain = vocab_size - toy_model.FIRST_PLAIN_ID
+    return toy_model.FIRST_PLAIN_ID + (previous * 31 + position * 17 + index * 101) % plain
+
+
+def scripted_tokens(
+    prompt: Sequence[int], count: int, index: int = 0, vocab_size: int = 1024
+) -> list[int]:
+    """The first `count` tokens that the scripted source gives choice `index` of `prompt`."""
+    tokens = [prompt[-1]]
+    for position in range(len(prompt), len(prompt) + count):
+        tokens.append(_follower(tokens[-1], position, index, vocab_size))
+    return tokens[1:]
+
+
+def scripted_sample(token: int, top_n: int | None, vocab_size: int) -> Sample:
+    if top_n is None:
+        return Sample(token)
+    # Sixteenths survive the frontend's 32-bit floats exactly.
+    logprob = -(token % 16 + 1) / 16
+    candidates = [((token + rank) % vocab_size, logprob - rank) for rank in range(top_n)]
+    return Sample(token, logprob, 1, candidates)
+
+
+class _ScriptedSampler:
+    def __init__(self, spec: Spec, index: int, vocab_size: int) -> None:
+        self._spec, self._index, self._vocab_size = spec, index, vocab_size
+
+    def draw(self, generated: list[int]) -> Sample:
+        prompt = self._spec.prompt
+        position = len(prompt) + len(generated)
+        token = _follower((generated or prompt)[-1], position, self._index, self._vocab_size)
+        return scripted_sample(token, self._spec.output_top_n, self._vocab_size)
+
+
+class ScriptedSource:
+    blocking = False
+    eos_id = toy_model.EOS_ID
+    further_eos_ids = frozenset({toy_model.FURTHER_EOS_ID})
+
+    def __init__(self, vocab_size: int) -> None:
+        if vocab_size <= toy_model.FIRST_PLAIN_ID:
+            raise ValueError(f"vocab_size must be above {toy_model.FIRST_PLAIN_ID}")
+        self.vocab_size = vocab_size
+        self._ids = {toy_model.word(token): token for token in range(vocab_size)}
+
+    def encode(self, text: str) -> list[int]:
+        return [self._ids.get(word, 0) for word in text.split()]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(f" {toy_model.word(token)}" for token in ids)
+
+    def sampler(self, spec: Spec, index: int) -> _ScriptedSampler:
+        return _ScriptedSampler(spec, index, self.vocab_size)
+
+    def score_prompt(self, spec: Spec) -> list[Sample]:
+        return [scripted_sample(t, spec.prompt_top_n, self.vocab_size) for t in spec.prompt[1:]]

@@ -1,0 +1,133 @@
+"""Puts the fake engine's parts behind a gRPC server with the real one's transport options."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from sidecar.fake_engine.control import Control
+from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.inference import Asked, Inference
+from sidecar.fake_engine.options import EngineOptions
+from sidecar.fake_engine.scheduler import Scheduler
+from sidecar.fake_engine.scripted import ScriptedSource
+from sidecar.fake_engine.spec import TokenSource
+from sidecar.fake_engine.standard_health import StandardHealth
+from sidecar.openengine.v1 import generation_pb2, openengine_pb2
+
+Handlers = dict[str, "grpc.RpcMethodHandler[Any, Any]"]
+
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", 64 << 20),
+    # Above the real 64 MiB, so that the `oversized` fault reaches the client.
+    ("grpc.max_send_message_length", 66 << 20),
+    ("grpc.keepalive_time_ms", 30000),
+    ("grpc.keepalive_timeout_ms", 10000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10000),
+    ("grpc.so_reuseport", 0),
+]
+
+
+def _load_source(options: EngineOptions) -> TokenSource:
+    if options.source == "scripted":
+        return ScriptedSource(options.vocab_size)
+    from sidecar.fake_engine.cpu import CpuSource  # torch is optional and slow to import
+
+    return CpuSource(options.model)
+
+
+def _on_event_loop(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """grpc.aio would run a plain function in a thread."""
+
+    async def call(request: Any, context: Any) -> Any:
+        reply = method(request, context)
+        return await reply if inspect.isawaitable(reply) else reply
+
+    return call
+
+
+class FakeEngine:
+    """`async with FakeEngine(options) as engine` serves at `engine.address`."""
+
+    def __init__(self, options: EngineOptions | None = None) -> None:
+        self.options = options or EngineOptions()
+        self.address = ""
+        self.scheduler = Scheduler(self.options, _load_source(self.options))
+        self.inference = Inference(self.scheduler)
+        self.control = Control(self.scheduler, self.inference)
+        self._health = StandardHealth(self.scheduler)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def requests(self) -> list[Asked]:
+        """The latest Generate calls, oldest first."""
+        return list(self.inference.record)
+
+    @property
+    def aborts(self) -> list[str]:
+        return list(self.control.aborts)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.inference.streams)
+
+    def inject(self, fault: Fault) -> None:
+        self.inference.faults.append(fault)
+
+    async def __aenter__(self) -> "FakeEngine":
+        options = self.options
+        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(*item) for item in self._services().items()]
+        )
+        if options.unix_socket:
+            self.address = f"unix:{options.unix_socket}"
+            self._server.add_insecure_port(self.address)
+        else:
+            host = f"[{options.host}]" if ":" in options.host else options.host
+            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{options.port}')}"
+        await self._server.start()
+        loops = (self.scheduler.run(), self.inference.watch_for_stalled_consumers())
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def stop(self, grace_secs: float = 0) -> None:
+        self._health.close()
+        await self._server.stop(grace_secs)
+        self.control.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _services(self) -> dict[str, Handlers]:
+        if self.options.pose == "stub":
+            return {}
+        if self.options.pose == "smg":
+            reply = grpc.unary_unary_rpc_method_handler(_on_event_loop(lambda *_: b""))
+            return {"trtllm.TrtllmService": {"HealthCheck": reply}}
+        generate = grpc.unary_stream_rpc_method_handler(
+            self.inference.generate, generation_pb2.GenerateRequest.FromString
+        )
+        services: dict[str, Handlers] = {
+            "openengine.v1.Inference": {"Generate": generate},
+            "openengine.v1.Control": {
+                method.name: grpc.unary_unary_rpc_method_handler(
+                    _on_event_loop(getattr(self.control, method.name)),
+                    GetMessageClass(method.input_type).FromString,
+                    GetMessageClass(method.output_type).SerializeToString,
+                )
+                for method in openengine_pb2.DESCRIPTOR.services_by_name["Control"].methods
+                if hasattr(self.control, method.name)
+            },
+        }
+        if self.options.generation == "B":
+            services["grpc.health.v1.Health"] = self._health.handlers()
+        return services
