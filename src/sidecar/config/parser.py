@@ -1,0 +1,109 @@
+"""Reads flags and variables into a Config, and collects every problem on the way."""
+
+import argparse
+import dataclasses
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from sidecar.config.settings import Config, Setting
+from sidecar.text import printable
+
+SETTINGS: dict[str, Setting] = {
+    field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata
+}
+
+
+class ConfigError(Exception):
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
+        # Values are optional to argparse only so that we can report a missing one with the rest.
+        return str(action.metavar)
+
+
+def _argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtllm-sidecar",
+        usage="trtllm-sidecar --grpc-endpoint HOST:PORT --model-path MODEL [options]",
+        description="Make a trtllm-serve OpenEngine server a Dynamo worker.",
+        epilog="other commands, each with its own --help:\n  fake-engine",
+        formatter_class=_HelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-V", "--version", action="version", version=f"%(prog)s {version('trtllm-sidecar')}"
+    )
+    for name, setting in SETTINGS.items():
+        if not setting.has_flag:
+            continue
+        notes = [setting.variable, setting.default and f"default {setting.default}"]
+        if setting.required:
+            notes.append("required")
+        details = "; ".join(note for note in notes if note)
+        parser.add_argument(
+            flag_of(name),
+            nargs="?",
+            const="true" if setting.is_switch else "",
+            metavar="[true|false]" if setting.is_switch else "VALUE",
+            help=f"{setting.about} ({details})",
+        )
+    return parser
+
+
+def _unknown_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    flags = [flag_of(name) for name, setting in SETTINGS.items() if setting.has_flag]
+    after_flag = False
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        if flag.startswith("-"):
+            close = difflib.get_close_matches(flag, flags, n=1)
+            remedy = f"did you mean {close[0]}?" if close else "see --help"
+            yield f"{printable(flag, 80)}: no such flag; {remedy}"
+        elif not after_flag:
+            yield f"{printable(argument, 80)}: not a flag or a command; see --help"
+        after_flag = argument == flag and flag.startswith("-")
+
+
+def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
+    if parsed.get("topology_enabled") and not parsed.get("kv_transfer_domain"):
+        yield "DYN_TOPOLOGY_ENABLED needs DYN_KV_TRANSFER_DOMAIN; set it to a domain, such as zone"
+
+
+def parse_config(argv: Sequence[str], environ: Mapping[str, str]) -> Config:
+    """A flag beats a variable. An empty variable counts as unset."""
+    flags, unknown = _argument_parser().parse_known_args(argv)
+    problems = list(_unknown_arguments(unknown))
+    parsed: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for name, setting in SETTINGS.items():
+        text, source = getattr(flags, name, None), flag_of(name)
+        if text is None and setting.variable and environ.get(setting.variable, "").strip():
+            text, source = environ[setting.variable], setting.variable
+        if text is None:
+            text, source = setting.default, "default"
+        sources[name] = source
+        if text is None and setting.required:
+            alternative = f" or set {setting.variable}" if setting.variable else ""
+            problems.append(f"{flag_of(name)} is missing: pass it{alternative} ({setting.about})")
+        elif text == "":
+            problems.append(f"{source} needs a value: {setting.about}")
+        else:
+            try:
+                parsed[name] = None if text is None else setting.read(text.strip())
+            except ValueError as error:
+                # A URL may hold a password.
+                shown = "a value with @" if "@" in str(text) else f"'{printable(text, 80)}'"
+                problems.append(f"{source}: cannot use {shown}: {error}")
+    if problems := [*problems, *_conflicts(parsed)]:
+        raise ConfigError(problems)
+    return Config(**parsed, sources=sources)

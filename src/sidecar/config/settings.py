@@ -1,0 +1,185 @@
+"""Every setting of the sidecar. A field's flag is its name, with dashes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sidecar.config import values
+from sidecar.openengine.address import Address
+from sidecar.role import Role
+
+
+@dataclass(frozen=True)
+class Setting:
+    read: Callable[[str], Any]
+    default: str | None
+    variable: str | None
+    about: str
+    required: bool = False
+    has_flag: bool = True
+    is_switch: bool = False
+
+
+def _setting(
+    read: Callable[[str], Any], default: str | None, variable: str | None, about: str, **kind: bool
+) -> Any:
+    return field(metadata={"setting": Setting(read, default, variable, about, **kind)})
+
+
+def _switch(variable: str, about: str, read: Callable[[str], bool] = values.boolean) -> Any:
+    return _setting(read, "false", variable, about, is_switch=True)
+
+
+def _variable(read: Callable[[str], Any], default: str | None, variable: str, about: str) -> Any:
+    return _setting(read, default, variable, about, has_flag=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    # The engine
+    grpc_endpoint: Address = _setting(
+        values.grpc_endpoint,
+        None,
+        "DYN_SIDECAR_GRPC_ENDPOINT",
+        "the engine: HOST:PORT, [IPV6]:PORT, a plaintext URL or unix:PATH",
+        required=True,
+    )
+    grpc_connections: int = _setting(
+        values.integer(1, 1024), "8", "DYN_SIDECAR_GRPC_CONNECTIONS", "connections for Generate"
+    )
+    grpc_connect_attempt_timeout_secs: float = _setting(
+        values.positive_seconds,
+        "30",
+        "DYN_SIDECAR_GRPC_CONNECT_ATTEMPT_TIMEOUT_SECS",
+        "longest single attempt to reach the engine",
+    )
+    grpc_retry_interval_secs: float = _setting(
+        values.positive_seconds,
+        "1",
+        "DYN_SIDECAR_GRPC_RETRY_INTERVAL_SECS",
+        "pause between attempts at start-up",
+    )
+    grpc_startup_deadline_secs: float = _setting(
+        values.positive_seconds,
+        "1800",
+        "DYN_SIDECAR_GRPC_STARTUP_DEADLINE_SECS",
+        "how long start-up waits for the engine",
+    )
+
+    # The model
+    model_path: str = _setting(
+        values.model_path,
+        None,
+        None,
+        "Hugging Face id or folder with the tokenizer and chat template",
+        required=True,
+    )
+    served_model_name: str | None = _setting(
+        values.name, None, "DYN_SERVED_MODEL_NAME", "name that clients ask for; else --model-path"
+    )
+    context_length: int | None = _setting(
+        values.integer(1, 2**32 - 1),
+        None,
+        "TRTLLM_CONTEXT_LENGTH",
+        "prompt plus output tokens; else the engine's --max_seq_len",
+    )
+    endpoint_types: tuple[str, ...] = _setting(
+        values.endpoint_types, "chat,completions", "DYN_ENDPOINT_TYPES", "OpenAI routes to serve"
+    )
+    custom_jinja_template: str | None = _setting(
+        values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
+    )
+    dyn_tool_call_parser: str | None = _setting(
+        values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
+    )
+    dyn_reasoning_parser: str | None = _setting(
+        values.reasoning_parser, None, "DYN_REASONING_PARSER", "the frontend's reasoning parser"
+    )
+    dyn_default_thinking_mode: str | None = _setting(
+        values.one_of("enabled", "disabled"),
+        None,
+        "DYN_DEFAULT_THINKING_MODE",
+        "enabled or disabled, for requests that do not say",
+    )
+    exclude_tools_when_tool_choice_none: bool = _setting(
+        values.boolean,
+        "true",
+        "DYN_EXCLUDE_TOOLS_WHEN_TOOL_CHOICE_NONE",
+        "leave tools out of the prompt when tool_choice is none",
+    )
+    enable_multimodal: bool = _switch(
+        "DYN_TRTLLM_ENABLE_MULTIMODAL", "pass media URLs on; the engine fetches what clients name"
+    )
+
+    # The worker's place in Dynamo
+    disaggregation_mode: Role = _setting(
+        values.role, "agg", "DYN_DISAGGREGATION_MODE", "agg, prefill or decode"
+    )
+    namespace: str = _setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
+    namespace_suffix: str | None = _variable(
+        values.path_segment, None, "DYN_NAMESPACE_WORKER_SUFFIX", "appended to the namespace"
+    )
+    component: str = _setting(
+        values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
+    )
+    endpoint: str = _setting(values.path_segment, "generate", "DYN_ENDPOINT", "endpoint name")
+    discovery_backend: str = _setting(
+        values.one_of("kubernetes", "etcd", "file", "mem"),
+        "etcd",
+        "DYN_DISCOVERY_BACKEND",
+        "kubernetes, etcd, file or mem",
+    )
+    request_plane: str = _setting(
+        values.one_of("tcp", "nats"), "tcp", "DYN_REQUEST_PLANE", "tcp or nats"
+    )
+    response_plane: str | None = _setting(
+        values.one_of("tcp", "quic"), None, "DYN_RESPONSE_PLANE", "tcp or quic, as on the frontend"
+    )
+    event_plane: str | None = _setting(
+        values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
+    )
+    route_to_encoder: bool = _switch(
+        "DYN_ROUTE_TO_ENCODER",
+        "refused: OpenEngine cannot carry an encoder's output",
+        values.refused("OpenEngine cannot carry an encoder's output; use --enable-multimodal"),
+    )
+    enable_rl: bool = _switch(
+        "DYN_ENABLE_RL",
+        "refused: OpenEngine has no calls that update weights",
+        values.refused("OpenEngine has no calls that update weights; leave it off"),
+    )
+
+    # Topology, which Dynamo's operator sets
+    topology_enabled: bool = _variable(
+        values.boolean, "false", "DYN_TOPOLOGY_ENABLED", "publish this node's topology"
+    )
+    topology_folder: str = _variable(
+        values.name, "/etc/dynamo/topology", "DYN_TOPOLOGY_MOUNT_PATH", "one file for each domain"
+    )
+    kv_transfer_domain: str | None = _variable(
+        values.name, None, "DYN_KV_TRANSFER_DOMAIN", "domain within which KV transfers stay"
+    )
+    kv_transfer_enforcement: str = _variable(
+        values.one_of("required", "preferred"),
+        "required",
+        "DYN_KV_TRANSFER_ENFORCEMENT",
+        "required or preferred",
+    )
+    kv_transfer_preferred_weight: float | None = _variable(
+        values.fraction, None, "DYN_KV_TRANSFER_PREFERRED_WEIGHT", "weight of preferred, 0 to 1"
+    )
+
+    # For each setting: its flag, its variable, or "default".
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    @property
+    def endpoint_path(self) -> str:
+        namespace, suffix = self.namespace, self.namespace_suffix
+        if suffix and not namespace.endswith(f"-{suffix}"):
+            namespace = f"{namespace}-{suffix}"
+        fixed = {Role.PREFILL: "prefill", Role.DECODE: "backend"}
+        return f"{namespace}.{fixed.get(self.disaggregation_mode, self.component)}.{self.endpoint}"

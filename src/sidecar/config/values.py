@@ -1,0 +1,144 @@
+"""Readers for single values. Each raises ValueError with the remedy."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from sidecar.openengine.address import Address
+from sidecar.role import Role
+
+_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+_ENDPOINT_FORMS = "use HOST:PORT, [IPV6]:PORT, http://HOST:PORT or unix:PATH"
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,9}))?/?")
+_MAX_SECONDS = 10**9
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise ValueError("use true or false")
+    return text.lower() in _YES
+
+
+def integer(lowest: int, highest: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not lowest <= int(text) <= highest:
+            raise ValueError(f"use a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return read
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or float(text) > _MAX_SECONDS:
+        raise ValueError(f"use a number of seconds up to {_MAX_SECONDS}, such as 30 or 0.5")
+    return float(text)
+
+
+def positive_seconds(text: str) -> float:
+    if not (value := seconds(text)):
+        raise ValueError("use a number of seconds above 0")
+    return value
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise ValueError("use a number from 0 to 1")
+    return value
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"use one of {', '.join(choices)}")
+        return text
+
+    return read
+
+
+def refused(reason: str) -> Callable[[str], bool]:
+    """For a switch of the Rust sidecar that cannot apply here. Leaving it off is fine."""
+
+    def read(text: str) -> bool:
+        if boolean(text):
+            raise ValueError(reason)
+        return False
+
+    return read
+
+
+def name(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("use a name that is not empty and has no control characters")
+    return text
+
+
+def path_segment(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
+        raise ValueError("use only letters, digits, - and _")
+    return text
+
+
+def existing_file(text: str) -> str:
+    try:
+        with open(path := Path(text).expanduser(), "rb"):
+            return str(path)
+    except OSError as error:
+        raise ValueError(f"cannot read the file ({error.strerror}); check the path") from error
+
+
+def model_path(text: str) -> str:
+    try:
+        is_folder = Path(name(text)).is_dir()
+    except OSError:
+        is_folder = False
+    if not is_folder and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text):
+        raise ValueError("no such folder; use a model's folder or its Hugging Face id")
+    return text
+
+
+def role(text: str) -> Role:
+    if text == "encode":
+        raise ValueError("OpenEngine cannot return an encoder's output; use agg, prefill or decode")
+    return Role(one_of("agg")("agg" if text == "aggregated" else text))
+
+
+def endpoint_types(text: str) -> tuple[str, ...]:
+    kinds = {kind.strip().lower() for kind in text.split(",")} - {""}
+    if not kinds or not kinds <= {"chat", "completions"}:
+        raise ValueError("OpenEngine only generates tokens; use chat, completions or both")
+    return tuple(sorted(kinds))
+
+
+def tool_parser(text: str) -> str:
+    from dynamo._core import get_tool_parser_names
+
+    return one_of(*sorted(get_tool_parser_names()))(text)
+
+
+def reasoning_parser(text: str) -> str:
+    from dynamo._core import get_reasoning_parser_names
+
+    return one_of(*sorted(get_reasoning_parser_names()))(text)
+
+
+def grpc_endpoint(text: str) -> Address:
+    if text.startswith("unix:"):
+        path = text.removeprefix("unix:").removeprefix("//")
+        if not 0 < len(path.encode(errors="replace")) <= 107:
+            raise ValueError("a socket's path has 1 to 107 bytes")
+        return Address(socket_path=name(path))
+    scheme, _, rest = text.rpartition("://")
+    if scheme.lower() in ("https", "grpcs"):
+        raise ValueError(f"the engine's server has no TLS; {_ENDPOINT_FORMS}")
+    parts = _HOST_AND_PORT.fullmatch(rest)
+    if scheme.lower() not in ("", "http", "grpc") or not parts or not (parts["port"] or scheme):
+        raise ValueError(_ENDPOINT_FORMS)
+    if parts["ipv6"]:
+        try:
+            ipaddress.IPv6Address(parts["ipv6"])
+        except ValueError:
+            raise ValueError(f"brackets must hold an IPv6 address; {_ENDPOINT_FORMS}") from None
+    if not 0 < (port := int(parts["port"] or 80)) <= 65535:
+        raise ValueError("use a port from 1 to 65535")
+    return Address(parts["ipv6"] or parts["name"], port)

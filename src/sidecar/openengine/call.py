@@ -1,0 +1,40 @@
+"""What a transport offers for one Generate call. It does no I/O itself."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+MAX_MESSAGE_BYTES = 64 << 20
+GENERATE_PATH = "/openengine.v1.Inference/Generate"
+
+Metadata = Sequence[tuple[str, str]]
+
+
+class Listener(Protocol):
+    """Both methods are called on the event loop, must not raise, and may cancel the call."""
+
+    def on_message(self, payload: bytes) -> None: ...
+
+    def on_status(self, code: str, details: str) -> None:
+        """The call is over. `code` is the name of a gRPC status, such as OK."""
+
+
+class Call(Protocol):
+    def pause(self) -> None:
+        """Stop reading this call, so that the engine feels the push-back."""
+
+    def resume(self) -> None: ...
+
+    def cancel(self) -> None:
+        """End the call if it is open. The listener hears nothing more."""
+
+
+class Connection(Protocol):
+    @property
+    def open_calls(self) -> int: ...
+
+    def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call: ...
+
+    async def connect(self) -> None:
+        """Wait until calls can be made."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,97 @@
+"""Channels and Generate calls on grpc.aio."""
+
+import asyncio
+from collections.abc import Callable
+
+import grpc
+
+from sidecar.openengine.address import Address
+from sidecar.openengine.call import GENERATE_PATH, MAX_MESSAGE_BYTES, Listener, Metadata
+
+
+def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Channel:
+    # No keepalive: the server ends a connection that pings more often than every 10 s.
+    options = [
+        # Otherwise channels with equal options share one TCP connection.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # Despite its name, this is how long one attempt may take.
+        ("grpc.min_reconnect_backoff_ms", min(max(int(connect_timeout_secs * 1000), 100), 2**30)),
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
+        ("grpc.service_config_disable_resolution", 1),
+    ]
+    target = str(address) if address.socket_path else f"dns:///{address}"
+    return grpc.aio.insecure_channel(target, options)
+
+
+class _GrpcioCall:
+    def __init__(
+        self,
+        call: "grpc.aio.UnaryStreamCall[bytes, bytes]",
+        listener: Listener,
+        on_close: Callable[["_GrpcioCall"], None],
+    ) -> None:
+        self._call, self._on_close = call, on_close
+        self._listener: Listener | None = listener
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._reader = asyncio.create_task(self._read())
+
+    def pause(self) -> None:
+        self._flowing.clear()
+
+    def resume(self) -> None:
+        self._flowing.set()
+
+    def cancel(self) -> None:
+        if self._listener is not None:
+            self._close()
+            self._call.cancel()
+            self._reader.cancel()
+
+    def _close(self) -> None:
+        self._listener = None
+        self._on_close(self)
+
+    async def _read(self) -> None:
+        code, details = "OK", ""
+        try:
+            while isinstance(payload := await self._call.read(), bytes) and self._listener:
+                self._listener.on_message(payload)
+                if not self._flowing.is_set():
+                    await self._flowing.wait()
+        except grpc.aio.AioRpcError as error:
+            code, details = error.code().name, error.details() or ""
+        except asyncio.CancelledError:
+            code, details = "UNAVAILABLE", "the connection was closed"
+        if listener := self._listener:
+            self._close()
+            listener.on_status(code, details)
+
+
+class GrpcioConnection:
+    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
+        self._channel = open_channel(address, connect_timeout_secs)
+        self._generate: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+        self._generate = self._channel.unary_stream(GENERATE_PATH)
+        self._calls: set[_GrpcioCall] = set()
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._calls)
+
+    def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> _GrpcioCall:
+        started = self._generate(request, metadata=tuple(metadata))
+        call = _GrpcioCall(started, listener, self._calls.discard)
+        self._calls.add(call)
+        return call
+
+    async def connect(self) -> None:
+        await self._channel.channel_ready()
+
+    async def close(self) -> None:
+        await self._channel.close()

@@ -1,0 +1,76 @@
+"""Finds out whether an engine is there, usable and ready."""
+
+from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.facts import EngineFacts, denies
+from sidecar.openengine.v1 import lifecycle_pb2, server_pb2
+from sidecar.text import printable
+
+CLIENT_REVISION = 1
+_LAUNCH_FLAGS = "--grpc --grpc-protocol openengine"
+
+
+class EngineUnusable(Exception):
+    """Waiting will not help. The text names the remedy."""
+
+
+class EngineNotReady(Exception):
+    """The engine may yet become ready."""
+
+
+async def meet_engine(control: Control, preferred_name: str, timeout: float) -> EngineFacts:
+    try:
+        server = await control.server_info(timeout)
+        _check_revision(server)
+        served = server.supported_models
+        name = served[0] if served and preferred_name not in served else preferred_name
+        model = await control.model_info(name, timeout)
+        if denies(model, "supports_token_ids_input"):
+            raise EngineUnusable(
+                "the engine's model takes no token ids, and Dynamo sends nothing else; "
+                "serve a text-generation model"
+            )
+        await check_health(control, timeout)
+    except ControlError as error:
+        if error.code == "UNIMPLEMENTED":
+            raise EngineUnusable(await _explain_missing_call(control, error, timeout)) from error
+        raise EngineNotReady(str(error)) from error
+    return EngineFacts(server, model, name)
+
+
+async def check_health(control: Control, timeout: float) -> None:
+    try:
+        health = await control.health(timeout)
+    except ControlError as error:
+        if error.code == "UNIMPLEMENTED":
+            return
+        raise
+    ready = lifecycle_pb2.HEALTH_STATE_READY
+    if health.state != ready:
+        failing = [f"{c.name} {c.message}".strip() for c in health.checks if c.state != ready]
+        raise EngineNotReady(f"it reports not ready ({printable(', '.join(failing), 200)})")
+
+
+def _check_revision(server: server_pb2.ServerInfo) -> None:
+    if not server.schema_revision:
+        raise EngineUnusable(
+            "the engine reports OpenEngine schema revision 0, which is invalid; "
+            "use TensorRT-LLM 1.3.0rc27 or later"
+        )
+    if server.minimum_client_revision > CLIENT_REVISION:
+        raise EngineUnusable(
+            f"the engine needs OpenEngine schema revision {server.minimum_client_revision} and "
+            f"this sidecar speaks revision {CLIENT_REVISION}; upgrade trtllm-sidecar"
+        )
+
+
+async def _explain_missing_call(control: Control, error: ControlError, timeout: float) -> str:
+    if await control.speaks_smg(timeout):
+        return (
+            f"the server at {control.address} speaks SMG, not OpenEngine; "
+            f"start trtllm-serve with {_LAUNCH_FLAGS}"
+        )
+    return (
+        f"the server at {control.address} is a stub, a follower node or another service "
+        f"({error}); point --grpc-endpoint at the leader of a TensorRT-LLM 1.3.0rc27 or later, "
+        f"started with {_LAUNCH_FLAGS}"
+    )

@@ -1,0 +1,8 @@
+"""Makes text from a client or the engine safe to log or to show."""
+
+
+def printable(text: object, limit: int = 500) -> str:
+    """`text` on one line, with control characters escaped and at most `limit` characters kept."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
+    return shown if len(whole) <= limit and len(shown) <= limit else f"{shown[:limit]}..."
