@@ -243,6 +243,7 @@ def _expectation(request: DynamoRequest, message: pb.GenerateRequest) -> Expecta
         choices=message.sampling.num_sequences,
         logprobs=request.output_options.logprobs,
         prompt_logprobs=request.output_options.prompt_logprobs,
-        stop_ids=frozenset(_stop_ids(request)) | (set() if message.stopping.ignore_eos else eos_ids),
+        stop_ids=frozenset(_stop_ids(request))
+        | (set() if message.stopping.ignore_eos else eos_ids),
         eos_ids=eos_ids.difference(request.stop_conditions.stop_token_ids or ()),
     )

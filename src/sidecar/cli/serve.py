@@ -1,0 +1,34 @@
+"""`trtllm-sidecar`: serve as a Dynamo worker."""
+
+import logging
+import os
+import sys
+
+import uvloop
+
+from sidecar.config import ConfigError, parse_config
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    try:
+        config = parse_config(argv, os.environ)
+    except ConfigError as error:
+        for problem in error.problems:
+            print(f"trtllm-sidecar: {problem}", file=sys.stderr)
+        return 2
+
+    # Imported late, so that --help and a mistyped flag answer quickly.
+    from sidecar import app
+    from sidecar.logs import configure_logging
+
+    configure_logging()
+    try:
+        uvloop.run(app.run(config))
+    except Exception as error:
+        # Dynamo raises plain Exception for all that fails in its runtime.
+        logger.error("cannot serve: %s", error)
+        logger.debug("the cause", exc_info=True)
+        return 1
+    return 0

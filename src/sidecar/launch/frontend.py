@@ -1,0 +1,61 @@
+"""Dynamo's own HTTP frontend, started from the runtime package alone.
+
+It is the Rust service that `python -m dynamo.frontend` starts, with a few of its flags.
+"""
+
+import argparse
+import asyncio
+import os
+import signal
+
+import uvloop
+from dynamo._core import (
+    DistributedRuntime,
+    EngineType,
+    EntrypointArgs,
+    KvRouterConfig,
+    RouterConfig,
+    RouterMode,
+    make_engine,
+    run_input,
+)
+
+_ROUTER_MODES = {"round-robin": RouterMode.RoundRobin, "kv": RouterMode.KV}
+
+
+async def _serve(arguments: argparse.Namespace) -> None:
+    loop = asyncio.get_running_loop()
+    runtime = DistributedRuntime(
+        loop,
+        os.environ.get("DYN_DISCOVERY_BACKEND", "etcd"),
+        os.environ.get("DYN_REQUEST_PLANE", "tcp"),
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, runtime.shutdown)
+    router = RouterConfig(
+        _ROUTER_MODES[arguments.router_mode],
+        KvRouterConfig() if arguments.router_mode == "kv" else None,
+        active_decode_blocks_threshold=arguments.active_decode_blocks_threshold,
+    )
+    entrypoint = EntrypointArgs(
+        EngineType.Dynamic,
+        http_host=arguments.http_host,
+        http_port=arguments.http_port,
+        router_config=router,
+        migration_limit=arguments.migration_limit,
+    )
+    await run_input(runtime, "http", await make_engine(runtime, entrypoint))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--http-host", default="127.0.0.1")
+    parser.add_argument("--http-port", type=int, default=8000)
+    parser.add_argument("--router-mode", choices=_ROUTER_MODES, default="round-robin")
+    parser.add_argument("--migration-limit", type=int, default=0)
+    parser.add_argument("--active-decode-blocks-threshold", type=float)
+    uvloop.run(_serve(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""One Generate call, from dispatch to its single exit."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from sidecar.openengine.call import Call
+from sidecar.openengine.pool import Pool
+from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.request import Plan
+from sidecar.translate.stream import AnswerStream, Chunk
+from sidecar.worker.egress import Outlet
+
+logger = logging.getLogger(__name__)
+
+# The engine sends the terminal message right behind a stop token, and the status behind that.
+HOLD_SECS = 0.25
+# Chunks that may wait for a slow client before we stop reading its stream.
+MAX_BACKLOG = 256
+
+
+class Exchange:
+    def __init__(self, stream: AnswerStream, outlet: Outlet) -> None:
+        self.stream = stream
+        self.failure: Failure | None = None
+        self.cancelled = False
+        # Whether the engine may still be working on the request after the exit.
+        self.needs_abort = False
+        self._outlet = outlet
+        self._loop = asyncio.get_running_loop()
+        self.over: asyncio.Future[None] = self._loop.create_future()
+        self._call: Call | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._paused = False
+        outlet.on_broken = self._on_outlet_broken
+
+    def dispatch(self, pool: Pool, plan: Plan) -> None:
+        self.needs_abort = True
+        self._call = pool.generate(plan.payload, plan.metadata, self)
+
+    def on_message(self, payload: bytes) -> None:
+        stream = self.stream
+        if stream.complete:
+            return
+        try:
+            for chunk in stream.receive(payload):
+                if self._outlet.put(chunk) >= MAX_BACKLOG and not self._paused:
+                    self._pause()
+        except Failure as failure:
+            self.fail(failure)
+        except Exception as error:
+            logger.exception("request %s: cannot read a message", stream.expected.request_id)
+            self.fail(Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}"))
+        else:
+            if stream.complete:
+                # Cancelling before the status would count as a cancellation in the engine.
+                self._set_timer(self._exit)
+            elif stream.held and self._timer is None:
+                self._set_timer(self._release_held)
+
+    def on_status(self, code: str, details: str) -> None:
+        # Only a lost connection leaves the engine unaware that the call is over.
+        self.needs_abort = code == "UNAVAILABLE"
+        try:
+            self._put_all(self.stream.receive_status(code, details))
+        except Failure as failure:
+            self.fail(failure)
+        else:
+            self._exit()
+
+    def cancel(self) -> None:
+        """The client has gone, or the frontend has what it needs."""
+        if not self.over.done() and not self.stream.complete:
+            self.cancelled = True
+            self._put_all(self.stream.end("cancelled"))
+            self._exit()
+
+    def fail(self, failure: Failure) -> None:
+        if not self.over.done() and not self.stream.complete:
+            self.failure = failure
+        self._exit()
+
+    def _exit(self) -> None:
+        if self.stream.complete and not self.cancelled:
+            self.needs_abort = False
+        if self._timer:
+            self._timer.cancel()
+        if self._call:
+            self._call.cancel()
+            self._call = None
+        if not self.over.done():
+            self.over.set_result(None)
+
+    def _put_all(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._outlet.put(chunk)
+
+    def _set_timer(self, callback: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(HOLD_SECS, callback)
+
+    def _release_held(self) -> None:
+        self._timer = None
+        self._put_all(self.stream.release_held())
+
+    def _pause(self) -> None:
+        if self._call:
+            self._paused = True
+            self._call.pause()
+            self._outlet.after_backlog(self._resume)
+
+    def _resume(self) -> None:
+        self._paused = False
+        if self._call:
+            self._call.resume()
+
+    def _on_outlet_broken(self, error: Exception) -> None:
+        if isinstance(error, RuntimeError):  # how Dynamo says that the client has gone
+            self.cancel()
+        else:
+            self.failure = Failure(Verdict.FAILED, f"Dynamo refused a chunk: {error}")
+            self._exit()

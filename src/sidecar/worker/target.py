@@ -1,0 +1,37 @@
+"""Settles what the operator said against what the engine says."""
+
+import logging
+
+from sidecar.config import Config
+from sidecar.openengine.facts import EngineFacts
+from sidecar.openengine.handshake import EngineUnusable
+from sidecar.text import printable
+from sidecar.translate.request import Target
+
+logger = logging.getLogger(__name__)
+
+
+def settle_target(config: Config, engine: EngineFacts) -> Target:
+    reported = engine.model.max_context_length
+    context_length = config.context_length or reported
+    if not context_length:
+        raise EngineUnusable(
+            "the engine reports no context length; start trtllm-serve with --max_seq_len, "
+            "or the sidecar with --context-length"
+        )
+    source = config.sources["context_length"] if config.context_length else "the engine"
+    server = engine.server
+    identity = f"{server.engine_name} {server.engine_version}, instance {server.instance_id}"
+    logger.info(
+        "engine %s; context length %d (from %s)", printable(identity, 200), context_length, source
+    )
+    if reported and reported != context_length:
+        logger.warning("%s says %d, but the engine says %d", source, context_length, reported)
+    if engine.model_name != config.model_name:
+        logger.info(
+            "clients must ask for '%s', although the engine calls its model '%s'; "
+            "--served-model-name changes that",
+            config.model_name,
+            printable(engine.model_name, 200),
+        )
+    return Target(engine, context_length, config.enable_multimodal)
