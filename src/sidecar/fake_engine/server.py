@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
@@ -18,7 +18,8 @@ from sidecar.fake_engine.spec import TokenSource
 from sidecar.fake_engine.standard_health import StandardHealth
 from sidecar.openengine.v1 import generation_pb2, openengine_pb2
 
-Handlers = dict[str, "grpc.RpcMethodHandler[Any, Any]"]
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+Handlers = dict[str, Handler]
 
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", 64 << 20),
@@ -111,9 +112,9 @@ class FakeEngine:
         if self.options.pose == "stub":
             return {}
         if self.options.pose == "smg":
-            reply = grpc.unary_unary_rpc_method_handler(_on_event_loop(lambda *_: b""))
+            reply: Handler = grpc.unary_unary_rpc_method_handler(_on_event_loop(lambda *_: b""))
             return {"trtllm.TrtllmService": {"HealthCheck": reply}}
-        generate = grpc.unary_stream_rpc_method_handler(
+        generate: Handler = grpc.unary_stream_rpc_method_handler(
             self.inference.generate, generation_pb2.GenerateRequest.FromString
         )
         services: dict[str, Handlers] = {

@@ -47,7 +47,8 @@ def fill_guided(
     if denies(offered, "supported") or (offered.modes and mode not in offered.modes):
         raise rejection(
             f"the engine does not support guided decoding by {name} (guided_{name}, "
-            "response_format or a forced tool call); start it with guided_decoding_backend: xgrammar"
+            "response_format or a forced tool call); "
+            "start it with guided_decoding_backend: xgrammar"
         )
     if field == "choice":
         target.choice.choices.extend(value)

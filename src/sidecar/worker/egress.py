@@ -107,7 +107,7 @@ class Egress:
         if not self._wake_pending:
             # One hand-off for all the chunks of this turn of the loop.
             self._wake_pending = True
-            self._loop.call_soon(self._wake)
+            self._loop.call_soon(self._end_turn)
 
     def call_on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -116,12 +116,15 @@ class Egress:
     def close(self) -> None:
         self._wake_ups.put(False)
 
-    def _wake(self) -> None:
+    def _end_turn(self) -> None:
         self._wake_pending = False
-        if self._wake_ups.empty():
-            self._wake_ups.put(True)
+        self._wake()
         if not self._watching:
             self._watch(1)
+
+    def _wake(self) -> None:
+        if self._wake_ups.empty():
+            self._wake_ups.put(True)
 
     def _watch(self, reinforcements: int) -> None:
         self._watching = True
@@ -135,6 +138,7 @@ class Egress:
             self._start_threads(reinforcements)
             self._watch(min(reinforcements * 2, 64))
         else:
+            self._wake()
             self._watch(1)
 
     def _start_threads(self, count: int) -> None:

@@ -1,0 +1,201 @@
+"""Real processes on loopback: Dynamo's frontend, sidecars (ours or Rust) and fake engines."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import openai
+
+from sidecar.fake_engine import write_toy_model
+from sidecar.launch.loopback import loopback_variables
+from sidecar.launch.processes import die_with_parent
+from tests.support.ports import free_port
+from tests.support.waiting import wait_until
+
+OURS = (sys.executable, "-m", "sidecar")
+RUST = (
+    sys.executable,
+    "-c",
+    "import sys; from dynamo._core import backend; backend._run_trtllm_sidecar(sys.argv[1:])",
+)
+http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})
+
+
+def flags(**options):
+    named = {"--" + name.replace("_", "-"): value for name, value in options.items()}
+    return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
+
+
+def status_of(url):
+    try:
+        return http.get(url, timeout=5).status_code
+    except httpx.TransportError:
+        return None
+
+
+class Process:
+    def __init__(self, command, variables, log_path):
+        self.command, self.variables, self.log_path = list(command), variables, log_path
+        self.start()
+
+    def start(self):
+        with open(self.log_path, "ab") as log:
+            self.popen = subprocess.Popen(
+                self.command,
+                env=self.variables,
+                cwd=self.log_path.parent,
+                stdout=log,
+                stderr=log,
+                preexec_fn=die_with_parent,
+            )
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, text, count=1, timeout=60):
+        def logged():
+            alive = self.popen.poll() is None
+            assert self.log.count(text) >= count or alive, f"exited:\n{self.log}"
+            return self.log.count(text) >= count
+
+        wait_until(logged, f"{text!r} in {self.log_path}", timeout)
+
+    def signal(self, number=signal.SIGTERM):
+        self.popen.send_signal(number)
+
+    def exit_code(self, timeout=60):
+        return self.popen.wait(timeout)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Engine(Process):
+    def __init__(self, options, variables, log_path):
+        self.port = options.pop("port", None) or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        admin_port = free_port()
+        self._admin = f"http://127.0.0.1:{admin_port}"
+        arguments = flags(port=self.port, admin_port=admin_port, **options)
+        super().__init__([*OURS, "fake-engine", *arguments], variables, log_path)
+
+    def wait_ready(self):
+        def ready():
+            assert self.popen.poll() is None, self.log
+            return status_of(f"{self._admin}/state") == 200
+
+        wait_until(ready, "the engine", 150)
+        return self
+
+    def post(self, route, **body):
+        http.post(f"{self._admin}/{route}", json=body).raise_for_status()
+
+    def inject(self, kind, **fields):
+        self.post("faults", kind=kind, **fields)
+
+    @property
+    def state(self):
+        return http.get(f"{self._admin}/state").json()
+
+    @property
+    def calls(self):
+        return http.get(f"{self._admin}/requests").json()
+
+    @property
+    def last_request(self):
+        return self.calls[-1]["request"]
+
+    def wait_idle(self):
+        wait_until(lambda: not self.state["open_requests"], "the engine to be idle")
+
+
+class Frontend(Process):
+    def __init__(self, options, variables, log_path, model):
+        self.port, self.model = free_port(), model
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60
+        )
+        command = [sys.executable, "-m", "sidecar.launch.frontend"]
+        super().__init__([*command, *flags(http_port=self.port, **options)], variables, log_path)
+
+    def post(self, route="completions", headers=None, **body):
+        return http.post(
+            f"{self.url}/v1/{route}", json={"model": self.model, **body}, headers=headers
+        )
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.model, prompt=prompt, **options)
+
+    def chat(self, content, **options):
+        messages = [{"role": "user", "content": content}]
+        return self.client.chat.completions.create(model=self.model, messages=messages, **options)
+
+    def answers(self):
+        try:
+            return self.post(prompt=[10], max_tokens=1).status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def wait_ready(self):
+        wait_until(self.answers, f"an answer; see the logs in {self.log_path.parent}", 90)
+        return self
+
+
+class Stack:
+    """Start parts in any order; leaving the `with` block kills them all."""
+
+    def __init__(self, folder, model=None, **variables):
+        self.folder = folder
+        self.model = model or str(write_toy_model(folder / "toy"))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DYN_", "OTEL_"))}
+        self.variables = {
+            **inherited,
+            **loopback_variables(folder / "discovery"),
+            "DYN_LOG": "warn,sidecar=info",
+            "NO_COLOR": "1",
+            **variables,
+        }
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+
+    def _log_path(self, name):
+        return self.folder / f"{len(self.processes)}-{name}.log"
+
+    def _keep(self, process):
+        self.processes.append(process)
+        return process
+
+    def run(self, name, command, **variables):
+        return self._keep(Process(command, {**self.variables, **variables}, self._log_path(name)))
+
+    def engine(self, **options):
+        options = {"model": self.model, **options}
+        return self._keep(Engine(options, self.variables, self._log_path("engine")))
+
+    def sidecar(self, engine, program=OURS, variables=None, **options):
+        address = getattr(engine, "address", engine)
+        arguments = flags(**{"grpc_endpoint": address, "model_path": self.model, **options})
+        if "grpc_retry_interval_secs" not in options and program is OURS:
+            arguments.append("--grpc-retry-interval-secs=0.1")
+        return self.run("sidecar", [*program, *arguments], **(variables or {}))
+
+    def frontend(self, variables=None, model=None, **options):
+        merged = {**self.variables, **(variables or {})}
+        log_path = self._log_path("frontend")
+        return self._keep(Frontend(options, merged, log_path, model or self.model))
+
+
+def words(tokens):
+    """The text of scripted tokens."""
+    return " ".join(f"w{token}" for token in tokens)
