@@ -1,7 +1,9 @@
 """Real processes on loopback: Dynamo's frontend, sidecars (ours or Rust) and fake engines."""
 
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -135,6 +137,27 @@ class Frontend(Process):
         messages = [{"role": "user", "content": content}]
         return self.client.chat.completions.create(model=self.model, messages=messages, **options)
 
+    def raw_chat(self, headers=None, **options):
+        """A socket on which a streamed chat was requested, for a test to read, neglect or close."""
+        messages = [{"role": "user", "content": "w20"}]
+        body = json.dumps({"model": self.model, "messages": messages, "stream": True, **options})
+        fields = {"content-type": "application/json", "content-length": len(body), **(headers or {})}
+        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        client.sendall(f"POST /v1/chat/completions HTTP/1.0\r\n{head}\r\n{body}".encode())
+        return client
+
+    def wait_for_workers(self, engines):
+        """Until a request of this frontend has reached each engine."""
+        before = [engine.wait_ready().state["calls"] for engine in engines]
+
+        def all_reached():
+            reached = (e.state["calls"] > n for e, n in zip(engines, before, strict=True))
+            return self.answers() and all(reached)
+
+        wait_until(all_reached, f"every worker; see the logs in {self.log_path.parent}", 90)
+        return self
+
     def answers(self):
         try:
             return self.post(prompt=[10], max_tokens=1).status_code == 200
@@ -157,7 +180,7 @@ class Stack:
             **inherited,
             **loopback_variables(folder / "discovery"),
             "DYN_LOG": "warn,sidecar=info",
-            "NO_COLOR": "1",
+            "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
             **variables,
         }
         self.processes = []

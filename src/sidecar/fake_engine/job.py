@@ -97,7 +97,7 @@ class Job:
             value = float(fault.value)
             candidates = [(token, value) for token, _ in sample.candidates]
             return sample._replace(logprob=value, candidates=candidates)
-        if fault.kind == "tokens" and count - fault.after_tokens < len(fault.tokens):
+        if count - fault.after_tokens < len(fault.tokens):
             token = fault.tokens[count - fault.after_tokens]
             if token != self._source.eos_id or count >= self.spec.min_tokens:
                 return scripted_sample(token, self.spec.output_top_n, self._source.vocab_size)

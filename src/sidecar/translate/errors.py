@@ -1,21 +1,23 @@
 """The error table: what each gRPC status and engine error becomes. docs/errors.md shows it."""
 
 from enum import Enum
+from typing import Any
 
 from sidecar.openengine.v1 import error_pb2
 from sidecar.text import printable
 
 
 class Verdict(Enum):
-    """Dynamo's name for an error, its HTTP status, and whether the frontend migrates it."""
+    """Dynamo's type for an error, its HTTP status, and whether the frontend migrates it."""
 
-    REJECTED = ("InvalidArgument", 400, False)
-    UNREACHABLE = ("CannotConnect", 503, True)
-    INCOMPLETE = ("StreamIncomplete", 503, True)
-    TIMED_OUT = ("ConnectionTimeout", 504, True)
+    REJECTED = ("Backend.InvalidArgument", 400, False)
+    # StreamIncomplete would also migrate, but the frontend then shuns the worker for 5 s.
+    INCOMPLETE = ("Backend.Disconnected", 503, True)
+    UNREACHABLE = ("Backend.CannotConnect", 503, True)
+    TIMED_OUT = ("Backend.ConnectionTimeout", 504, True)
     OVERLOADED = ("WorkerOverloaded", 529, True)
-    STALLED = ("HttpError", 529, False)
-    FAILED = ("Unknown", 500, False)
+    STALLED = ("ResourceExhausted", 529, False)
+    FAILED = ("Backend.Unknown", 500, False)
 
     def __init__(self, dynamo_error: str, http_status: int, migrates: bool) -> None:
         self.dynamo_error, self.http_status, self.migrates = dynamo_error, http_status, migrates
@@ -27,6 +29,15 @@ class Failure(Exception):
     def __init__(self, verdict: Verdict, message: str) -> None:
         super().__init__(printable(message, 1000))
         self.verdict = verdict
+
+    def as_chunk(self) -> dict[str, Any]:
+        """The stream's last item. Raising instead would make Dynamo print a traceback outside
+        its log, and no exception class gives both the overload status and a migration."""
+        family, _, name = self.verdict.dynamo_error.rpartition(".")
+        error = {"error_type": {family: name} if family else name, "message": str(self)}
+        if self.verdict is Verdict.REJECTED:
+            error["public"] = {"type": "message", "message": str(self)}
+        return {"_dynamo_annotated": True, "event": "error", "error": error}
 
 
 def rejection(message: str) -> Failure:

@@ -68,11 +68,12 @@ class Exchange:
         else:
             self._exit()
 
-    def cancel(self) -> None:
-        """The client has gone, or the frontend has what it needs."""
+    def cancel(self, *, killed: bool = True) -> None:
+        """The client has gone, or the frontend has what it needs. After a kill, nobody reads."""
         if not self.over.done() and not self.stream.complete:
             self.cancelled = True
-            self._put_all(self.stream.end("cancelled"))
+            if not killed:
+                self._put_all(self.stream.end("cancelled"))
             self._exit()
 
     def fail(self, failure: Failure) -> None:

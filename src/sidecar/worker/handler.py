@@ -13,7 +13,6 @@ from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.request import Target, plan_request
 from sidecar.translate.stream import AnswerStream, Chunk
-from sidecar.worker.dynamo_errors import hand_over
 from sidecar.worker.egress import Egress, Outlet, Sender
 from sidecar.worker.engine_requests import EngineRequests
 from sidecar.worker.exchange import Exchange
@@ -45,16 +44,13 @@ class Handler:
         self._egress.close()
 
     async def _answer(self, request: Any, context: Context, outlet: Outlet) -> None:
-        error = None
         if failure := await self._run(request, context, outlet):
             level = logging.DEBUG if failure.verdict is Verdict.REJECTED else logging.WARNING
             logger.log(level, "request %r: %s", context.id()[:256], failure)
-            error = hand_over(failure, outlet)
+            outlet.put(failure.as_chunk())
         delivered = asyncio.Event()
         outlet.after_backlog(delivered.set)
         await delivered.wait()
-        if error:
-            raise error
 
     async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | None:
         request_id = self._requests.reserve(context.id())
@@ -64,7 +60,7 @@ class Handler:
             plan = plan_request(read_request(raw), request_id, self.target, trace_headers)
             exchange = Exchange(AnswerStream(plan.expectation), outlet)
             if context.is_stopped():
-                exchange.cancel()
+                exchange.cancel(killed=context.is_killed())
             elif plan.expectation.max_tokens == 0:
                 # A request that migrates after its last token has nothing left to make.
                 for chunk in exchange.stream.end("length"):
@@ -72,7 +68,7 @@ class Handler:
             else:
                 exchange.dispatch(self._pool, plan)
                 stopped = context.async_killed_or_stopped()
-                stopped.add_done_callback(lambda _: exchange.cancel())
+                stopped.add_done_callback(lambda _: exchange.cancel(killed=context.is_killed()))
                 await asyncio.shield(exchange.over)
             return exchange.failure
         except Failure as failure:

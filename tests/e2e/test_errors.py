@@ -1,0 +1,117 @@
+"""Each row of the error table, as a client of the real frontend sees it."""
+
+import pytest
+
+from sidecar.fake_engine import scripted_tokens
+from sidecar.fake_engine.faults import SHAPES
+from tests.support.error_rows import ROWS
+from tests.support.stack import words
+
+PROMPT = [100, 101, 102]
+
+
+@pytest.fixture(scope="module")
+def parts(shared_stack):
+    engines = [shared_stack.engine(max_num_tokens=2048) for _ in range(2)]
+    for engine in engines:
+        shared_stack.sidecar(engine)
+    frontends = shared_stack.frontend(), shared_stack.frontend(migration_limit=1)
+    for frontend in frontends:
+        frontend.wait_for_workers(engines)
+    return engines, *frontends
+
+
+@pytest.fixture
+def engines(parts):
+    for engine in parts[0]:
+        engine.post("reset")
+    return parts[0]
+
+
+def call_count(engines):
+    return sum(len(engine.calls) for engine in engines)
+
+
+def ask_with_fault(engines, frontend, fault, **options):
+    """Round robin takes turns, so one request shows where the next will go."""
+    assert frontend.answers()
+    target = next(engine for engine in engines if not engine.calls)
+    for engine in engines:
+        engine.post("reset")
+    target.inject(**fault)
+    return frontend.post(prompt=PROMPT, max_tokens=6, **options)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_status_without_migration(engines, parts, row):
+    reply = ask_with_fault(engines, parts[1], row.fault)
+    assert reply.status_code == row.http_status
+    if row.http_status == 400:
+        assert row.fault["message"] in reply.json()["message"]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_migration(engines, parts, row):
+    reply = ask_with_fault(engines, parts[2], {**row.fault, "after_tokens": 2})
+    if row.migrates:
+        assert reply.json()["choices"][0]["text"].strip() == words(scripted_tokens(PROMPT, 6))
+        assert [len(engine.calls) for engine in engines] == [1, 1]
+    else:
+        assert (reply.status_code, call_count(engines)) == (row.http_status, 1)
+
+
+def test_a_cut_after_the_last_token_still_gives_the_whole_answer(engines, parts):
+    reply = ask_with_fault(engines, parts[2], {"kind": "cut", "after_tokens": 6}).json()
+    assert reply["choices"][0]["text"].strip() == words(scripted_tokens(PROMPT, 6))
+    assert reply["choices"][0]["finish_reason"] == "length"
+
+
+def test_an_oversized_response_does_not_migrate(engines, parts):
+    reply = ask_with_fault(engines, parts[2], {"kind": "oversized"})
+    assert (reply.status_code, call_count(engines)) == (400, 1)
+    assert "larger than max" in reply.json()["message"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_broken_response_fails_that_request_alone(engines, parts, shape):
+    fault = {"kind": "malformed", "shape": shape, "after_tokens": 1}
+    reply = ask_with_fault(engines, parts[2], fault, logprobs=1)
+    assert (reply.status_code, call_count(engines)) == (500, 1)
+    assert parts[2].answers()
+    assert parts[2].answers()
+    for engine in engines:
+        engine.wait_idle()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"prompt": [10] * 3000}, "max_num_tokens"),
+        ({"prompt": PROMPT, "n": 2, "top_k": 1}, "greedy"),
+    ],
+)
+def test_the_engines_own_refusals_reach_the_caller(parts, options, reason):
+    reply = parts[1].post(max_tokens=1, **options)
+    assert reply.status_code == 400
+    assert reason in reply.json()["message"]
+
+
+@pytest.mark.parametrize("mode", [{}, {"single_process": True}])
+def test_a_prompt_past_the_engines_own_limits_is_a_400(stack, mode):
+    stack.sidecar(stack.engine(max_seq_len=64, vocab_size=512, **mode), context_length=128)
+    frontend = stack.frontend().wait_ready()
+    for prompt, reason in (([10] * 100, "maximum context length is 64"), ([600], "out of range")):
+        reply = frontend.post(prompt=prompt, max_tokens=1)
+        assert reply.status_code == 400
+        assert reason in reply.json()["message"]
+
+
+def test_one_cut_stream_does_not_get_a_lone_worker_shunned(stack):
+    engine = stack.engine()
+    sidecar = stack.sidecar(engine)
+    frontend = stack.frontend().wait_ready()
+    for row in ROWS:
+        engine.inject(**row.fault)
+        assert frontend.post(prompt=PROMPT, max_tokens=6).status_code == row.http_status
+        assert frontend.answers(), row
+    assert "Traceback" not in sidecar.log
