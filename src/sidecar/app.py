@@ -17,6 +17,7 @@ from sidecar.openengine.handshake import EngineNotReady, EngineUnusable, meet_en
 from sidecar.openengine.pool import Pool
 from sidecar.worker.engine_requests import EngineRequests
 from sidecar.worker.handler import Handler
+from sidecar.worker.model_files import fetch_model_files
 from sidecar.worker.registration import add_taint_route, register
 from sidecar.worker.target import settle_target
 from sidecar.worker.topology import wait_for_topology
@@ -53,6 +54,7 @@ async def _serve(runtime: DistributedRuntime, config: Config) -> None:
         stack.push_async_callback(control.close)
         pool = Pool(GrpcioConnection(address, timeout) for _ in range(config.grpc_connections))
         stack.push_async_callback(pool.close)
+        await fetch_model_files(config.model_path)
         topology = await wait_for_topology(config)
         target = settle_target(config, await _wait_for_engine(control, config))
         requests = EngineRequests(control)

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import httpx
 import openai
@@ -141,7 +142,11 @@ class Frontend(Process):
         """A socket on which a streamed chat was requested, for a test to read, neglect or close."""
         messages = [{"role": "user", "content": "w20"}]
         body = json.dumps({"model": self.model, "messages": messages, "stream": True, **options})
-        fields = {"content-type": "application/json", "content-length": len(body), **(headers or {})}
+        fields = {
+            "content-type": "application/json",
+            "content-length": len(body),
+            **(headers or {}),
+        }
         head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         client = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         client.sendall(f"POST /v1/chat/completions HTTP/1.0\r\n{head}\r\n{body}".encode())
@@ -201,6 +206,17 @@ class Stack:
 
     def run(self, name, command, **variables):
         return self._keep(Process(command, {**self.variables, **variables}, self._log_path(name)))
+
+    def cards(self):
+        """The model cards in discovery."""
+        found = []
+        for path in (self.folder / "discovery").glob("v1/mdc/*"):
+            with suppress(OSError, ValueError):
+                found.append(json.loads(path.read_text()))
+        return found
+
+    def wait_for_card(self):
+        return wait_until(self.cards, "a model card")[0]
 
     def engine(self, **options):
         options = {"model": self.model, **options}

@@ -211,9 +211,9 @@ def _fill_logprobs(
     message: pb.GenerateRequest, request: DynamoRequest, offered: model_pb2.GenerationCapabilities
 ) -> None:
     output = request.output_options
+    message.response.return_output_logprobs = output.logprobs is not None
     if output.logprobs is not None:
         top_n = _top_n("logprobs", output.logprobs, offered.output_logprobs)
-        message.response.return_output_logprobs = True
         message.response.output_candidates.top_n = top_n
     if output.prompt_logprobs is not None:
         top_n = _top_n("prompt_logprobs", output.prompt_logprobs, offered.prompt_logprobs)

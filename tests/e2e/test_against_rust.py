@@ -1,0 +1,130 @@
+"""The same requests through our sidecar and NVIDIA's Rust one, each with its own engine."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from sidecar.fake_engine import scripted_tokens
+from tests.support.stack import OURS, RUST, Stack
+
+PROMPT = list(range(100, 170))
+SCRIPT = scripted_tokens(PROMPT, 8)
+CHAT = {"route": "chat/completions", "messages": [{"role": "user", "content": "w20 w21"}]}
+SCHEMA = {"type": "object", "properties": {"b": {"type": "number"}, "a": {"const": "é"}}}
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,aGk="}}]
+
+
+def fault(kind, **fields):
+    return {"fault": {"kind": kind, **fields}}
+
+
+SAME = {
+    "plain": {},
+    "chat": CHAT,
+    "streamed": {"stream": True},
+    "streamed chat": {**CHAT, "stream": True, "stream_options": {"include_usage": True}},
+    "no max_tokens": {"max_tokens": None, **fault("tokens", tokens=[3], after_tokens=2)},
+    "sampling": {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 7},
+    "penalties": {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.1},
+    "zeros": {"temperature": 0, "seed": 0, "min_tokens": 0, "ignore_eos": False},
+    "stop text": {"stop": [f"w{SCRIPT[3]}", "w5"]},
+    "stop ids": {"stop_token_ids": [SCRIPT[3], 11]},
+    "ignore_eos": {"ignore_eos": True, **fault("tokens", tokens=[2])},
+    "min_tokens": {"min_tokens": 3},
+    "too many min_tokens": {"min_tokens": 4090, "max_tokens": None},
+    "logprobs 0": {"logprobs": 0},
+    "logprobs 3": {"logprobs": 3},
+    "chat logprobs": {**CHAT, "logprobs": True, "top_logprobs": 2},
+    "json schema": {"guided_json": SCHEMA},
+    "json object": {**CHAT, "response_format": {"type": "json_object"}},
+    "regex": {"guided_regex": "a+"},
+    "grammar": {"guided_grammar": 'root ::= "a"'},
+    "conversation": {"headers": {"x-dynamo-session-id": "s-1"}},
+    "priority": {"nvext": {"agent_hints": {"priority": 1}}},
+    "media, not enabled": {**CHAT, "messages": [{"role": "user", "content": IMAGE}]},
+    "invalid": fault("status", code="INVALID_ARGUMENT"),
+    "engine error": fault("error", after_tokens=2),
+    "unavailable": fault("status", code="UNAVAILABLE"),
+    "dropped": fault("status", code="CANCELLED"),
+    "malformed": fault("malformed", shape="missing_index"),
+}
+
+# For each row of the table in docs/from-rust.md: a request, Rust's status and ours.
+DIFFERENT = {
+    "`n` above 1": ({"n": 2}, 400, 200),
+    "`prompt_logprobs`": ({"prompt_logprobs": 1}, 400, 200),
+    "`nvext.cache_salt`": ({"nvext": {"cache_salt": "s"}}, 400, 200),
+    "`guided_choice`": ({"guided_choice": ["a"]}, 400, 200),
+    "`include_stop_str_in_output`": ({"stop": "x", "include_stop_str_in_output": True}, 400, 200),
+    "A negative `seed`": ({"seed": -1}, 400, 200),
+    "`top_k` of -1 or 0": ({"top_k": -1}, 200, 200),
+    "`max_tokens` past the window": ({"max_tokens": 5000, "stop_token_ids": SCRIPT[:1]}, 200, 200),
+    "`allowed_token_ids` and the like": ({"allowed_token_ids": [10]}, 200, 400),
+    "A stop on the EOS token": (fault("tokens", tokens=[2], after_tokens=2), 200, 200),
+    "A logprob that is not finite": ({"logprobs": 0, **fault("logprob")}, 200, 200),
+    "A caller's mistake, sent as `UNIMPLEMENTED`": (
+        fault("status", code="UNIMPLEMENTED"),
+        500,
+        400,
+    ),
+    "A caller's mistake, sent as `INTERNAL`": (
+        fault("error", message="Token ID out of range"),
+        500,
+        400,
+    ),
+    "An overloaded engine": (fault("error", code="OVERLOADED"), 500, 529),
+    "A stream cut short": (fault("cut", after_tokens=2), 500, 503),
+}
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory):
+    with (
+        Stack(tmp_path_factory.mktemp("rust")) as rust,
+        Stack(tmp_path_factory.mktemp("ours"), model=rust.model) as ours,
+    ):
+        started = []
+        for stack, program in ((rust, RUST), (ours, OURS)):
+            engine = stack.engine(guided_backend="xgrammar")
+            stack.sidecar(engine, program)
+            started.append((engine, stack.frontend()))
+        yield started
+
+
+def observe(side, case):
+    """What the client gets and what the engine receives, without ids and times."""
+    engine, frontend = side
+    frontend.wait_ready().post(prompt=PROMPT, max_tokens=1)  # both prefix caches are then warm
+    engine.post("reset")
+    body = (
+        {"max_tokens": 8, **case}
+        if "route" in case
+        else {"prompt": PROMPT, "max_tokens": 8, **case}
+    )
+    if injected := body.pop("fault", None):
+        engine.inject(**injected)
+    reply = frontend.post(**body)
+    answer = re.sub(r'"(id|created)":[^,]+,', "", reply.text) if reply.is_success else None
+    received = [{**call["request"], "request_id": None} for call in engine.calls]
+    return {"status": reply.status_code, "answer": answer, "received": received}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_same(sides, name):
+    rust, ours = (observe(side, SAME[name]) for side in sides)
+    assert ours == rust
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_intended_difference(sides, name):
+    case, *statuses = DIFFERENT[name]
+    rust, ours = (observe(side, case) for side in sides)
+    assert [rust["status"], ours["status"]] == statuses
+    assert ours != rust
+
+
+def test_the_manual_lists_exactly_these_differences():
+    page = (Path(__file__).parents[2] / "docs" / "from-rust.md").read_text()
+    table = page.partition("## Requests")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| (.+?) \|", table, re.MULTILINE)[1:] == list(DIFFERENT)

@@ -1,0 +1,71 @@
+"""A real model on the CPU, through the whole stack."""
+
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.real_model import MODEL, QUESTION, reference
+from tests.support.stack import Stack
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def frontend(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("real"), model=MODEL) as stack:
+        engine = stack.engine(source="cpu")
+        stack.sidecar(engine)
+        yield stack.frontend().wait_for_workers([engine])
+
+
+def test_greedy_tokens_and_logprobs_equal_those_of_transformers(frontend):
+    ids, logprobs, text = reference(16)
+    choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, logprobs=True).choices[0]
+    assert "Paris" in text
+    assert (choice.message.content, choice.finish_reason) == (text, "stop")
+    entries = choice.logprobs.content
+    assert len(entries) >= len(ids) - 1  # the frontend may hide the end token
+    assert [entry.token_id for entry in entries] == ids[: len(entries)]
+    assert [entry.logprob for entry in entries] == pytest.approx(logprobs[: len(entries)], abs=1e-4)
+
+
+def test_sampling_follows_the_seed(frontend):
+    def story(seed):
+        options = {"temperature": 1.5, "top_p": 0.95, "frequency_penalty": 0.5, "max_tokens": 8}
+        return frontend.complete("Once", seed=seed, **options).choices[0].text
+
+    assert story(1) == story(1) != story(2)
+
+
+def test_a_stop_string_ends_the_answer(frontend):
+    choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, stop=["Paris"]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("The capital of France is ", "stop")
+
+
+def test_the_sidecar_downloads_no_weights(tmp_path):
+    cache = tmp_path / "hub"
+    with Stack(tmp_path, model=MODEL, HF_HOME=str(cache), HF_HUB_CACHE=str(cache)) as stack:
+        stack.sidecar(stack.engine()).wait_for_log("serving", timeout=120)
+    names = {path.name for path in cache.rglob("*")}
+    assert "tokenizer.json" in names
+    assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]
+
+
+def test_the_demo_answers_and_leaves_nothing_behind(stack):
+    command = [sys.executable, "-m", "sidecar.launch.demo", f"--http-port={free_port()}"]
+    demo = stack.run("demo", command)
+    demo.wait_for_log("Press Ctrl-C", timeout=300)
+    assert "Paris" in demo.log
+    curl = next(line for line in demo.log.splitlines() if line.strip().startswith("curl"))
+    assert "Paris" in subprocess.check_output([*shlex.split(curl), "--noproxy", "*"], text=True)
+    pid = demo.popen.pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    assert len(children) == 3
+    demo.signal(signal.SIGINT)
+    assert demo.exit_code() == 0
+    assert not [child for child in children if Path(f"/proc/{child}").exists()]

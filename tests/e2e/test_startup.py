@@ -1,0 +1,108 @@
+"""Start-up: what the sidecar waits for, what it gives up on, and what it registers."""
+
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.stack import OURS, RUST, http
+
+
+@pytest.mark.parametrize(
+    ("engine", "remedy"),
+    [
+        ({"pose": "stub"}, "1.3.0rc27 or later"),
+        ({"pose": "smg"}, "speaks SMG, not OpenEngine; start trtllm-serve with --grpc --grpc-pro"),
+        ({"minimum_client_revision": 2, "schema_revision": 2}, "upgrade trtllm-sidecar"),
+        ({"schema_revision": 0}, "revision 0"),
+        ({"max_seq_len": 0}, "--max_seq_len, or the sidecar with --context-length"),
+    ],
+)
+def test_an_unusable_engine_fails_at_once_with_the_remedy(stack, engine, remedy):
+    sidecar = stack.sidecar(stack.engine(**engine))
+    assert sidecar.exit_code() == 1
+    assert remedy in sidecar.log
+
+
+def test_it_waits_for_the_engine_and_says_so(stack):
+    port = free_port()
+    sidecar = stack.sidecar(f"127.0.0.1:{port}")
+    sidecar.wait_for_log(f"waiting for the engine at 127.0.0.1:{port}")
+    stack.engine(port=port, schema_revision=2)
+    assert stack.frontend().wait_ready().complete([10], max_tokens=2).usage.completion_tokens == 2
+
+
+def test_it_gives_up_at_the_deadline(stack):
+    sidecar = stack.sidecar(f"127.0.0.1:{free_port()}", grpc_startup_deadline_secs=0.3)
+    assert sidecar.exit_code() == 1
+    assert "--grpc-startup-deadline-secs" in sidecar.log
+
+
+def test_bad_settings_come_together_with_exit_code_2():
+    arguments = ["--grpc-endpoint=https://x:1", "--grpc-connections=0", "--enable-rl"]
+    result = subprocess.run([*OURS, *arguments], capture_output=True, text=True)
+    assert result.returncode == 2
+    named = [line.split()[1].rstrip(":") for line in result.stderr.splitlines()]
+    assert named == ["--grpc-endpoint", "--grpc-connections", "--model-path", "--enable-rl"]
+
+
+def test_a_unix_socket_and_another_name(stack):
+    stack.engine(unix_socket="engine.sock", served_model_name="inner")
+    sidecar = stack.sidecar("unix:engine.sock", served_model_name="outer")
+    assert stack.frontend(model="outer").wait_ready().complete([10], max_tokens=1).model == "outer"
+    assert (
+        "clients must ask for 'outer', although the engine calls its model 'inner'" in sidecar.log
+    )
+
+
+def test_an_ipv6_engine(stack):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    engine = stack.engine(host="::1")
+    stack.sidecar(f"http://[::1]:{engine.port}").wait_for_log("serving")
+
+
+def test_the_card_equals_that_of_the_rust_sidecar(stack):
+    (topology := stack.folder / "topology").mkdir()
+    (topology / "zone").write_text("west\n")
+    (template := stack.folder / "chat.jinja").write_text("{{ messages[0].content }}")
+    options = {
+        "component": "mine",
+        "endpoint": "ask",
+        "endpoint_types": "chat",
+        "context_length": 1000,
+        "custom_jinja_template": template,
+        "dyn_tool_call_parser": "hermes",
+        "dyn_reasoning_parser": "qwen3",
+        "dyn_default_thinking_mode": "disabled",
+        "exclude_tools_when_tool_choice_none": "false",
+    }
+    variables = {
+        "DYN_NAMESPACE": "shop",
+        "DYN_NAMESPACE_WORKER_SUFFIX": "v2",
+        "DYN_TOPOLOGY_ENABLED": "true",
+        "DYN_TOPOLOGY_MOUNT_PATH": str(topology),
+        "DYN_KV_TRANSFER_DOMAIN": "zone",
+        "DYN_KV_TRANSFER_ENFORCEMENT": "preferred",
+        "DYN_KV_TRANSFER_PREFERRED_WEIGHT": "0.5",
+    }
+    engine, cards = stack.engine(), []
+    for program in (RUST, OURS):
+        sidecar = stack.sidecar(engine, program, variables, **options)
+        cards.append({**stack.wait_for_card(), "instance_id": None})
+        sidecar.kill()
+        shutil.rmtree(stack.folder / "discovery")
+    assert cards[1] == cards[0]
+
+
+def test_taints_can_be_changed(stack):
+    port = free_port()
+    stack.sidecar(stack.engine(), variables={"DYN_SYSTEM_PORT": str(port)}).wait_for_log("serving")
+    url = f"http://127.0.0.1:{port}/engine/update/model_taints"
+    assert http.post(url, json={"taints": ["slow"]}).json() == {"status": "ok", "taints": ["slow"]}
+    assert stack.wait_for_card()["card_json"]["runtime_config"]["taints"] == ["slow"]
+    assert not http.post(url, json={"taints": ["dynamo.topology/zone=x"]}).is_success

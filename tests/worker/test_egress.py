@@ -1,0 +1,45 @@
+import asyncio
+import threading
+
+from sidecar.worker.egress import Egress
+from tests.support.waiting import eventually
+
+
+class Client:
+    """Takes 128 chunks, as Dynamo's queue does, and then blocks until it is told to read."""
+
+    def __init__(self, reading):
+        self.numbers, self.reading = [], threading.Event()
+        if reading:
+            self.reading.set()
+
+    def send(self, chunk):
+        if len(self.numbers) >= 128:
+            assert self.reading.wait(60)
+        self.numbers.append(chunk["number"])
+
+
+def sender_threads():
+    return sum(thread.name == "egress" for thread in threading.enumerate())
+
+
+async def test_many_stalled_clients_block_nobody_and_their_threads_end():
+    egress = Egress()
+    clients = [Client(reading=number == 40) for number in range(41)]
+    outlets = [egress.outlet(client) for client in clients]
+    for number in range(300):
+        for outlet in outlets:
+            outlet.put({"number": number})
+        await asyncio.sleep(0)
+    delivered = []
+    for outlet in outlets:
+        outlet.after_backlog(lambda: delivered.append(True))
+    await eventually(lambda: delivered)
+    assert (clients[40].numbers, len(delivered)) == (list(range(300)), 1)
+
+    for client in clients:
+        client.reading.set()
+    await eventually(lambda: len(delivered) == 41)
+    assert all(client.numbers == list(range(300)) for client in clients)
+    egress.close()
+    await eventually(lambda: sender_threads() == 0)

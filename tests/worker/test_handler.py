@@ -1,0 +1,76 @@
+import asyncio
+
+import pytest
+from dynamo._core import Context
+
+from sidecar.fake_engine import Fault, scripted_tokens
+from tests.support.waiting import eventually
+from tests.support.worker import running_worker
+
+
+async def test_without_a_sender_the_chunks_are_yielded_and_nothing_is_aborted():
+    async with running_worker() as worker:
+        chunks = await worker.ask(stop_conditions={"max_tokens": 600})
+        assert [t for chunk in chunks for t in chunk["token_ids"]] == scripted_tokens([10], 600)
+        await worker.assert_nothing_left()
+        assert (worker.engine.requests[0].outcome, worker.engine.aborts) == ("finished", [])
+
+
+async def test_a_request_that_is_already_stopped_never_reaches_the_engine():
+    async with running_worker() as worker:
+        context = Context()
+        context.stop_generating()
+        assert [chunk["finish_reason"] for chunk in await worker.ask(context)] == ["cancelled"]
+        await worker.assert_nothing_left()
+        assert (worker.engine.requests, worker.engine.aborts) == ([], [])
+
+
+@pytest.mark.parametrize("by", ["context", "task"])
+@pytest.mark.parametrize("phase", ["connecting", "first token", "streaming"])
+async def test_cancellation_leaves_nothing(phase, by):
+    async with running_worker() as worker:
+        sent = 2 if phase == "streaming" else 0
+        worker.engine.inject(Fault("stall", after_tokens=sent))
+        context = Context("mine")
+        asking = worker.ask(context)
+        while worker.pool.loads != [1]:
+            await asyncio.sleep(0)
+        if phase != "connecting":
+            await eventually(lambda: [a.tokens_sent for a in worker.engine.requests] == [sent])
+        if by == "context":
+            context.stop_generating()
+            assert (await asking)[-1]["finish_reason"] == "cancelled"
+        else:
+            asking.cancel()
+        await worker.assert_nothing_left()
+        assert worker.engine.aborts == ["mine"]
+
+
+async def test_an_error_after_which_the_engine_goes_on_is_followed_by_an_abort():
+    async with running_worker(max_seq_len=20000, chunked_prefill=True, step_ms=1) as worker:
+        options = {"output_options": {"prompt_logprobs": 100}, "stop_conditions": {}}
+        (chunk,) = await worker.ask(Context("mine"), token_ids=[10] * 10001, **options)
+        assert "prompt logprobs exceed" in chunk["error"]["public"]["message"]
+        await worker.assert_nothing_left()
+        assert worker.engine.aborts == ["mine"]
+
+
+async def test_a_refusal_by_the_engine_needs_no_abort():
+    async with running_worker() as worker:
+        (chunk,) = await worker.ask(sampling_options={"temperature": -1})
+        assert "temperature" in chunk["error"]["public"]["message"]
+        await worker.assert_nothing_left()
+        assert worker.engine.aborts == []
+
+
+async def test_an_engine_that_stops_mid_stream_gives_an_error_that_migrates():
+    async with running_worker() as worker:
+        worker.engine.inject(Fault("stall", after_tokens=1))
+        asking = worker.ask()
+        await eventually(lambda: worker.engine.open_requests)
+        await worker.engine.stop()
+        assert (await asking)[-1]["error"]["error_type"]["Backend"] in (
+            "CannotConnect",
+            "Disconnected",
+        )
+        await worker.assert_nothing_left()
