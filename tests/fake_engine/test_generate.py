@@ -62,8 +62,16 @@ def stop_on(*stops, **further):
         ({}, {"sampling": {"num_sequences": 2}, "metadata": [(RANK, "0")]}, INVALID),
         ({}, stop_on(*range(65)), INVALID),
         ({}, {"stopping": {"conditions": [{}]}}, INVALID),
-        ({}, {"response": {"return_output_logprobs": True, "output_candidates": {"top_n": 101}}}, INVALID),
-        ({}, {"response": {"return_output_logprobs": True, "output_candidates": {"all": {}}}}, UNIMPL),
+        (
+            {},
+            {"response": {"return_output_logprobs": True, "output_candidates": {"top_n": 101}}},
+            INVALID,
+        ),
+        (
+            {},
+            {"response": {"return_output_logprobs": True, "output_candidates": {"all": {}}}},
+            UNIMPL,
+        ),
         ({}, {"response": {"prompt_logprob_start": 1}}, UNIMPL),
         ({}, {"guided": {"regex": "a"}}, UNIMPL),
         ({"guided_backend": "xgrammar"}, {"guided": {"choice": {"choices": ["a"]}}}, UNIMPL),
@@ -72,7 +80,11 @@ def stop_on(*stops, **further):
         ({}, {"kv": {"bypass_prefix_cache": True}}, UNIMPL),
         ({}, {"lora_name": "a"}, UNIMPL),
         ({"generation": "A"}, {"media": [{"modality": 1, "url": "http://a"}]}, UNIMPL),
-        ({"modalities": "image"}, {"media": [{"modality": 1, "data_uri": "data:;base64,!"}]}, INVALID),
+        (
+            {"modalities": "image"},
+            {"media": [{"modality": 1, "data_uri": "data:;base64,!"}]},
+            INVALID,
+        ),
         ({}, {"extra": {"detokenize": "no"}}, INVALID),
         ({}, {"extra": {"request_type": "generation_only"}}, INVALID),
         ({}, {"kv": {"session": {"session_id": "1"}}}, INVALID),
@@ -85,7 +97,7 @@ def stop_on(*stops, **further):
         ({"max_num_tokens": 2}, {"token_ids": {"ids": [10] * 3}}, "INTERNAL"),
         ({"max_seq_len": 1, "single_process": True}, {}, "INTERNAL"),
     ],
-)  # fmt: skip
+)
 async def test_rejections(options, fields, code):
     async with client_of(**options) as client:
         with pytest.raises(grpc.aio.AioRpcError) as caught:

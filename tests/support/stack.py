@@ -13,7 +13,7 @@ import openai
 
 from sidecar.fake_engine import write_toy_model
 from sidecar.launch.loopback import loopback_variables
-from sidecar.launch.processes import die_with_parent
+from sidecar.launch.processes import tied_to_parent
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -46,12 +46,11 @@ class Process:
     def start(self):
         with open(self.log_path, "ab") as log:
             self.popen = subprocess.Popen(
-                self.command,
+                tied_to_parent(map(str, self.command)),
                 env=self.variables,
                 cwd=self.log_path.parent,
                 stdout=log,
                 stderr=log,
-                preexec_fn=die_with_parent,
             )
 
     @property
@@ -160,7 +159,7 @@ class Frontend(Process):
             reached = (e.state["calls"] > n for e, n in zip(engines, before, strict=True))
             return self.answers() and all(reached)
 
-        wait_until(all_reached, f"every worker; see the logs in {self.log_path.parent}", 90)
+        wait_until(all_reached, f"every worker; see the logs in {self.log_path.parent}", 45)
         return self
 
     def answers(self):
@@ -170,7 +169,7 @@ class Frontend(Process):
             return False
 
     def wait_ready(self):
-        wait_until(self.answers, f"an answer; see the logs in {self.log_path.parent}", 90)
+        wait_until(self.answers, f"an answer; see the logs in {self.log_path.parent}", 45)
         return self
 
 

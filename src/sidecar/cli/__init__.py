@@ -1,6 +1,7 @@
 """The `trtllm-sidecar` command. Each subcommand is a module with a `main(argv) -> int`."""
 
 import importlib
+import os
 import sys
 
 # Imported on demand, so that serving never loads what only another command needs.
@@ -8,6 +9,9 @@ _COMMANDS = {"serve": "serve", "fake-engine": "fake_engine"}
 
 
 def main() -> None:
+    # These libraries write straight to stderr, past DYN_LOG and its JSON lines.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     argv = sys.argv[1:]
     command = argv.pop(0) if argv and argv[0] in _COMMANDS else "serve"
     sys.exit(importlib.import_module(f"sidecar.cli.{_COMMANDS[command]}").main(argv))

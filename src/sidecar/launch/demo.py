@@ -21,7 +21,8 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def _start(group: ProcessGroup, model: str, http_port: int, state_folder: Path) -> None:
     variables = {
         **loopback_variables(state_folder),
-        "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info"),
+        "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info,request_span=error"),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "0",
     }
     sidecar, port = [sys.executable, "-m", "sidecar"], free_port()
     engine = ["fake-engine", "--source=cpu", f"--model={model}", f"--port={port}"]

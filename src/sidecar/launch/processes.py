@@ -1,7 +1,7 @@
 """Child processes with prefixed logs, none of which outlives its parent."""
 
-import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +9,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-_PR_SET_PDEATHSIG = 1
 _STOP_SECS = 15
 
 
@@ -17,10 +16,11 @@ class ProcessDied(Exception):
     pass
 
 
-def die_with_parent() -> None:
-    """For Popen's preexec_fn. It covers a parent that is killed before it can clean up."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def tied_to_parent(command: Sequence[str]) -> list[str]:
+    """`command`, made to die with a parent that is killed before it can clean up."""
+    # A preexec_fn could do the same, but is unsafe once the parent has threads.
+    setpriv = shutil.which("setpriv")
+    return [setpriv, "--pdeathsig", "KILL", *command] if setpriv else list(command)
 
 
 def _relay_log(name: str, process: "subprocess.Popen[str]") -> None:
@@ -52,7 +52,7 @@ class ProcessGroup:
 
     def start(self, name: str, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._processes[name] = process = subprocess.Popen(
-            command,
+            tied_to_parent(command),
             env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -61,7 +61,6 @@ class ProcessGroup:
             errors="replace",
             # Ctrl-C then reaches only us, and we choose the order.
             start_new_session=True,
-            preexec_fn=die_with_parent,
         )
         threading.Thread(target=_relay_log, args=(name, process), daemon=True).start()
 

@@ -27,10 +27,9 @@ class ModelFilesMissing(Exception):
 
 
 def _fetch_with_hub_client(model: str) -> None:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
 
-    huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
-    huggingface_hub.snapshot_download(model, allow_patterns=_NEEDED_FILES)
+    snapshot_download(model, allow_patterns=_NEEDED_FILES)
 
 
 async def fetch_model_files(model: str) -> None:

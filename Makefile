@@ -1,0 +1,39 @@
+# Each target makes its own environment, from the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint stubs schema-compare pins
+
+demo: $(VENV)/.cpu
+	@$(BIN)/python -m sidecar.launch.demo
+
+test: lint
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: $(VENV)/.dev
+	$(BIN)/python scripts/schema.py generate
+
+schema-compare: $(VENV)/.dev
+	$(BIN)/python scripts/schema.py compare "$(UPSTREAM)"
+
+pins:
+	$(BIN)/python scripts/pins.py > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[cpu]'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.cpu
+	$(INSTALL) --editable '.[cpu,dev]'
+	@touch $@
