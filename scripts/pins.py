@@ -10,7 +10,7 @@ _PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 def _pin(package: Distribution) -> str:
     # A local label such as +cpu exists only on some indexes.
     pin = f"{package.name}=={package.version.partition('+')[0]}"
-    supported = SpecifierSet(package.metadata.get("Requires-Python", ""))
+    supported = SpecifierSet(",".join(package.metadata.get_all("Requires-Python") or ()))
     oldest = next(python for python in _PYTHONS if f"{python}.99" in supported)
     return pin if oldest == _PYTHONS[0] else f'{pin}; python_version >= "{oldest}"'
 

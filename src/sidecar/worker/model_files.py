@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import logging
+import re
 from pathlib import Path
 
 from dynamo._core import fetch_model
@@ -11,15 +12,9 @@ from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 
-_NEEDED_FILES = [
-    "*config.json",
-    "tokenizer.*",
-    "chat_template.*",
-    "*tokens*.json",
-    "vocab.json",
-    "merges.txt",
-    "*tiktoken*",
-]
+_NEEDED_FILE = re.compile(
+    r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
+)
 
 
 class ModelFilesMissing(Exception):
@@ -27,9 +22,12 @@ class ModelFilesMissing(Exception):
 
 
 def _fetch_with_hub_client(model: str) -> None:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
 
-    snapshot_download(model, allow_patterns=_NEEDED_FILES)
+    # Not snapshot_download, which needs a listing route that mirrors may lack.
+    for file in model_info(model).siblings or ():
+        if _NEEDED_FILE.fullmatch(file.rfilename):
+            hf_hub_download(model, file.rfilename)
 
 
 async def fetch_model_files(model: str) -> None:
