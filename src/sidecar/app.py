@@ -57,6 +57,7 @@ async def _serve(runtime: DistributedRuntime, config: Config) -> None:
         await fetch_model_files(config.model_path)
         topology = await wait_for_topology(config)
         target = settle_target(config, await _wait_for_engine(control, config))
+        await asyncio.wait_for(pool.connect(), timeout)
         requests = EngineRequests(control)
         stack.push_async_callback(requests.finish_aborts)
         handler = Handler(target, pool, requests)

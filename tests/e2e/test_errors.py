@@ -12,7 +12,7 @@ PROMPT = [100, 101, 102]
 
 @pytest.fixture(scope="module")
 def parts(shared_stack):
-    engines = [shared_stack.engine(max_num_tokens=2048) for _ in range(2)]
+    engines = [shared_stack.engine(max_seq_len=2048, max_num_tokens=2044) for _ in range(2)]
     for engine in engines:
         shared_stack.sidecar(engine)
     frontends = shared_stack.frontend(), shared_stack.frontend(migration_limit=1)
@@ -39,7 +39,7 @@ def ask_with_fault(engines, frontend, fault, **options):
     for engine in engines:
         engine.post("reset")
     target.inject(**fault)
-    return frontend.post(prompt=PROMPT, max_tokens=6, **options)
+    return frontend.post(**{"prompt": PROMPT, "max_tokens": 6, **options})
 
 
 @pytest.mark.parametrize("row", ROWS, ids=str)
@@ -56,13 +56,16 @@ def test_migration(engines, parts, row):
     if row.migrates:
         assert reply.json()["choices"][0]["text"].strip() == words(scripted_tokens(PROMPT, 6))
         assert [len(engine.calls) for engine in engines] == [1, 1]
+        assert reply.json()["usage"]["completion_tokens"] == 6
     else:
         assert (reply.status_code, call_count(engines)) == (row.http_status, 1)
 
 
-def test_a_cut_after_the_last_token_still_gives_the_whole_answer(engines, parts):
-    reply = ask_with_fault(engines, parts[2], {"kind": "cut", "after_tokens": 6}).json()
-    assert reply["choices"][0]["text"].strip() == words(scripted_tokens(PROMPT, 6))
+@pytest.mark.parametrize(("prompt", "max_tokens"), [(PROMPT, 6), ([10] * 2042, None)])
+def test_a_cut_after_the_last_token_gives_the_whole_answer(engines, parts, prompt, max_tokens):
+    fault = {"kind": "cut", "after_tokens": 6}
+    reply = ask_with_fault(engines, parts[2], fault, prompt=prompt, max_tokens=max_tokens).json()
+    assert reply["choices"][0]["text"].strip() == words(scripted_tokens(prompt, 6))
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
@@ -86,7 +89,7 @@ def test_a_broken_response_fails_that_request_alone(engines, parts, shape):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"prompt": [10] * 3000}, "max_num_tokens"),
+        ({"prompt": [10] * 2045}, "max_num_tokens"),
         ({"prompt": PROMPT, "n": 2, "top_k": 1}, "greedy"),
     ],
 )

@@ -74,3 +74,9 @@ async def test_an_engine_that_stops_mid_stream_gives_an_error_that_migrates():
             "Disconnected",
         )
         await worker.assert_nothing_left()
+
+
+async def test_a_request_that_migrates_with_a_full_window_ends_without_the_engine():
+    async with running_worker(max_seq_len=8) as worker:
+        (chunk,) = await worker.ask(token_ids=[10] * 8, stop_conditions={"max_tokens": 0})
+        assert (chunk["finish_reason"], worker.engine.requests) == ("length", [])

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shlex
-import signal
 import sys
 import tempfile
 import time
@@ -21,7 +20,8 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def _start(group: ProcessGroup, model: str, http_port: int, state_folder: Path) -> None:
     variables = {
         **loopback_variables(state_folder),
-        "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info,request_span=error"),
+        "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info"),
+        "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_DISABLE_PROGRESS_BARS": "0",
     }
     sidecar, port = [sys.executable, "-m", "sidecar"], free_port()
@@ -64,8 +64,6 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--http-port", type=int, default=8000, help="another is taken if busy")
     arguments = parser.parse_args()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
     http_port = free_port(arguments.http_port)
     url = f"http://127.0.0.1:{http_port}"
     try:

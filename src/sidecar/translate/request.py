@@ -88,7 +88,7 @@ def prompt_message(request: DynamoRequest, request_id: str, target: Target) -> p
     engine = target.engine
     message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
     ids = prompt_ids(request.token_ids)
-    if len(ids) >= target.context_length:
+    if len(ids) + (request.stop_conditions.max_tokens != 0) > target.context_length:
         raise rejection(
             f"the prompt has {len(ids)} tokens and the context length is "
             f"{target.context_length}, which leaves no room for an answer; shorten the prompt"

@@ -59,6 +59,10 @@ class AnswerStream:
             raise from_status(code, details)
         raise Failure(Verdict.INCOMPLETE, "the engine ended the stream before the answer's end")
 
+    @property
+    def has_every_token(self) -> bool:
+        return all(count >= self.expected.max_tokens for count in self._open.values())
+
     def release_held(self) -> list[Chunk]:
         chunks = list(self.held.values())
         self.held.clear()
@@ -131,7 +135,9 @@ class AnswerStream:
         # The frontend adds up the choices, so each reports its own count, not the engine's total.
         chunk["completion_usage"] = self._usage(self._open.pop(index), usage)
         self.complete = not self._open
-        if self.complete and self._prompt_logprobs is not None:
+        # The frontend reads these only from a finish, and skips that of a choice it ended itself.
+        is_first = len(self._open) == self.expected.choices - 1
+        if (is_first or self.complete) and self._prompt_logprobs is not None:
             chunk["engine_data"] = {"prompt_logprobs": self._prompt_logprobs}
         return chunk
 

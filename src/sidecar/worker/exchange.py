@@ -57,6 +57,9 @@ class Exchange:
                 self._set_timer(self._exit)
             elif stream.held and self._timer is None:
                 self._set_timer(self._release_held)
+            elif self._timer and not stream.held:
+                self._timer.cancel()
+                self._timer = None
 
     def on_status(self, code: str, details: str) -> None:
         # Only a lost connection leaves the engine unaware that the call is over.
@@ -78,7 +81,11 @@ class Exchange:
 
     def fail(self, failure: Failure) -> None:
         if not self.over.done() and not self.stream.complete:
-            self.failure = failure
+            if failure.verdict.migrates and self.stream.has_every_token:
+                # Only the terminal message is missing, and a retry would find no room to run.
+                self._put_all(self.stream.end("length"))
+            else:
+                self.failure = failure
         self._exit()
 
     def _exit(self) -> None:
