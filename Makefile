@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint stubs schema-compare pins
+.PHONY: demo demo-disagg test lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(BIN)/python -m sidecar.launch.demo
+
+demo-disagg: $(VENV)/.cpu
+	@$(BIN)/python -m sidecar.launch.demo --disagg
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10

@@ -15,10 +15,12 @@ from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.handshake import EngineNotReady, EngineUnusable, meet_engine
 from sidecar.openengine.pool import Pool
-from sidecar.worker.engine_requests import EngineRequests
+from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.model_files import fetch_model_files
 from sidecar.worker.registration import add_taint_route, register
+from sidecar.worker.roles import starter_for
 from sidecar.worker.target import settle_target
 from sidecar.worker.topology import wait_for_topology
 
@@ -58,12 +60,14 @@ async def _serve(runtime: DistributedRuntime, config: Config) -> None:
         topology = await wait_for_topology(config)
         target = settle_target(config, await _wait_for_engine(control, config))
         await asyncio.wait_for(pool.connect(), timeout)
-        requests = EngineRequests(control)
-        stack.push_async_callback(requests.finish_aborts)
-        handler = Handler(target, pool, requests)
+        dispatcher, metrics = Dispatcher(pool, control), Metrics()
+        stack.push_async_callback(dispatcher.finish_aborts)
+        stack.push_async_callback(dispatcher.finish_exchanges)
+        handler = Handler(target, dispatcher, starter_for(config, dispatcher, metrics))
         stack.callback(handler.close)
 
         endpoint = runtime.endpoint(config.endpoint_path)
+        endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
         await register(endpoint, config, target, topology)
         add_taint_route(runtime, endpoint)
         serving = endpoint.serve_endpoint(handler.generate, graceful_shutdown=True)

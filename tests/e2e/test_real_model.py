@@ -23,6 +23,19 @@ def frontend(tmp_path_factory):
         yield stack.frontend().wait_for_workers([engine])
 
 
+def test_disaggregated_answers_equal_aggregated_ones(frontend, tmp_path):
+    options = {"temperature": 0, "max_tokens": 16, "logprobs": True, "top_logprobs": 2}
+    with Stack(tmp_path, model=MODEL) as stack:
+        engines = [stack.worker(role, source="cpu").engine for role in ("prefill", "decode")]
+        split = stack.frontend().wait_for_workers(engines).chat(QUESTION, **options).choices[0]
+        assert "session" in engines[1].last_request["kv"]
+    whole = frontend.chat(QUESTION, **options).choices[0]
+    assert (split.message.content, split.finish_reason) == (whole.message.content, "stop")
+    for ours, theirs in zip(split.logprobs.content, whole.logprobs.content, strict=True):
+        for a, b in zip([ours, *ours.top_logprobs], [theirs, *theirs.top_logprobs], strict=True):
+            assert (a.token, a.logprob) == (b.token, pytest.approx(b.logprob, abs=1e-4))
+
+
 def test_greedy_tokens_and_logprobs_equal_those_of_transformers(frontend):
     ids, logprobs, text = reference(16)
     choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, logprobs=True).choices[0]
@@ -56,8 +69,9 @@ def test_the_sidecar_downloads_no_weights(tmp_path):
     assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]
 
 
-def test_the_demo_answers_and_leaves_nothing_behind(stack):
-    command = [sys.executable, "-m", "sidecar.launch.demo", f"--http-port={free_port()}"]
+@pytest.mark.parametrize(("flags", "processes"), [([], 3), (["--disagg"], 5)])
+def test_the_demo_answers_and_leaves_nothing_behind(stack, flags, processes):
+    command = [sys.executable, "-m", "sidecar.launch.demo", f"--http-port={free_port()}", *flags]
     demo = stack.run("demo", command)
     demo.wait_for_log("Press Ctrl-C", timeout=300)
     assert "Paris" in demo.log
@@ -65,7 +79,7 @@ def test_the_demo_answers_and_leaves_nothing_behind(stack):
     assert "Paris" in subprocess.check_output([*shlex.split(curl), "--noproxy", "*"], text=True)
     pid = demo.popen.pid
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    assert len(children) == 3
+    assert len(children) == processes
     demo.signal(signal.SIGINT)
     assert demo.exit_code() == 0
     assert not [child for child in children if Path(f"/proc/{child}").exists()]

@@ -26,6 +26,13 @@ def test_an_unusable_engine_fails_at_once_with_the_remedy(stack, engine, remedy)
     assert remedy in sidecar.log
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_leg_needs_a_transceiver(stack, role):
+    sidecar = stack.sidecar(stack.engine(), disaggregation_mode=role)
+    assert sidecar.exit_code() == 1
+    assert "cache_transceiver_config.backend" in sidecar.log
+
+
 def test_it_waits_for_the_engine_and_says_so(stack):
     port = free_port()
     sidecar = stack.sidecar(f"127.0.0.1:{port}")
@@ -66,11 +73,13 @@ def test_an_ipv6_engine(stack):
     stack.sidecar(f"http://[::1]:{engine.port}").wait_for_log("serving")
 
 
-def test_the_card_equals_that_of_the_rust_sidecar(stack):
+@pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
+def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
     (topology := stack.folder / "topology").mkdir()
     (topology / "zone").write_text("west\n")
     (template := stack.folder / "chat.jinja").write_text("{{ messages[0].content }}")
     options = {
+        "disaggregation_mode": role,
         "component": "mine",
         "endpoint": "ask",
         "endpoint_types": "chat",
@@ -90,7 +99,7 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack):
         "DYN_KV_TRANSFER_ENFORCEMENT": "preferred",
         "DYN_KV_TRANSFER_PREFERRED_WEIGHT": "0.5",
     }
-    engine, cards = stack.engine(), []
+    engine, cards = stack.engine(transceiver="python"), []
     for program in (RUST, OURS):
         sidecar = stack.sidecar(engine, program, variables, **options)
         cards.append({**stack.wait_for_card(), "instance_id": None})

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.fake_engine import write_toy_model
 from sidecar.launch.loopback import loopback_variables
@@ -173,6 +175,23 @@ class Frontend(Process):
         return self
 
 
+@dataclass
+class Worker:
+    engine: Engine
+    sidecar: Process
+    system_url: str
+
+    def metric(self, name, **labels):
+        """The sum of the matching samples, or None when there are none."""
+        families = text_string_to_metric_families(http.get(f"{self.system_url}/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+        return sum(values) if values else None
+
+    def handoffs(self, outcome):
+        return self.metric("sidecar_handoffs_total", outcome=outcome)
+
+
 class Stack:
     """Start parts in any order; leaving the `with` block kills them all."""
 
@@ -227,6 +246,15 @@ class Stack:
         if "grpc_retry_interval_secs" not in options and program is OURS:
             arguments.append("--grpc-retry-interval-secs=0.1")
         return self.run("sidecar", [*program, *arguments], **(variables or {}))
+
+    def worker(self, role="agg", program=OURS, sidecar=None, variables=None, **engine_options):
+        """An engine and its sidecar, which serves Dynamo's /metrics."""
+        engine = self.engine(**{"transceiver": "python", **engine_options})
+        port = free_port()
+        variables = {"DYN_SYSTEM_PORT": str(port), **(variables or {})}
+        options = {"disaggregation_mode": role, **(sidecar or {})}
+        process = self.sidecar(engine, program, variables, **options)
+        return Worker(engine, process, f"http://127.0.0.1:{port}")
 
     def frontend(self, variables=None, model=None, **options):
         merged = {**self.variables, **(variables or {})}

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from dynamo._core import Context
 
-from sidecar.config.values import grpc_endpoint
+from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
 from sidecar.openengine.control import Control
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.handshake import meet_engine
 from sidecar.openengine.pool import Pool
-from sidecar.translate.request import Target
-from sidecar.worker.engine_requests import EngineRequests
+from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
+from sidecar.worker.roles import starter_for
+from sidecar.worker.target import settle_target
 from tests.support.waiting import eventually
 
 
@@ -23,7 +25,15 @@ class Worker:
     engine: FakeEngine
     handler: Handler
     pool: Pool
-    requests: EngineRequests
+    dispatcher: Dispatcher
+    metrics: Metrics
+
+    @property
+    def handoffs(self):
+        """The counts that are not zero."""
+        value = self.metrics.registry.get_sample_value
+        counts = {o: value("sidecar_handoffs_total", {"outcome": o}) for o in self.metrics.handoffs}
+        return {outcome: count for outcome, count in counts.items() if count}
 
     def ask(self, context=None, **fields):
         """A task that gives the chunks."""
@@ -35,7 +45,7 @@ class Worker:
         return asyncio.create_task(chunks())
 
     async def assert_nothing_left(self):
-        await eventually(lambda: not self.engine.open_requests and not len(self.requests))
+        await eventually(lambda: not self.engine.open_requests and self.dispatcher.idle)
         assert self.pool.loads == [0]
 
         def ours():
@@ -46,17 +56,18 @@ class Worker:
 
 
 @asynccontextmanager
-async def running_worker(**options):
+async def running_worker(*flags, **options):
     async with FakeEngine(EngineOptions(**options)) as engine:
-        address = grpc_endpoint(engine.address)
+        config = parse_config([f"--grpc-endpoint={engine.address}", "--model-path=toy", *flags], {})
+        address = config.grpc_endpoint
         control, pool = Control(address, 5), Pool([GrpcioConnection(address, 5)])
-        requests = EngineRequests(control)
-        target = Target(await meet_engine(control, "toy", 5), engine.options.window)
-        handler = Handler(target, pool, requests)
+        dispatcher, metrics = Dispatcher(pool, control), Metrics()
+        target = settle_target(config, await meet_engine(control, "toy", 5))
+        handler = Handler(target, dispatcher, starter_for(config, dispatcher, metrics))
         try:
-            yield Worker(engine, handler, pool, requests)
+            yield Worker(engine, handler, pool, dispatcher, metrics)
         finally:
             handler.close()
             await pool.close()
-            await requests.finish_aborts()
+            await dispatcher.finish_aborts()
             await control.close()

@@ -12,14 +12,16 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.guided import choice_regex
-from sidecar.translate.request import plan_request
+from sidecar.translate.request import draft_request
 from tests.support.engine_facts import target_of
 
 CAPABLE = target_of(multimodal=True, guided_backend="llguidance", modalities="image")
 
 
 def plan(target=CAPABLE, trace=None, **fields):
-    return plan_request(read_request({"token_ids": [10], **fields}), "id", target, trace or {})
+    return draft_request(
+        read_request({"token_ids": [10], **fields}), "id", target, trace or {}
+    ).plan()
 
 
 def sent(target=CAPABLE, **fields):
@@ -48,7 +50,6 @@ def guided(**fields):
         ({"routing": {"dp_rank": 1}}, "dp_rank"),
         ({"prompt_embeds": "x"}, "prompt_embeds"),
         ({"mm_processor_kwargs": {"a": 1}}, "mm_processor_kwargs"),
-        ({"prefill_result": {}}, "prefill_result"),
         ({"multi_modal_data": {"audio_url": [{"Url": "http://a"}]}}, "audio_url"),
         ({"multi_modal_data": {"image_url": [{"Url": "file:///a"}]}}, "http, https or data"),
         ({"multi_modal_data": {"image_url": [{"Decoded": {}}]}}, "media decoding"),

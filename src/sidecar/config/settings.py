@@ -149,6 +149,21 @@ class Config:
         values.refused("OpenEngine has no calls that update weights; leave it off"),
     )
 
+    # Disaggregation
+    kv_transfer_timeout_secs: float = _setting(
+        values.positive_seconds,
+        "60",
+        "DYN_SIDECAR_KV_TRANSFER_TIMEOUT_SECS",
+        "the engines' kv_transfer_timeout_ms, in seconds",
+    )
+    release_handoffs: bool = _setting(
+        values.boolean,
+        "true",
+        "DYN_SIDECAR_RELEASE_HANDOFFS",
+        "free the prefill's blocks when decode refuses a request",
+        is_switch=True,
+    )
+
     # Topology, which Dynamo's operator sets
     topology_enabled: bool = _variable(
         values.boolean, "false", "DYN_TOPOLOGY_ENABLED", "publish this node's topology"

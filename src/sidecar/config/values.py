@@ -100,7 +100,7 @@ def model_path(text: str) -> str:
 def role(text: str) -> Role:
     if text == "encode":
         raise ValueError("OpenEngine cannot return an encoder's output; use agg, prefill or decode")
-    return Role(one_of("agg")("agg" if text == "aggregated" else text))
+    return Role(one_of("agg", "prefill", "decode")("agg" if text == "aggregated" else text))
 
 
 def endpoint_types(text: str) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "queued": len(scheduler.queued),
         "running": len(scheduler.running),
         "used_blocks": sum(pool.used for pool in scheduler.pools),
+        "sessions": {"held": len(scheduler.transceiver.held), **scheduler.transceiver.counts},
         "aborts": engine.aborts,
     }
 

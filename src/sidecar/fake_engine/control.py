@@ -84,6 +84,8 @@ class Control:
             "grpc": ready,
             "model": ready if self._scheduler.ready else lifecycle.HEALTH_STATE_NOT_READY,
         }
+        if self._options.transceiver:
+            states["kv_connector"] = ready
         if request.include_inference_probe:
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(self._generate_one_token())

@@ -8,7 +8,7 @@ from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.output import Output, describe_token
 from sidecar.fake_engine.scripted import scripted_sample
 from sidecar.fake_engine.spec import Sample, Spec, TokenSource
-from sidecar.openengine.v1 import error_pb2
+from sidecar.openengine.v1 import error_pb2, kv_pb2
 from sidecar.openengine.v1 import generation_pb2 as pb
 
 _MAX_PROMPT_LOGPROBS = 1_000_000
@@ -26,6 +26,8 @@ class Job:
         self.rank = 0
         self.lease: Lease | None = None
         self.cached_tokens = 0
+        self.transfer: asyncio.Task[None] | None = None
+        self.first_sample: Sample | None = None
         self._source, self._fault = source, fault
         self._drawn: list[tuple[Output, Sample]] = []
         self._prompt_scores: list[Sample] | None = None
@@ -43,8 +45,34 @@ class Job:
         self.steps += 1
         due = self.steps == 1 or self.steps % stream_interval == 0
         for output, sample in self._drawn:
-            output.append(self._tamper(output, sample) if self._fault else sample)
-        self._report([o for o, _ in self._drawn if due or o.finish is not None])
+            sample = self._tamper(output, sample) if self._fault else sample
+            self.first_sample = self.first_sample or sample
+            output.append(sample)
+        if not self.must_hand_off:
+            self._report([o for o, _ in self._drawn if due or o.finish is not None])
+
+    @property
+    def must_hand_off(self) -> bool:
+        finish = self.outputs[0].finish
+        return self.spec.context_only and bool(finish and finish.reason == pb.FINISH_REASON_LENGTH)
+
+    def hand_off(self, session: kv_pb2.KvSessionRef, *, send_finished: bool) -> None:
+        output, request_id = self.outputs[0], self.spec.request_id
+        if (result := output.take_result()) is not None:
+            self.emit(result)
+        if send_finished:
+            self.emit(pb.GenerateResponse(request_id=request_id, finished=output.finish))
+        ready = pb.PrefillReady(kv_session=session)
+        self.emit(
+            pb.GenerateResponse(request_id=request_id, prefill_ready=ready, usage=self.usage())
+        )
+        self.ended = True
+
+    def take_over(self, first: Sample) -> None:
+        """Start a decode leg: the prefill's token is streamed again, and no rule applies to it."""
+        self.steps = 1
+        self.outputs[0].append(first, apply_stop_rules=False)
+        self._report(self.outputs)
 
     def cancel(self) -> None:
         running = [output for output in self.outputs if output.finish is None]

@@ -4,11 +4,13 @@ import asyncio
 import time
 import uuid
 
-from sidecar.fake_engine.blocks import BlockPool
+from sidecar.fake_engine.blocks import BlockPool, Lease
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.spec import TokenSource
+from sidecar.fake_engine.spec import Sample, TokenSource
+from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
 from sidecar.fake_engine.validation import window_overflow
+from sidecar.openengine.v1 import kv_pb2
 
 
 class Scheduler:
@@ -21,6 +23,7 @@ class Scheduler:
         # Dicts serve as ordered sets.
         self.queued: dict[Job, None] = {}
         self.running: dict[Job, None] = {}
+        self.transceiver = Transceiver(options)
         self.ready = True
         self.wedged = False
         self.crashed = asyncio.Event()
@@ -39,7 +42,7 @@ class Scheduler:
         else:
             self.queued[job] = None
             self.wake()
-            if spec.context_only or spec.session:
+            if (spec.context_only or spec.session) and not self.options.transceiver:
                 self.crash("kv_cache_transceiver is disabled")
 
     def abort(self, job: Job) -> None:
@@ -51,6 +54,8 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         self.queued.pop(job, None)
         self.running.pop(job, None)
+        if job.transfer:
+            job.transfer.cancel()
         if job.lease:
             pool = self.pools[job.rank]
             if job.steps:
@@ -73,7 +78,9 @@ class Scheduler:
         step_end = 0.0
         while True:
             admitted = [] if self.wedged else self._admit()
-            batch = [] if self.wedged else [job for job in self.running if not job.stalled]
+            batch = [
+                job for job in self.running if not (self.wedged or job.stalled or job.transfer)
+            ]
             if not batch:
                 self._work.clear()
                 await self._work.wait()
@@ -108,8 +115,34 @@ class Scheduler:
             budget -= len(spec.prompt) - job.cached_tokens
             del self.queued[job]
             self.running[job] = None
-            admitted.append(job)
+            if spec.session:
+                job.transfer = asyncio.create_task(self._receive(job, spec.session))
+            else:
+                admitted.append(job)
         return admitted
+
+    async def _receive(self, job: Job, session: kv_pb2.KvSessionRef) -> None:
+        try:
+            first = await self.transceiver.claim(session, job.spec)
+        except TransferFailed as error:
+            job.fail(str(error))
+            self.remove(job)
+            return
+        job.transfer = None
+        if self.options.generation == "A":
+            job.cached_tokens = len(job.spec.prompt)
+        job.take_over(first)
+        self.wake()
+
+    def _hand_off(self, job: Job, lease: Lease, first: Sample) -> None:
+        pool, job.lease = self.pools[job.rank], None
+
+        def free_blocks() -> None:
+            pool.release(lease)
+            self.wake()
+
+        session = self.transceiver.hold(job.spec, job.rank, first, free_blocks)
+        job.hand_off(session, send_finished=self.options.generation == "A")
 
     async def _step(self, batch: list[Job]) -> None:
         for job in batch:
@@ -122,5 +155,7 @@ class Scheduler:
             if not job.steps and job.lease:
                 self.pools[job.rank].store(job.lease, job.spec.prompt)
             job.advance(self.options.stream_interval)
+            if job.must_hand_off and job.lease and job.first_sample:
+                self._hand_off(job, job.lease, job.first_sample)
             if job.ended:
                 self.remove(job)

@@ -92,6 +92,7 @@ class FakeEngine:
         else:
             host = f"[{options.host}]" if ":" in options.host else options.host
             self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{options.port}')}"
+        await self.scheduler.transceiver.start()
         await self._server.start()
         loops = (self.scheduler.run(), self.inference.watch_for_stalled_consumers())
         self._tasks = [asyncio.create_task(loop) for loop in loops]
@@ -104,6 +105,7 @@ class FakeEngine:
         self._health.close()
         await self._server.stop(grace_secs)
         self.control.close()
+        self.scheduler.transceiver.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -25,6 +25,7 @@ class Spec:
     output_top_n: int | None = None
     prompt_top_n: int | None = None
     salt: str = ""
+    media: list[str] = field(default_factory=list)
     rank: int | None = None
     context_only: bool = False
     session: kv_pb2.KvSessionRef | None = None

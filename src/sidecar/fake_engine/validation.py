@@ -44,6 +44,7 @@ def validate(
     _require(prompt, "the prompt must not be empty")
     spec = Spec(request.request_id, prompt, options.window - len(prompt))
     spec.salt = request.kv.cache_salt
+    spec.media = [item.url or item.data_uri or item.raw_bytes.hex() for item in request.media]
     spec.rank = _target_rank(metadata, options)
     _read_extra(request, spec, options)
     _read_sampling(request.sampling, spec)

@@ -17,18 +17,24 @@ _QUESTION = "What is the capital of France?"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def _start(group: ProcessGroup, model: str, http_port: int, state_folder: Path) -> None:
+def _start(
+    group: ProcessGroup, model: str, roles: list[str], http_port: int, state_folder: Path
+) -> None:
     variables = {
         **loopback_variables(state_folder),
         "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info"),
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_DISABLE_PROGRESS_BARS": "0",
     }
-    sidecar, port = [sys.executable, "-m", "sidecar"], free_port()
-    engine = ["fake-engine", "--source=cpu", f"--model={model}", f"--port={port}"]
-    group.start("engine", [*sidecar, *engine], variables)
-    worker = [f"--grpc-endpoint=127.0.0.1:{port}", f"--model-path={model}"]
-    group.start("sidecar", [*sidecar, *worker], variables)
+    sidecar = [sys.executable, "-m", "sidecar"]
+    for role in roles:
+        port, prefix = free_port(), "" if role == "agg" else f"{role} "
+        engine = ["fake-engine", "--source=cpu", f"--model={model}", f"--port={port}"]
+        group.start(f"{prefix}engine", [*sidecar, *engine, "--transceiver=python"], variables)
+        worker = [f"--grpc-endpoint=127.0.0.1:{port}", f"--model-path={model}"]
+        group.start(
+            f"{prefix}sidecar", [*sidecar, *worker, f"--disaggregation-mode={role}"], variables
+        )
     frontend = [sys.executable, "-m", "sidecar.launch.frontend", f"--http-port={http_port}"]
     group.start("frontend", frontend, variables)
 
@@ -63,13 +69,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--http-port", type=int, default=8000, help="another is taken if busy")
+    parser.add_argument("--disagg", action="store_true", help="separate prefill and decode")
     arguments = parser.parse_args()
+    roles = ["prefill", "decode"] if arguments.disagg else ["agg"]
     http_port = free_port(arguments.http_port)
     url = f"http://127.0.0.1:{http_port}"
     try:
         with tempfile.TemporaryDirectory() as state_folder, ProcessGroup() as group:
             print(f"Loading {arguments.model}; the first run downloads it.", flush=True)
-            _start(group, arguments.model, http_port, Path(state_folder))
+            _start(group, arguments.model, roles, http_port, Path(state_folder))
             while not _lists_a_model(url):
                 group.check()
                 time.sleep(0.25)

@@ -48,6 +48,8 @@ class Expectation:
     stop_ids: frozenset[int] = frozenset()
     # Stop ids that come from the model rather than the caller: they are no stop reason.
     eos_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    keeps_stops: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,31 @@ class Plan:
     expectation: Expectation
 
 
-def plan_request(
-    request: DynamoRequest, request_id: str, target: Target, trace_headers: Mapping[str, str]
-) -> Plan:
+@dataclass(frozen=True)
+class Draft:
+    """The call for a whole request. A leg of a handoff may still amend the message."""
+
+    message: pb.GenerateRequest
+    metadata: Metadata
+    expectation: Expectation
+
+    def plan(self) -> Plan:
+        return Plan(serialize(self.message), self.metadata, self.expectation)
+
+
+def draft_request(
+    request: DynamoRequest,
+    request_id: str,
+    target: Target,
+    trace_headers: Mapping[str, str],
+    *,
+    prefill: bool = False,
+) -> Draft:
     engine, routing = target.engine, request.routing
     _refuse_inexpressible(request)
     message = prompt_message(request, request_id, target)
     _fill_sampling(message.sampling, request.sampling_options, engine)
-    _fill_length(message.stopping, request, len(message.token_ids.ids), target)
+    _fill_length(message.stopping, request, len(message.token_ids.ids), target, prefill)
     _fill_stops(message.stopping, request, engine)
     _fill_logprobs(message, request, engine.model.generation)
     if guided := request.sampling_options.guided_decoding:
@@ -75,12 +94,15 @@ def plan_request(
         message.lora_name = routing.lora_name
     if conversation := (request.agent_context.session_id or "").strip():
         message.extra["conversation_id"] = conversation
+    rank = routing.dp_rank
+    if prefill and routing.prefill_dp_rank is not None:
+        rank = routing.prefill_dp_rank
     metadata = (
-        *rank_metadata(routing.dp_rank, message.sampling.num_sequences, engine),
+        *rank_metadata(rank, message.sampling.num_sequences, engine),
         *priority_metadata(routing.priority, engine),
         *trace_metadata(trace_headers),
     )
-    return Plan(serialize(message), metadata, _expectation(request, message))
+    return Draft(message, metadata, _expectation(request, message))
 
 
 def prompt_message(request: DynamoRequest, request_id: str, target: Target) -> pb.GenerateRequest:
@@ -136,8 +158,6 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         present[printable(name, 40)] = value not in (None, [], {})
     if names := [name for name, is_set in present.items() if is_set]:
         raise rejection(f"OpenEngine cannot express {', '.join(names)}; leave it out")
-    if request.prefill_result is not None:
-        raise rejection("prefill_result reached a worker that is not in decode mode")
 
 
 def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineFacts) -> None:
@@ -157,7 +177,11 @@ def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: Engine
 
 
 def _fill_length(
-    stopping: pb.StoppingOptions, request: DynamoRequest, prompt_tokens: int, target: Target
+    stopping: pb.StoppingOptions,
+    request: DynamoRequest,
+    prompt_tokens: int,
+    target: Target,
+    prefill: bool,
 ) -> None:
     conditions = request.stop_conditions
     room = target.context_length - prompt_tokens
@@ -167,7 +191,8 @@ def _fill_length(
         # The engine clamps only to its own window, which may be wider than --context-length.
         stopping.max_tokens = min(room, conditions.max_tokens)
     if conditions.min_tokens is not None:
-        if conditions.min_tokens > room:
+        # A prefill makes one token, and the decode worker's window may be wider.
+        if conditions.min_tokens > room and not prefill:
             raise rejection(
                 f"min_tokens is {conditions.min_tokens}, but the prompt leaves room for {room} "
                 "tokens; lower min_tokens or shorten the prompt"
@@ -246,4 +271,6 @@ def _expectation(request: DynamoRequest, message: pb.GenerateRequest) -> Expecta
         stop_ids=frozenset(_stop_ids(request))
         | (set() if message.stopping.ignore_eos else eos_ids),
         eos_ids=eos_ids.difference(request.stop_conditions.stop_token_ids or ()),
+        ignore_eos=message.stopping.ignore_eos,
+        keeps_stops=message.stopping.include_stop_in_output,
     )

@@ -26,6 +26,8 @@ class AnswerStream:
     def __init__(self, expected: Expectation) -> None:
         self.expected = expected
         self.complete = False
+        # Whether we ended the answer ourselves, before the engine did.
+        self.engine_runs_on = False
         self.held: dict[int, Chunk] = {}
         # Tokens so far, for each open choice.
         self._open = dict.fromkeys(range(expected.choices), 0)
@@ -71,6 +73,14 @@ class AnswerStream:
     def end(self, finish_reason: str) -> list[Chunk]:
         """End every open choice on our own account."""
         return [self._close(index, finish_reason, pb.Usage()) for index in list(self._open)]
+
+    def cancellation_notice(self) -> list[Chunk]:
+        """Last chunks for a client that has cancelled. The stream itself can still be read."""
+        notice = {"token_ids": [], "finish_reason": "cancelled"}
+        return [
+            {**notice, "index": index, "completion_usage": self._usage(count, pb.Usage())}
+            for index, count in self._open.items()
+        ]
 
     def _open_index(self, event: pb.TokenOutput | pb.GenerationFinished) -> int:
         index = event.output_index
@@ -120,7 +130,7 @@ class AnswerStream:
             raise Failure(Verdict.INCOMPLETE, "the engine aborted the request")
         if event.reason not in _FINISH_REASONS:
             raise violation("a finish has no known reason")
-        if self.expected.prompt_logprobs is not None and not self._prompt_seen:
+        if self.expected.prompt_logprobs is not None and self._prompt_logprobs is None:
             raise violation("the requested prompt logprobs did not come")
         chunk = self._close(index, _FINISH_REASONS[event.reason], usage)
         if matched := event.stop_match.WhichOneof("match"):

@@ -23,20 +23,28 @@ class Exchange:
     def __init__(self, stream: AnswerStream, outlet: Outlet) -> None:
         self.stream = stream
         self.failure: Failure | None = None
+        self.status: str | None = None
         self.cancelled = False
+        self.undelivered = False
         # Whether the engine may still be working on the request after the exit.
         self.needs_abort = False
         self._outlet = outlet
         self._loop = asyncio.get_running_loop()
+        # The client has all that it will get. The engine call may outlast that.
+        self.answered = asyncio.Event()
         self.over: asyncio.Future[None] = self._loop.create_future()
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._paused = False
         outlet.on_broken = self._on_outlet_broken
 
-    def dispatch(self, pool: Pool, plan: Plan) -> None:
+    def start(self, pool: Pool, plan: Plan) -> None:
         self.needs_abort = True
         self._call = pool.generate(plan.payload, plan.metadata, self)
+
+    def finish_unstarted(self) -> None:
+        self._put_all(self.stream.end("length"))
+        self._exit()
 
     def on_message(self, payload: bytes) -> None:
         stream = self.stream
@@ -52,7 +60,9 @@ class Exchange:
             logger.exception("request %s: cannot read a message", stream.expected.request_id)
             self.fail(Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}"))
         else:
-            if stream.complete:
+            if stream.engine_runs_on:
+                self._exit()
+            elif stream.complete:
                 # Cancelling before the status would count as a cancellation in the engine.
                 self._set_timer(self._exit)
             elif stream.held and self._timer is None:
@@ -62,6 +72,7 @@ class Exchange:
                 self._timer = None
 
     def on_status(self, code: str, details: str) -> None:
+        self.status = code
         # Only a lost connection leaves the engine unaware that the call is over.
         self.needs_abort = code == "UNAVAILABLE"
         try:
@@ -73,11 +84,13 @@ class Exchange:
 
     def cancel(self, *, killed: bool = True) -> None:
         """The client has gone, or the frontend has what it needs. After a kill, nobody reads."""
-        if not self.over.done() and not self.stream.complete:
-            self.cancelled = True
-            if not killed:
-                self._put_all(self.stream.end("cancelled"))
-            self._exit()
+        if self.answered.is_set() or self.stream.complete:
+            return
+        self.cancelled = True
+        if not killed:
+            self._put_all(self.stream.cancellation_notice())
+        self.answered.set()
+        self._stop_engine()
 
     def fail(self, failure: Failure) -> None:
         if not self.over.done() and not self.stream.complete:
@@ -88,8 +101,11 @@ class Exchange:
                 self.failure = failure
         self._exit()
 
+    def _stop_engine(self) -> None:
+        self._exit()
+
     def _exit(self) -> None:
-        if self.stream.complete and not self.cancelled:
+        if self.stream.complete and not self.stream.engine_runs_on:
             self.needs_abort = False
         if self._timer:
             self._timer.cancel()
@@ -98,15 +114,16 @@ class Exchange:
             self._call = None
         if not self.over.done():
             self.over.set_result(None)
+        self.answered.set()
 
     def _put_all(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self._outlet.put(chunk)
 
-    def _set_timer(self, callback: Callable[[], None]) -> None:
+    def _set_timer(self, callback: Callable[[], None], seconds: float = HOLD_SECS) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_later(HOLD_SECS, callback)
+        self._timer = self._loop.call_later(seconds, callback)
 
     def _release_held(self) -> None:
         self._timer = None
@@ -124,6 +141,7 @@ class Exchange:
             self._call.resume()
 
     def _on_outlet_broken(self, error: Exception) -> None:
+        self.undelivered = True
         if isinstance(error, RuntimeError):  # how Dynamo says that the client has gone
             self.cancel()
         else:

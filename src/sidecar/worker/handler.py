@@ -8,23 +8,22 @@ from typing import Any
 
 from dynamo._core import Context
 
-from sidecar.openengine.pool import Pool
 from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import Failure, Verdict
-from sidecar.translate.request import Target, plan_request
-from sidecar.translate.stream import AnswerStream, Chunk
+from sidecar.translate.request import Target
+from sidecar.translate.stream import Chunk
+from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.egress import Egress, Outlet, Sender
-from sidecar.worker.engine_requests import EngineRequests
-from sidecar.worker.exchange import Exchange
+from sidecar.worker.roles import Arrival, Starter
 from sidecar.worker.yielding import YieldingOutlet
 
 logger = logging.getLogger(__name__)
 
 
 class Handler:
-    def __init__(self, target: Target, pool: Pool, requests: EngineRequests) -> None:
+    def __init__(self, target: Target, dispatcher: Dispatcher, role: Starter) -> None:
         self.target = target
-        self._pool, self._requests = pool, requests
+        self._dispatcher, self._role = dispatcher, role
         self._egress = Egress()
 
     async def generate(
@@ -53,29 +52,23 @@ class Handler:
         await delivered.wait()
 
     async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | None:
-        request_id = self._requests.reserve(context.id())
-        exchange = stopped = None
         try:
-            trace_headers = context.trace_headers() or {}
-            plan = plan_request(read_request(raw), request_id, self.target, trace_headers)
-            exchange = Exchange(AnswerStream(plan.expectation), outlet)
-            if context.is_stopped():
-                exchange.cancel(killed=context.is_killed())
-            elif plan.expectation.max_tokens == 0:
-                # A request that migrates after its last token has nothing left to make.
-                for chunk in exchange.stream.end("length"):
-                    outlet.put(chunk)
-            else:
-                exchange.dispatch(self._pool, plan)
-                stopped = context.async_killed_or_stopped()
-                stopped.add_done_callback(lambda _: exchange.cancel(killed=context.is_killed()))
-                await asyncio.shield(exchange.over)
-            return exchange.failure
+            arrival = Arrival(
+                read_request(raw),
+                self._dispatcher.unused_id(context.id()),
+                self.target,
+                context.trace_headers() or {},
+                outlet,
+                context.is_stopped(),
+            )
+            exchange = self._role.start(arrival)
         except Failure as failure:
             return failure
+        stopped = context.async_killed_or_stopped()
+        stopped.add_done_callback(lambda _: exchange.cancel(killed=context.is_killed()))
+        try:
+            await exchange.answered.wait()
         finally:
-            if stopped:
-                stopped.cancel()
-            if exchange:
-                exchange.cancel()
-            self._requests.free(request_id, abort=bool(exchange and exchange.needs_abort))
+            stopped.cancel()
+            exchange.cancel()
+        return None if exchange.cancelled else exchange.failure

@@ -17,15 +17,23 @@ from dynamo._core import (
 )
 
 from sidecar.config import Config
+from sidecar.role import Role
 from sidecar.translate.request import Target
 
 _MODEL_TYPES = {"chat": ModelType.Chat, "completions": ModelType.Completions}
+# Each role's worker type, and the peers without which it cannot serve.
+_PLACES = {
+    Role.AGGREGATED: (WorkerType.Aggregated, None),
+    Role.PREFILL: (WorkerType.Prefill, [[WorkerType.Decode]]),
+    Role.DECODE: (WorkerType.Decode, [[WorkerType.Prefill]]),
+}
 _TOPOLOGY_TAINTS = "dynamo.topology/"
 
 
 def _runtime_config(config: Config, target: Target, topology: dict[str, str]) -> ModelRuntimeConfig:
     card = ModelRuntimeConfig()
     card.context_length = target.context_length
+    card.enable_local_indexer = config.disaggregation_mode is not Role.DECODE
     card.tool_call_parser = config.dyn_tool_call_parser
     card.reasoning_parser = config.dyn_reasoning_parser
     card.exclude_tools_when_tool_choice_none = config.exclude_tools_when_tool_choice_none
@@ -43,13 +51,16 @@ def _runtime_config(config: Config, target: Target, topology: dict[str, str]) ->
 async def register(
     endpoint: Endpoint, config: Config, target: Target, topology: dict[str, str]
 ) -> None:
+    worker_type, needs = _PLACES[config.disaggregation_mode]
+    routes = functools.reduce(operator.or_, (_MODEL_TYPES[kind] for kind in config.endpoint_types))
     await register_model(
         ModelInput.Tokens,
-        functools.reduce(operator.or_, (_MODEL_TYPES[kind] for kind in config.endpoint_types)),
+        ModelType.Prefill if config.disaggregation_mode is Role.PREFILL else routes,
         endpoint,
         config.model_path,
         config.model_name,
-        worker_type=WorkerType.Aggregated,
+        worker_type=worker_type,
+        needs=needs,
         runtime_config=_runtime_config(config, target, topology),
         custom_template_path=config.custom_jinja_template,
         ignore_weights=True,

@@ -5,6 +5,7 @@ import logging
 from sidecar.config import Config
 from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.handshake import EngineUnusable
+from sidecar.role import Role
 from sidecar.text import printable
 from sidecar.translate.request import Target
 
@@ -18,6 +19,11 @@ def settle_target(config: Config, engine: EngineFacts) -> Target:
         raise EngineUnusable(
             "the engine reports no context length; start trtllm-serve with --max_seq_len, "
             "or the sidecar with --context-length"
+        )
+    if config.disaggregation_mode is not Role.AGGREGATED and not engine.server.kv_connector.enabled:
+        raise EngineUnusable(
+            f"--disaggregation-mode {config.disaggregation_mode} needs an engine with a KV "
+            "transceiver; set cache_transceiver_config.backend: NIXL in its --config file"
         )
     source = config.sources["context_length"] if config.context_length else "the engine"
     server = engine.server

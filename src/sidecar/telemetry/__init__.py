@@ -1,0 +1,1 @@
+"""What the sidecar reports about itself and its engine."""

@@ -1,0 +1,197 @@
+"""When decode claims a handoff, when it releases one, and when it must leave it alone."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+from dynamo._core import Context
+
+from sidecar.fake_engine import Fault
+from sidecar.worker import claims
+from tests.support.waiting import eventually
+from tests.support.worker import running_worker
+
+PROMPT = [10] * 100
+REFUSED_BY_US = {"stop_conditions": {"min_tokens": 9999}}
+
+
+@asynccontextmanager
+async def pair(*flags, prefill_options=None, **options):
+    prefill_options = {"transceiver": "python", "modalities": "image", **(prefill_options or {})}
+    options = {"transceiver": "python", "modalities": "image", **options}
+    async with (
+        running_worker(
+            "--disaggregation-mode=prefill", "--enable-multimodal", **prefill_options
+        ) as prefill,
+        running_worker("--disaggregation-mode=decode", *flags, **options) as decode,
+    ):
+        yield prefill, decode
+
+
+async def prefilled(prefill, **fields):
+    """The fields of the decode request that follows a prefill."""
+    fields = {"token_ids": PROMPT, **fields}
+    (chunk,) = await prefill.ask(**fields)
+    return {**fields, "prefill_result": {"disaggregated_params": chunk["disaggregated_params"]}}
+
+
+def held(worker):
+    return len(worker.engine.scheduler.transceiver.held)
+
+
+async def settled(decode):
+    await decode.assert_nothing_left()
+    return decode.handoffs
+
+
+async def test_a_release_is_minimal_and_keeps_tokens_salt_and_media():
+    async with pair("--enable-multimodal") as (prefill, decode):
+        fields = await prefilled(
+            prefill,
+            routing={"cache_salt": "s"},
+            multi_modal_data={"image_url": [{"Url": "data:image/png;base64,aGk="}]},
+            sampling_options={"temperature": 0.5},
+            **REFUSED_BY_US,
+        )
+        (chunk,) = await decode.ask(Context("mine"), **fields)
+        assert "min_tokens" in chunk["error"]["message"]
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+        assert prefill.handoffs == {"issued": 1}
+        (asked,) = decode.engine.requests
+        sent = {field.name for field, _ in asked.request.ListFields()}
+        assert sent == {"request_id", "model", "token_ids", "stopping", "kv", "media", "extra"}
+        assert (asked.request.stopping.max_tokens, asked.request.request_id != "mine") == (1, True)
+        assert not [key for key, _ in asked.metadata if key.startswith("openengine-")]
+
+
+async def test_the_client_is_answered_before_the_release_is_through():
+    async with pair(prefill_options={"transfer_ms": 10**6}) as (prefill, decode):
+        (chunk,) = await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
+        assert ("error" in chunk, held(prefill), decode.dispatcher.idle) == (True, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "calls", "outcome"),
+    [
+        (Fault("status", code="INVALID_ARGUMENT"), 2, "released"),
+        (Fault("status", code="UNIMPLEMENTED"), 2, "released"),
+        (Fault("status", code="INVALID_ARGUMENT", times=2), 2, "abandoned"),
+        (Fault("status", code="INVALID_ARGUMENT", after_tokens=1), 1, "claimed"),
+        (Fault("status", code="FAILED_PRECONDITION"), 1, "abandoned"),
+        (Fault("status", code="UNAVAILABLE"), 1, "abandoned"),
+        (Fault("status", code="INTERNAL"), 1, "abandoned"),
+        (Fault("error", code="INVALID_ARGUMENT"), 1, "abandoned"),
+    ],
+)
+async def test_only_a_refusal_by_validation_is_followed_by_a_release(fault, calls, outcome):
+    async with pair() as (prefill, decode):
+        decode.engine.inject(fault)
+        await decode.ask(**await prefilled(prefill))
+        assert (await settled(decode), len(decode.engine.requests)) == ({outcome: 1}, calls)
+        assert held(prefill) == (outcome == "abandoned")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "limits"),
+    [
+        (["--release-handoffs=false"], {}, {}),
+        ([], {"max_seq_len": 100}, {}),
+        ([], {}, {"RELEASE_WITHIN_SECS": -1}),
+        ([], {}, {"MAX_OPEN_RELEASES": 0}),
+    ],
+)
+async def test_no_release_is_sent(monkeypatch, flags, options, limits):
+    for name, value in limits.items():
+        monkeypatch.setattr(claims, name, value)
+    async with pair(*flags, **options) as (prefill, decode):
+        await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
+        assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])
+
+
+async def test_a_prompt_past_only_the_sidecars_window_can_be_released():
+    async with pair("--context-length=50") as (prefill, decode):
+        await decode.ask(**await prefilled(prefill))
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+
+
+@pytest.mark.parametrize(("first", "outcome"), [({}, "claimed"), (REFUSED_BY_US, "released")])
+async def test_a_session_is_used_at_most_once(first, outcome):
+    async with pair() as (prefill, decode):
+        fields = await prefilled(prefill)
+        await decode.ask(**fields, **first)
+        await decode.ask(**fields, **REFUSED_BY_US)
+        assert await settled(decode) == {outcome: 1, "abandoned": 1}
+        assert len(decode.engine.requests) == 1
+
+
+async def test_a_handoff_that_is_not_valid_never_reaches_the_engine():
+    async with pair() as (_, decode):
+        (chunk,) = await decode.ask(prefill_result={"disaggregated_params": {"session_id": "1"}})
+        assert "transfer_backend" in chunk["error"]["public"]["message"]
+        assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])
+
+
+@pytest.mark.parametrize("when", ["before arrival", "queued", "task cancelled"])
+async def test_a_cancelled_decode_still_claims_and_then_aborts(when):
+    async with pair(step_ms=5) as (prefill, decode):
+        fields = await prefilled(prefill, stop_conditions={})
+        context, scheduler = Context("mine"), decode.engine.scheduler
+        scheduler.wedged = True
+        if when == "before arrival":
+            context.stop_generating()
+        asking = decode.ask(context, **fields)
+        await eventually(lambda: scheduler.queued)
+        asking.cancel() if when == "task cancelled" else context.stop_generating()
+        await asyncio.wait([asking])
+        assert (decode.pool.loads, decode.engine.aborts, held(prefill)) == ([1], [], 1)
+        scheduler.wedged = False
+        scheduler.wake()
+        assert (await settled(decode), held(prefill)) == ({"claimed": 1}, 0)
+        assert decode.engine.aborts == ["mine"]
+
+
+async def test_the_wait_for_the_first_event_has_a_limit():
+    async with pair("--kv-transfer-timeout-secs=0.05") as (prefill, decode):
+        decode.engine.scheduler.wedged = True
+        context = Context()
+        context.stop_generating()
+        await decode.ask(context, **await prefilled(prefill))
+        assert await settled(decode) == {"abandoned": 1}
+
+
+@pytest.mark.parametrize("who", ["prefill", "decode without a handoff", "decode after a token"])
+async def test_every_other_request_cancels_at_once(who):
+    async with pair() as (prefill, decode):
+        worker = prefill if who == "prefill" else decode
+        sent = int(who == "decode after a token")
+        fields = await prefilled(prefill) if sent else {}
+        worker.engine.scheduler.wedged = not sent
+        worker.engine.inject(Fault("stall", after_tokens=sent))
+        context = Context("mine")
+        asking = worker.ask(context, **fields)
+        await eventually(lambda: [asked.tokens_sent for asked in worker.engine.requests] == [sent])
+        context.stop_generating()
+        await asking
+        await worker.assert_nothing_left()
+        assert worker.engine.aborts == ["mine"]
+
+
+@pytest.mark.parametrize("change", [{"token_ids": [11] * 100}, {"routing": {"cache_salt": "s"}}])
+async def test_the_fake_engine_refuses_a_claim_for_other_content(change):
+    async with pair() as (prefill, decode):
+        (chunk,) = await decode.ask(**{**await prefilled(prefill), **change})
+        assert ("differ from the prefill's" in chunk["error"]["message"], held(prefill)) == (
+            True,
+            1,
+        )
+
+
+async def test_the_fake_engine_refuses_a_second_claim_and_expires_sessions():
+    async with pair(prefill_options={"kv_transfer_timeout_ms": 2000}) as (prefill, decode):
+        used, unclaimed = await prefilled(prefill), await prefilled(prefill)
+        await decode.ask(**used)
+        await eventually(lambda: not held(prefill))
+        assert prefill.engine.scheduler.pools[0].used == 0
+        for fields in (used, unclaimed):
+            (chunk,) = await decode.ask(**fields)
+            assert "unknown, used or expired" in chunk["error"]["message"]
