@@ -160,7 +160,7 @@ def test_disconnects_in_every_phase_leave_no_block_held(stack):
     "programs", [(OURS, RUST), (RUST, OURS)], ids=["rust decode", "rust prefill"]
 )
 def test_a_mixed_pair(stack, programs, engine):
-    # The Rust prefill cannot read generation A's early finish.
+    # The Rust prefill fails on the finish that generation A sends before its handoff.
     prefill_engine = {**engine, "generation": "B"} if programs[0] is RUST else engine
     prefill, decode, frontend = start_pair(
         stack, {"program": programs[0], **prefill_engine}, {"program": programs[1], **engine}
@@ -171,6 +171,13 @@ def test_a_mixed_pair(stack, programs, engine):
         assert reply.choices[0].logprobs.token_logprobs == [-(t % 16 + 1) / 16 for t in SCRIPT]
         assert reply.usage.prompt_tokens_details.cached_tokens == cached
     assert_no_block_held(prefill, decode)
+
+
+def test_a_rust_decode_does_strand_blocks(stack):
+    prefill, _, frontend = start_pair(stack, decode={"program": RUST})
+    assert frontend.post(prompt=[11] * 3000, min_tokens=4096).status_code == 400
+    assert frontend.answers()
+    assert prefill.engine.state["used_blocks"] == 94
 
 
 def test_a_release_counts_as_work_during_shutdown(stack):

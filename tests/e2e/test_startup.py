@@ -105,6 +105,8 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
         cards.append({**stack.wait_for_card(), "instance_id": None})
         sidecar.kill()
         shutil.rmtree(stack.folder / "discovery")
+    # Outside the checksum. A decode worker has no use for an index of its blocks.
+    cards[0]["card_json"]["runtime_config"]["enable_local_indexer"] = role != "decode"
     assert cards[1] == cards[0]
 
 

@@ -62,7 +62,9 @@ class Inference:
         stream = _Stream(Job(spec, self._scheduler.source, fault), asked, context)
         self.streams[spec.request_id] = stream
         try:
-            self._scheduler.submit(stream.job)
+            # A request that fails before any token must not touch a session or a block.
+            if not (fault and fault.kind in ("status", "error", "cut") and not fault.after_tokens):
+                self._scheduler.submit(stream.job)
             await self._write_events(stream, fault)
         finally:
             if asked.outcome == "open":

@@ -1,6 +1,7 @@
 """How each role turns a request into an engine call."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,6 +18,8 @@ from sidecar.worker.claims import Claim, Claims
 from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.egress import Outlet
 from sidecar.worker.exchange import Exchange
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,12 @@ class Prefill:
         exchange = _start(self._dispatcher, arrival, plan, stream)
 
         def count(_: asyncio.Future[None]) -> None:
-            if stream.handoff_received:
-                lost = exchange.failure or exchange.undelivered
-                self._counters["abandoned" if lost else "issued"].inc()
+            if stream.handoff_received and (exchange.failure or exchange.undelivered):
+                self._counters["abandoned"].inc()
+                reason = exchange.failure or "the frontend has gone"
+                logger.warning("request %s: its handoff is lost: %s", arrival.request_id, reason)
+            elif stream.handoff_received:
+                self._counters["issued"].inc()
 
         exchange.over.add_done_callback(count)
         return exchange
