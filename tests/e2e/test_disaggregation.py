@@ -89,6 +89,22 @@ def test_an_end_token_in_first_place(pair, eos, decode_calls):
     )
 
 
+def test_a_first_logprob_of_minus_infinity_still_hands_off(pair):
+    pair[0].engine.inject("logprob", value="-inf")
+    logprobs = pair[2].complete(PROMPT, max_tokens=2, logprobs=2).choices[0].logprobs
+    assert logprobs.token_logprobs[0] == -9999
+
+
+def test_a_cut_decode_migrates_through_a_new_prefill(stack):
+    prefill, *decodes = (stack.worker(role) for role in ("prefill", "decode", "decode"))
+    frontend = stack.frontend(migration_limit=1).wait_for_workers([d.engine for d in decodes])
+    decodes[0].engine.inject("cut", after_tokens=2)
+    for _ in decodes:
+        assert frontend.complete(PROMPT, max_tokens=6).choices[0].text.strip() == words(SCRIPT)
+    assert "faulted" in [call["outcome"] for call in decodes[0].engine.calls]
+    assert_no_block_held(prefill, decodes[1])
+
+
 def test_prompt_logprobs_come_from_the_prefill(pair):
     nvext = {"extra_fields": ["prompt_logprobs"]}
     reply = pair[2].post(prompt=[16, 17], max_tokens=3, prompt_logprobs=1, nvext=nvext).json()

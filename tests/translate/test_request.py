@@ -12,7 +12,7 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.guided import choice_regex
-from sidecar.translate.request import draft_request
+from sidecar.translate.request import draft_request, prompt_message
 from tests.support.engine_facts import target_of
 
 CAPABLE = target_of(multimodal=True, guided_backend="llguidance", modalities="image")
@@ -95,6 +95,11 @@ def test_packed_ids_equal_listed_ones():
 def test_unreported_capabilities_are_tried():
     message = sent(target_of(unreported_capabilities=True), routing={"lora_name": "a"})
     assert message.lora_name == "a"
+
+
+def test_the_adapter_is_part_of_what_a_release_must_keep():
+    request = read_request({"token_ids": [10], "routing": {"lora_name": "a"}})
+    assert prompt_message(request, "id", target_of(unreported_capabilities=True)).lora_name == "a"
 
 
 def test_an_engine_with_a_choice_mode_gets_the_choices():

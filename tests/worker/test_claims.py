@@ -195,3 +195,9 @@ async def test_the_fake_engine_refuses_a_second_claim_and_expires_sessions():
         for fields in (used, unclaimed):
             (chunk,) = await decode.ask(**fields)
             assert "unknown, used or expired" in chunk["error"]["message"]
+
+
+async def test_a_malformed_request_counts_its_handoff_as_lost():
+    async with pair() as (prefill, decode):
+        await decode.ask(**await prefilled(prefill), sampling_options={"n": 0})
+        assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])

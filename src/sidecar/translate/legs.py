@@ -1,11 +1,14 @@
 """The two legs of a disaggregated request: what each sends, and how each reads its stream."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from google.protobuf.struct_pb2 import Value
+
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
-from sidecar.translate import handoff
+from sidecar.translate import handoff, logprobs
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.errors import Failure, Verdict, rejection, violation
 from sidecar.translate.request import Draft, Expectation, Plan, Target, prompt_message, serialize
@@ -15,6 +18,7 @@ from sidecar.translate.stream import AnswerStream, Chunk
 # the decode request well inside Dynamo's message limit.
 MAX_CARRIED_LOGPROBS = 200_000
 _CARRIED_KEY = "prompt_logprobs"
+_FIRST_LOGPROBS = "first_gen_log_probs"
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,15 @@ def plan_release(
     return Plan(serialize(message), (), Expectation(request_id, prompt_tokens, max_tokens=1))
 
 
+def _make_finite(value: Value) -> None:
+    """A masked candidate's logprob is minus infinity. The client would see the floor anyway,
+    and refusing the handoff would strand its blocks."""
+    if not math.isfinite(value.number_value):
+        value.number_value = logprobs.finite(value.number_value)
+    for item in value.list_value.values:
+        _make_finite(item)
+
+
 class PrefillStream(AnswerStream):
     """Gives exactly one chunk, since Dynamo's prefill router decides on the first."""
 
@@ -113,8 +126,11 @@ class PrefillStream(AnswerStream):
 
     def _on_prefill_ready(self, response: pb.GenerateResponse) -> list[Chunk]:
         self.handoff_received = True
+        session = response.prefill_ready.kv_session
+        if _FIRST_LOGPROBS in session.attributes_struct.fields:
+            _make_finite(session.attributes_struct.fields[_FIRST_LOGPROBS])
         try:
-            params = handoff.to_json(response.prefill_ready.kv_session)
+            params = handoff.to_json(session)
         except handoff.BadHandoff as error:
             raise Failure(Verdict.FAILED, f"the engine's handoff cannot travel: {error}") from None
         chunk = self._close(0, "length", response.usage)

@@ -88,10 +88,6 @@ def draft_request(
     _fill_logprobs(message, request, engine.model.generation)
     if guided := request.sampling_options.guided_decoding:
         fill_guided(message.guided, guided, engine.model.generation.guided_decoding)
-    if routing.lora_name:
-        if denies(engine.model, "supports_lora"):
-            raise rejection("the engine does not support LoRA (lora_name); ask for the base model")
-        message.lora_name = routing.lora_name
     if conversation := (request.agent_context.session_id or "").strip():
         message.extra["conversation_id"] = conversation
     rank = routing.dp_rank
@@ -106,7 +102,7 @@ def draft_request(
 
 
 def prompt_message(request: DynamoRequest, request_id: str, target: Target) -> pb.GenerateRequest:
-    """A request with all that identifies its KV blocks: tokens, media and cache salt."""
+    """A request with all that identifies its KV blocks: tokens, media, salt and adapter."""
     engine = target.engine
     message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
     ids = prompt_ids(request.token_ids)
@@ -127,6 +123,10 @@ def prompt_message(request: DynamoRequest, request_id: str, target: Target) -> p
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
             raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes; shorten it")
         message.kv.cache_salt = salt
+    if request.routing.lora_name:
+        if denies(engine.model, "supports_lora"):
+            raise rejection("the engine does not support LoRA (lora_name); ask for the base model")
+        message.lora_name = request.routing.lora_name
     # The frontend makes the text.
     message.extra["detokenize"] = False
     return message

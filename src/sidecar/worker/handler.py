@@ -8,7 +8,6 @@ from typing import Any
 
 from dynamo._core import Context
 
-from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.request import Target
 from sidecar.translate.stream import Chunk
@@ -54,7 +53,7 @@ class Handler:
     async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | None:
         try:
             arrival = Arrival(
-                read_request(raw),
+                raw,
                 self._dispatcher.unused_id(context.id()),
                 self.target,
                 context.trace_headers() or {},

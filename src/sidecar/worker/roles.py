@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 from sidecar.config import Config
 from sidecar.role import Role
 from sidecar.telemetry.metrics import Metrics
-from sidecar.translate.dynamo_request import DynamoRequest
+from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request
 from sidecar.translate.errors import Failure, rejection
 from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
 from sidecar.translate.request import Draft, Plan, Target, draft_request
@@ -24,12 +25,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Arrival:
-    request: DynamoRequest
+    raw: Any
     request_id: str
     target: Target
     trace_headers: Mapping[str, str]
     outlet: Outlet
     already_stopped: bool
+
+    @cached_property
+    def request(self) -> DynamoRequest:
+        return read_request(self.raw)
+
+    def has(self, key: str) -> bool:
+        """Works on a malformed request too."""
+        return isinstance(self.raw, dict) and self.raw.get(key) not in (None, False)
 
     def draft(self, *, prefill: bool = False) -> Draft:
         return draft_request(
@@ -37,7 +46,7 @@ class Arrival:
         )
 
     def refuse_handoff(self) -> None:
-        if self.request.prefill_result is not None:
+        if self.has("prefill_result"):
             raise rejection("prefill_result reached a worker that is not in decode mode")
 
 
@@ -93,10 +102,10 @@ class Decode:
         self._whole, self._claims = Aggregated(dispatcher), claims
 
     def start(self, arrival: Arrival) -> Exchange:
-        if (result := arrival.request.prefill_result) is None:
+        if not arrival.has("prefill_result"):
             return self._whole.start(arrival)
         try:
-            handoff = read_handoff(result)
+            handoff = read_handoff(arrival.request.prefill_result or PrefillResult())
         except Failure as failure:
             self._claims.abandon(arrival.request_id, str(failure))
             raise
