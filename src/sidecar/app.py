@@ -2,99 +2,143 @@
 
 import asyncio
 import logging
+import os
 import signal
-import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import suppress
 
 from dynamo._core import DistributedRuntime
 
 from sidecar.config import Config
+from sidecar.lifecycle.drain import drain
+from sidecar.lifecycle.http import serve_http
+from sidecar.lifecycle.probes import Probes
+from sidecar.lifecycle.watch import EngineWatch
 from sidecar.openengine.control import Control
-from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.grpcio_transport import GrpcioConnection
-from sidecar.openengine.handshake import EngineNotReady, EngineUnusable, meet_engine
 from sidecar.openengine.pool import Pool
 from sidecar.telemetry.metrics import Metrics
 from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.model_files import fetch_model_files
-from sidecar.worker.registration import add_taint_route, register
+from sidecar.worker.presence import Presence
+from sidecar.worker.registration import add_taint_route
 from sidecar.worker.roles import starter_for
-from sidecar.worker.target import settle_target
 from sidecar.worker.topology import wait_for_topology
 
 logger = logging.getLogger(__name__)
 
-_REMINDER_SECS = 30
+_LAST_WORDS_SECS = 2
 
 
-async def _wait_for_engine(control: Control, config: Config) -> EngineFacts:
-    deadline = time.monotonic() + config.grpc_startup_deadline_secs
-    next_reminder = 0.0
-    while True:
-        timeout = min(config.grpc_connect_attempt_timeout_secs, deadline - time.monotonic())
-        try:
-            return await meet_engine(control, config.model_name, max(timeout, 0.1))
-        except EngineNotReady as reason:
-            if (now := time.monotonic()) >= deadline:
-                raise EngineUnusable(
-                    f"no ready engine at {control.address} after "
-                    f"{config.grpc_startup_deadline_secs:g} s ({reason}); check the engine's log "
-                    "and --grpc-endpoint, or raise --grpc-startup-deadline-secs"
-                ) from None
-            if now >= next_reminder:
-                logger.info("waiting for the engine at %s: %s", control.address, reason)
-                next_reminder = now + _REMINDER_SECS
-        await asyncio.sleep(min(config.grpc_retry_interval_secs, deadline - now))
-
-
-async def _serve(runtime: DistributedRuntime, config: Config) -> None:
-    address, timeout = config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs
-    async with AsyncExitStack() as stack:
-        control = Control(address, timeout)
-        stack.push_async_callback(control.close)
-        pool = Pool(GrpcioConnection(address, timeout) for _ in range(config.grpc_connections))
-        stack.push_async_callback(pool.close)
-        await fetch_model_files(config.model_path)
-        topology = await wait_for_topology(config)
-        target = settle_target(config, await _wait_for_engine(control, config))
-        await asyncio.wait_for(pool.connect(), timeout)
-        dispatcher, metrics = Dispatcher(pool, control), Metrics()
-        stack.push_async_callback(dispatcher.finish_aborts)
-        stack.push_async_callback(dispatcher.finish_exchanges)
-        handler = Handler(target, dispatcher, starter_for(config, dispatcher, metrics))
-        stack.callback(handler.close)
-
-        endpoint = runtime.endpoint(config.endpoint_path)
+class App:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._runtime = DistributedRuntime(
+            asyncio.get_running_loop(),
+            config.discovery_backend,
+            config.request_plane,
+            event_plane=config.event_plane,
+            response_plane=config.response_plane,
+        )
+        # A pod starts its engine only after /live has passed, so it cannot depend on the engine.
+        self._runtime.set_health_status(True)
+        endpoint = self._runtime.endpoint(config.endpoint_path)
+        add_taint_route(self._runtime, endpoint)
+        metrics = Metrics()
         endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
-        await register(endpoint, config, target, topology)
-        add_taint_route(runtime, endpoint)
-        serving = endpoint.serve_endpoint(handler.generate, graceful_shutdown=True)
-        logger.info("serving '%s' as %s", config.model_name, config.endpoint_path)
-        _on_signal(runtime.shutdown)
-        await serving
+
+        address, timeout = config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs
+        control = Control(address, timeout)
+        pool = Pool(GrpcioConnection(address, timeout) for _ in range(config.grpc_connections))
+        self._dispatcher = Dispatcher(pool, control)
+        self._handler = Handler(self._dispatcher, starter_for(config, self._dispatcher, metrics))
+        self._presence = Presence(config, endpoint, pool, self._handler)
+        self._watch = EngineWatch(config, control, self._dispatcher, self._presence)
+        self._drain_wanted, self._drained = asyncio.Event(), asyncio.Event()
+        self._signalled = self._was_listed = False
+
+    async def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        _warn_of_liveness_overrides(self._config)
+        await self._serve_probes()
+        tasks = [asyncio.create_task(step()) for step in (self._serve, self._drain, self._guard)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self._shut_down()
+
+    async def _serve(self) -> None:
+        await fetch_model_files(self._config.model_path)
+        self._presence.topology = await wait_for_topology(self._config)
+        await self._watch.run()
+
+    async def _drain(self) -> None:
+        await self._drain_wanted.wait()
+        await drain(self._config, self._dispatcher, self._handler, listed=self._was_listed)
+
+    async def _guard(self) -> None:
+        """Dynamo stops serving by itself when it loses its lease in discovery."""
+        while self._presence.serving is None:
+            await asyncio.sleep(1)
+        await asyncio.shield(self._presence.serving)
+        raise RuntimeError("Dynamo's runtime has shut down; its log above says why")
+
+    def _request_drain(self, reason: str) -> None:
+        if not self._drain_wanted.is_set():
+            self._was_listed = self._presence.listed
+            self._watch.machine.drain(reason)
+            self._drain_wanted.set()
+
+    async def _drain_on_call(self) -> None:
+        self._request_drain("POST /drain was called")
+        await self._drained.wait()
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if self._signalled:
+            logger.warning("a second signal: exiting at once")
+            os._exit(128 + number)
+        self._signalled = True
+        self._request_drain(f"{number.name} was received")
+
+    async def _serve_probes(self) -> None:
+        config, machine = self._config, self._watch.machine
+        if config.probe_port is None:
+            return
+        probes = Probes(
+            config, machine, self._presence, self._handler, self._dispatcher, self._drain_on_call
+        )
+        try:
+            self._probe_server = await serve_http(
+                config.probe_host, config.probe_port, probes.answer
+            )
+        except OSError as error:
+            raise OSError(f"{error}; choose another --probe-port or --probe-host") from error
+
+    async def _shut_down(self) -> None:
+        # Whatever is left in discovery expires with our lease.
+        with suppress(Exception):
+            await asyncio.wait_for(self._presence.leave(), _LAST_WORDS_SECS)
+            await asyncio.wait_for(self._presence.remove_card(), _LAST_WORDS_SECS)
+        self._runtime.shutdown()
+        if self._presence.serving:
+            await asyncio.wait([self._presence.serving], timeout=_LAST_WORDS_SECS)
+        self._drained.set()
+        await asyncio.sleep(0.05)  # for the reply to POST /drain
 
 
-def _on_signal(callback: Callable[[], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, callback)
+def _warn_of_liveness_overrides(config: Config) -> None:
+    for name in ("canary_enabled", "endpoint_health_status"):
+        if getattr(config, name):
+            logger.warning(
+                "%s makes /live on DYN_SYSTEM_PORT fail while the engine is away, which can "
+                "deadlock a pod; unset it, or point the pod's probes at --probe-port",
+                config.sources[name],
+            )
 
 
 async def run(config: Config) -> None:
-    runtime = DistributedRuntime(
-        asyncio.get_running_loop(),
-        config.discovery_backend,
-        config.request_plane,
-        event_plane=config.event_plane,
-        response_plane=config.response_plane,
-    )
-    runtime.set_health_status(True)
-    serving = asyncio.create_task(_serve(runtime, config))
-    _on_signal(serving.cancel)
-    try:
-        await asyncio.wait([serving])
-        if not serving.cancelled():
-            serving.result()
-    finally:
-        runtime.shutdown()
+    await App(config).run()

@@ -3,16 +3,55 @@
 import logging
 import os
 import re
+from dataclasses import dataclass
 
 from dynamo._core import log_message
 
 _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}
+_LINES_PER_WINDOW = 5
+_WINDOW_SECS = 10
+
+
+@dataclass
+class _Window:
+    start: float
+    lines: int = 0
+
+
+class RepeatLimit:
+    """Lets through a few warnings from each place in the code, and counts the rest."""
+
+    def __init__(self) -> None:
+        self._windows: dict[tuple[str, int], _Window] = {}
+
+    def admit(self, record: logging.LogRecord) -> str | None:
+        """A note to append to the line, or None when the line is to be left out."""
+        if record.levelno < logging.WARNING or getattr(record, "always", False):
+            return ""
+        place, left_out = (record.pathname, record.lineno), 0
+        window = self._windows.setdefault(place, _Window(record.created))
+        if not 0 <= record.created - window.start < _WINDOW_SECS:
+            left_out = max(0, window.lines - _LINES_PER_WINDOW)
+            window.start, window.lines = record.created, 0
+        window.lines += 1
+        if window.lines > _LINES_PER_WINDOW:
+            return None
+        if window.lines == _LINES_PER_WINDOW:
+            return f" (further such lines are left out for up to {_WINDOW_SECS} s)"
+        return f" ({left_out} such lines were left out)" if left_out else ""
 
 
 class _DynamoHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._limit = RepeatLimit()
+
     def emit(self, record: logging.LogRecord) -> None:
-        level = _LEVEL_NAMES.get(record.levelno, "error")
-        log_message(level, self.format(record), record.name, record.filename, record.lineno)
+        if (note := self._limit.admit(record)) is not None:
+            level = _LEVEL_NAMES.get(record.levelno, "error")
+            log_message(
+                level, self.format(record) + note, record.name, record.filename, record.lineno
+            )
 
 
 def configure_logging() -> None:

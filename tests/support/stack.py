@@ -180,6 +180,21 @@ class Worker:
     engine: Engine
     sidecar: Process
     system_url: str
+    probe_url: str
+
+    def probe(self, path):
+        return status_of(f"{self.probe_url}{path}")
+
+    @property
+    def status(self):
+        return http.get(f"{self.probe_url}/status").json()
+
+    def wait_for_state(self, state, timeout=30):
+        def reached():
+            assert self.sidecar.popen.poll() is None, self.sidecar.log
+            return self.probe("/live") and (status := self.status)["state"] == state and status
+
+        return wait_until(reached, f"the state {state}; see {self.sidecar.log_path}", timeout)
 
     def metric(self, name, **labels):
         """The sum of the matching samples, or None when there are none."""
@@ -204,6 +219,7 @@ class Stack:
             **loopback_variables(folder / "discovery"),
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+            "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0.5",
             **variables,
         }
         self.processes = []
@@ -252,9 +268,11 @@ class Stack:
         engine = self.engine(**{"transceiver": "python", **engine_options})
         port = free_port()
         variables = {"DYN_SYSTEM_PORT": str(port), **(variables or {})}
-        options = {"disaggregation_mode": role, **(sidecar or {})}
+        probe_port = free_port()
+        probes = {"probe_port": probe_port} if program is OURS else {}
+        options = {"disaggregation_mode": role, **probes, **(sidecar or {})}
         process = self.sidecar(engine, program, variables, **options)
-        return Worker(engine, process, f"http://127.0.0.1:{port}")
+        return Worker(engine, process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{probe_port}")
 
     def frontend(self, variables=None, model=None, **options):
         merged = {**self.variables, **(variables or {})}

@@ -63,11 +63,12 @@ async def running_worker(*flags, **options):
         control, pool = Control(address, 5), Pool([GrpcioConnection(address, 5)])
         dispatcher, metrics = Dispatcher(pool, control), Metrics()
         target = settle_target(config, await meet_engine(control, "toy", 5))
-        handler = Handler(target, dispatcher, starter_for(config, dispatcher, metrics))
+        handler = Handler(dispatcher, starter_for(config, dispatcher, metrics))
+        handler.target = target
         try:
             yield Worker(engine, handler, pool, dispatcher, metrics)
         finally:
             handler.close()
             await pool.close()
-            await dispatcher.finish_aborts()
+            await eventually(lambda: dispatcher.idle)
             await control.close()

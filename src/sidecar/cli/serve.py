@@ -24,11 +24,15 @@ def main(argv: list[str]) -> int:
     from sidecar.logs import configure_logging
 
     configure_logging()
+    code = 0
     try:
-        uvloop.run(app.run(config))
+        uvloop.new_event_loop().run_until_complete(app.run(config))
+    except KeyboardInterrupt:
+        pass
     except Exception as error:
         # Dynamo raises plain Exception for all that fails in its runtime.
         logger.error("cannot serve: %s", error)
         logger.debug("the cause", exc_info=True)
-        return 1
-    return 0
+        code = 1
+    # A thread may be parked on a client that never reads, or in a download. Neither may delay us.
+    os._exit(code)

@@ -164,6 +164,65 @@ class Config:
         is_switch=True,
     )
 
+    # Health
+    probe_port: int | None = _setting(
+        values.integer(1, 65535), None, "DYN_SIDECAR_PROBE_PORT", "port for probes and the drain"
+    )
+    probe_host: str = _setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
+    engine_freeze_timeout_secs: float = _setting(
+        values.positive_seconds,
+        "10",
+        "DYN_SIDECAR_ENGINE_FREEZE_TIMEOUT_SECS",
+        "withdraw after this long with no reply and no token",
+    )
+    engine_progress_timeout_secs: float = _setting(
+        values.seconds,
+        "60",
+        "DYN_SIDECAR_ENGINE_PROGRESS_TIMEOUT_SECS",
+        "withdraw after this long with no token, plus time for a prefill; 0 is off",
+    )
+    engine_min_prefill_rate: int = _setting(
+        values.integer(1, 10**9),
+        "1000",
+        "DYN_SIDECAR_ENGINE_MIN_PREFILL_RATE",
+        "slowest healthy prefill, in tokens a second",
+    )
+    engine_stuck_timeout_secs: float = _setting(
+        values.positive_seconds,
+        "60",
+        "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
+        "fail /engine/live once the engine has been frozen, wedged or not ready for this long",
+    )
+    canary_enabled: bool = _variable(
+        values.boolean, "false", "DYN_HEALTH_CHECK_ENABLED", "turns on Dynamo's canary"
+    )
+    canary_payload: dict[str, Any] | None = _variable(
+        values.json_object, None, "DYN_HEALTH_CHECK_PAYLOAD", "its request, as JSON or @FILE"
+    )
+    endpoint_health_status: str | None = _variable(
+        str, None, "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS", "read by Dynamo; draws a warning"
+    )
+
+    # Drain
+    drain_grace_secs: float = _setting(
+        values.seconds,
+        "5",
+        "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS",
+        "how long late arrivals are expected after leaving discovery",
+    )
+    drain_timeout_secs: float = _setting(
+        values.seconds,
+        "30",
+        "DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT",
+        "how long open work may take after that",
+    )
+    prefill_drain_secs: float = _setting(
+        values.seconds,
+        "30",
+        "DYN_PREFILL_DRAIN_TIMEOUT_S",
+        "how long after its last handoff a prefill stays",
+    )
+
     # Topology, which Dynamo's operator sets
     topology_enabled: bool = _variable(
         values.boolean, "false", "DYN_TOPOLOGY_ENABLED", "publish this node's topology"

@@ -1,9 +1,11 @@
 """Readers for single values. Each raises ValueError with the remedy."""
 
 import ipaddress
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from sidecar.openengine.address import Address
 from sidecar.role import Role
@@ -85,6 +87,16 @@ def existing_file(text: str) -> str:
             return str(path)
     except OSError as error:
         raise ValueError(f"cannot read the file ({error.strerror}); check the path") from error
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(Path(existing_file(text[1:])).read_bytes() if text[:1] == "@" else text)
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("use a JSON object, or @FILE for a file that holds one")
+    return value
 
 
 def model_path(text: str) -> str:

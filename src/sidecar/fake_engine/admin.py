@@ -41,6 +41,16 @@ def _requests(engine: FakeEngine) -> list[dict[str, Any]]:
     ]
 
 
+def _set_condition(
+    engine: FakeEngine, wedged: bool = False, ready: bool = True, crash: bool = False
+) -> None:
+    scheduler = engine.scheduler
+    scheduler.wedged, scheduler.ready = wedged, ready
+    scheduler.wake()
+    if crash:
+        scheduler.crash("injected fatal error")
+
+
 async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, object]:
     match route:
         case "GET /state":
@@ -49,6 +59,8 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             return 200, _requests(engine)
         case "POST /faults":
             engine.inject(Fault(**body))
+        case "POST /condition":
+            _set_condition(engine, **body)
         case "POST /reset":
             engine.inference.faults.clear()
             engine.inference.record.clear()

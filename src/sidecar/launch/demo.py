@@ -23,6 +23,8 @@ def _start(
     variables = {
         **loopback_variables(state_folder),
         "DYN_LOG": os.environ.get("DYN_LOG", "error,sidecar=info"),
+        "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0",
+        "DYN_PREFILL_DRAIN_TIMEOUT_S": "0",
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_DISABLE_PROGRESS_BARS": "0",
     }

@@ -1,5 +1,6 @@
 """The engine's Control service, on a connection that carries no tokens."""
 
+import re
 from typing import TypeVar
 
 import grpc
@@ -12,12 +13,15 @@ from sidecar.openengine.v1 import lifecycle_pb2, model_pb2, server_pb2
 from sidecar.text import printable
 
 Reply = TypeVar("Reply", bound=Message)
+_TIMED_OUT = re.compile("timed out|timeout", re.IGNORECASE)
 
 
 class ControlError(Exception):
     def __init__(self, method: str, code: str, details: str) -> None:
         super().__init__(f"{method} gave {code}: {printable(details, 300)}")
         self.code = code
+        # Something holds the port and says nothing, as opposed to a refused connection.
+        self.is_silence = code == "DEADLINE_EXCEEDED" or bool(_TIMED_OUT.search(details))
 
 
 class Control:
@@ -33,8 +37,10 @@ class Control:
         request = model_pb2.GetModelInfoRequest(model=model)
         return await self._call("GetModelInfo", request, model_pb2.ModelInfo, timeout)
 
-    async def health(self, timeout: float) -> lifecycle_pb2.HealthResponse:
-        request = lifecycle_pb2.HealthRequest()
+    async def health(
+        self, timeout: float, *, with_inference: bool = False
+    ) -> lifecycle_pb2.HealthResponse:
+        request = lifecycle_pb2.HealthRequest(include_inference_probe=with_inference)
         return await self._call("Health", request, lifecycle_pb2.HealthResponse, timeout)
 
     async def abort(self, request_id: str, timeout: float) -> lifecycle_pb2.AbortResponse:

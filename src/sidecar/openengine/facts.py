@@ -20,6 +20,9 @@ class EngineFacts:
     # The name to put in requests.
     model_name: str
 
+    def is_same_engine(self, other: "EngineFacts") -> bool:
+        return (self.server.instance_id, self.model) == (other.server.instance_id, other.model)
+
     @cached_property
     def ranks(self) -> int:
         return self.server.parallelism.data_parallel_size or 1

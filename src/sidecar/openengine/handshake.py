@@ -29,17 +29,16 @@ async def meet_engine(control: Control, preferred_name: str, timeout: float) -> 
                 "the engine's model takes no token ids, and Dynamo sends nothing else; "
                 "serve a text-generation model"
             )
-        await check_health(control, timeout)
     except ControlError as error:
         if error.code == "UNIMPLEMENTED":
             raise EngineUnusable(await _explain_missing_call(control, error, timeout)) from error
-        raise EngineNotReady(str(error)) from error
+        raise
     return EngineFacts(server, model, name)
 
 
-async def check_health(control: Control, timeout: float) -> None:
+async def check_health(control: Control, timeout: float, *, with_inference: bool = False) -> None:
     try:
-        health = await control.health(timeout)
+        health = await control.health(timeout, with_inference=with_inference)
     except ControlError as error:
         if error.code == "UNIMPLEMENTED":
             return
@@ -47,7 +46,7 @@ async def check_health(control: Control, timeout: float) -> None:
     ready = lifecycle_pb2.HEALTH_STATE_READY
     if health.state != ready:
         failing = [f"{c.name} {c.message}".strip() for c in health.checks if c.state != ready]
-        raise EngineNotReady(f"it reports not ready ({printable(', '.join(failing), 200)})")
+        raise EngineNotReady(f"the engine reports not ready ({printable(', '.join(failing), 200)})")
 
 
 def _check_revision(server: server_pb2.ServerInfo) -> None:

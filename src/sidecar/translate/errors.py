@@ -14,6 +14,7 @@ class Verdict(Enum):
     # StreamIncomplete would also migrate, but the frontend then shuns the worker for 5 s.
     INCOMPLETE = ("Backend.Disconnected", 503, True)
     UNREACHABLE = ("Backend.CannotConnect", 503, True)
+    SHUTTING_DOWN = ("Backend.EngineShutdown", 503, True)
     TIMED_OUT = ("Backend.ConnectionTimeout", 504, True)
     OVERLOADED = ("WorkerOverloaded", 529, True)
     STALLED = ("ResourceExhausted", 529, False)
@@ -26,9 +27,11 @@ class Verdict(Enum):
 class Failure(Exception):
     """Ends one request. The text is safe to log, and for REJECTED to show to the client."""
 
-    def __init__(self, verdict: Verdict, message: str) -> None:
+    def __init__(self, verdict: Verdict, message: str, *, may_be_fatal: bool = False) -> None:
         super().__init__(printable(message, 1000))
         self.verdict = verdict
+        # A dying engine fails its requests with the same code as a healthy one does.
+        self.may_be_fatal = may_be_fatal
 
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
@@ -109,7 +112,8 @@ def _failure(code: str, text: str, verdict: Verdict) -> Failure:
             return Failure(special_verdict, f"the engine reports: {shown}; {remedy}")
     if verdict is Verdict.REJECTED:
         return rejection(f"the engine refused the request: {shown}")
-    return Failure(verdict, f"the engine call ended with {code}: {shown}")
+    message = f"the engine call ended with {code}: {shown}"
+    return Failure(verdict, message, may_be_fatal=verdict is Verdict.FAILED)
 
 
 def from_status(code: str, details: str) -> Failure:

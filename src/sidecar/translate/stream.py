@@ -26,6 +26,7 @@ class AnswerStream:
     def __init__(self, expected: Expectation) -> None:
         self.expected = expected
         self.complete = False
+        self.tokens_seen = 0
         # Whether we ended the answer ourselves, before the engine did.
         self.engine_runs_on = False
         self.held: dict[int, Chunk] = {}
@@ -43,7 +44,9 @@ class AnswerStream:
             raise violation("a message belongs to another request")
         match response.WhichOneof("event"):
             case "token":
-                return self._on_tokens(response.token)
+                event = response.token
+                self.tokens_seen += len(event.tokens)
+                return self._on_tokens(event)
             case "finished":
                 return self._on_finished(response.finished, response.usage)
             case "error":

@@ -2,29 +2,48 @@
 
 import asyncio
 import logging
+import math
 import re
 import secrets
 
 from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
+from sidecar.translate.errors import Failure
 from sidecar.translate.request import Plan
 from sidecar.worker.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
 _ABORT_TIMEOUT_SECS = 5
+_HEALTH_TIMEOUT_SECS = 1
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
 
 
 class Dispatcher:
     def __init__(self, pool: Pool, control: Control) -> None:
         self.exchanges: dict[str, Exchange] = {}
+        # While set, no call is started, and each request ends with this instead.
+        self.refusal: Failure | None = None
+        self.last_handoff_at = -math.inf
+        self._tokens_of_past_calls = 0
+        self._health_check: asyncio.Task[bool] | None = None
         self._pool, self._control = pool, control
         self._aborts: dict[str, asyncio.Task[None]] = {}
 
     @property
     def idle(self) -> bool:
         return not self.exchanges and not self._aborts
+
+    @property
+    def tokens_seen(self) -> int:
+        streams = (exchange.stream for exchange in self.exchanges.values())
+        return self._tokens_of_past_calls + sum(stream.tokens_seen for stream in streams)
+
+    @property
+    def longest_waiting_prompt(self) -> int:
+        streams = (exchange.stream for exchange in self.exchanges.values())
+        return max((s.expected.prompt_tokens for s in streams if not s.tokens_seen), default=0)
 
     def unused_id(self, wanted: str) -> str:
         """`wanted`, unless it is taken: a client or a migration can repeat an id, and an Abort
@@ -36,20 +55,37 @@ class Dispatcher:
         return wanted
 
     def dispatch(self, exchange: Exchange, plan: Plan) -> None:
+        if self.refusal:
+            exchange.fail(self.refusal)
+            return
         request_id = plan.expectation.request_id
         exchange.start(self._pool, plan)
         self.exchanges[request_id] = exchange
         exchange.over.add_done_callback(lambda _: self._forget(request_id))
 
-    async def finish_exchanges(self) -> None:
-        while self.exchanges:
-            await asyncio.wait([exchange.over for exchange in self.exchanges.values()])
+    def fail_all(self, failure: Failure) -> None:
+        for exchange in list(self.exchanges.values()):
+            exchange.fail(failure)
 
-    async def finish_aborts(self) -> None:
-        await asyncio.gather(*self._aborts.values())
+    async def engine_is_down(self) -> bool:
+        """Asks the engine now. Requests that fail together share one call."""
+        if self._health_check is None or self._health_check.done():
+            self._health_check = asyncio.create_task(self._check_health())
+        return await asyncio.shield(self._health_check)
+
+    async def _check_health(self) -> bool:
+        try:
+            await check_health(self._control, _HEALTH_TIMEOUT_SECS)
+        except EngineNotReady:
+            return True
+        except ControlError as error:
+            return not error.is_silence
+        return False
 
     def _forget(self, request_id: str) -> None:
-        if self.exchanges.pop(request_id).needs_abort:
+        exchange = self.exchanges.pop(request_id)
+        self._tokens_of_past_calls += exchange.stream.tokens_seen
+        if exchange.needs_abort:
             self._aborts[request_id] = asyncio.create_task(self._abort(request_id))
 
     async def _abort(self, request_id: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dynamo._core import Context
 
+from sidecar.text import printable
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.request import Target
 from sidecar.translate.stream import Chunk
@@ -20,8 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class Handler:
-    def __init__(self, target: Target, dispatcher: Dispatcher, role: Starter) -> None:
-        self.target = target
+    # Set before the endpoint is served, and again for each new engine.
+    target: Target
+
+    def __init__(self, dispatcher: Dispatcher, role: Starter) -> None:
+        self.open_requests = 0
         self._dispatcher, self._role = dispatcher, role
         self._egress = Egress()
 
@@ -42,13 +46,19 @@ class Handler:
         self._egress.close()
 
     async def _answer(self, request: Any, context: Context, outlet: Outlet) -> None:
-        if failure := await self._run(request, context, outlet):
-            level = logging.DEBUG if failure.verdict is Verdict.REJECTED else logging.WARNING
-            logger.log(level, "request %r: %s", context.id()[:256], failure)
-            outlet.put(failure.as_chunk())
-        delivered = asyncio.Event()
-        outlet.after_backlog(delivered.set)
-        await delivered.wait()
+        self.open_requests += 1
+        try:
+            if failure := await self._run(request, context, outlet):
+                if failure.may_be_fatal and await self._dispatcher.engine_is_down():
+                    failure = Failure(Verdict.UNREACHABLE, f"the engine is down: {failure}")
+                level = logging.DEBUG if failure.verdict is Verdict.REJECTED else logging.WARNING
+                logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
+                outlet.put(failure.as_chunk())
+            delivered = asyncio.Event()
+            outlet.after_backlog(delivered.set)
+            await delivered.wait()
+        finally:
+            self.open_requests -= 1
 
     async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | None:
         try:

@@ -30,6 +30,11 @@ _PLACES = {
 _TOPOLOGY_TAINTS = "dynamo.topology/"
 
 
+def card_limits(config: Config, target: Target) -> dict[str, int | None]:
+    """What the card says of the engine. When any of it changes, the card must be replaced."""
+    return {"context length": target.context_length}
+
+
 def _runtime_config(config: Config, target: Target, topology: dict[str, str]) -> ModelRuntimeConfig:
     card = ModelRuntimeConfig()
     card.context_length = target.context_length

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,6 +81,8 @@ class Prefill:
         self._dispatcher, self._counters = dispatcher, metrics.handoffs
 
     def start(self, arrival: Arrival) -> Exchange:
+        if arrival.has("_HEALTH_CHECK"):
+            return Aggregated(self._dispatcher).start(arrival)
         arrival.refuse_handoff()
         plan = plan_prefill(arrival.draft(prefill=True))
         stream = PrefillStream(plan.expectation)
@@ -92,6 +95,7 @@ class Prefill:
                 logger.warning("request %s: its handoff is lost: %s", arrival.request_id, reason)
             elif stream.handoff_received:
                 self._counters["issued"].inc()
+                self._dispatcher.last_handoff_at = time.monotonic()
 
         exchange.over.add_done_callback(count)
         return exchange

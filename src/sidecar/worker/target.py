@@ -25,6 +25,12 @@ def settle_target(config: Config, engine: EngineFacts) -> Target:
             f"--disaggregation-mode {config.disaggregation_mode} needs an engine with a KV "
             "transceiver; set cache_transceiver_config.backend: NIXL in its --config file"
         )
+    return Target(engine, context_length, config.enable_multimodal)
+
+
+def announce_target(config: Config, target: Target) -> None:
+    engine, context_length = target.engine, target.context_length
+    reported = engine.model.max_context_length
     source = config.sources["context_length"] if config.context_length else "the engine"
     server = engine.server
     identity = f"{server.engine_name} {server.engine_version}, instance {server.instance_id}"
@@ -40,4 +46,3 @@ def settle_target(config: Config, engine: EngineFacts) -> Target:
             config.model_name,
             printable(engine.model_name, 200),
         )
-    return Target(engine, context_length, config.enable_multimodal)

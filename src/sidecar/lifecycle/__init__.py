@@ -1,0 +1,1 @@
+"""Watches the engine, answers probes, and drains."""

@@ -1,0 +1,194 @@
+"""Faults of the engine, the sidecar and the frontend, with a second worker standing by."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.stack import status_of
+from tests.support.traffic import assert_whole_answer, open_streams
+from tests.support.waiting import wait_until
+
+QUICK = {
+    "engine_freeze_timeout_secs": 2,
+    "engine_progress_timeout_secs": 3,
+    "engine_stuck_timeout_secs": 0.5,
+}
+
+
+def start_two(stack, sidecar=None, **engine):
+    workers = [stack.worker(sidecar=sidecar, **{"step_ms": 10, **engine}) for _ in range(2)]
+    engines = [worker.engine for worker in workers]
+    return *workers, stack.frontend(migration_limit=2).wait_for_workers(engines)
+
+
+def instances(stack):
+    return len(list((stack.folder / "discovery").glob("v1/instances/dynamo*generate*")))
+
+
+def state_lines(worker):
+    lines = worker.sidecar.log.splitlines()
+    return [line.partition(": now ")[2].partition(":")[0] for line in lines if ": now " in line]
+
+
+def restart(engine):
+    engine.kill()
+    engine.start()
+
+
+FAULTS = {
+    "killed": (lambda e: e.kill(), lambda e: e.start(), "cannot be reached", 200),
+    "crashed": (lambda e: e.post("condition", crash=True), restart, "reports not ready", 503),
+    "frozen": (
+        lambda e: e.signal(signal.SIGSTOP),
+        lambda e: e.signal(signal.SIGCONT),
+        "has not answered for 2 s",
+        503,
+    ),
+    "wedged": (
+        lambda e: e.post("condition", wedged=True),
+        lambda e: e.post("condition"),
+        "has made no token",
+        503,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_streams_migrate_and_the_worker_leaves_and_returns(stack, name):
+    break_engine, mend_engine, reason, engine_liveness = FAULTS[name]
+    # Generation A keeps listening after a fatal error.
+    victim, other, frontend = start_two(stack, QUICK, generation="A")
+    with open_streams(frontend, [victim.engine, other.engine], tokens=150):
+        break_engine(victim.engine)
+        assert reason in victim.wait_for_state("withdrawn")["reason"]
+    wait_until(lambda: instances(stack) == 1 and victim.probe("/engine/live") == engine_liveness)
+    assert (victim.probe("/ready"), victim.probe("/live")) == (503, 200)
+    assert status_of(f"{victim.system_url}/live") == 200
+
+    mend_engine(victim.engine)
+    status = victim.wait_for_state("serving")
+    assert status["engine"]["instance_id"] == victim.engine.state["instance_id"]
+    frontend.wait_for_workers([victim.engine])
+    victim.engine.wait_idle()
+    wait_until(lambda: (victim.probe("/ready"), victim.probe("/engine/live")) == (200, 200))
+    assert state_lines(victim) == ["serving", "withdrawn", "serving"]
+    assert state_lines(other) == ["serving"]
+
+
+def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stack):
+    patience = {"engine_progress_timeout_secs": 1.5, "engine_min_prefill_rate": 200}
+    worker = stack.worker(sidecar=patience, step_ms=10, prefill_ms_per_token=1, max_batch_size=2)
+    frontend = stack.frontend().wait_ready()
+    assert_whole_answer(frontend, prompt=[11] * 3000)
+    # With both slots taken, the engine's own probe cannot run.
+    with open_streams(frontend, [worker.engine], tokens=300):
+        pass
+    worker.engine.inject("stall", after_tokens=1, seconds=3)
+    assert_whole_answer(frontend)
+    assert state_lines(worker) == ["serving"]
+
+
+def test_a_restart_with_another_window_registers_again(stack):
+    first, second, frontend = start_two(stack)
+    for worker in (first, second):
+        worker.engine.kill()
+        worker.engine.command.append("--max-seq-len=8000")
+        worker.engine.start()
+        worker.sidecar.wait_for_log("context length changed from 4096 to 8000")
+    for worker in (first, second):
+        setting = worker.wait_for_state("serving")["settings"]["context_length"]
+        assert setting == {"value": 8000, "source": "engine"}
+    frontend.wait_for_workers([first.engine, second.engine])
+    assert [card["card_json"]["runtime_config"]["context_length"] for card in stack.cards()] == [
+        8000
+    ] * 2
+    assert_whole_answer(frontend, prompt=[11] * 6000)
+
+
+def test_an_engine_that_returns_unusable_is_waited_out(stack):
+    worker = stack.worker()
+    worker.wait_for_state("serving")
+    for window in (0, 4096):
+        worker.engine.command.append(f"--max-seq-len={window}")
+        restart(worker.engine)
+        worker.sidecar.wait_for_log("cannot rejoin: the engine reports no context length")
+    worker.sidecar.wait_for_log("now serving", count=2)
+
+
+def test_a_killed_sidecar_loses_no_stream_and_leaves_no_engine_request(stack):
+    victim, other, frontend = start_two(stack)
+    with open_streams(frontend, [victim.engine, other.engine], tokens=150):
+        victim.sidecar.kill()
+    assert victim.engine.calls[-1]["outcome"] == "cancelled"
+    victim.sidecar.start()
+    frontend.wait_for_workers([victim.engine])
+
+
+def test_a_restarted_frontend_finds_both_workers_and_nothing_is_left_running(stack):
+    *workers, frontend = start_two(stack)
+    engines = [worker.engine for worker in workers]
+    with frontend.raw_chat(max_tokens=4000), frontend.raw_chat(max_tokens=4000):
+        wait_until(lambda: all(engine.state["running"] for engine in engines))
+        frontend.kill()
+    for worker in workers:
+        worker.engine.wait_idle()
+        wait_until(lambda worker=worker: worker.status["open_requests"] == 0)
+    frontend.start()
+    frontend.wait_for_workers(engines)
+
+
+def test_before_the_engine_exists_it_is_live_and_stops_at_once(stack):
+    system, probe = free_port(), free_port()
+    variables = {"DYN_SYSTEM_PORT": str(system), "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "3600"}
+    sidecar = stack.sidecar(f"127.0.0.1:{free_port()}", variables=variables, probe_port=probe)
+    sidecar.wait_for_log("waiting for the engine")
+    assert status_of(f"http://127.0.0.1:{system}/live") == 200
+    paths = ("live", "ready", "engine/live", "status", "other")
+    assert [status_of(f"http://127.0.0.1:{probe}/{p}") for p in paths] == [200, 503, 200, 200, 404]
+    sidecar.signal()
+    assert sidecar.exit_code() == 0
+
+
+@pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
+def test_the_canary_runs_whole_and_notices_a_failure(stack, role):
+    variables = {"DYN_HEALTH_CHECK_ENABLED": "true", "DYN_CANARY_WAIT_TIME": "1"}
+    worker = stack.worker(role, variables=variables)
+    engine = worker.engine.wait_ready()
+    wait_until(lambda: engine.calls and status_of(f"{worker.system_url}/live") == 200)
+    assert "request_type" not in engine.last_request["extra"]
+    assert (engine.last_request["stopping"], engine.state["sessions"]["issued"]) == (
+        {"max_tokens": 1},
+        0,
+    )
+    assert "DYN_HEALTH_CHECK_ENABLED makes /live" in worker.sidecar.log
+    engine.inject("error", times=100)
+    wait_until(lambda: status_of(f"{worker.system_url}/live") == 503)
+    assert worker.probe("/live") == 200
+
+
+def test_logs_are_json_quiet_when_healthy_and_limited_when_not(stack):
+    variables = {
+        "DYN_LOGGING_JSONL": "1",
+        "DYN_LOG": "info",
+        "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]',
+        "HF_TOKEN": "hf_secret",
+    }
+    worker = stack.worker(variables=variables)
+    frontend = stack.frontend().wait_ready()
+    assert "hf_secret" not in json.dumps(worker.wait_for_state("serving"))
+
+    def ours():
+        lines = map(json.loads, worker.sidecar.log.rpartition("\n")[0].splitlines())
+        return [line["message"] for line in lines if line["target"].startswith("sidecar")]
+
+    before = ours()
+    assert any("DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS makes" in line for line in before)
+    assert_whole_answer(frontend)
+    worker.engine.inject("error", times=20, message="bad\nline")
+    for _ in range(20):
+        assert not frontend.answers()
+    first, *rest = ours()[len(before) :]
+    assert worker.engine.calls[-20]["request"]["request_id"] in first
+    assert (first.endswith(r"bad\nline"), len(rest) < 10) == (True, True)

@@ -1,0 +1,126 @@
+"""Drains and rolling restarts. Migration is off unless a test says otherwise."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.stack import RUST, Stack, http
+from tests.support.traffic import assert_whole_answer, open_streams, steady_load
+from tests.support.waiting import wait_until
+
+
+def start(stack, roles, frontend=None, **options):
+    workers = [stack.worker(role, **options) for role in roles]
+    engines = [worker.engine for worker in workers]
+    return workers, stack.frontend(**frontend or {}).wait_for_workers(engines)
+
+
+def sigterm_with_long_streams_open(folder, role):
+    folder.mkdir()
+    with Stack(folder) as stack:
+        peers = {"agg": [], "prefill": ["decode"], "decode": ["prefill"]}[role]
+        workers, frontend = start(
+            stack, [role, role, *peers], sidecar={"prefill_drain_secs": 1}, step_ms=100
+        )
+        victim = workers[0]
+        if role == "prefill":
+            for worker in workers[:2]:
+                worker.engine.inject("delay_terminal", seconds=12)
+        with open_streams(frontend, [victim.engine], tokens=2 if role == "prefill" else 120):
+            victim.sidecar.signal()
+            assert victim.wait_for_state("draining")["open_requests"] == 1
+            assert victim.probe("/ready") == 503
+        assert victim.sidecar.exit_code() == 0
+        assert_whole_answer(frontend)
+
+
+def test_sigterm_in_each_role_lets_streams_of_12_seconds_finish(tmp_path):
+    with ThreadPoolExecutor() as roles:
+        names = ("agg", "prefill", "decode")
+        list(roles.map(sigterm_with_long_streams_open, [tmp_path / name for name in names], names))
+
+
+def test_at_the_deadline_streams_migrate(stack):
+    workers, frontend = start(
+        stack, ["agg"] * 2, {"migration_limit": 1}, sidecar={"drain_timeout_secs": 0.2}, step_ms=10
+    )
+    workers[0].engine.inject("stall", after_tokens=5)
+    with open_streams(frontend, [workers[0].engine], tokens=50):
+        workers[0].sidecar.signal()
+    assert workers[0].sidecar.exit_code() == 0
+    workers[0].engine.wait_idle()
+
+
+def test_a_client_that_never_reads_does_not_hold_up_the_exit(stack):
+    (worker,), frontend = start(
+        stack, ["agg"], sidecar={"drain_timeout_secs": 3}, max_seq_len=10**5
+    )
+    with frontend.raw_chat(max_tokens=90000, logprobs=True, top_logprobs=20):
+        wait_until(lambda: worker.status["open_requests"])
+        worker.sidecar.signal()
+        assert worker.sidecar.exit_code() == 0
+    assert "Traceback" not in worker.sidecar.log
+
+
+def test_a_second_signal_exits_at_once(stack):
+    worker = stack.worker(sidecar={"drain_grace_secs": 3600})
+    worker.wait_for_state("serving")
+    worker.sidecar.signal()
+    worker.wait_for_state("draining")
+    worker.sidecar.signal(signal.SIGINT)
+    assert worker.sidecar.exit_code() == 130
+
+
+def test_a_prefill_waits_only_when_a_handoff_may_be_unclaimed(stack):
+    patient = {
+        "prefill_drain_secs": 3600,
+        "kv_transfer_timeout_secs": 3600,
+        "drain_timeout_secs": 3600,
+    }
+    (used, _), _ = start(stack, ["prefill", "decode"], sidecar=patient)
+    unused = stack.worker("prefill", sidecar=patient)
+    unused.wait_for_state("serving")
+    used.sidecar.signal()
+    unused.sidecar.signal()
+    assert unused.sidecar.exit_code() == 0
+    assert used.status["state"] == "draining"
+    used.engine.kill()  # its blocks have gone with it
+    assert used.sidecar.exit_code() == 0
+
+
+def replace_as_kubernetes_does(worker, frontend):
+    """The engine's preStop hook, then the engine, then the sidecar; then a new pod."""
+    assert http.post(f"{worker.probe_url}/drain").json() == {"state": "drained"}
+    assert worker.engine.state["open_requests"] == worker.engine.state["sessions"]["held"] == 0
+    worker.engine.signal()
+    assert (worker.engine.exit_code(), worker.sidecar.exit_code()) == (0, 0)
+    worker.sidecar.start()
+    worker.engine.start()
+    worker.engine.wait_ready()
+    wait_until(lambda: worker.engine.state["calls"], "traffic on the new worker")
+
+
+@pytest.mark.parametrize("roles", [["agg"] * 2, ["prefill", "decode"] * 2], ids=["agg", "disagg"])
+def test_a_rolling_restart_under_load_completes_every_request(stack, roles):
+    drain = {"prefill_drain_secs": 2, "drain_grace_secs": 1}
+    workers, frontend = start(stack, roles, sidecar=drain, step_ms=10)
+    with steady_load(frontend) as done:
+        for worker in workers:
+            replace_as_kubernetes_does(worker, frontend)
+    assert len(done) > 20
+
+
+@pytest.mark.parametrize("roles", [["agg"] * 2, ["prefill", "decode"]], ids=["agg", "disagg"])
+def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, roles):
+    # The Rust sidecar cuts what is still open when its grace period ends.
+    drain = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "2", "DYN_PREFILL_DRAIN_TIMEOUT_S": "1"}
+    old_workers, frontend = start(stack, roles, program=RUST, variables=drain, step_ms=10)
+    with steady_load(frontend) as done:
+        for role, old in zip(roles, old_workers, strict=True):
+            new = stack.worker(role, step_ms=10).engine.wait_ready()
+            wait_until(lambda new=new: new.state["calls"], "traffic on our sidecar")
+            old.sidecar.signal()
+            old.sidecar.exit_code()
+    assert len(done) > 20
+    assert_whole_answer(frontend)

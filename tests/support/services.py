@@ -1,0 +1,38 @@
+"""Real etcd and NATS servers on loopback. Each returns the variables that point Dynamo at it."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.stack import status_of
+from tests.support.waiting import wait_until
+
+
+def program(name, package):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    if path is None:
+        pytest.skip(f"{name} is not installed; it is in Debian's {package}")
+    return path
+
+
+def start_etcd(stack):
+    client, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    addresses = [
+        f"--listen-client-urls={client}",
+        f"--advertise-client-urls={client}",
+        f"--listen-peer-urls={peer}",
+        f"--initial-advertise-peer-urls={peer}",
+        f"--initial-cluster=default={peer}",
+    ]
+    stack.run("etcd", [program("etcd", "etcd-server"), "--data-dir=etcd", *addresses])
+    wait_until(lambda: status_of(f"{client}/health") == 200, "etcd")
+    return {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": client}
+
+
+def start_nats(stack):
+    port = free_port()
+    command = [program("nats-server", "nats-server"), "-a", "127.0.0.1", "-p", str(port)]
+    stack.run("nats", [*command, "-js", "-sd", "nats"]).wait_for_log("Server is ready")
+    return {"NATS_SERVER": f"nats://127.0.0.1:{port}", "DYN_EVENT_PLANE": "nats"}

@@ -1,0 +1,16 @@
+import logging
+
+from sidecar.logs import RepeatLimit
+
+
+def record(at, lineno=1, **fields):
+    return logging.makeLogRecord(
+        {"levelno": logging.WARNING, "created": at, "lineno": lineno, **fields}
+    )
+
+
+def test_a_repeated_fault_is_limited_and_counted_without_hiding_others():
+    limit = RepeatLimit()
+    assert sum(limit.admit(record(at=100)) is not None for _ in range(50)) == 5
+    assert limit.admit(record(at=101, lineno=2)) == limit.admit(record(at=101, always=True)) == ""
+    assert limit.admit(record(at=111)) == " (45 such lines were left out)"
