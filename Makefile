@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo demo-disagg test lint stubs schema-compare pins
+.PHONY: demo demo-disagg test soak lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(BIN)/python -m sidecar.launch.demo
@@ -14,6 +14,9 @@ demo-disagg: $(VENV)/.cpu
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -181,7 +181,9 @@ def test_logs_are_json_quiet_when_healthy_and_limited_when_not(stack):
 
     def ours():
         lines = map(json.loads, worker.sidecar.log.rpartition("\n")[0].splitlines())
-        return [line["message"] for line in lines if line["target"].startswith("sidecar")]
+        return [
+            line["message"] for line in lines if line.get("log.target", "").startswith("sidecar")
+        ]
 
     before = ours()
     assert any("DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS makes" in line for line in before)

@@ -41,6 +41,13 @@ def test_sigterm_in_each_role_lets_streams_of_12_seconds_finish(tmp_path):
         list(roles.map(sigterm_with_long_streams_open, [tmp_path / name for name in names], names))
 
 
+def test_the_last_worker_finishes_its_streams_too(stack):
+    (worker,), frontend = start(stack, ["agg"], step_ms=10)
+    with open_streams(frontend, [worker.engine], tokens=200, count=1):
+        worker.sidecar.signal()
+    assert (worker.sidecar.exit_code(), stack.cards()) == (0, [])
+
+
 def test_at_the_deadline_streams_migrate(stack):
     workers, frontend = start(
         stack, ["agg"] * 2, {"migration_limit": 1}, sidecar={"drain_timeout_secs": 0.2}, step_ms=10
@@ -113,9 +120,12 @@ def test_a_rolling_restart_under_load_completes_every_request(stack, roles):
 
 @pytest.mark.parametrize("roles", [["agg"] * 2, ["prefill", "decode"]], ids=["agg", "disagg"])
 def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, roles):
-    # The Rust sidecar cuts what is still open when its grace period ends.
+    # The Rust sidecar cuts what is open when its grace period ends. And as it leaves discovery, the
+    # frontend fails a request that is just then on its way there, unless that can migrate.
     drain = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "2", "DYN_PREFILL_DRAIN_TIMEOUT_S": "1"}
-    old_workers, frontend = start(stack, roles, program=RUST, variables=drain, step_ms=10)
+    old_workers, frontend = start(
+        stack, roles, {"migration_limit": 1}, program=RUST, variables=drain, step_ms=10
+    )
     with steady_load(frontend) as done:
         for role, old in zip(roles, old_workers, strict=True):
             new = stack.worker(role, step_ms=10).engine.wait_ready()

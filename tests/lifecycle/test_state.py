@@ -79,8 +79,11 @@ def test_a_long_absence_is_not_held_against_the_next_engine():
 
 
 events = st.sampled_from(
-    [("asked",), ("answered",), ("answered", "no"), ("absent", "gone"), ("progressed",)]
-    + [("joined",), ("elapsed", 6), ("elapsed", 40), ("drain", "stop")]
+    [
+        *((name,) for name in ("asked", "answered", "progressed", "joined")),
+        *((name, "why") for name in ("answered", "absent", "drain")),
+        *(("elapsed", seconds) for seconds in (6, 40)),
+    ]
 )
 
 

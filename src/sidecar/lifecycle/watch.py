@@ -64,7 +64,7 @@ class EngineWatch:
     def _review(self) -> None:
         machine, problem = self.machine, self.machine.problem
         # Discovery takes a moment to spread, and requests that still arrive must move on.
-        refusal = Failure(Verdict.UNREACHABLE, problem) if problem else None
+        refusal = Failure(Verdict.ENGINE_DOWN, problem) if problem else None
         self._dispatcher.refusal = refusal
         if refusal and machine.streams_are_lost:
             self._dispatcher.fail_all(refusal)
@@ -150,7 +150,9 @@ class EngineWatch:
                 if self.machine.can_join and self._candidate:
                     await self._presence.join(self._candidate)
                     self.machine.joined()
-                if self.machine.state is not State.SERVING:
+                if self.machine.state is State.DRAINING:
+                    await self._presence.leave_gently(self._config.drain_grace_secs / 2)
+                elif self.machine.state is not State.SERVING:
                     await self._presence.leave()
             except Exception as error:
                 # Dynamo raises plain Exception for all that fails in its runtime.

@@ -14,6 +14,8 @@ class Verdict(Enum):
     # StreamIncomplete would also migrate, but the frontend then shuns the worker for 5 s.
     INCOMPLETE = ("Backend.Disconnected", 503, True)
     UNREACHABLE = ("Backend.CannotConnect", 503, True)
+    # The frontend shuns the worker after these two, so that no retry comes back to it.
+    ENGINE_DOWN = ("CannotConnect", 503, True)
     SHUTTING_DOWN = ("Backend.EngineShutdown", 503, True)
     TIMED_OUT = ("Backend.ConnectionTimeout", 504, True)
     OVERLOADED = ("WorkerOverloaded", 529, True)
@@ -113,7 +115,7 @@ def _failure(code: str, text: str, verdict: Verdict) -> Failure:
     if verdict is Verdict.REJECTED:
         return rejection(f"the engine refused the request: {shown}")
     message = f"the engine call ended with {code}: {shown}"
-    return Failure(verdict, message, may_be_fatal=verdict is Verdict.FAILED)
+    return Failure(verdict, message, may_be_fatal=verdict is not Verdict.OVERLOADED)
 
 
 def from_status(code: str, details: str) -> Failure:

@@ -130,7 +130,7 @@ class AnswerStream:
     def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
         index = self._open_index(event)
         if event.reason == pb.FINISH_REASON_CANCELLED:
-            raise Failure(Verdict.INCOMPLETE, "the engine aborted the request")
+            raise Failure(Verdict.INCOMPLETE, "the engine aborted the request", may_be_fatal=True)
         if event.reason not in _FINISH_REASONS:
             raise violation("a finish has no known reason")
         if self.expected.prompt_logprobs is not None and self._prompt_logprobs is None:

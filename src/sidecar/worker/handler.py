@@ -50,7 +50,7 @@ class Handler:
         try:
             if failure := await self._run(request, context, outlet):
                 if failure.may_be_fatal and await self._dispatcher.engine_is_down():
-                    failure = Failure(Verdict.UNREACHABLE, f"the engine is down: {failure}")
+                    failure = Failure(Verdict.ENGINE_DOWN, f"the engine is down: {failure}")
                 level = logging.DEBUG if failure.verdict is Verdict.REJECTED else logging.WARNING
                 logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
                 outlet.put(failure.as_chunk())

@@ -17,6 +17,8 @@ from sidecar.worker.target import announce_target
 logger = logging.getLogger(__name__)
 
 _DISCOVERY_TIMEOUT_SECS = 10
+# A frontend refuses a card that changes in place, so it must see the old one go.
+_CARD_GAP_SECS = 1.5
 # One greedy token, which every role runs whole, so that no KV session is made.
 _CANARY = {
     "token_ids": [1],
@@ -62,6 +64,14 @@ class Presence:
             await _bounded(self._endpoint.unregister_endpoint_instance())
             self.listed = False
 
+    async def leave_gently(self, pause_secs: float) -> None:
+        """When an instance goes, the frontend fails the requests that are on their way to it.
+        When a card goes, it only stops sending more. So the card goes first."""
+        if self.listed:
+            await self.remove_card()
+            await asyncio.sleep(pause_secs)
+            await self.leave()
+
     async def remove_card(self) -> None:
         if self._card is not None:
             await _bounded(unregister_model(self._endpoint))
@@ -81,7 +91,9 @@ class Presence:
                     before,
                     limits[name],
                 )
-        await self.remove_card()
+        if self._card is not None:
+            await self.remove_card()
+            await asyncio.sleep(_CARD_GAP_SECS)
         await register(self._endpoint, self._config, target, self.topology)
         self._card = limits
 
