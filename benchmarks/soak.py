@@ -10,10 +10,13 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import uvloop
 
 from benchmarks.client import ask
@@ -22,7 +25,7 @@ from sidecar.fake_engine import scripted_tokens
 from tests.support.stack import Stack, words
 from tests.support.waiting import wait_until
 
-CLIENTS = 24
+CLIENTS = 64
 MAX_GROWTH = {"MB": 8, "tasks": 2, "sockets": 4}
 STREAM_FAULTS = [
     {"kind": "cut"},
@@ -43,7 +46,7 @@ BAD_OPTIONS = [
 class Soak:
     def __init__(self, stack, seed):
         self.seed, self.counts, self.wrong = seed, Counter(), []
-        self.workers = {}
+        self.workers, self.slowest = {}, {}
         for name in ("agg 1", "agg 2", "prefill 1", "decode 1", "decode 2"):
             role = name.split()[0]
             model = "whole" if role == "agg" else "split"
@@ -98,8 +101,9 @@ class Soak:
         elif how == "freezes":
             engine.signal(signal.SIGSTOP)
         else:
-            engine.post("condition", wedged=how == "wedges", crash=how == "crashes")
-        worker.wait_for_state("withdrawn")
+            with suppress(httpx.TransportError):  # a crashed engine may exit before it replies
+                engine.post("condition", wedged=how == "wedges", crash=how == "crashes")
+        self.time_until(worker, "withdrawn", how)
         if how == "freezes":
             engine.signal(signal.SIGCONT)
         elif how == "wedges":
@@ -107,10 +111,17 @@ class Soak:
         else:
             engine.kill()
             engine.start()
-        worker.wait_for_state("serving")
+            engine.wait_ready()
+        self.time_until(worker, "serving", how)
         self.counts[how] += 1
 
-    async def run(self, seconds, requests):
+    def time_until(self, worker, state, how):
+        began = time.monotonic()
+        worker.wait_for_state(state)
+        key = f"{state} after {how}"
+        self.slowest[key] = max(self.slowest.get(key, 0), round(time.monotonic() - began, 1))
+
+    def run(self, seconds, requests):
         deadline, phase = time.monotonic() + seconds, f"{self.seed}/{self.requests > 0}"
 
         def going_on():
@@ -120,10 +131,13 @@ class Soak:
             while going_on():
                 await self.one_request(rng)
 
-        faults = asyncio.to_thread(self.cause_faults, random.Random(phase), going_on)
-        await asyncio.gather(
-            faults, *(client(random.Random(f"{phase}/{n}")) for n in range(CLIENTS))
-        )
+        async def clients():
+            await asyncio.gather(*(client(random.Random(f"{phase}/{n}")) for n in range(CLIENTS)))
+
+        # Engines are restarted from this thread, since each dies with the thread that started it.
+        traffic = threading.Thread(target=uvloop.run, args=[clients()], daemon=True)
+        traffic.start()
+        self.cause_faults(random.Random(phase), traffic.is_alive)
 
     def at_rest(self):
         """Each sidecar's use of resources, once nothing is left in it or its engine."""
@@ -149,6 +163,7 @@ def report(soak, warm, end):
     problems = list(soak.wrong)
     sessions = soak.workers["prefill 1"].engine.state["sessions"]
     print(f"{soak.requests} requests: {dict(soak.counts)}\nhandoffs: {sessions}")
+    print(f"slowest, in seconds: {dict(sorted(soak.slowest.items()))}")
     if sessions["expired"]:
         problems.append(f"{sessions['expired']} handoffs were freed only by the timeout")
     for name in soak.workers:
@@ -174,9 +189,9 @@ def main():
     print(f"The logs are in {folder}", flush=True)
     with Stack(folder) as stack:
         soak = Soak(stack, arguments.seed)
-        uvloop.run(soak.run(0, arguments.requests // 10))
+        soak.run(0, arguments.requests // 10)
         warm = soak.at_rest()
-        uvloop.run(soak.run(arguments.seconds, soak.requests + arguments.requests))
+        soak.run(arguments.seconds, soak.requests + arguments.requests)
         return report(soak, warm, soak.at_rest())
 
 
