@@ -43,7 +43,6 @@ class App:
         # A pod starts its engine only after /live has passed, so it cannot depend on the engine.
         self._runtime.set_health_status(True)
         endpoint = self._runtime.endpoint(config.endpoint_path)
-        add_taint_route(self._runtime, endpoint)
         metrics = Metrics()
         endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
 
@@ -53,6 +52,8 @@ class App:
         self._dispatcher = Dispatcher(pool, control)
         self._handler = Handler(self._dispatcher, starter_for(config, self._dispatcher, metrics))
         self._presence = Presence(config, endpoint, pool, self._handler)
+        self._presence.on_new_engine.append(self._dispatcher.forget_handoffs)
+        add_taint_route(self._runtime, endpoint, self._presence.placement)
         self._watch = EngineWatch(config, control, self._dispatcher, self._presence)
         self._drain_wanted, self._drained = asyncio.Event(), asyncio.Event()
         self._signalled = self._was_listed = False
@@ -73,7 +74,7 @@ class App:
 
     async def _serve(self) -> None:
         await fetch_model_files(self._config.model_path)
-        self._presence.topology = await wait_for_topology(self._config)
+        self._presence.placement.topology = await wait_for_topology(self._config)
         await self._watch.run()
 
     async def _drain(self) -> None:
@@ -120,9 +121,9 @@ class App:
 
     async def _shut_down(self) -> None:
         # Whatever is left in discovery expires with our lease.
-        with suppress(Exception):
-            await asyncio.wait_for(self._presence.leave(), _LAST_WORDS_SECS)
-            await asyncio.wait_for(self._presence.remove_card(), _LAST_WORDS_SECS)
+        for step in (self._presence.remove_card, self._presence.leave):
+            with suppress(Exception):
+                await asyncio.wait_for(step(), _LAST_WORDS_SECS)
         self._runtime.shutdown()
         if self._presence.serving:
             await asyncio.wait([self._presence.serving], timeout=_LAST_WORDS_SECS)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support.ports import free_port
-from tests.support.stack import status_of
+from tests.support.stack import http, status_of
 from tests.support.traffic import assert_whole_answer, open_streams
 from tests.support.waiting import wait_until
 
@@ -93,6 +93,8 @@ def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stac
 def test_a_restart_with_another_window_registers_again(stack):
     first, second, frontend = start_two(stack)
     for worker in (first, second):
+        taints = f"{worker.system_url}/engine/update/model_taints"
+        http.post(taints, json={"taints": ["slow"]}).raise_for_status()
         worker.engine.kill()
         worker.engine.command.append("--max-seq-len=8000")
         worker.engine.start()
@@ -101,9 +103,8 @@ def test_a_restart_with_another_window_registers_again(stack):
         setting = worker.wait_for_state("serving")["settings"]["context_length"]
         assert setting == {"value": 8000, "source": "engine"}
     frontend.wait_for_workers([first.engine, second.engine])
-    assert [card["card_json"]["runtime_config"]["context_length"] for card in stack.cards()] == [
-        8000
-    ] * 2
+    cards = [card["card_json"]["runtime_config"] for card in stack.cards()]
+    assert [(card["context_length"], card["taints"]) for card in cards] == [(8000, ["slow"])] * 2
     assert_whole_answer(frontend, prompt=[11] * 6000)
 
 

@@ -67,6 +67,9 @@ class Dispatcher:
         for exchange in list(self.exchanges.values()):
             exchange.fail(failure)
 
+    async def forget_handoffs(self, _new_engine: object) -> None:
+        self.last_handoff_at = -math.inf
+
     async def engine_is_down(self) -> bool:
         """Asks the engine now. Requests that fail together share one call."""
         if self._health_check is None or self._health_check.done():

@@ -11,7 +11,7 @@ from sidecar.config import Config
 from sidecar.openengine.pool import Pool
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
-from sidecar.worker.registration import card_limits, register
+from sidecar.worker.registration import Placement, card_limits, register
 from sidecar.worker.target import announce_target
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def _bounded(call: Awaitable[Any]) -> Awaitable[Any]:
 class Presence:
     def __init__(self, config: Config, endpoint: Endpoint, pool: Pool, handler: Handler) -> None:
         self.target: Target | None = None
-        self.topology: dict[str, str] = {}
+        self.placement = Placement()
         self.listed = False
         # Awaited with each new engine, before requests go to it.
         self.on_new_engine: list[Callable[[Target], Awaitable[None]]] = []
@@ -94,7 +94,7 @@ class Presence:
         if self._card is not None:
             await self.remove_card()
             await asyncio.sleep(_CARD_GAP_SECS)
-        await register(self._endpoint, self._config, target, self.topology)
+        await register(self._endpoint, self._config, target, self.placement)
         self._card = limits
 
     async def _start_serving(self) -> None:

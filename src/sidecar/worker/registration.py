@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+from dataclasses import dataclass, field
 from typing import Any
 
 from dynamo._core import (
@@ -30,12 +31,20 @@ _PLACES = {
 _TOPOLOGY_TAINTS = "dynamo.topology/"
 
 
+@dataclass
+class Placement:
+    """What operators say of this worker. It outlives any one card."""
+
+    topology: dict[str, str] = field(default_factory=dict)
+    taints: set[str] = field(default_factory=set)
+
+
 def card_limits(config: Config, target: Target) -> dict[str, int | None]:
     """What the card says of the engine. When any of it changes, the card must be replaced."""
     return {"context length": target.context_length}
 
 
-def _runtime_config(config: Config, target: Target, topology: dict[str, str]) -> ModelRuntimeConfig:
+def _runtime_config(config: Config, target: Target, placement: Placement) -> ModelRuntimeConfig:
     card = ModelRuntimeConfig()
     card.context_length = target.context_length
     card.enable_local_indexer = config.disaggregation_mode is not Role.DECODE
@@ -45,8 +54,9 @@ def _runtime_config(config: Config, target: Target, topology: dict[str, str]) ->
     card.set_engine_specific("grpc_service", json.dumps("openengine.v1.Inference"))
     if mode := config.dyn_default_thinking_mode:
         card.set_engine_specific("default_thinking_mode", json.dumps(mode))
-    if topology:
-        card.topology_domains = topology
+    card.taints = placement.taints
+    if placement.topology:
+        card.topology_domains = placement.topology
         card.kv_transfer_domain = config.kv_transfer_domain
         card.kv_transfer_enforcement = config.kv_transfer_enforcement
         card.kv_transfer_preferred_weight = config.kv_transfer_preferred_weight
@@ -54,7 +64,7 @@ def _runtime_config(config: Config, target: Target, topology: dict[str, str]) ->
 
 
 async def register(
-    endpoint: Endpoint, config: Config, target: Target, topology: dict[str, str]
+    endpoint: Endpoint, config: Config, target: Target, placement: Placement
 ) -> None:
     worker_type, needs = _PLACES[config.disaggregation_mode]
     routes = functools.reduce(operator.or_, (_MODEL_TYPES[kind] for kind in config.endpoint_types))
@@ -66,13 +76,13 @@ async def register(
         config.model_name,
         worker_type=worker_type,
         needs=needs,
-        runtime_config=_runtime_config(config, target, topology),
+        runtime_config=_runtime_config(config, target, placement),
         custom_template_path=config.custom_jinja_template,
         ignore_weights=True,
     )
 
 
-def add_taint_route(runtime: DistributedRuntime, endpoint: Endpoint) -> None:
+def add_taint_route(runtime: DistributedRuntime, endpoint: Endpoint, placement: Placement) -> None:
     """POST /engine/update/model_taints on DYN_SYSTEM_PORT, as on the Rust sidecar."""
 
     async def update(body: Any) -> dict[str, Any]:
@@ -82,6 +92,7 @@ def add_taint_route(runtime: DistributedRuntime, endpoint: Endpoint) -> None:
         if any(taint.startswith(_TOPOLOGY_TAINTS) for taint in taints):
             raise ValueError(f"taints that start with {_TOPOLOGY_TAINTS} are Dynamo's own")
         await update_model_taints(endpoint, set(taints))
+        placement.taints = set(taints)
         return {"status": "ok", "taints": sorted(set(taints))}
 
     runtime.register_engine_route("update/model_taints", update)
