@@ -2,27 +2,31 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 from contextlib import suppress
 
-from dynamo._core import DistributedRuntime
-
 from sidecar.config import Config
+from sidecar.kv_events.collector import Collector
 from sidecar.lifecycle.drain import drain
 from sidecar.lifecycle.http import serve_http
 from sidecar.lifecycle.probes import Probes
+from sidecar.lifecycle.vitals import report_vitals
 from sidecar.lifecycle.watch import EngineWatch
 from sidecar.openengine.control import Control
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.pool import Pool
-from sidecar.telemetry.metrics import Metrics
+from sidecar.role import Role
+from sidecar.telemetry.reporters import Reporters
+from sidecar.translate.request import Target
 from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.model_files import fetch_model_files
 from sidecar.worker.presence import Presence
 from sidecar.worker.registration import add_taint_route
 from sidecar.worker.roles import starter_for
+from sidecar.worker.runtime import open_runtime
 from sidecar.worker.topology import wait_for_topology
 
 logger = logging.getLogger(__name__)
@@ -33,26 +37,21 @@ _LAST_WORDS_SECS = 2
 class App:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._runtime = DistributedRuntime(
-            asyncio.get_running_loop(),
-            config.discovery_backend,
-            config.request_plane,
-            event_plane=config.event_plane,
-            response_plane=config.response_plane,
-        )
-        # A pod starts its engine only after /live has passed, so it cannot depend on the engine.
-        self._runtime.set_health_status(True)
-        endpoint = self._runtime.endpoint(config.endpoint_path)
-        metrics = Metrics()
-        endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
-
+        self._runtime, endpoint, self._metrics = open_runtime(config)
         address, timeout = config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs
         control = Control(address, timeout)
-        pool = Pool(GrpcioConnection(address, timeout) for _ in range(config.grpc_connections))
-        self._dispatcher = Dispatcher(pool, control)
-        self._handler = Handler(self._dispatcher, starter_for(config, self._dispatcher, metrics))
-        self._presence = Presence(config, endpoint, pool, self._handler)
-        self._presence.on_new_engine.append(self._dispatcher.forget_handoffs)
+        self._pool = Pool(
+            GrpcioConnection(address, timeout) for _ in range(config.grpc_connections)
+        )
+        self._dispatcher, metrics = Dispatcher(self._pool, control), self._metrics
+        self._handler = Handler(
+            self._dispatcher, starter_for(config, self._dispatcher, metrics), metrics
+        )
+        indexed = config.disaggregation_mode is not Role.DECODE
+        self._collector = Collector(endpoint, control, metrics, local_indexer=indexed)
+        self._reporters = Reporters(config, endpoint, control, metrics, self._dispatcher.open_calls)
+        self._dispatcher.on_call_end = self._reporters.count
+        self._presence = Presence(config, endpoint, self._pool, self._handler, self._on_new_engine)
         add_taint_route(self._runtime, endpoint, self._presence.placement)
         self._watch = EngineWatch(config, control, self._dispatcher, self._presence)
         self._drain_wanted, self._drained = asyncio.Event(), asyncio.Event()
@@ -63,7 +62,9 @@ class App:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         _warn_of_liveness_overrides(self._config)
         await self._serve_probes()
-        tasks = [asyncio.create_task(step()) for step in (self._serve, self._drain, self._guard)]
+        vitals = report_vitals(self._metrics, self._watch.machine, self._handler, self._pool)
+        steps = self._serve(), self._drain(), self._guard(), vitals
+        tasks = [asyncio.create_task(step) for step in steps]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -76,6 +77,11 @@ class App:
         await fetch_model_files(self._config.model_path)
         self._presence.placement.topology = await wait_for_topology(self._config)
         await self._watch.run()
+
+    async def _on_new_engine(self, target: Target) -> None:
+        self._dispatcher.last_handoff_at = -math.inf
+        await self._collector.collect(target.kv_feed, target.engine.server.instance_id)
+        await self._reporters.start(target)
 
     async def _drain(self) -> None:
         await self._drain_wanted.wait()
@@ -121,7 +127,13 @@ class App:
 
     async def _shut_down(self) -> None:
         # Whatever is left in discovery expires with our lease.
-        for step in (self._presence.remove_card, self._presence.leave):
+        presence = self._presence
+        for step in (
+            presence.remove_card,
+            presence.leave,
+            self._reporters.stop,
+            self._collector.close,
+        ):
             with suppress(Exception):
                 await asyncio.wait_for(step(), _LAST_WORDS_SECS)
         self._runtime.shutdown()
@@ -139,7 +151,3 @@ def _warn_of_liveness_overrides(config: Config) -> None:
                 "deadlock a pod; unset it, or point the pod's probes at --probe-port",
                 config.sources[name],
             )
-
-
-async def run(config: Config) -> None:
-    await App(config).run()

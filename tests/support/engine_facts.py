@@ -8,4 +8,4 @@ from sidecar.translate.request import Target
 def target_of(multimodal=False, **options):
     settings = EngineOptions(**options)
     facts = EngineFacts(identity.server_info(settings, "id"), identity.model_info(settings), "toy")
-    return Target(facts, settings.window, multimodal)
+    return Target(facts, settings.window, multimodal, settings.dp_size)

@@ -63,7 +63,7 @@ async def running_worker(*flags, **options):
         control, pool = Control(address, 5), Pool([GrpcioConnection(address, 5)])
         dispatcher, metrics = Dispatcher(pool, control), Metrics()
         target = settle_target(config, await meet_engine(control, "toy", 5))
-        handler = Handler(dispatcher, starter_for(config, dispatcher, metrics))
+        handler = Handler(dispatcher, starter_for(config, dispatcher, metrics), metrics)
         handler.target = target
         try:
             yield Worker(engine, handler, pool, dispatcher, metrics)

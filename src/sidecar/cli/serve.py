@@ -20,13 +20,17 @@ def main(argv: list[str]) -> int:
         return 2
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar import app
+    from sidecar.app import App
+    from sidecar.follower import Follower
     from sidecar.logs import configure_logging
+
+    async def serve() -> None:
+        await (Follower if config.relay_only else App)(config).run()
 
     configure_logging()
     code = 0
     try:
-        uvloop.new_event_loop().run_until_complete(app.run(config))
+        uvloop.new_event_loop().run_until_complete(serve())
     except KeyboardInterrupt:
         pass
     except Exception as error:

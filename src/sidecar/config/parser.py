@@ -7,12 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from sidecar.config.settings import Config, Setting
+from sidecar.config.setting import Setting
+from sidecar.config.settings import Config
 from sidecar.text import printable
 
 SETTINGS: dict[str, Setting] = {
     field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata
 }
+_EXCLUSIVE = (
+    ("disable_kv_events", "publish_kv_events"),
+    ("disable_kv_events", "relay_only"),
+)
 
 
 class ConfigError(Exception):
@@ -77,6 +82,11 @@ def _unknown_arguments(arguments: Sequence[str]) -> Iterator[str]:
 def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
     if parsed.get("topology_enabled") and not parsed.get("kv_transfer_domain"):
         yield "DYN_TOPOLOGY_ENABLED needs DYN_KV_TRANSFER_DOMAIN; set it to a domain, such as zone"
+    for one, other in _EXCLUSIVE:
+        if parsed.get(one) and parsed.get(other):
+            yield f"{flag_of(one)} contradicts {flag_of(other)}; leave one out"
+    if parsed.get("kv_events_replay_endpoint") and parsed.get("kv_events_endpoint", True) is None:
+        yield "--kv-events-replay-endpoint needs --kv-events-endpoint; pass both"
 
 
 def parse_config(argv: Sequence[str], environ: Mapping[str, str]) -> Config:
@@ -101,8 +111,9 @@ def parse_config(argv: Sequence[str], environ: Mapping[str, str]) -> Config:
             try:
                 parsed[name] = None if text is None else setting.read(text.strip())
             except ValueError as error:
-                # A URL may hold a password.
+                # A URL or the engine's settings may hold a password.
                 shown = "a value with @" if "@" in str(text) else f"'{printable(text, 80)}'"
+                shown = "the value" if name == "override_engine_args" else shown
                 problems.append(f"{source}: cannot use {shown}: {error}")
     if problems := [*problems, *_conflicts(parsed)]:
         raise ConfigError(problems)

@@ -1,65 +1,43 @@
 """Every setting of the sidecar. A field's flag is its name, with dashes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sidecar.config import values
+from sidecar.config import engine_args, hosts, values
+from sidecar.config.engine_args import EngineArgs
+from sidecar.config.setting import setting, switch, variable_only
+from sidecar.kv_events.feed import ZmqAddress
 from sidecar.openengine.address import Address
 from sidecar.role import Role
 
 
 @dataclass(frozen=True)
-class Setting:
-    read: Callable[[str], Any]
-    default: str | None
-    variable: str | None
-    about: str
-    required: bool = False
-    has_flag: bool = True
-    is_switch: bool = False
-
-
-def _setting(
-    read: Callable[[str], Any], default: str | None, variable: str | None, about: str, **kind: bool
-) -> Any:
-    return field(metadata={"setting": Setting(read, default, variable, about, **kind)})
-
-
-def _switch(variable: str, about: str, read: Callable[[str], bool] = values.boolean) -> Any:
-    return _setting(read, "false", variable, about, is_switch=True)
-
-
-def _variable(read: Callable[[str], Any], default: str | None, variable: str, about: str) -> Any:
-    return _setting(read, default, variable, about, has_flag=False)
-
-
-@dataclass(frozen=True)
 class Config:
     # The engine
-    grpc_endpoint: Address = _setting(
+    grpc_endpoint: Address = setting(
         values.grpc_endpoint,
         None,
         "DYN_SIDECAR_GRPC_ENDPOINT",
         "the engine: HOST:PORT, [IPV6]:PORT, a plaintext URL or unix:PATH",
         required=True,
     )
-    grpc_connections: int = _setting(
+    grpc_connections: int = setting(
         values.integer(1, 1024), "8", "DYN_SIDECAR_GRPC_CONNECTIONS", "connections for Generate"
     )
-    grpc_connect_attempt_timeout_secs: float = _setting(
+    grpc_connect_attempt_timeout_secs: float = setting(
         values.positive_seconds,
         "30",
         "DYN_SIDECAR_GRPC_CONNECT_ATTEMPT_TIMEOUT_SECS",
         "longest single attempt to reach the engine",
     )
-    grpc_retry_interval_secs: float = _setting(
+    grpc_retry_interval_secs: float = setting(
         values.positive_seconds,
         "1",
         "DYN_SIDECAR_GRPC_RETRY_INTERVAL_SECS",
         "pause between attempts at start-up",
     )
-    grpc_startup_deadline_secs: float = _setting(
+    grpc_startup_deadline_secs: float = setting(
         values.positive_seconds,
         "1800",
         "DYN_SIDECAR_GRPC_STARTUP_DEADLINE_SECS",
@@ -67,96 +45,96 @@ class Config:
     )
 
     # The model
-    model_path: str = _setting(
+    model_path: str = setting(
         values.model_path,
         None,
         None,
         "Hugging Face id or folder with the tokenizer and chat template",
         required=True,
     )
-    served_model_name: str | None = _setting(
+    served_model_name: str | None = setting(
         values.name, None, "DYN_SERVED_MODEL_NAME", "name that clients ask for; else --model-path"
     )
-    context_length: int | None = _setting(
+    context_length: int | None = setting(
         values.integer(1, 2**32 - 1),
         None,
         "TRTLLM_CONTEXT_LENGTH",
         "prompt plus output tokens; else the engine's --max_seq_len",
     )
-    endpoint_types: tuple[str, ...] = _setting(
+    endpoint_types: tuple[str, ...] = setting(
         values.endpoint_types, "chat,completions", "DYN_ENDPOINT_TYPES", "OpenAI routes to serve"
     )
-    custom_jinja_template: str | None = _setting(
+    custom_jinja_template: str | None = setting(
         values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
     )
-    dyn_tool_call_parser: str | None = _setting(
+    dyn_tool_call_parser: str | None = setting(
         values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
     )
-    dyn_reasoning_parser: str | None = _setting(
+    dyn_reasoning_parser: str | None = setting(
         values.reasoning_parser, None, "DYN_REASONING_PARSER", "the frontend's reasoning parser"
     )
-    dyn_default_thinking_mode: str | None = _setting(
+    dyn_default_thinking_mode: str | None = setting(
         values.one_of("enabled", "disabled"),
         None,
         "DYN_DEFAULT_THINKING_MODE",
         "enabled or disabled, for requests that do not say",
     )
-    exclude_tools_when_tool_choice_none: bool = _setting(
+    exclude_tools_when_tool_choice_none: bool = setting(
         values.boolean,
         "true",
         "DYN_EXCLUDE_TOOLS_WHEN_TOOL_CHOICE_NONE",
         "leave tools out of the prompt when tool_choice is none",
     )
-    enable_multimodal: bool = _switch(
+    enable_multimodal: bool = switch(
         "DYN_TRTLLM_ENABLE_MULTIMODAL", "pass media URLs on; the engine fetches what clients name"
     )
 
     # The worker's place in Dynamo
-    disaggregation_mode: Role = _setting(
+    disaggregation_mode: Role = setting(
         values.role, "agg", "DYN_DISAGGREGATION_MODE", "agg, prefill or decode"
     )
-    namespace: str = _setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
-    namespace_suffix: str | None = _variable(
+    namespace: str = setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
+    namespace_suffix: str | None = variable_only(
         values.path_segment, None, "DYN_NAMESPACE_WORKER_SUFFIX", "appended to the namespace"
     )
-    component: str = _setting(
+    component: str = setting(
         values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
     )
-    endpoint: str = _setting(values.path_segment, "generate", "DYN_ENDPOINT", "endpoint name")
-    discovery_backend: str = _setting(
+    endpoint: str = setting(values.path_segment, "generate", "DYN_ENDPOINT", "endpoint name")
+    discovery_backend: str = setting(
         values.one_of("kubernetes", "etcd", "file", "mem"),
         "etcd",
         "DYN_DISCOVERY_BACKEND",
         "kubernetes, etcd, file or mem",
     )
-    request_plane: str = _setting(
+    request_plane: str = setting(
         values.one_of("tcp", "nats"), "tcp", "DYN_REQUEST_PLANE", "tcp or nats"
     )
-    response_plane: str | None = _setting(
+    response_plane: str | None = setting(
         values.one_of("tcp", "quic"), None, "DYN_RESPONSE_PLANE", "tcp or quic, as on the frontend"
     )
-    event_plane: str | None = _setting(
+    event_plane: str | None = setting(
         values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
     )
-    route_to_encoder: bool = _switch(
+    route_to_encoder: bool = switch(
         "DYN_ROUTE_TO_ENCODER",
         "refused: OpenEngine cannot carry an encoder's output",
         values.refused("OpenEngine cannot carry an encoder's output; use --enable-multimodal"),
     )
-    enable_rl: bool = _switch(
+    enable_rl: bool = switch(
         "DYN_ENABLE_RL",
         "refused: OpenEngine has no calls that update weights",
         values.refused("OpenEngine has no calls that update weights; leave it off"),
     )
 
     # Disaggregation
-    kv_transfer_timeout_secs: float = _setting(
+    kv_transfer_timeout_secs: float = setting(
         values.positive_seconds,
         "60",
         "DYN_SIDECAR_KV_TRANSFER_TIMEOUT_SECS",
         "the engines' kv_transfer_timeout_ms, in seconds",
     )
-    release_handoffs: bool = _setting(
+    release_handoffs: bool = setting(
         values.boolean,
         "true",
         "DYN_SIDECAR_RELEASE_HANDOFFS",
@@ -164,59 +142,111 @@ class Config:
         is_switch=True,
     )
 
+    # KV events
+    publish_kv_events: bool = switch(
+        "DYN_TRTLLM_PUBLISH_KV_EVENTS", "refuse to serve without KV events"
+    )
+    disable_kv_events: bool = switch("DYN_SIDECAR_DISABLE_KV_EVENTS", "relay no KV events")
+    extra_engine_args: EngineArgs | None = setting(
+        engine_args.from_file, None, "DYN_TRTLLM_EXTRA_ENGINE_ARGS", "the engine's --config file"
+    )
+    override_engine_args: EngineArgs | None = setting(
+        engine_args.from_text, None, "DYN_TRTLLM_OVERRIDE_ENGINE_ARGS", "JSON to lay over that file"
+    )
+    kv_events_endpoint: ZmqAddress | None = setting(
+        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_ENDPOINT", "where rank 0 publishes"
+    )
+    kv_events_replay_endpoint: ZmqAddress | None = setting(
+        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_REPLAY_ENDPOINT", "where rank 0 replays"
+    )
+    kv_event_hosts: tuple[str, ...] | None = setting(
+        hosts.host_list, None, "DYN_TRTLLM_KV_EVENT_HOSTS", "the engine's nodes, in rank order"
+    )
+    slurm_nodes: str | None = variable_only(
+        str, None, "SLURM_STEP_NODELIST", "those nodes, when no list is given"
+    )
+    gpus_per_node: int | None = setting(
+        values.integer(1, 1024), None, "DYN_TRTLLM_GPUS_PER_NODE", "ranks on each of them"
+    )
+    kv_block_size: int | None = setting(
+        values.integer(1, 2**20),
+        None,
+        "DYN_TRTLLM_KV_BLOCK_SIZE",
+        "tokens a block; else the engine's",
+    )
+    kv_events_local_only: bool = switch(
+        "DYN_SIDECAR_KV_EVENTS_LOCAL_ONLY", "leave other nodes' ranks to their own sidecars"
+    )
+    relay_only: bool = switch("DYN_SIDECAR_RELAY_ONLY", "be such a sidecar, and serve no requests")
+
+    # Metrics
+    publish_metrics: bool = switch(
+        "DYN_TRTLLM_PUBLISH_METRICS", "pass on the engine's metrics, and publish forward passes"
+    )
+    engine_metrics_url: str | None = setting(
+        values.http_url,
+        None,
+        "DYN_SIDECAR_ENGINE_METRICS_URL",
+        "else port 8001 of the engine's host",
+    )
+    fpm_trace: bool = switch("DYN_FPM_TRACE", "publish forward passes, and write them to files")
+    forward_pass_port: str | None = variable_only(
+        str, None, "DYN_FORWARDPASS_METRIC_PORT", "any value publishes forward passes"
+    )
+
     # Health
-    probe_port: int | None = _setting(
+    probe_port: int | None = setting(
         values.integer(1, 65535), None, "DYN_SIDECAR_PROBE_PORT", "port for probes and the drain"
     )
-    probe_host: str = _setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
-    engine_freeze_timeout_secs: float = _setting(
+    probe_host: str = setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
+    engine_freeze_timeout_secs: float = setting(
         values.positive_seconds,
         "10",
         "DYN_SIDECAR_ENGINE_FREEZE_TIMEOUT_SECS",
         "withdraw after this long with no reply and no token",
     )
-    engine_progress_timeout_secs: float = _setting(
+    engine_progress_timeout_secs: float = setting(
         values.seconds,
         "60",
         "DYN_SIDECAR_ENGINE_PROGRESS_TIMEOUT_SECS",
         "withdraw after this long with no token, plus time for a prefill; 0 is off",
     )
-    engine_min_prefill_rate: int = _setting(
+    engine_min_prefill_rate: int = setting(
         values.integer(1, 10**9),
         "1000",
         "DYN_SIDECAR_ENGINE_MIN_PREFILL_RATE",
         "slowest healthy prefill, in tokens a second",
     )
-    engine_stuck_timeout_secs: float = _setting(
+    engine_stuck_timeout_secs: float = setting(
         values.positive_seconds,
         "60",
         "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
         "fail /engine/live once the engine has been frozen, wedged or not ready for this long",
     )
-    canary_enabled: bool = _variable(
+    canary_enabled: bool = variable_only(
         values.boolean, "false", "DYN_HEALTH_CHECK_ENABLED", "turns on Dynamo's canary"
     )
-    canary_payload: dict[str, Any] | None = _variable(
+    canary_payload: dict[str, Any] | None = variable_only(
         values.json_object, None, "DYN_HEALTH_CHECK_PAYLOAD", "its request, as JSON or @FILE"
     )
-    endpoint_health_status: str | None = _variable(
+    endpoint_health_status: str | None = variable_only(
         str, None, "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS", "read by Dynamo; draws a warning"
     )
 
     # Drain
-    drain_grace_secs: float = _setting(
+    drain_grace_secs: float = setting(
         values.seconds,
         "5",
         "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS",
         "how long late arrivals are expected after leaving discovery",
     )
-    drain_timeout_secs: float = _setting(
+    drain_timeout_secs: float = setting(
         values.seconds,
         "30",
         "DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT",
         "how long open work may take after that",
     )
-    prefill_drain_secs: float = _setting(
+    prefill_drain_secs: float = setting(
         values.seconds,
         "30",
         "DYN_PREFILL_DRAIN_TIMEOUT_S",
@@ -224,22 +254,22 @@ class Config:
     )
 
     # Topology, which Dynamo's operator sets
-    topology_enabled: bool = _variable(
+    topology_enabled: bool = variable_only(
         values.boolean, "false", "DYN_TOPOLOGY_ENABLED", "publish this node's topology"
     )
-    topology_folder: str = _variable(
+    topology_folder: str = variable_only(
         values.name, "/etc/dynamo/topology", "DYN_TOPOLOGY_MOUNT_PATH", "one file for each domain"
     )
-    kv_transfer_domain: str | None = _variable(
+    kv_transfer_domain: str | None = variable_only(
         values.name, None, "DYN_KV_TRANSFER_DOMAIN", "domain within which KV transfers stay"
     )
-    kv_transfer_enforcement: str = _variable(
+    kv_transfer_enforcement: str = variable_only(
         values.one_of("required", "preferred"),
         "required",
         "DYN_KV_TRANSFER_ENFORCEMENT",
         "required or preferred",
     )
-    kv_transfer_preferred_weight: float | None = _variable(
+    kv_transfer_preferred_weight: float | None = variable_only(
         values.fraction, None, "DYN_KV_TRANSFER_PREFERRED_WEIGHT", "weight of preferred, 0 to 1"
     )
 
@@ -249,6 +279,20 @@ class Config:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def engine_settings(self) -> Mapping[str, Any]:
+        layers = (self.extra_engine_args, self.override_engine_args)
+        return engine_args.merged(*(layer.values if layer else {} for layer in layers))
+
+    @property
+    def publishes_forward_passes(self) -> bool:
+        return self.publish_metrics or self.fpm_trace or self.forward_pass_port is not None
+
+    @property
+    def metrics_url(self) -> str:
+        default = Address(self.grpc_endpoint.host or "127.0.0.1", 8001)
+        return self.engine_metrics_url or f"http://{default}/prometheus/metrics"
 
     @property
     def endpoint_path(self) -> str:

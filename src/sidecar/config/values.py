@@ -134,6 +134,14 @@ def reasoning_parser(text: str) -> str:
     return one_of(*sorted(get_reasoning_parser_names()))(text)
 
 
+def http_url(text: str) -> str:
+    parts = re.fullmatch(r"http://([^/?#]+)(/[!-~]*)?", text)
+    if not parts or not _HOST_AND_PORT.fullmatch(parts[1]):
+        raise ValueError("use http://HOST:PORT/PATH, with no user or password")
+    grpc_endpoint(f"http://{parts[1]}")
+    return text
+
+
 def grpc_endpoint(text: str) -> Address:
     if text.startswith("unix:"):
         path = text.removeprefix("unix:").removeprefix("//")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -27,6 +27,10 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "used_blocks": sum(pool.used for pool in scheduler.pools),
         "sessions": {"held": len(scheduler.transceiver.held), **scheduler.transceiver.counts},
         "aborts": engine.aborts,
+        "kv_streams": [
+            {"batches": stream.batches, "subscribers": stream.subscribers}
+            for stream in scheduler.kv_streams
+        ],
     }
 
 
@@ -42,13 +46,40 @@ def _requests(engine: FakeEngine) -> list[dict[str, Any]]:
 
 
 def _set_condition(
-    engine: FakeEngine, wedged: bool = False, ready: bool = True, crash: bool = False
+    engine: FakeEngine,
+    wedged: bool = False,
+    ready: bool = True,
+    crash: bool = False,
+    stale_load: bool = False,
 ) -> None:
+    engine.control.load_is_stale = stale_load
     scheduler = engine.scheduler
     scheduler.wedged, scheduler.ready = wedged, ready
     scheduler.wake()
     if crash:
         scheduler.crash("injected fatal error")
+
+
+def _disturb_kv(
+    engine: FakeEngine,
+    rank: int = 0,
+    lose: int = 0,
+    forget: int = 0,
+    garble: int = 0,
+    evict: int = 0,
+    frames: Sequence[str] = (),
+    connected: bool = True,
+) -> None:
+    scheduler = engine.scheduler
+    if rank not in range(len(scheduler.kv_streams)):
+        raise ValueError("that rank publishes no KV events; see --kv-events-endpoint")
+    stream = scheduler.kv_streams[rank]
+    stream.lose, stream.forget, stream.garble = int(lose), int(forget), int(garble)
+    stream.set_connected(connected)
+    if frames:
+        stream.send([bytes.fromhex(frame) for frame in frames])
+    scheduler.pools[rank].evict(evict)
+    scheduler.wake()
 
 
 async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, object]:
@@ -57,6 +88,10 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             pass
         case "GET /requests":
             return 200, _requests(engine)
+        case "GET /steps":
+            return 200, list(engine.scheduler.statistics.steps)
+        case "POST /kv":
+            _disturb_kv(engine, **body)
         case "POST /faults":
             engine.inject(Fault(**body))
         case "POST /condition":
@@ -65,6 +100,7 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             engine.inference.faults.clear()
             engine.inference.record.clear()
             engine.control.aborts.clear()
+            engine.scheduler.statistics.steps.clear()
         case _:
             return 404, {"error": "no such route; docs/fake-engine.md lists them"}
     return 200, _state(engine)
@@ -83,7 +119,7 @@ def serve_admin(engine: FakeEngine, port: int) -> Iterator[None]:
                 body = json.loads(self.rfile.read(length) or "{}")
                 answer = _answer(engine, f"{self.command} {self.path}", body)
                 status, reply = asyncio.run_coroutine_threadsafe(answer, loop).result()
-            except (TypeError, ValueError, RecursionError) as error:
+            except (TypeError, ValueError, RecursionError, OSError) as error:
                 status, reply = 400, {"error": str(error)}
             self.send_response(status)
             self.send_header("content-type", "application/json")

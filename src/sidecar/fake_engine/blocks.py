@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 
 @dataclass
@@ -16,12 +17,19 @@ class Lease:
     reused_tokens: int
 
 
+def _hash_of(key: bytes) -> int:
+    return int.from_bytes(key[:8], "big", signed=True)
+
+
 class BlockPool:
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, block_size: int, *, journal: bool = False) -> None:
         self.total, self.block_size = total, block_size
         self._users: dict[bytes, int] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
         self._private = 0
+        # The KV events since the last step, in their wire form.
+        self.events: list[dict[str, Any]] = []
+        self._journal = journal
 
     @property
     def used(self) -> int:
@@ -38,13 +46,16 @@ class BlockPool:
         for key in shared:
             self._pin(key)
         self._private += private
-        while self.used + len(self._idle) > self.total:
-            self._idle.popitem(last=False)
+        self.evict(self.used + len(self._idle) - self.total)
         return Lease(salt, shared, private, len(shared) * self.block_size)
 
     def store(self, lease: Lease, tokens: Sequence[int]) -> None:
         """File the full blocks of `tokens` in the prefix cache."""
-        for key in list(self._keys(tokens, lease.salt))[len(lease.shared) :][: lease.private]:
+        keys, first = list(self._keys(tokens, lease.salt)), len(lease.shared)
+        del keys[first + lease.private :]
+        if self._journal:
+            self._note_stored(keys, tokens)
+        for key in keys[first:]:
             self._pin(key)
             lease.shared.append(key)
             lease.private -= 1
@@ -59,6 +70,27 @@ class BlockPool:
                 self._idle[key] = None
         self._private -= lease.private
         lease.shared, lease.private = [], 0
+
+    def evict(self, count: int) -> None:
+        keys = [self._idle.popitem(last=False)[0] for _ in range(min(count, len(self._idle)))]
+        if keys and self._journal:
+            hashes = [_hash_of(key) for key in keys]
+            self.events.append({"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
+
+    def _note_stored(self, keys: list[bytes], tokens: Sequence[int]) -> None:
+        known = len(list(takewhile(self._is_cached, keys)))
+        if known < len(keys):
+            stored = {
+                "type": "BlockStored",
+                "block_hashes": [_hash_of(key) for key in keys[known:]],
+                "parent_block_hash": _hash_of(keys[known - 1]) if known else None,
+                "token_ids": list(tokens[known * self.block_size : len(keys) * self.block_size]),
+                "block_size": self.block_size,
+                "lora_id": None,
+                "medium": "GPU",
+                "lora_name": None,
+            }
+            self.events.append(stored)
 
     def _is_cached(self, key: bytes) -> bool:
         return key in self._users or key in self._idle

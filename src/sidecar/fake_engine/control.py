@@ -10,6 +10,7 @@ import grpc
 from sidecar.fake_engine import identity
 from sidecar.fake_engine.inference import RECORD_LENGTH, Inference
 from sidecar.fake_engine.job import Job
+from sidecar.fake_engine.nodes import describe_sources
 from sidecar.fake_engine.scheduler import Scheduler
 from sidecar.fake_engine.spec import Spec
 from sidecar.fake_engine.validation import INVALID, UNIMPLEMENTED
@@ -33,6 +34,7 @@ def _refuse(context: Reply, code: grpc.StatusCode, details: str) -> None:
 class Control:
     def __init__(self, scheduler: Scheduler, inference: Inference) -> None:
         self.aborts: deque[str] = deque(maxlen=RECORD_LENGTH)
+        self.load_is_stale = False
         self._scheduler, self._inference = scheduler, inference
         self._options = scheduler.options
         self._probe: asyncio.Task[bool] | None = None
@@ -45,18 +47,38 @@ class Control:
 
     def GetLoad(self, request: server_pb2.GetLoadRequest, context: Reply) -> server_pb2.LoadInfo:
         probing = self._probe is not None and not self._probe.done()
-        return server_pb2.LoadInfo(
+        load = server_pb2.LoadInfo(
             instance_id=self._scheduler.instance_id,
             timestamp_unix_nanos=time.time_ns(),
             running_requests=len(self._inference.streams) + probing,
         )
+        if not self._options.load_metrics:
+            return load
+        if self.load_is_stale:
+            _refuse(context, grpc.StatusCode.UNAVAILABLE, "the load sample is stale")
+        pools = self._scheduler.pools
+        load.used_kv_blocks = sum(pool.used for pool in pools)
+        load.total_kv_blocks = sum(pool.total for pool in pools)
+        for rank, pool in enumerate(pools if request.include_per_rank else ()):
+            load.ranks.add(
+                data_parallel_rank=rank,
+                used_kv_blocks=pool.used,
+                total_kv_blocks=pool.total,
+                running_requests=sum(job.rank == rank for job in self._scheduler.running),
+            )
+        return load
 
     def GetKvEventSources(
         self, request: kv_pb2.GetKvEventSourcesRequest, context: Reply
     ) -> kv_pb2.GetKvEventSourcesResponse:
         if self._options.generation == "A":
             _refuse(context, UNIMPLEMENTED, "KV event discovery is not supported")
-        return kv_pb2.GetKvEventSourcesResponse()
+            return kv_pb2.GetKvEventSourcesResponse()
+        wanted = request.data_parallel_ranks
+        if any(rank >= self._options.dp_size for rank in wanted):
+            _refuse(context, INVALID, "unknown data-parallel rank")
+        streams = [s for s in self._scheduler.kv_streams if not wanted or s.rank in wanted]
+        return describe_sources(streams, self._options)
 
     def Abort(self, request: lifecycle.AbortRequest, context: Reply) -> lifecycle.AbortResponse:
         streams = self._inference.streams

@@ -1,5 +1,6 @@
 """What the engine says about itself, field for field as each generation fills it in."""
 
+from sidecar.fake_engine.nodes import LEADER, describe_node
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.validation import MAX_TOP_N
 from sidecar.openengine.v1 import model_pb2, server_pb2
@@ -36,9 +37,9 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
         info.parallelism.data_parallel_size = options.dp_size
         info.extra["trtllm_supports_dp_rank_targeting"] = True
         info.extra["trtllm_supports_subagent_affinity"] = False
-        if options.dp_size == 1:
-            info.capacity.total_kv_blocks = options.kv_blocks
-    return info
+        if options.dp_size == 1 or options.advertises_events or options.load_metrics:
+            info.capacity.total_kv_blocks = options.kv_blocks * options.dp_size
+    return describe_node(info, options, LEADER) if options.advertises_events else info
 
 
 def model_info(options: EngineOptions) -> model_pb2.ModelInfo:

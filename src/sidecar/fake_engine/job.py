@@ -1,6 +1,7 @@
 """An accepted request: turns each step's samples into the events that the stream carries."""
 
 import asyncio
+import time
 from collections import deque
 
 from sidecar.fake_engine.blocks import Lease
@@ -16,7 +17,7 @@ _MAX_PROMPT_LOGPROBS = 1_000_000
 
 class Job:
     def __init__(self, spec: Spec, source: TokenSource, fault: Fault | None = None) -> None:
-        self.spec = spec
+        self.spec, self.arrived_at = spec, time.monotonic()
         self.outputs = [Output(spec, index, source) for index in range(spec.outputs)]
         self.events: deque[pb.GenerateResponse] = deque()
         self.changed = asyncio.Event()

@@ -27,6 +27,14 @@ class EngineOptions:
     tokens_per_block: int = _option(32, "KV block size")
     kv_blocks: int = _option(65536, "KV blocks for each rank")
     dp_size: int = _option(1, "attention-DP ranks")
+    kv_events_endpoint: str = _option("", "publish KV events here, as tcp://127.0.0.1:5557")
+    kv_replay_endpoint: str = _option("", "replay them here; rank r adds r to both ports")
+    kv_buffer_steps: int = _option(10000, "batches that are kept for replay")
+    kv_topic: str = _option("", "topic of the KV events")
+    follower_port: int = _option(0, "gRPC port of a second node, which owns half of the ranks")
+    load_metrics: bool = _option(False, "report KV blocks in GetLoad")
+    metrics_port: int = _option(0, "loopback port of /prometheus/metrics; 0 is off")
+    iteration_stats: bool = _option(False, "keep gauges and the true figures of each step")
     step_ms: float = _option(0.0, "duration of one step")
     prefill_ms_per_token: float = _option(0.0, "extra step time for each uncached prompt token")
     stream_interval: int = _option(1, "send a result at step 1, every Nth step and the end")
@@ -50,7 +58,7 @@ class EngineOptions:
                 raise ValueError(f"{name} must be one of {choices}, not {value!r}")
             if isinstance(value, int | float) and not value >= (name in _POSITIVE):
                 raise ValueError(f"{name} must be at least {int(name in _POSITIVE)}, not {value}")
-        if max(self.port, self.admin_port) > 65535:
+        if max(self.port, self.admin_port, self.follower_port, self.metrics_port) > 65535:
             raise ValueError("a port must be at most 65535")
         if not set(self.modality_names) <= {"image", "video", "audio"}:
             raise ValueError(f"modalities are image, video and audio, not {self.modalities!r}")
@@ -58,6 +66,16 @@ class EngineOptions:
             raise ValueError("the cpu source has no guided decoding and reads no media")
         if self.modalities and self.generation == "A":
             raise ValueError("generation A accepts no media; use generation B")
+        if self.generation == "A" and (self.load_metrics or self.metrics_port):
+            raise ValueError("generation A reports no KV load and no metrics; use generation B")
+        if self.follower_port and not self.advertises_events:
+            raise ValueError("a follower node answers only on generation B with KV events on")
+        if self.advertises_events and not self.kv_events_endpoint.startswith("tcp://"):
+            raise ValueError("generation B advertises its KV events, so they need a tcp:// address")
+
+    @property
+    def advertises_events(self) -> bool:
+        return self.generation == "B" and bool(self.kv_events_endpoint)
 
     @property
     def name(self) -> str:

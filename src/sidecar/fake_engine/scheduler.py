@@ -6,8 +6,10 @@ import uuid
 
 from sidecar.fake_engine.blocks import BlockPool, Lease
 from sidecar.fake_engine.job import Job
+from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.spec import Sample, TokenSource
+from sidecar.fake_engine.statistics import Statistics
 from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
 from sidecar.fake_engine.validation import window_overflow
 from sidecar.openengine.v1 import kv_pb2
@@ -17,9 +19,13 @@ class Scheduler:
     def __init__(self, options: EngineOptions, source: TokenSource) -> None:
         self.options, self.source = options, source
         self.instance_id = str(uuid.uuid4())
+        journal = bool(options.kv_events_endpoint)
         self.pools = [
-            BlockPool(options.kv_blocks, options.tokens_per_block) for _ in range(options.dp_size)
+            BlockPool(options.kv_blocks, options.tokens_per_block, journal=journal)
+            for _ in range(options.dp_size)
         ]
+        self.kv_streams: list[KvStream] = []
+        self.statistics = Statistics(options)
         # Dicts serve as ordered sets.
         self.queued: dict[Job, None] = {}
         self.running: dict[Job, None] = {}
@@ -82,6 +88,7 @@ class Scheduler:
                 job for job in self.running if not (self.wedged or job.stalled or job.transfer)
             ]
             if not batch:
+                self._publish_kv_events()
                 self._work.clear()
                 await self._work.wait()
                 step_end = time.monotonic()
@@ -89,12 +96,23 @@ class Scheduler:
             uncached = sum(len(job.spec.prompt) - job.cached_tokens for job in admitted)
             duration = (self.options.step_ms + uncached * self.options.prefill_ms_per_token) / 1000
             # Steps keep their rhythm, but never hurry to make up for more than one.
-            step_end = max(step_end + duration, time.monotonic())
+            began, queued = time.monotonic(), list(self.queued)
+            step_end = max(step_end + duration, began)
             await asyncio.sleep(max(0.0, step_end - time.monotonic()))
+            if self.options.iteration_stats:
+                seconds = max(duration, time.monotonic() - began)
+                self.statistics.count_step(batch, queued, self.pools, seconds)
             try:
                 await self._step(batch)
             except Exception as error:
                 self.crash(f"{type(error).__name__}: {error}")
+            self._publish_kv_events()
+
+    def _publish_kv_events(self) -> None:
+        for stream in self.kv_streams:
+            if (pool := self.pools[stream.rank]).events:
+                stream.publish(pool.events)
+                pool.events = []
 
     def _admit(self) -> list[Job]:
         admitted: list[Job] = []
@@ -159,3 +177,5 @@ class Scheduler:
                 self._hand_off(job, job.lease, job.first_sample)
             if job.ended:
                 self.remove(job)
+                if self.options.metrics_port:
+                    self.statistics.count_request(job)

@@ -3,14 +3,19 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any, TypeAlias
 
 import grpc
+import zmq
 from google.protobuf.message_factory import GetMessageClass
+from prometheus_client import start_http_server
 
 from sidecar.fake_engine.control import Control
 from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.inference import Asked, Inference
+from sidecar.fake_engine.kv_stream import KvStream
+from sidecar.fake_engine.nodes import Follower
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.scheduler import Scheduler
 from sidecar.fake_engine.scripted import ScriptedSource
@@ -52,6 +57,27 @@ def _on_event_loop(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return call
 
 
+def _control_service(servicer: object) -> dict[str, Handlers]:
+    handlers: Handlers = {
+        method.name: grpc.unary_unary_rpc_method_handler(
+            _on_event_loop(getattr(servicer, method.name)),
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in openengine_pb2.DESCRIPTOR.services_by_name["Control"].methods
+        if hasattr(servicer, method.name)
+    }
+    return {"openengine.v1.Control": handlers}
+
+
+def _grpc_server(services: dict[str, Handlers]) -> grpc.aio.Server:
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(*item) for item in services.items()]
+    )
+    return server
+
+
 class FakeEngine:
     """`async with FakeEngine(options) as engine` serves at `engine.address`."""
 
@@ -63,6 +89,7 @@ class FakeEngine:
         self.control = Control(self.scheduler, self.inference)
         self._health = StandardHealth(self.scheduler)
         self._tasks: list[asyncio.Task[None]] = []
+        self._side_ports = AsyncExitStack()
 
     @property
     def requests(self) -> list[Asked]:
@@ -82,10 +109,8 @@ class FakeEngine:
 
     async def __aenter__(self) -> "FakeEngine":
         options = self.options
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(*item) for item in self._services().items()]
-        )
+        await self._open_side_ports()
+        self._server = _grpc_server(self._services())
         if options.unix_socket:
             self.address = f"unix:{options.unix_socket}"
             self._server.add_insecure_port(self.address)
@@ -95,7 +120,7 @@ class FakeEngine:
         await self.scheduler.transceiver.start()
         await self._server.start()
         loops = (self.scheduler.run(), self.inference.watch_for_stalled_consumers())
-        self._tasks = [asyncio.create_task(loop) for loop in loops]
+        self._tasks += [asyncio.create_task(loop) for loop in loops]
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -109,6 +134,33 @@ class FakeEngine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._side_ports.aclose()
+
+    async def _open_side_ports(self) -> None:
+        options, streams = self.options, self.scheduler.kv_streams
+        if options.kv_events_endpoint:
+            context = zmq.Context()
+            self._side_ports.callback(context.destroy, linger=0)
+            streams += [KvStream(context, options, rank) for rank in range(options.dp_size)]
+            self._tasks.append(asyncio.create_task(self._answer_replay_requests()))
+        if options.follower_port:
+            follower = Follower(options, self.scheduler.instance_id, streams)
+            server = _grpc_server(_control_service(follower))
+            server.add_insecure_port(f"127.0.0.1:{options.follower_port}")
+            await server.start()
+            self._side_ports.push_async_callback(server.stop, 0)
+        if options.metrics_port:
+            registry = self.scheduler.statistics.registry
+            http, _ = start_http_server(options.metrics_port, "127.0.0.1", registry)
+            self._side_ports.callback(http.server_close)
+            self._side_ports.callback(http.shutdown)
+
+    async def _answer_replay_requests(self) -> None:
+        while True:
+            # An idle real publisher looks for one request this often.
+            await asyncio.sleep(0.1)
+            for stream in self.scheduler.kv_streams:
+                stream.answer_replay_request()
 
     def _services(self) -> dict[str, Handlers]:
         if self.options.pose == "stub":
@@ -121,15 +173,7 @@ class FakeEngine:
         )
         services: dict[str, Handlers] = {
             "openengine.v1.Inference": {"Generate": generate},
-            "openengine.v1.Control": {
-                method.name: grpc.unary_unary_rpc_method_handler(
-                    _on_event_loop(getattr(self.control, method.name)),
-                    GetMessageClass(method.input_type).FromString,
-                    GetMessageClass(method.output_type).SerializeToString,
-                )
-                for method in openengine_pb2.DESCRIPTOR.services_by_name["Control"].methods
-                if hasattr(self.control, method.name)
-            },
+            **_control_service(self.control),
         }
         if self.options.generation == "B":
             services["grpc.health.v1.Health"] = self._health.handlers()

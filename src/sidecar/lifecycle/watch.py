@@ -98,7 +98,9 @@ class EngineWatch:
         if self.machine.state in (State.SERVING, State.DRAINING):
             self._candidate = None
         else:
-            facts = await meet_engine(self._control, config.model_name, timeout)
+            facts = await meet_engine(
+                self._control, config.model_name, timeout, with_sources=not config.disable_kv_events
+            )
             self._candidate = settle_target(config, facts)
         await check_health(self._control, timeout)
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from sidecar.openengine.address import Address
 from sidecar.openengine.grpcio_transport import open_channel
-from sidecar.openengine.v1 import lifecycle_pb2, model_pb2, server_pb2
+from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 from sidecar.text import printable
 
 Reply = TypeVar("Reply", bound=Message)
@@ -42,6 +42,16 @@ class Control:
     ) -> lifecycle_pb2.HealthResponse:
         request = lifecycle_pb2.HealthRequest(include_inference_probe=with_inference)
         return await self._call("Health", request, lifecycle_pb2.HealthResponse, timeout)
+
+    async def load(self, timeout: float) -> server_pb2.LoadInfo:
+        request = server_pb2.GetLoadRequest(include_per_rank=True)
+        return await self._call("GetLoad", request, server_pb2.LoadInfo, timeout)
+
+    async def kv_event_sources(self, timeout: float) -> kv_pb2.GetKvEventSourcesResponse:
+        request = kv_pb2.GetKvEventSourcesRequest()
+        return await self._call(
+            "GetKvEventSources", request, kv_pb2.GetKvEventSourcesResponse, timeout
+        )
 
     async def abort(self, request_id: str, timeout: float) -> lifecycle_pb2.AbortResponse:
         request = lifecycle_pb2.AbortRequest(request_id=request_id)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from google.protobuf.message import Message
 
-from sidecar.openengine.v1 import model_pb2, server_pb2
+from sidecar.openengine.v1 import kv_pb2, model_pb2, server_pb2
 
 
 def denies(report: Message, field: str) -> bool:
@@ -14,11 +14,21 @@ def denies(report: Message, field: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Node:
+    """The part of an engine that is on the host that answered."""
+
+    engine_id: str
+    is_leader: bool
+    local_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class EngineFacts:
     server: server_pb2.ServerInfo
     model: model_pb2.ModelInfo
     # The name to put in requests.
     model_name: str
+    kv_sources: tuple[kv_pb2.KvEventSource, ...] = ()
 
     def is_same_engine(self, other: "EngineFacts") -> bool:
         return (self.server.instance_id, self.model) == (other.server.instance_id, other.model)
@@ -32,6 +42,18 @@ class EngineFacts:
         extra = self.server.extra.fields
         key = "trtllm_supports_dp_rank_targeting"
         return self.ranks > 1 and key in extra and extra[key].bool_value
+
+    @cached_property
+    def node(self) -> Node | None:
+        if "trtllm_node" not in self.server.extra.fields:
+            return None
+        fields = self.server.extra.fields["trtllm_node"].struct_value.fields
+        if not {"version", "engine_id", "leader", "local_dp_ranks"} <= set(fields):
+            return None
+        numbers = {rank.number_value for rank in fields["local_dp_ranks"].list_value.values}
+        ranks = tuple(rank for rank in range(self.ranks) if rank in numbers)
+        node = Node(fields["engine_id"].string_value, fields["leader"].bool_value, ranks)
+        return node if fields["version"].number_value == 1 else None
 
     @cached_property
     def modalities(self) -> frozenset[str] | None:

@@ -2,7 +2,7 @@
 
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.facts import EngineFacts, denies
-from sidecar.openengine.v1 import lifecycle_pb2, server_pb2
+from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 from sidecar.text import printable
 
 CLIENT_REVISION = 1
@@ -17,7 +17,9 @@ class EngineNotReady(Exception):
     """The engine may yet become ready."""
 
 
-async def meet_engine(control: Control, preferred_name: str, timeout: float) -> EngineFacts:
+async def meet_engine(
+    control: Control, preferred_name: str, timeout: float, *, with_sources: bool = True
+) -> EngineFacts:
     try:
         server = await control.server_info(timeout)
         _check_revision(server)
@@ -33,7 +35,30 @@ async def meet_engine(control: Control, preferred_name: str, timeout: float) -> 
         if error.code == "UNIMPLEMENTED":
             raise EngineUnusable(await _explain_missing_call(control, error, timeout)) from error
         raise
-    return EngineFacts(server, model, name)
+    sources = await _kv_sources(control, timeout) if with_sources else ()
+    return EngineFacts(server, model, name, sources)
+
+
+async def meet_follower(control: Control, timeout: float) -> EngineFacts:
+    server = await control.server_info(timeout)
+    facts = EngineFacts(server, model_pb2.ModelInfo(), "", await _kv_sources(control, timeout))
+    if facts.node and facts.node.is_leader:
+        raise EngineUnusable(
+            f"the server at {control.address} is the engine's leader; leave out --relay-only, "
+            "or point --grpc-endpoint at a follower node"
+        )
+    return facts
+
+
+async def _kv_sources(control: Control, timeout: float) -> tuple[kv_pb2.KvEventSource, ...]:
+    try:
+        return tuple((await control.kv_event_sources(timeout)).sources)
+    except ControlError as error:
+        if error.code == "UNIMPLEMENTED":
+            return ()
+        if error.code == "FAILED_PRECONDITION":
+            raise EngineNotReady(f"{error}; --disable-kv-events serves without them") from error
+        raise
 
 
 async def check_health(control: Control, timeout: float, *, with_inference: bool = False) -> None:
@@ -71,5 +96,5 @@ async def _explain_missing_call(control: Control, error: ControlError, timeout: 
     return (
         f"the server at {control.address} is a stub, a follower node or another service "
         f"({error}); point --grpc-endpoint at the leader of a TensorRT-LLM 1.3.0rc27 or later, "
-        f"started with {_LAUNCH_FLAGS}"
+        f"started with {_LAUNCH_FLAGS}. A sidecar on a follower node needs --relay-only"
     )

@@ -1,19 +1,128 @@
-"""The sidecar's Prometheus metrics, which appear on Dynamo's /metrics."""
+"""The sidecar's own metrics, which appear on Dynamo's /metrics. docs/metrics.md lists them."""
 
-from prometheus_client import CollectorRegistry, Counter, disable_created_metrics, generate_latest
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+
+OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
+_HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
+_CLEAR_REASONS = ("gap", "late_start", "restart", "unreadable")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_RELAY_COUNTERS = {
+    "batches": "Batches of KV events passed to the router",
+    "stored_blocks": "Stored blocks in those batches",
+    "gaps": "Times that batches were found missing",
+    "replays": "Times that the replay socket supplied batches",
+    "malformed": "Messages that could not be read",
+    "mismatches": "Batches whose block size is not the registered one",
+}
+
+
+@dataclass(frozen=True)
+class RelayMetrics:
+    batches: Counter
+    stored_blocks: Counter
+    gaps: Counter
+    replays: Counter
+    malformed: Counter
+    mismatches: Counter
+    clears: Mapping[str, Counter]
+    connected: Gauge
 
 
 class Metrics:
-    def __init__(self) -> None:
+    """Labels are looked up here, once, so that a request pays for none."""
+
+    def __init__(self, dynamo_labels: Mapping[str, str] | None = None) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        handoffs = Counter(
-            "sidecar_handoffs", "KV handoffs by outcome", ["outcome"], registry=self.registry
-        )
-        self.handoffs = {
-            outcome: handoffs.labels(outcome)
-            for outcome in ("issued", "claimed", "released", "abandoned")
-        }
+        self._dynamo_labels = dict(dynamo_labels or {})
+        self._add_request_metrics()
+        self._add_worker_metrics()
+        self._add_kv_metrics()
 
     def render(self) -> str:
         return generate_latest(self.registry).decode()
+
+    def relay(self, rank: int) -> RelayMetrics:
+        return RelayMetrics(
+            **{name: counter.labels(rank) for name, counter in self._relay_counters.items()},
+            clears={reason: self._clears.labels(rank, reason) for reason in _CLEAR_REASONS},
+            connected=self._connected.labels(rank),
+        )
+
+    def forget_relay(self, rank: int) -> None:
+        self._connected.remove(rank)
+
+    def set_blocks(self, rank: int, used: int | None, total: int | None) -> None:
+        """An unknown value has no sample."""
+        labels = rank, *self._dynamo_labels.values()
+        usage = used / total if used is not None and total else None
+        for gauge, value in ((self._total_blocks, total), (self._cache_usage, usage)):
+            if value is not None:
+                gauge.labels(*labels).set(value)
+            else:
+                with suppress(KeyError):
+                    gauge.remove(*labels)
+
+    def _add_request_metrics(self) -> None:
+        requests = self._counter("sidecar_requests", "Requests by outcome", ["outcome"])
+        self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        handoffs = self._counter("sidecar_handoffs", "KV handoffs by outcome", ["outcome"])
+        self.handoffs = {outcome: handoffs.labels(outcome) for outcome in _HANDOFF_OUTCOMES}
+        self.prompt_tokens = self._counter("sidecar_prompt_tokens", "Prompt tokens processed")
+        self.cached_tokens = self._counter("sidecar_cached_tokens", "Prompt tokens found cached")
+        self.output_tokens = self._counter("sidecar_output_tokens", "Tokens from the engine")
+        self.first_token = self._histogram(
+            "sidecar_time_to_first_token_seconds", "From the engine call to its first token"
+        )
+        self.inter_token = self._histogram(
+            "sidecar_inter_token_seconds", "Each request's mean time between tokens"
+        )
+
+    def _add_worker_metrics(self) -> None:
+        self.state = self._gauge("sidecar_state", "1 for the worker's present state", ["state"])
+        self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
+        self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open Generate calls")
+        self.pool_busiest = self._gauge(
+            "sidecar_pool_busiest_connection_calls", "Open calls on the busiest connection"
+        )
+        self.loop_lag = self._histogram("sidecar_event_loop_lag_seconds", "How late a timer fires")
+
+    def _add_kv_metrics(self) -> None:
+        self._relay_counters = {
+            name: self._counter(f"sidecar_kv_{name}", about, ["dp_rank"])
+            for name, about in _RELAY_COUNTERS.items()
+        }
+        self._clears = self._counter(
+            "sidecar_kv_clears", "Times that a rank was cleared", ["dp_rank", "reason"]
+        )
+        self._connected = self._gauge(
+            "sidecar_kv_source_connected", "1 while a rank's events can be read", ["dp_rank"]
+        )
+        self.load_age = self._gauge(
+            "sidecar_load_age_seconds", "Age of the last load sample", ["dp_rank"]
+        )
+        labels = ["dp_rank", *self._dynamo_labels]
+        self._total_blocks = self._gauge("dynamo_component_total_blocks", "KV blocks", labels)
+        self._cache_usage = self._gauge(
+            "dynamo_component_gpu_cache_usage_percent", "Share of them in use, 0 to 1", labels
+        )
+
+    def _counter(self, name: str, about: str, labels: Sequence[str] = ()) -> Counter:
+        return Counter(name, about, labels, registry=self.registry)
+
+    def _gauge(self, name: str, about: str, labels: Sequence[str] = ()) -> Gauge:
+        return Gauge(name, about, labels, registry=self.registry)
+
+    def _histogram(self, name: str, about: str) -> Histogram:
+        return Histogram(name, about, buckets=_SECONDS, registry=self.registry)

@@ -6,22 +6,24 @@ from collections.abc import Iterator, Mapping
 from sidecar.openengine.facts import EngineFacts, denies
 from sidecar.translate.errors import rejection
 
+RANK_KEY = "openengine-target-dp-rank"
 # W3C's own limit for tracestate. A value that gRPC cannot carry must not fail the request.
 _TRACE_VALUE = re.compile(r"[\x21-\x7e]([\x20-\x7e]{0,510}[\x21-\x7e])?")
 
 
-def rank_metadata(rank: int | None, choices: int, engine: EngineFacts) -> Iterator[tuple[str, str]]:
+def rank_metadata(
+    rank: int | None, ranks: int, choices: int, engine: EngineFacts
+) -> Iterator[tuple[str, str]]:
     if rank is None:
         return
-    available = engine.ranks if engine.targets_ranks else 1
-    if rank >= available:
+    if rank >= ranks:
         raise rejection(
-            f"dp_rank {rank} cannot be targeted on this engine; "
-            f"leave it out, or use a rank below {available}"
+            f"this engine has no dp_rank {rank}; leave it out, or use one below {ranks}"
         )
-    # The KV router names rank 0 of every worker, and the engine refuses a target with n > 1.
+    # The KV router always names a rank, also where the engine must choose: it may have no
+    # targeting, and it refuses a target with n > 1.
     if engine.targets_ranks and choices == 1:
-        yield "openengine-target-dp-rank", str(rank)
+        yield RANK_KEY, str(rank)
 
 
 def priority_metadata(priority: int | None, engine: EngineFacts) -> Iterator[tuple[str, str]]:

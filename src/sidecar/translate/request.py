@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sidecar.kv_events.feed import Feed
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.facts import EngineFacts, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -32,6 +33,18 @@ class Target:
     engine: EngineFacts
     context_length: int
     multimodal: bool = False
+    # The attention-DP ranks that the router is told of.
+    ranks: int = 1
+    kv_feed: Feed | None = None
+
+    @property
+    def block_size(self) -> int | None:
+        reported = self.engine.server.capacity.kv_block_size or None
+        return self.kv_feed.block_size if self.kv_feed else reported
+
+    @property
+    def blocks_per_rank(self) -> int | None:
+        return self.engine.server.capacity.total_kv_blocks // self.ranks or None
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,7 @@ def draft_request(
     if prefill and routing.prefill_dp_rank is not None:
         rank = routing.prefill_dp_rank
     metadata = (
-        *rank_metadata(rank, message.sampling.num_sequences, engine),
+        *rank_metadata(rank, target.ranks, message.sampling.num_sequences, engine),
         *priority_metadata(routing.priority, engine),
         *trace_metadata(trace_headers),
     )

@@ -26,7 +26,7 @@ class AnswerStream:
     def __init__(self, expected: Expectation) -> None:
         self.expected = expected
         self.complete = False
-        self.tokens_seen = 0
+        self.tokens_seen = self.cached_tokens = 0
         # Whether we ended the answer ourselves, before the engine did.
         self.engine_runs_on = False
         self.held: dict[int, Chunk] = {}
@@ -163,6 +163,6 @@ class AnswerStream:
             "total_tokens": min(prompt_tokens + completion_tokens, 2**32 - 1),
         }
         if reported.HasField("cached_prompt_tokens"):
-            cached = min(reported.cached_prompt_tokens, prompt_tokens)
+            self.cached_tokens = cached = min(reported.cached_prompt_tokens, prompt_tokens)
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return usage

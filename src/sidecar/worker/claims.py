@@ -37,6 +37,7 @@ class ClaimingExchange(Exchange):
 
     def __init__(self, stream: DecodeStream, outlet: Outlet, limit_secs: float) -> None:
         super().__init__(stream, outlet)
+        self.progress.takes_over = True
         self._limit_secs = limit_secs
         self._heard = False
 

@@ -5,10 +5,12 @@ import logging
 import math
 import re
 import secrets
+from collections.abc import Callable, Iterator
 
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
+from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import Failure
 from sidecar.translate.request import Plan
 from sidecar.worker.exchange import Exchange
@@ -26,6 +28,7 @@ class Dispatcher:
         # While set, no call is started, and each request ends with this instead.
         self.refusal: Failure | None = None
         self.last_handoff_at = -math.inf
+        self.on_call_end: Callable[[Progress], None] = lambda _: None
         self._tokens_of_past_calls = 0
         self._health_check: asyncio.Task[bool] | None = None
         self._pool, self._control = pool, control
@@ -44,6 +47,9 @@ class Dispatcher:
     def longest_waiting_prompt(self) -> int:
         streams = (exchange.stream for exchange in self.exchanges.values())
         return max((s.expected.prompt_tokens for s in streams if not s.tokens_seen), default=0)
+
+    def open_calls(self) -> Iterator[Progress]:
+        return (exchange.progress for exchange in self.exchanges.values())
 
     def unused_id(self, wanted: str) -> str:
         """`wanted`, unless it is taken: a client or a migration can repeat an id, and an Abort
@@ -67,9 +73,6 @@ class Dispatcher:
         for exchange in list(self.exchanges.values()):
             exchange.fail(failure)
 
-    async def forget_handoffs(self, _new_engine: object) -> None:
-        self.last_handoff_at = -math.inf
-
     async def engine_is_down(self) -> bool:
         """Asks the engine now. Requests that fail together share one call."""
         if self._health_check is None or self._health_check.done():
@@ -88,6 +91,7 @@ class Dispatcher:
     def _forget(self, request_id: str) -> None:
         exchange = self.exchanges.pop(request_id)
         self._tokens_of_past_calls += exchange.stream.tokens_seen
+        self.on_call_end(exchange.progress)
         if exchange.needs_abort:
             self._aborts[request_id] = asyncio.create_task(self._abort(request_id))
 

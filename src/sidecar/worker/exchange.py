@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
+from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
 from sidecar.translate.stream import AnswerStream, Chunk
 from sidecar.worker.egress import Outlet
@@ -22,6 +25,7 @@ MAX_BACKLOG = 256
 class Exchange:
     def __init__(self, stream: AnswerStream, outlet: Outlet) -> None:
         self.stream = stream
+        self.progress = Progress(stream.expected.prompt_tokens, stream.expected.choices)
         self.failure: Failure | None = None
         self.status: str | None = None
         self.cancelled = False
@@ -40,6 +44,8 @@ class Exchange:
 
     def start(self, pool: Pool, plan: Plan) -> None:
         self.needs_abort = True
+        if rank := dict(plan.metadata).get(RANK_KEY):
+            self.progress.targeted_rank = int(rank)
         self._call = pool.generate(plan.payload, plan.metadata, self)
 
     def finish_unstarted(self) -> None:
@@ -60,6 +66,9 @@ class Exchange:
             logger.exception("request %s: cannot read a message", stream.expected.request_id)
             self.fail(Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}"))
         else:
+            if (progress := self.progress).tokens != stream.tokens_seen:
+                progress.tokens, progress.last_token_at = stream.tokens_seen, time.monotonic()
+                progress.first_token_at = progress.first_token_at or progress.last_token_at
             if stream.engine_runs_on:
                 self._exit()
             elif stream.complete:
@@ -113,6 +122,7 @@ class Exchange:
             self._call.cancel()
             self._call = None
         if not self.over.done():
+            self.progress.cached_tokens = self.stream.cached_tokens
             self.over.set_result(None)
         self.answered.set()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dynamo._core import Context
 
+from sidecar.telemetry.metrics import Metrics
 from sidecar.text import printable
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.request import Target
@@ -24,10 +25,10 @@ class Handler:
     # Set before the endpoint is served, and again for each new engine.
     target: Target
 
-    def __init__(self, dispatcher: Dispatcher, role: Starter) -> None:
+    def __init__(self, dispatcher: Dispatcher, role: Starter, metrics: Metrics) -> None:
         self.open_requests = 0
         self._dispatcher, self._role = dispatcher, role
-        self._egress = Egress()
+        self._outcomes, self._egress = metrics.requests, Egress()
 
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
@@ -47,20 +48,23 @@ class Handler:
 
     async def _answer(self, request: Any, context: Context, outlet: Outlet) -> None:
         self.open_requests += 1
+        outcome = "cancelled"
         try:
-            if failure := await self._run(request, context, outlet):
-                if failure.may_be_fatal and await self._dispatcher.engine_is_down():
-                    failure = Failure(Verdict.ENGINE_DOWN, f"the engine is down: {failure}")
-                level = logging.DEBUG if failure.verdict is Verdict.REJECTED else logging.WARNING
-                logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
-                outlet.put(failure.as_chunk())
+            ending = await self._run(request, context, outlet)
+            outcome = (
+                await self._report(ending, context, outlet)
+                if isinstance(ending, Failure)
+                else ending
+            )
             delivered = asyncio.Event()
             outlet.after_backlog(delivered.set)
             await delivered.wait()
         finally:
             self.open_requests -= 1
+            self._outcomes[outcome].inc()
 
-    async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | None:
+    async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | str:
+        """What went wrong, or else the outcome."""
         try:
             arrival = Arrival(
                 raw,
@@ -80,4 +84,13 @@ class Handler:
         finally:
             stopped.cancel()
             exchange.cancel()
-        return None if exchange.cancelled else exchange.failure
+        return "cancelled" if exchange.cancelled else exchange.failure or "completed"
+
+    async def _report(self, failure: Failure, context: Context, outlet: Outlet) -> str:
+        if failure.may_be_fatal and await self._dispatcher.engine_is_down():
+            failure = Failure(Verdict.ENGINE_DOWN, f"the engine is down: {failure}")
+        refused = failure.verdict is Verdict.REJECTED
+        level = logging.DEBUG if refused else logging.WARNING
+        logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
+        outlet.put(failure.as_chunk())
+        return "refused" if refused else "interrupted" if failure.verdict.migrates else "failed"

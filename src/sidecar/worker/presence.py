@@ -11,7 +11,7 @@ from sidecar.config import Config
 from sidecar.openengine.pool import Pool
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
-from sidecar.worker.registration import Placement, card_limits, register
+from sidecar.worker.registration import FLEET_WIDE_FACTS, Placement, card_facts, register
 from sidecar.worker.target import announce_target
 
 logger = logging.getLogger(__name__)
@@ -32,24 +32,30 @@ def _bounded(call: Awaitable[Any]) -> Awaitable[Any]:
 
 
 class Presence:
-    def __init__(self, config: Config, endpoint: Endpoint, pool: Pool, handler: Handler) -> None:
+    def __init__(
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        pool: Pool,
+        handler: Handler,
+        on_new_engine: Callable[[Target], Awaitable[None]],
+    ) -> None:
         self.target: Target | None = None
         self.placement = Placement()
         self.listed = False
         # Awaited with each new engine, before requests go to it.
-        self.on_new_engine: list[Callable[[Target], Awaitable[None]]] = []
+        self._on_new_engine = on_new_engine
         # Done when Dynamo stops serving the endpoint.
         self.serving: asyncio.Future[Any] | None = None
         self._config, self._endpoint, self._pool, self._handler = config, endpoint, pool, handler
-        self._card: dict[str, int | None] | None = None
+        self._card: dict[str, Any] | None = None
 
     async def join(self, target: Target) -> None:
         await _bounded(self._pool.connect())
         if not (self.target and self.target.engine.is_same_engine(target.engine)):
             announce_target(self._config, target)
             self._handler.target = target
-            for listener in self.on_new_engine:
-                await listener(target)
+            await self._on_new_engine(target)
             await self._register(target)
             self.target = target
         # From here on, leave() has something to undo, even if the call below fails half-way.
@@ -78,24 +84,24 @@ class Presence:
             self._card = None
 
     async def _register(self, target: Target) -> None:
-        limits = card_limits(self._config, target)
-        if limits == self._card:
+        facts = card_facts(target)
+        if facts == self._card:
             return
         for name, before in (self._card or {}).items():
-            if before != limits[name]:
+            if before != facts[name] and name in FLEET_WIDE_FACTS:
                 logger.warning(
                     "the engine's %s changed from %s to %s, so this worker registers again. The "
                     "frontend rejects a worker whose card differs from its peers': roll such a "
                     "change out under a new DYN_NAMESPACE_WORKER_SUFFIX",
                     name,
                     before,
-                    limits[name],
+                    facts[name],
                 )
         if self._card is not None:
             await self.remove_card()
             await asyncio.sleep(_CARD_GAP_SECS)
         await register(self._endpoint, self._config, target, self.placement)
-        self._card = limits
+        self._card = facts
 
     async def _start_serving(self) -> None:
         config, endpoint, canary = self._config, self._endpoint, None

@@ -29,6 +29,15 @@ _PLACES = {
     Role.DECODE: (WorkerType.Decode, [[WorkerType.Prefill]]),
 }
 _TOPOLOGY_TAINTS = "dynamo.topology/"
+_CAPACITIES = {
+    "total_kv_blocks": "blocks",
+    "max_num_seqs": "requests",
+    "max_num_batched_tokens": "batch tokens",
+}
+# These enter the card's checksum, which must equal that of the worker's peers.
+FLEET_WIDE_FACTS = ("context length", "block size")
+# A leader sets this to its engine's id when relay-only sidecars are to find it.
+SHARED_ENGINE_KEY = "sidecar_shared_engine"
 
 
 @dataclass
@@ -39,14 +48,29 @@ class Placement:
     taints: set[str] = field(default_factory=set)
 
 
-def card_limits(config: Config, target: Target) -> dict[str, int | None]:
+def card_facts(target: Target) -> dict[str, Any]:
     """What the card says of the engine. When any of it changes, the card must be replaced."""
-    return {"context length": target.context_length}
+    capacity, feed = target.engine.server.capacity, target.kv_feed
+    return {
+        "context length": target.context_length,
+        "block size": feed and feed.block_size,
+        "shared as": feed and feed.shared_as,
+        "ranks": target.ranks,
+        "blocks": target.blocks_per_rank,
+        "requests": capacity.max_running_requests or None,
+        "batch tokens": capacity.max_batched_tokens or None,
+    }
 
 
 def _runtime_config(config: Config, target: Target, placement: Placement) -> ModelRuntimeConfig:
-    card = ModelRuntimeConfig()
-    card.context_length = target.context_length
+    card, facts = ModelRuntimeConfig(), card_facts(target)
+    card.context_length, card.data_parallel_size = target.context_length, target.ranks
+    for name, fact in _CAPACITIES.items():
+        if facts[fact]:
+            setattr(card, name, facts[fact])
+    card.kv_event_publishing_enabled = target.kv_feed is not None
+    if facts["shared as"]:
+        card.set_engine_specific(SHARED_ENGINE_KEY, json.dumps(facts["shared as"]))
     card.enable_local_indexer = config.disaggregation_mode is not Role.DECODE
     card.tool_call_parser = config.dyn_tool_call_parser
     card.reasoning_parser = config.dyn_reasoning_parser
@@ -74,6 +98,7 @@ async def register(
         endpoint,
         config.model_path,
         config.model_name,
+        kv_cache_block_size=card_facts(target)["block size"],
         worker_type=worker_type,
         needs=needs,
         runtime_config=_runtime_config(config, target, placement),

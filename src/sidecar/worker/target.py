@@ -3,6 +3,7 @@
 import logging
 
 from sidecar.config import Config
+from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
 from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.role import Role
@@ -25,7 +26,34 @@ def settle_target(config: Config, engine: EngineFacts) -> Target:
             f"--disaggregation-mode {config.disaggregation_mode} needs an engine with a KV "
             "transceiver; set cache_transceiver_config.backend: NIXL in its --config file"
         )
-    return Target(engine, context_length, config.enable_multimodal)
+    try:
+        feed = find_feed(config, engine)
+    except (NoEvents, BadEvents) as error:
+        if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
+            raise EngineUnusable(f"KV events are required, but {error}") from None
+        feed = None
+    return Target(
+        engine, context_length, config.enable_multimodal, rank_count(config, engine), feed
+    )
+
+
+def _announce_kv_events(config: Config, target: Target) -> None:
+    engine = target.engine
+    try:
+        feed = find_feed(config, engine)
+    except (NoEvents, BadEvents) as error:
+        level = logging.WARNING if isinstance(error, BadEvents) else logging.INFO
+        logger.log(level, "serving without KV events: %s", error)
+        return
+    if (reported := engine.server.capacity.kv_block_size) not in (0, feed.block_size):
+        source = config.sources["kv_block_size"]
+        logger.warning("%s says %d, but the engine says %d", source, feed.block_size, reported)
+    if config.kv_events_endpoint and engine.kv_sources:
+        logger.warning("%s replaces the KV event sources that the engine advertises", feed.origin)
+    if target.ranks > 1 and not engine.targets_ranks:
+        logger.warning(
+            "the engine chooses the rank itself, so the router can choose only the worker"
+        )
 
 
 def announce_target(config: Config, target: Target) -> None:
@@ -39,6 +67,7 @@ def announce_target(config: Config, target: Target) -> None:
     )
     if reported and reported != context_length:
         logger.warning("%s says %d, but the engine says %d", source, context_length, reported)
+    _announce_kv_events(config, target)
     if engine.model_name != config.model_name:
         logger.info(
             "clients must ask for '%s', although the engine calls its model '%s'; "

@@ -1,0 +1,135 @@
+"""trtllm-serve's own settings, from its YAML file or from overrides."""
+
+import codecs
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sidecar.text import printable
+
+MAX_BYTES = 1 << 20
+# Counted with every alias written out.
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass(frozen=True)
+class EngineArgs:
+    origin: str
+    values: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        """Never the values, which may hold a secret."""
+        return self.origin
+
+
+def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """`upper` over `lower`, key by key at every depth."""
+    result = dict(lower)
+    for key, value in upper.items():
+        below = result.get(key)
+        both_nest = isinstance(value, Mapping) and isinstance(below, Mapping)
+        result[key] = merged(result[key], value) if both_nest else value
+    return result
+
+
+def lookup(values: Mapping[str, Any], dotted_key: str, default: Any = None) -> Any:
+    found: Any = values
+    for key in dotted_key.split("."):
+        if not isinstance(found, Mapping) or key not in found:
+            return default
+        found = found[key]
+    return found
+
+
+def from_file(path: str) -> EngineArgs:
+    try:
+        with open(Path(path).expanduser(), "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the file ({error.strerror}); check the path") from error
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"the file has more than {MAX_BYTES} bytes; check the path")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return EngineArgs(path, _parse(raw.decode("utf-16" if wide else "utf-8-sig")))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def from_text(text: str) -> EngineArgs:
+    return EngineArgs("overrides", _parse(text))
+
+
+def _parse(text: str) -> Mapping[str, Any]:
+    try:
+        values = _load_json(text)
+        if values is None:
+            values = _load_yaml(text)
+    except RecursionError:
+        raise ValueError(f"values nest more than {MAX_DEPTH} deep; flatten them") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ValueError("line 1: write `key: value` pairs, or a JSON object")
+    for count, _ in enumerate(_walk(values, 0)):
+        if count > MAX_VALUES:
+            raise ValueError(f"there are more than {MAX_VALUES} values; use fewer aliases")
+    return values
+
+
+def _walk(value: object, depth: int) -> Iterator[object]:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"values nest more than {MAX_DEPTH} deep; flatten them")
+    yield value
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _walk(child, depth + 1)
+
+
+def _load_json(text: str) -> object:
+    """YAML 1.1 misreads some JSON, such as tabs and 1e5. On any doubt, YAML names the line."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(unique := dict(pairs)) < len(pairs):
+            raise ValueError
+        return unique
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except ValueError:
+        return None
+
+
+def _load_yaml(text: str) -> object:
+    import yaml  # most sidecars never read a file, and need not pay for the import
+
+    class Loader(yaml.SafeLoader):
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+            for key, _ in node.value:
+                name, line = printable(key.value, 80), key.start_mark.line + 1
+                if key.tag != _MERGE_TAG and name in lines:
+                    first = lines[name]
+                    raise ValueError(f"line {line} repeats '{name}' of line {first}; keep one")
+                lines[name] = line
+            return node
+
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            super().flatten_mapping(node)
+            if len(node.value) > MAX_VALUES:
+                raise ValueError(f"there are more than {MAX_VALUES} values; use fewer aliases")
+
+    try:
+        return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = printable(", ".join(filter(None, (error.context, error.problem))), 200)
+        raise ValueError(f"line {line} is not valid YAML ({problem}); correct it") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ValueError(f"line {line} holds a control character; remove it") from None

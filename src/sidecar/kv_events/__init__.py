@@ -1,0 +1,1 @@
+"""Carries the engine's KV cache events to Dynamo's router, and repairs what is lost."""

@@ -1,0 +1,117 @@
+"""Relays one rank: reads its stream, repairs it from the replay, and passes it to the router."""
+
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from typing import Protocol
+
+from sidecar.kv_events.batch import Unreadable, check_batch, clearing_batch
+from sidecar.kv_events.sequence import Batch, Clear, Sequence
+from sidecar.telemetry.metrics import RelayMetrics
+from sidecar.text import printable
+
+logger = logging.getLogger(__name__)
+
+# The engine sends no heartbeat, so only the replay can tell of a lost last batch.
+_QUIET_SECS = 2
+_REPLAY_ROUNDS = 16
+_CLEAR_CAUSES = {
+    Clear.GAP: "a batch is lost and cannot be replayed; set or raise replay_endpoint and "
+    "buffer_steps in the engine's kv_events_config",
+    Clear.LATE_START: "the engine's first batches cannot be replayed",
+    Clear.RESTART: "the engine has restarted",
+    Clear.UNREADABLE: "a batch cannot be read",
+}
+
+
+class Upstream(Protocol):
+    async def next_batch(self, patience_secs: float) -> Batch | None: ...
+
+    def replay(self, start: int) -> AsyncGenerator[Batch, None]: ...
+
+
+class Relay:
+    def __init__(
+        self,
+        rank: int,
+        block_size: int,
+        send: Callable[[bytes], Awaitable[None]],
+        metrics: RelayMetrics,
+    ) -> None:
+        self._rank, self._block_size, self._send, self._metrics = rank, block_size, send, metrics
+        self._sequence = Sequence()
+        # A step leaves only once it is sent, so that a cancelled task loses none.
+        self._unsent: deque[Clear | Batch] = deque()
+
+    async def meet(self, engine_id: str) -> None:
+        await self._carry_out(self._sequence.meet(engine_id))
+
+    async def follow(self, upstream: Upstream) -> None:
+        """Runs until `upstream` raises."""
+        await self._catch_up(upstream)
+        while True:
+            if batch := await upstream.next_batch(_QUIET_SECS):
+                await self._take(batch, upstream)
+            else:
+                await self._catch_up(upstream)
+
+    async def _take(self, batch: Batch, upstream: Upstream) -> None:
+        sequence = self._sequence
+        await self._carry_out(sequence.notice_rewind(batch))
+        if sequence.is_ahead(batch):
+            if sequence.expected:
+                self._metrics.gaps.inc()
+            await self._catch_up(upstream, until=batch)
+        await self._carry_out(sequence.accept(batch))
+
+    async def _catch_up(self, upstream: Upstream, until: Batch | None = None) -> None:
+        """A reply can lose its middle or its end, so ask again while that brings anything."""
+        sequence, first_missing = self._sequence, self._sequence.expected
+        for _ in range(_REPLAY_ROUNDS):
+            asked = sequence.expected
+            async with aclosing(upstream.replay(asked)) as batches:
+                async for batch in batches:
+                    if sequence.is_ahead(batch) and sequence.expected > asked:
+                        break
+                    if sequence.expected == first_missing > 0 and until is None:
+                        self._metrics.gaps.inc()
+                    await self._carry_out(sequence.accept(batch))
+                    if until and not sequence.is_ahead(until):
+                        break
+            if sequence.expected == asked or (until and not sequence.is_ahead(until)):
+                break
+        if sequence.expected > first_missing:
+            self._metrics.replays.inc()
+
+    async def _carry_out(self, steps: Iterable[Clear | Batch]) -> None:
+        self._unsent.extend(steps)
+        while self._unsent:
+            step = self._unsent[0]
+            await (self._clear(step) if isinstance(step, Clear) else self._forward(step))
+            self._unsent.popleft()
+
+    async def _clear(self, cause: Clear, detail: str = "") -> None:
+        await self._send(clearing_batch(self._rank))
+        self._metrics.clears[cause.value].inc()
+        level = logging.INFO if cause in (Clear.LATE_START, Clear.RESTART) else logging.WARNING
+        text = _CLEAR_CAUSES[cause] + detail
+        logger.log(level, "rank %d is cleared at the router: %s", self._rank, text)
+
+    async def _forward(self, batch: Batch) -> None:
+        try:
+            checked = check_batch(batch.payload, self._rank, self._block_size)
+        except Unreadable as error:
+            self._metrics.malformed.inc()
+            await self._clear(Clear.UNREADABLE, f" ({printable(error, 200)})")
+            return
+        await self._send(checked.payload)
+        self._metrics.batches.inc()
+        self._metrics.stored_blocks.inc(checked.stored_blocks)
+        if (size := checked.other_block_size) is not None:
+            self._metrics.mismatches.inc()
+            logger.error(
+                "rank %d stores blocks of %d tokens, but %d is registered, so KV routing cannot "
+                "use them; restart the sidecar with --kv-block-size %d",
+                *(self._rank, size, self._block_size, size),
+            )

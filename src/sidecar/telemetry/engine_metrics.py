@@ -1,0 +1,71 @@
+"""Keeps a recent copy of the engine's `trtllm_*` metrics, so that a scrape never waits on it."""
+
+import asyncio
+import http.client
+import logging
+import re
+import time
+from contextlib import closing
+from urllib.parse import urlsplit
+
+from sidecar.text import printable
+
+logger = logging.getLogger(__name__)
+
+MAX_BYTES = 4 << 20
+_POLL_SECS = 1
+_TIMEOUT_SECS = 5
+_STALE_SECS = 10
+_NAME = r"trtllm_[A-Za-z0-9_:]*"
+_LABEL = r'[A-Za-z_]\w*="(?:[^"\\\n]|\\[\\"n])*"'
+_NUMBER = r"(?:[+-]?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][+-]?[0-9]+)?|Inf)|NaN)"
+# One bad line would make Prometheus drop the whole scrape, so only well-formed ones pass.
+_WANTED_LINE = re.compile(
+    rf"^(?:# HELP {_NAME} .*"
+    rf"|# TYPE {_NAME} (?:counter|gauge|histogram|summary|untyped)"
+    rf"|{_NAME}(?:\{{(?:{_LABEL}(?:,{_LABEL})*,?)?\}})? {_NUMBER}(?: -?[0-9]+)?)\n",
+    re.MULTILINE | re.ASCII,
+)
+
+
+def engine_lines(exposition: bytes) -> str:
+    return "".join(_WANTED_LINE.findall(exposition.decode(errors="replace")))
+
+
+def _fetch(url: str) -> str:
+    """With http.client, which follows neither proxy variables nor redirects."""
+    parts = urlsplit(url)
+    with closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECS)) as connection:
+        connection.request("GET", parts._replace(scheme="", netloc="").geturl() or "/")
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise OSError(f"HTTP status {reply.status}")
+        if len(body := reply.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise OSError(f"more than {MAX_BYTES} bytes")
+    return engine_lines(body)
+
+
+class EngineMetrics:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._text, self._fetched_at = "", 0.0
+
+    def render(self) -> str:
+        return self._text if time.monotonic() - self._fetched_at < _STALE_SECS else ""
+
+    async def report(self, _engine: object) -> None:
+        """Runs until cancelled."""
+        failing = False
+        while True:
+            try:
+                self._text = await asyncio.to_thread(_fetch, self._url)
+                self._fetched_at, failing = time.monotonic(), False
+            except (OSError, http.client.HTTPException) as error:
+                if not failing:
+                    logger.warning(
+                        "no engine metrics at %s (%s); they need TensorRT-LLM 1.4 with "
+                        "return_perf_metrics: true, and the right --engine-metrics-url",
+                        *(self._url, printable(error, 200)),
+                    )
+                failing = True
+            await asyncio.sleep(_POLL_SECS)

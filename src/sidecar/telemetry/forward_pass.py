@@ -1,0 +1,58 @@
+"""Publishes estimated forward-pass metrics for Dynamo's planner."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from dynamo._core import Endpoint, FpmDirectPublisher
+
+from sidecar.telemetry.progress import Progress
+from sidecar.telemetry.steps import Step, StepEstimator
+from sidecar.translate.request import Target
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_SECS = 0.1
+# After 1 s of silence Dynamo reports an idle engine, which a long prefill is not.
+_KEEP_BUSY_SECS = 0.5
+_MAX_ENDED = 16384
+
+
+class ForwardPassReporter:
+    def __init__(self, endpoint: Endpoint, open_calls: Callable[[], Iterable[Progress]]) -> None:
+        self.ended: deque[Progress] = deque(maxlen=_MAX_ENDED)
+        self._endpoint, self._open_calls = endpoint, open_calls
+
+    async def report(self, target: Target) -> None:
+        """Runs until cancelled."""
+        logger.info(
+            "publishing forward-pass metrics; they are estimates from the streams, since the "
+            "engine exposes no statistics of its steps"
+        )
+        ranks = target.ranks
+        publisher = FpmDirectPublisher(self._endpoint, str(self._endpoint.connection_id()), ranks)
+        estimators, published_at = [StepEstimator() for _ in range(ranks)], [0.0] * ranks
+        try:
+            while True:
+                await asyncio.sleep(_SAMPLE_SECS)
+                running, ended = _by_rank(self._open_calls(), ranks), _by_rank(self.ended, ranks)
+                self.ended.clear()
+                now = time.monotonic()
+                for rank, estimator in enumerate(estimators):
+                    steps = estimator.sample(running[rank], ended[rank])
+                    if estimator.load != Step() and now - published_at[rank] > _KEEP_BUSY_SECS:
+                        steps = steps or [estimator.load]
+                    for step in steps:
+                        publisher.publish(dp_rank=rank, **vars(step))
+                        published_at[rank] = now
+        finally:
+            publisher.shutdown()
+
+
+def _by_rank(calls: Iterable[Progress], ranks: int) -> list[list[Progress]]:
+    grouped: list[list[Progress]] = [[] for _ in range(ranks)]
+    for call in calls:
+        grouped[call.rank(ranks)].append(call)
+    return grouped

@@ -1,0 +1,97 @@
+"""Polls the engine's KV load, and publishes it for the frontend's busy threshold."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from dynamo._core import Endpoint, WorkerMetricsPublisher
+
+from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.v1 import server_pb2
+from sidecar.telemetry.metrics import Metrics
+from sidecar.telemetry.progress import Progress
+from sidecar.translate.request import Target
+
+logger = logging.getLogger(__name__)
+
+# The engine keeps a sample for this long.
+_POLL_SECS = 0.1
+_SLOWEST_POLL_SECS = 2
+STALE_SECS = 5
+
+
+def _used_blocks(load: server_pb2.LoadInfo, ranks: int) -> Iterator[tuple[int, int, int]]:
+    """Rank, used and total. A sum over several ranks says nothing of any one."""
+    for entry in load.ranks:
+        if entry.HasField("used_kv_blocks") and entry.data_parallel_rank < ranks:
+            yield entry.data_parallel_rank, entry.used_kv_blocks, entry.total_kv_blocks
+    if not load.ranks and ranks == 1 and load.HasField("used_kv_blocks"):
+        yield 0, load.used_kv_blocks, load.total_kv_blocks
+
+
+class LoadReporter:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        control: Control,
+        metrics: Metrics,
+        open_calls: Callable[[], Iterable[Progress]],
+    ) -> None:
+        self._endpoint, self._control, self._metrics = endpoint, control, metrics
+        self._open_calls = open_calls
+        self._publishers: dict[int, WorkerMetricsPublisher] = {}
+        self._sampled_at: dict[int, float] = {}
+
+    async def report(self, target: Target) -> None:
+        """Runs until cancelled."""
+        for rank in range(target.ranks):
+            self._metrics.set_blocks(rank, None, target.blocks_per_rank)
+        pause = _POLL_SECS
+        try:
+            while True:
+                fresh = await self._poll(target)
+                self._expire(target)
+                pause = _POLL_SECS if fresh else min(pause * 2, _SLOWEST_POLL_SECS)
+                await asyncio.sleep(pause)
+        finally:
+            for rank in range(target.ranks):
+                self._metrics.set_blocks(rank, None, None)
+            self._metrics.load_age.clear()
+
+    async def _poll(self, target: Target) -> bool:
+        try:
+            load = await self._control.load(_SLOWEST_POLL_SECS)
+        except ControlError as error:
+            logger.debug("no load sample: %s", error)
+            return False
+        samples = list(_used_blocks(load, target.ranks))
+        for rank, used, total in samples:
+            self._sampled_at[rank] = time.monotonic()
+            self._metrics.set_blocks(rank, used, total or target.blocks_per_rank)
+            await self._publish(rank, used)
+        return bool(samples)
+
+    async def _publish(self, rank: int, used: int) -> None:
+        # One for each rank, since a publisher keeps only the last of two values sent together.
+        if (publisher := self._publishers.get(rank)) is None:
+            publisher = WorkerMetricsPublisher()
+            await publisher.create_endpoint(self._endpoint)
+            self._publishers[rank] = publisher
+        publisher.publish(rank, kv_used_blocks=used)
+
+    def _expire(self, target: Target) -> None:
+        for rank, sampled_at in self._sampled_at.items():
+            if rank >= target.ranks:
+                continue
+            self._metrics.load_age.labels(rank).set(age := time.monotonic() - sampled_at)
+            if age > STALE_SECS and rank in self._publishers:
+                self._metrics.set_blocks(rank, None, target.blocks_per_rank)
+                # Dynamo cannot take a value back, and a stale "busy" would shun us for good.
+                self._publishers[rank].publish(rank, kv_used_blocks=self._estimate(rank, target))
+
+    def _estimate(self, rank: int, target: Target) -> int:
+        calls = (call for call in self._open_calls() if call.rank(target.ranks) == rank)
+        block_size = target.block_size or 1
+        return sum(math.ceil((call.prompt_tokens + call.tokens) / block_size) for call in calls)

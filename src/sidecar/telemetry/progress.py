@@ -1,0 +1,28 @@
+"""What telemetry may know of one engine call. Keeping it costs a token a few assignments."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import count
+
+_serials = count()
+
+
+@dataclass(eq=False, slots=True)
+class Progress:
+    prompt_tokens: int
+    choices: int = 1
+    # None when the engine chose it, and did not say.
+    targeted_rank: int | None = None
+    # A decode leg, whose prompt was computed elsewhere.
+    takes_over: bool = False
+    started_at: float = field(default_factory=time.monotonic)
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    tokens: int = 0
+    # Known only at the end.
+    cached_tokens: int = 0
+    serial: int = field(default_factory=_serials.__next__)
+
+    def rank(self, ranks: int) -> int:
+        """The engine balances what is not targeted, so an even spread is the best guess."""
+        return (self.serial if self.targeted_rank is None else self.targeted_rank) % ranks

@@ -1,0 +1,67 @@
+"""Runs the reporters that the switches ask for, anew for each engine."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from dynamo._core import Endpoint
+
+from sidecar.config import Config
+from sidecar.openengine.control import Control
+from sidecar.telemetry.engine_metrics import EngineMetrics
+from sidecar.telemetry.forward_pass import ForwardPassReporter
+from sidecar.telemetry.load import LoadReporter
+from sidecar.telemetry.metrics import Metrics
+from sidecar.telemetry.progress import Progress
+from sidecar.telemetry.requests import count_call
+from sidecar.translate.request import Target
+
+logger = logging.getLogger(__name__)
+
+Report = Callable[[Target], Awaitable[None]]
+_RESTART_SECS = 5
+
+
+class Reporters:
+    def __init__(
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        control: Control,
+        metrics: Metrics,
+        open_calls: Callable[[], Iterable[Progress]],
+    ) -> None:
+        self._metrics = metrics
+        self._reports: list[Report] = [LoadReporter(endpoint, control, metrics, open_calls).report]
+        self._forward_pass: ForwardPassReporter | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        if config.publishes_forward_passes:
+            self._forward_pass = ForwardPassReporter(endpoint, open_calls)
+            self._reports.append(self._forward_pass.report)
+        if config.publish_metrics:
+            engine_metrics = EngineMetrics(config.metrics_url)
+            endpoint.metrics.register_prometheus_expfmt_callback(engine_metrics.render)
+            self._reports.append(engine_metrics.report)
+
+    def count(self, call: Progress) -> None:
+        count_call(self._metrics, call)
+        if self._forward_pass:
+            self._forward_pass.ended.append(call)
+
+    async def start(self, target: Target) -> None:
+        await self.stop()
+        self._tasks = [asyncio.create_task(_keep_up(report, target)) for report in self._reports]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+async def _keep_up(report: Report, target: Target) -> None:
+    while True:
+        try:
+            await report(target)
+        except Exception:
+            logger.exception("a reporter failed, and starts again")
+        await asyncio.sleep(_RESTART_SECS)

@@ -1,0 +1,29 @@
+"""Opens Dynamo's runtime, with our metrics on its /metrics."""
+
+import asyncio
+import os
+
+from dynamo._core import DistributedRuntime, Endpoint
+
+from sidecar.config import Config
+from sidecar.telemetry.metrics import Metrics
+
+
+def open_runtime(config: Config) -> tuple[DistributedRuntime, Endpoint, Metrics]:
+    # Dynamo's publisher writes the trace files, and reads only the variable.
+    os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
+    runtime = DistributedRuntime(
+        asyncio.get_running_loop(),
+        config.discovery_backend,
+        config.request_plane,
+        event_plane=config.event_plane,
+        response_plane=config.response_plane,
+    )
+    # A pod starts its engine only after /live has passed, so it cannot depend on the engine.
+    runtime.set_health_status(True)
+    endpoint = runtime.endpoint(config.endpoint_path)
+    names = "dynamo_namespace", "dynamo_component", "dynamo_endpoint"
+    labels = dict(zip(names, config.endpoint_path.split("."), strict=True))
+    metrics = Metrics({**labels, "model": config.model_name})
+    endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
+    return runtime, endpoint, metrics
