@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 
@@ -17,3 +18,8 @@ def socket_count(pid):
         except OSError:
             continue
     return count
+
+
+def cpu_seconds(pid):
+    """Of all its threads, the ended ones too."""
+    return time.clock_gettime((~pid << 3) | 2)

@@ -1,7 +1,9 @@
 import os
 
+import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.support")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 settings.register_profile(

@@ -95,6 +95,9 @@ class Engine(Process):
         wait_until(ready, "the engine", 150)
         return self
 
+    def get(self, route):
+        return http.get(f"{self._admin}/{route}").json()
+
     def post(self, route, **body):
         http.post(f"{self._admin}/{route}", json=body).raise_for_status()
 
@@ -103,11 +106,11 @@ class Engine(Process):
 
     @property
     def state(self):
-        return http.get(f"{self._admin}/state").json()
+        return self.get("state")
 
     @property
     def calls(self):
-        return http.get(f"{self._admin}/requests").json()
+        return self.get("requests")
 
     @property
     def last_request(self):

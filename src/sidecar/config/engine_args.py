@@ -119,11 +119,6 @@ def _load_yaml(text: str) -> object:
                 lines[name] = line
             return node
 
-        def flatten_mapping(self, node: yaml.MappingNode) -> None:
-            super().flatten_mapping(node)
-            if len(node.value) > MAX_VALUES:
-                raise ValueError(f"there are more than {MAX_VALUES} values; use fewer aliases")
-
     try:
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:

@@ -28,7 +28,8 @@ _CLEAR_CAUSES = {
 class Upstream(Protocol):
     async def next_batch(self, patience_secs: float) -> Batch | None: ...
 
-    def replay(self, start: int) -> AsyncGenerator[Batch, None]: ...
+    def replay(self, start: int, *, unless_live: bool) -> AsyncGenerator[Batch, None]:
+        """With `unless_live`, gives nothing if a live batch comes first."""
 
 
 class Relay:
@@ -70,7 +71,7 @@ class Relay:
         sequence, first_missing = self._sequence, self._sequence.expected
         for _ in range(_REPLAY_ROUNDS):
             asked = sequence.expected
-            async with aclosing(upstream.replay(asked)) as batches:
+            async with aclosing(upstream.replay(asked, unless_live=until is None)) as batches:
                 async for batch in batches:
                     if sequence.is_ahead(batch) and sequence.expected > asked:
                         break

@@ -75,7 +75,7 @@ class Link:
             self._on_malformed()
         return None
 
-    async def replay(self, start: int) -> AsyncGenerator[Batch, None]:
+    async def replay(self, start: int, *, unless_live: bool) -> AsyncGenerator[Batch, None]:
         """Ends early when the engine is silent. A new socket keeps late replies out of the next."""
         if (address := self._source.replay) is None:
             return
@@ -84,6 +84,8 @@ class Link:
             try:
                 await socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.NOBLOCK)
             except zmq.Again:
+                return
+            if unless_live and await self._live_speaks_before(socket):
                 return
             while await socket.poll(_REPLAY_SILENCE_MS):
                 await asyncio.sleep(0)
@@ -94,6 +96,12 @@ class Link:
                     self._on_malformed()
                     return
                 yield batch
+
+    async def _live_speaks_before(self, replay: Socket) -> bool:
+        poller = Poller()
+        for socket in (self._live, self._news, replay):
+            poller.register(socket, zmq.POLLIN)
+        return list(dict(await poller.poll(_REPLAY_SILENCE_MS))) != [replay]
 
     def close(self) -> None:
         self._live.disable_monitor()

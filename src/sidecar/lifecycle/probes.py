@@ -73,6 +73,7 @@ class Probes:
                 settings["context_length"] = {"value": target.context_length, "source": "engine"}
         return {
             "version": version("trtllm-sidecar"),
+            "worker_id": self.presence.worker_id,
             "engine": engine,
             "settings": settings,
             "open_requests": self.handler.open_requests,

@@ -42,6 +42,7 @@ class Presence:
     ) -> None:
         self.target: Target | None = None
         self.placement = Placement()
+        self.worker_id = endpoint.connection_id()
         self.listed = False
         # Awaited with each new engine, before requests go to it.
         self._on_new_engine = on_new_engine
@@ -113,6 +114,6 @@ class Presence:
         )
         # Dynamo lists the instance in the background, and says so only through discovery.
         peers = await _bounded(endpoint.client())
-        while endpoint.connection_id() not in peers.instance_ids() and not serving.done():
+        while self.worker_id not in peers.instance_ids() and not serving.done():
             await asyncio.wait([serving], timeout=0.02)
         logger.info("serving '%s' as %s", config.model_name, config.endpoint_path)

@@ -1,0 +1,188 @@
+"""Load, forward-pass and Prometheus metrics, as Dynamo and outside observers receive them."""
+
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+
+import msgspec
+import nats
+import pytest
+
+from tests.support.kv import event_options, new_prefix
+from tests.support.planner import estimates_and_truth, forward_passes, start_planner
+from tests.support.ports import free_port
+from tests.support.services import program, start_nats
+from tests.support.stack import http
+from tests.support.traffic import steady_load
+from tests.support.waiting import eventually, wait_until
+
+USAGE = "dynamo_component_gpu_cache_usage_percent"
+
+
+@pytest.fixture
+async def event_plane(stack):
+    """What is published on NATS, by topic."""
+    stack.variables |= start_nats(stack)
+    client, heard = await nats.connect(stack.variables["NATS_SERVER"]), {}
+
+    async def keep(message):
+        envelope = msgspec.msgpack.decode(message.data)
+        payload = msgspec.msgpack.decode(bytes(envelope["payload"]))
+        heard.setdefault(envelope["topic"], []).append(payload)
+
+    await client.subscribe("namespace.>", cb=keep)
+    await client.flush()
+    yield heard
+    await client.close()
+
+
+def with_engine_metrics(**sidecar):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/prometheus/metrics"
+    return {"metrics_port": port, "sidecar": {"engine_metrics_url": url, **sidecar}}
+
+
+@pytest.mark.parametrize(
+    ("switch", "columns"),
+    [
+        ("", {"events"}),
+        ("disable_kv_events", set()),
+        ("publish_kv_events", {"events"}),
+        ("publish_metrics", {"events", "engine metrics", "passes"}),
+        ("fpm_trace", {"events", "passes", "trace files"}),
+        ("DYN_FORWARDPASS_METRIC_PORT", {"events", "passes"}),
+    ],
+)
+async def test_each_switch_turns_on_its_own_columns(stack, event_plane, switch, columns):
+    flags = {switch: True} if switch.islower() else {}
+    variables = {switch: "20380"} if switch.isupper() else {}
+    variables["DYN_FPM_OUTPUT_PATH"] = str(stack.folder / "trace")
+    options = {**with_engine_metrics(**flags), **event_options(1)}
+    worker = stack.worker(variables=variables, step_ms=10, **options)
+    # This takes longer than any reporter's period.
+    stack.frontend().wait_ready().complete(new_prefix(), max_tokens=150)
+
+    def seen():
+        signs = {
+            "events": "kv-events" in event_plane,
+            "engine metrics": worker.metric("trtllm_generation_tokens_total"),
+            "passes": "forward-pass-metrics" in event_plane,
+            "trace files": list(stack.folder.glob("trace*")),
+        }
+        return {column for column, sign in signs.items() if sign}
+
+    await eventually(lambda: seen() >= columns, "the switch's own columns")
+    # NATS keeps order, so a fresh message of our own proves that all before it has been read.
+    watcher = await nats.connect(stack.variables["NATS_SERVER"])
+    await watcher.publish(
+        "namespace.end", msgspec.msgpack.encode({"topic": "end", "payload": b"\0"})
+    )
+    await watcher.close()
+    await eventually(lambda: "end" in event_plane)
+    assert seen() == columns
+    assert ("they are estimates" in worker.sidecar.log) == ("passes" in columns)
+
+
+@pytest.mark.parametrize("switch", [{"publish_metrics": True}, {"fpm_trace": True}])
+def test_only_its_own_switch_makes_events_required(stack, switch):
+    variables = {"DYN_FPM_OUTPUT_PATH": str(stack.folder / "trace")}
+    worker = stack.worker(variables=variables, **with_engine_metrics(**switch))
+    worker.wait_for_state("serving")
+    assert "serving without KV events" in worker.sidecar.log
+
+
+async def test_every_rank_gets_its_first_sample_and_an_unknown_load_gets_none(stack, event_plane):
+    silent, telling = stack.worker(dp_size=4), stack.worker(dp_size=4, load_metrics=True)
+    silent.wait_for_state("serving")
+    stack.frontend().wait_for_workers([silent.engine, telling.engine])
+
+    def samples():
+        return {(m["worker_id"], m["dp_rank"]) for m in event_plane.get("kv_metrics", ())}
+
+    expected = {(telling.status["worker_id"], rank) for rank in range(4)}
+    await eventually(lambda: samples() >= expected, "a sample of each rank")
+    assert samples() == expected
+    assert (silent.metric(USAGE), silent.metric("sidecar_load_age_seconds")) == (None, None)
+
+
+def test_the_busy_threshold_follows_the_load_and_a_stale_load_expires(stack):
+    worker = stack.worker(load_metrics=True, kv_blocks=100, step_ms=50)
+    frontend = stack.frontend(active_decode_blocks_threshold=0.5).wait_ready()
+
+    def status():
+        return frontend.post(prompt=[10], max_tokens=1).status_code
+
+    for goes_stale in (False, True):
+        # The fake engine reserves a request's blocks at once.
+        with frontend.raw_chat(max_tokens=2500):
+            wait_until(lambda: status() == 529, "the frontend to find the worker busy")
+            assert worker.metric(USAGE, dp_rank="0") > 0.75
+            assert worker.metric("dynamo_component_total_blocks", dp_rank="0") == 100
+            worker.engine.post("condition", stale_load=goes_stale)
+        wait_until(lambda: status() == 200, "the frontend to send again")
+    assert worker.metric(USAGE) is None
+    assert worker.metric("sidecar_load_age_seconds") > 5
+    worker.engine.post("condition")
+    wait_until(lambda: worker.metric(USAGE) == 0, "a fresh sample")
+
+
+def test_decode_estimates_are_within_a_tenth_of_the_engines_figures(stack):
+    planner = start_planner(stack)
+    variables = {"DYN_FORWARDPASS_METRIC_PORT": "1"}
+    worker = stack.worker(variables=variables, step_ms=20, iteration_stats=True)
+    with steady_load(stack.frontend().wait_ready(), tokens=100, clients=8) as done:
+        wait_until(lambda: done and forward_passes(planner), "a steady state")
+        since = time.time()
+        wait_until(lambda: len(done) >= 24, "two more rounds")
+        figures = estimates_and_truth(planner, worker.engine, since, time.time(), median)
+    for name in ("wall_time", "decode_requests", "decode_kv_tokens"):
+        estimate, truth = figures[name]
+        assert 0 < estimate == pytest.approx(truth, rel=0.1), name
+
+
+def test_requests_tokens_and_times_are_counted(stack):
+    worker = stack.worker(
+        step_ms=5, **event_options(1), **with_engine_metrics(publish_metrics=True)
+    )
+    frontend, prefix = stack.frontend().wait_ready(), [*new_prefix(), 11]
+    for _ in range(2):
+        frontend.complete(prefix, max_tokens=10)
+    names = ("prompt", "cached", "output")
+    assert [worker.metric(f"sidecar_{name}_tokens_total") for name in names] == [259, 128, 21]
+    for name, count in (("time_to_first_token", 3), ("inter_token", 2)):
+        assert worker.metric(f"sidecar_{name}_seconds_count") == count
+        assert worker.metric(f"sidecar_{name}_seconds_sum") > 0
+
+    frontend.post(prompt=[10], guided_regex="a")
+    for fault in ({"kind": "cut"}, {"kind": "malformed"}):
+        worker.engine.inject(**fault)
+        frontend.post(prompt=[10])
+    with frontend.raw_chat(max_tokens=4000):
+        gauges = ("open_requests", "pool_open_calls", "pool_busiest_connection_calls")
+        wait_until(lambda: all(worker.metric(f"sidecar_{g}") == 1 for g in gauges), "the gauges")
+    wait_until(lambda: worker.metric("sidecar_requests_total", outcome="cancelled"), "the count")
+    for outcome, count in {"completed": 3, "refused": 1, "interrupted": 1, "failed": 1}.items():
+        assert worker.metric("sidecar_requests_total", outcome=outcome) == count
+    assert worker.metric("sidecar_event_loop_lag_seconds_count") > 0
+    assert worker.metric("sidecar_state", state="serving") == worker.metric("sidecar_state") == 1
+
+    wait_until(lambda: worker.metric("trtllm_prompt_cached_tokens_total") == 128, "the engine's")
+    assert worker.metric("process_open_fds") is None
+    worker.engine.signal(signal.SIGSTOP)
+    assert worker.metric("trtllm_request_success_total", finished_reason="length") >= 3
+
+
+def test_the_manual_lists_every_metric_and_prometheus_accepts_them(stack):
+    worker = stack.worker(load_metrics=True, **event_options())
+    worker.wait_for_state("serving")
+    wait_until(lambda: worker.metric("sidecar_load_age_seconds") is not None, "a load sample")
+    lines = http.get(f"{worker.system_url}/metrics").text.splitlines(keepends=True)
+    ours = "".join(line for line in lines if re.match(r"(# \w+ )?sidecar_", line))
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    assert set(re.findall(r"# TYPE (\w+)", ours)) == set(re.findall(r"`(sidecar_\w+)", manual))
+    subprocess.run(
+        [program("promtool", "prometheus"), "check", "metrics"], input=ours, text=True, check=True
+    )
