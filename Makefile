@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo demo-disagg test soak lint stubs schema-compare pins
+.PHONY: demo demo-disagg test soak bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(BIN)/python -m sidecar.launch.demo
@@ -17,6 +17,12 @@ test: lint
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-kv: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.kv_routing
+
+bench-planner: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.planner
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

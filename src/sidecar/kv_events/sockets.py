@@ -9,6 +9,7 @@ from zmq.asyncio import Context, Poller, Socket
 from sidecar.kv_events.feed import Source, ZmqAddress
 from sidecar.kv_events.sequence import Batch
 
+# ZMQ drops the connection on a larger one, which leaves a gap.
 MAX_BATCH_BYTES = 64 << 20
 # Past this, ZMQ drops live batches at the engine, and the gap is repaired like any other.
 _MAX_WAITING_BATCHES = 10_000

@@ -41,7 +41,7 @@ class LoadReporter:
     ) -> None:
         self._endpoint, self._control, self._metrics = endpoint, control, metrics
         self._open_calls = open_calls
-        self._publishers: dict[int, WorkerMetricsPublisher] = {}
+        self._publisher: WorkerMetricsPublisher | None = None
         self._sampled_at: dict[int, float] = {}
 
     async def report(self, target: Target) -> None:
@@ -74,22 +74,21 @@ class LoadReporter:
         return bool(samples)
 
     async def _publish(self, rank: int, used: int) -> None:
-        # One for each rank, since a publisher keeps only the last of two values sent together.
-        if (publisher := self._publishers.get(rank)) is None:
+        if self._publisher is None:
             publisher = WorkerMetricsPublisher()
             await publisher.create_endpoint(self._endpoint)
-            self._publishers[rank] = publisher
-        publisher.publish(rank, kv_used_blocks=used)
+            self._publisher = publisher
+        self._publisher.publish(rank, kv_used_blocks=used)
 
     def _expire(self, target: Target) -> None:
         for rank, sampled_at in self._sampled_at.items():
             if rank >= target.ranks:
                 continue
             self._metrics.load_age.labels(rank).set(age := time.monotonic() - sampled_at)
-            if age > STALE_SECS and rank in self._publishers:
+            if age > STALE_SECS and self._publisher:
                 self._metrics.set_blocks(rank, None, target.blocks_per_rank)
                 # Dynamo cannot take a value back, and a stale "busy" would shun us for good.
-                self._publishers[rank].publish(rank, kv_used_blocks=self._estimate(rank, target))
+                self._publisher.publish(rank, kv_used_blocks=self._estimate(rank, target))
 
     def _estimate(self, rank: int, target: Target) -> int:
         calls = (call for call in self._open_calls() if call.rank(target.ranks) == rank)
