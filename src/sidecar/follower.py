@@ -5,6 +5,7 @@ import hashlib
 import logging
 import signal
 import socket
+import time
 from contextlib import suppress
 
 from dynamo._core import Client
@@ -23,6 +24,8 @@ from sidecar.worker.runtime import open_runtime
 logger = logging.getLogger(__name__)
 
 _POLL_SECS = 0.5
+# A leader that is withdrawn for a moment comes back under the same id.
+_PATIENCE_SECS = 5
 
 
 class Follower:
@@ -35,6 +38,7 @@ class Follower:
         self._collecting: tuple[Feed, int] | None = None
         self._state, self._reason = "waiting", "the engine has not answered yet"
         self._claim = socket.socket(socket.AF_UNIX)
+        self._leader_seen_at = 0.0
 
     async def run(self) -> None:
         config, task = self._config, asyncio.create_task(self._follow())
@@ -78,10 +82,15 @@ class Follower:
                 SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS
             )
         except Exception:  # Dynamo's timeout is a plain one
+            if self._collecting and time.monotonic() > self._leader_seen_at + _PATIENCE_SECS:
+                await self._collector.collect(None, engine.server.instance_id)
+                self._collecting = None
+                self._claim.close()
             raise EngineNotReady(
                 "no leader leaves this engine's ranks to us; its sidecar needs "
                 "--kv-events-local-only, and the same namespace and role as this one"
             ) from None
+        self._leader_seen_at = time.monotonic()
         if self._collecting != (feed, leader):
             self._claim_ranks(feed)
             await self._collector.collect(feed, engine.server.instance_id, leader)

@@ -100,11 +100,11 @@ def test_a_reconnect_and_malformed_messages_lose_nothing(fleet):
     meanwhile = fleet.router.store(fleet.place)
     fleet.disturb(connected=True)
     wait_subscribed(fleet.engine)
-    for frames in ([""], ["", "00", "90"], ["", "00" * 8, "90", "90"]):
+    for frames in ([""], ["", "00", "90"], ["", "00" * 8, "90", "90"], ["", "ff" * 8, "90"]):
         fleet.disturb(frames=frames)
     for prefix in (earlier, meanwhile):
         fleet.router.assert_finds(prefix, fleet.place)
-    wait_until(lambda: fleet.counts()["malformed"] == before["malformed"] + 3, "the count")
+    wait_until(lambda: fleet.counts()["malformed"] == before["malformed"] + 4, "the count")
     assert fleet.counts()["clears"] == before["clears"]
 
 

@@ -51,6 +51,17 @@ def test_without_a_replay_socket_a_gap_clears_the_rank(stack):
     assert worker.metric("sidecar_kv_clears_total", reason="gap") == 1
 
 
+def test_a_source_that_stays_away_is_cleared_and_then_rebuilt(stack):
+    worker = stack.worker(**event_options(1))
+    router, place = start_router(stack), Place(worker_id(worker), 0)
+    router.assert_finds(prefix := router.store(place), place)
+    worker.engine.post("kv", connected=False)
+    wait_until(lambda: not router.ask(prefix, place).believed, "the clear")
+    assert worker.metric("sidecar_kv_clears_total", reason="unreachable") == 1
+    worker.engine.post("kv", connected=True)
+    router.assert_finds(prefix, place)
+
+
 def test_the_card_has_capacity_for_each_rank_and_a_block_size_only_with_events(stack):
     engine = stack.engine(kv_blocks=500, tokens_per_block=64, **event_options())
     relaying = stack.sidecar(engine)
@@ -141,6 +152,16 @@ def test_a_follower_relays_its_ranks_under_the_leaders_id(stack):
     leader.wait_for_state("serving")
     router.assert_forgot(prefix, place)
     router.assert_finds(router.store(place), place)
+
+    leader.sidecar.signal()
+    leader.sidecar.exit_code()
+    leader.sidecar.command.remove("--kv-events-local-only")
+    leader.sidecar.start()
+    wait_until(
+        lambda: leader.probe("/ready") == 200 and leader.metric("sidecar_kv_source_connected") == 2
+    )
+    assert readiness() == 503
+    wait_subscribed(leader.engine, 1)
 
 
 def test_relay_only_on_the_leader_is_refused(stack):

@@ -14,6 +14,7 @@ from dynamo._core import Endpoint
 from sidecar.kv_events.feed import Feed, Source
 from sidecar.kv_events.relay import Relay
 from sidecar.kv_events.router_sink import RouterSink
+from sidecar.kv_events.sequence import Clear
 from sidecar.kv_events.sockets import Disconnected, Link
 from sidecar.openengine.control import Control, ControlError
 from sidecar.telemetry.metrics import Metrics
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECS = 0.25
 _IDENTITY_TIMEOUT_SECS = 30
-_COMPLAIN_AFTER_SECS = 10
+_PATIENCE_SECS = 10
 
 
 class Collector:
@@ -92,7 +93,7 @@ class Collector:
 
     async def _stay_connected(self, source: Source) -> None:
         relay, metrics = self._relays[source.rank], self._metrics.relay(source.rank)
-        complain_at = time.monotonic() + _COMPLAIN_AFTER_SECS
+        give_up_at = time.monotonic() + _PATIENCE_SECS
         # ZMQ tries only a name's first address, and the engine may listen on either family.
         for ipv6 in itertools.cycle((False, True)):
             try:
@@ -104,17 +105,18 @@ class Collector:
                         await relay.follow(link)
                     finally:
                         metrics.connected.set(0)
-                        complain_at = time.monotonic() + _COMPLAIN_AFTER_SECS
+                        give_up_at = time.monotonic() + _PATIENCE_SECS
             except Disconnected:
-                if time.monotonic() > complain_at:
-                    complain_at = math.inf
+                if time.monotonic() > give_up_at:
+                    give_up_at = math.inf
                     logger.warning(
-                        "rank %d's KV events at %s cannot be reached; check that the engine "
-                        "runs and publishes there",
-                        *(source.rank, source.live),
+                        "nothing answers at %s, rank %d's source", source.live, source.rank
                     )
+                    await relay.start_over(Clear.UNREACHABLE)
             except Exception:
                 logger.exception("rank %d's relay failed, and starts again", source.rank)
+                await relay.start_over(Clear.UNREADABLE)
+                await asyncio.sleep(_PATIENCE_SECS)
             await asyncio.sleep(_RETRY_SECS)
 
     async def _engine_id(self) -> str:

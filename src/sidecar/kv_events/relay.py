@@ -21,6 +21,7 @@ _CLEAR_CAUSES = {
     "buffer_steps in the engine's kv_events_config",
     Clear.LATE_START: "the engine's first batches cannot be replayed",
     Clear.RESTART: "the engine has restarted",
+    Clear.UNREACHABLE: "its events cannot be reached; check that the engine runs and publishes",
     Clear.UNREADABLE: "a batch cannot be read",
 }
 
@@ -47,6 +48,10 @@ class Relay:
 
     async def meet(self, engine_id: str) -> None:
         await self._carry_out(self._sequence.meet(engine_id))
+
+    async def start_over(self, cause: Clear) -> None:
+        self._unsent.clear()
+        await self._carry_out(self._sequence.start_over(cause))
 
     async def follow(self, upstream: Upstream) -> None:
         """Runs until `upstream` raises."""

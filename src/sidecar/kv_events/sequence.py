@@ -16,6 +16,7 @@ class Clear(Enum):
     GAP = "gap"
     LATE_START = "late_start"
     RESTART = "restart"
+    UNREACHABLE = "unreachable"
     UNREADABLE = "unreadable"
 
 
@@ -35,12 +36,12 @@ class Sequence:
     def meet(self, engine_id: str) -> list[Clear]:
         """Call on each new connection. Numbers alone can hide a restart whose start was lost."""
         before, self._engine_id = self._engine_id, engine_id
-        return [] if before in (None, engine_id) else self._start_over()
+        return [] if before in (None, engine_id) else self.start_over(Clear.RESTART)
 
     def notice_rewind(self, batch: Batch) -> list[Clear]:
         """Call first for each live batch. Afterwards, `is_ahead` says whether to ask for more."""
         is_repeat = self._fingerprints.get(batch.number) == hash(batch.payload)
-        return [] if batch.number >= self.expected or is_repeat else self._start_over()
+        return [] if batch.number >= self.expected or is_repeat else self.start_over(Clear.RESTART)
 
     def is_ahead(self, batch: Batch) -> bool:
         return batch.number > self.expected
@@ -57,7 +58,8 @@ class Sequence:
             self._fingerprints.popitem(last=False)
         return steps
 
-    def _start_over(self) -> list[Clear]:
+    def start_over(self, cause: Clear) -> list[Clear]:
+        """The replay may then rebuild what the clear removes."""
         self.expected = 0
         self._fingerprints.clear()
-        return [Clear.RESTART]
+        return [cause]

@@ -36,7 +36,7 @@ def _open(context: Context, kind: int, address: ZmqAddress, ipv6: bool) -> Socke
 
 
 def _batch_of(frames: list[bytes]) -> Batch | None:
-    if len(frames) != 3 or len(frames[1]) != 8:
+    if len(frames) != 3 or len(frames[1]) != 8 or frames[1][0] >= 0x80:
         return None
     return Batch(int.from_bytes(frames[1], "big"), frames[2])
 

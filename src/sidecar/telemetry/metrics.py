@@ -15,7 +15,7 @@ from prometheus_client import (
 
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
-_CLEAR_REASONS = ("gap", "late_start", "restart", "unreadable")
+_CLEAR_REASONS = ("gap", "late_start", "restart", "unreachable", "unreadable")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RELAY_COUNTERS = {
     "batches": "Batches of KV events passed to the router",
