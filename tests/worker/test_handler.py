@@ -4,6 +4,7 @@ import pytest
 from dynamo._core import Context
 
 from sidecar.fake_engine import Fault, scripted_tokens
+from sidecar.translate.errors import Failure, Verdict
 from tests.support.waiting import eventually
 from tests.support.worker import running_worker
 
@@ -69,10 +70,10 @@ async def test_an_engine_that_stops_mid_stream_gives_an_error_that_migrates():
         asking = worker.ask()
         await eventually(lambda: worker.engine.open_requests)
         await worker.engine.stop()
-        assert (await asking)[-1]["error"]["error_type"]["Backend"] in (
-            "CannotConnect",
-            "Disconnected",
-        )
+        migrating = [
+            Failure(v, "").as_chunk()["error"]["error_type"] for v in Verdict if v.migrates
+        ]
+        assert (await asking)[-1]["error"]["error_type"] in migrating
         await worker.assert_nothing_left()
 
 

@@ -90,6 +90,8 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             return 200, _requests(engine)
         case "GET /steps":
             return 200, list(engine.scheduler.statistics.steps)
+        case "POST /pace":
+            engine.scheduler.step_ms = max(0.0, float(body["step_ms"]))
         case "POST /kv":
             _disturb_kv(engine, **body)
         case "POST /faults":
@@ -119,7 +121,7 @@ def serve_admin(engine: FakeEngine, port: int) -> Iterator[None]:
                 body = json.loads(self.rfile.read(length) or "{}")
                 answer = _answer(engine, f"{self.command} {self.path}", body)
                 status, reply = asyncio.run_coroutine_threadsafe(answer, loop).result()
-            except (TypeError, ValueError, RecursionError, OSError) as error:
+            except (TypeError, ValueError, KeyError, RecursionError, OSError) as error:
                 status, reply = 400, {"error": str(error)}
             self.send_response(status)
             self.send_header("content-type", "application/json")

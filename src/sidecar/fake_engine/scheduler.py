@@ -30,6 +30,7 @@ class Scheduler:
         self.queued: dict[Job, None] = {}
         self.running: dict[Job, None] = {}
         self.transceiver = Transceiver(options)
+        self.step_ms = options.step_ms
         self.ready = True
         self.wedged = False
         self.crashed = asyncio.Event()
@@ -94,7 +95,7 @@ class Scheduler:
                 step_end = time.monotonic()
                 continue
             uncached = sum(len(job.spec.prompt) - job.cached_tokens for job in admitted)
-            duration = (self.options.step_ms + uncached * self.options.prefill_ms_per_token) / 1000
+            duration = (self.step_ms + uncached * self.options.prefill_ms_per_token) / 1000
             # Steps keep their rhythm, but never hurry to make up for more than one.
             began, queued = time.monotonic(), list(self.queued)
             step_end = max(step_end + duration, began)
