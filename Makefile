@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo demo-disagg test soak bench-kv bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg test test-grpcio soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(BIN)/python -m sidecar.launch.demo
@@ -14,6 +14,12 @@ demo-disagg: $(VENV)/.cpu
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10
+
+test-grpcio:
+	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test
+
+bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
+	$(BIN)/python -m benchmarks.compare --aiperf $(abspath $(VENV))/aiperf/bin/aiperf $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -49,3 +55,8 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.cpu
 	$(INSTALL) --editable '.[cpu,dev]'
 	@touch $@
+
+# Its pins clash with ours.
+$(VENV)/aiperf/bin/aiperf: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/aiperf
+	$(VENV)/aiperf/bin/pip install --disable-pip-version-check aiperf==0.13.0

@@ -23,3 +23,9 @@ def socket_count(pid):
 def cpu_seconds(pid):
     """Of all its threads, the ended ones too."""
     return time.clock_gettime((~pid << 3) | 2)
+
+
+def reset_peak_memory(pid):
+    """Returns the memory in use, from which the peak starts again."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return memory_mb(pid)

@@ -15,7 +15,6 @@ from sidecar.lifecycle.probes import Probes
 from sidecar.lifecycle.vitals import report_vitals
 from sidecar.lifecycle.watch import EngineWatch
 from sidecar.openengine.control import Control
-from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.pool import Pool
 from sidecar.role import Role
 from sidecar.telemetry.reporters import Reporters
@@ -40,9 +39,7 @@ class App:
         self._runtime, endpoint, self._metrics = open_runtime(config)
         address, timeout = config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs
         control = Control(address, timeout)
-        self._pool = Pool(
-            GrpcioConnection(address, timeout) for _ in range(config.grpc_connections)
-        )
+        self._pool = Pool.to(address, config.grpc_transport, config.grpc_connections, timeout)
         self._dispatcher, metrics = Dispatcher(self._pool, control), self._metrics
         self._handler = Handler(
             self._dispatcher, starter_for(config, self._dispatcher, metrics), metrics

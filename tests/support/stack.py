@@ -33,6 +33,11 @@ def flags(**options):
     return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
 
 
+def chosen_transport():
+    """`make test-grpcio` runs the whole suite on the other transport."""
+    return {name: os.environ[name] for name in {"DYN_SIDECAR_GRPC_TRANSPORT"} & set(os.environ)}
+
+
 def status_of(url):
     try:
         return http.get(url, timeout=5).status_code
@@ -219,6 +224,7 @@ class Stack:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DYN_", "OTEL_"))}
         self.variables = {
             **inherited,
+            **chosen_transport(),
             **loopback_variables(folder / "discovery"),
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",

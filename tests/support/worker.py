@@ -9,7 +9,6 @@ from dynamo._core import Context
 from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
 from sidecar.openengine.control import Control
-from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.handshake import meet_engine
 from sidecar.openengine.pool import Pool
 from sidecar.telemetry.metrics import Metrics
@@ -17,6 +16,7 @@ from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.roles import starter_for
 from sidecar.worker.target import settle_target
+from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually
 
 
@@ -58,9 +58,10 @@ class Worker:
 @asynccontextmanager
 async def running_worker(*flags, **options):
     async with FakeEngine(EngineOptions(**options)) as engine:
-        config = parse_config([f"--grpc-endpoint={engine.address}", "--model-path=toy", *flags], {})
+        arguments = [f"--grpc-endpoint={engine.address}", "--model-path=toy", *flags]
+        config = parse_config(arguments, chosen_transport())
         address = config.grpc_endpoint
-        control, pool = Control(address, 5), Pool([GrpcioConnection(address, 5)])
+        control, pool = Control(address, 5), Pool.to(address, config.grpc_transport, 1, 5)
         dispatcher, metrics = Dispatcher(pool, control), Metrics()
         target = settle_target(config, await meet_engine(control, "toy", 5))
         handler = Handler(dispatcher, starter_for(config, dispatcher, metrics), metrics)

@@ -22,7 +22,7 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
     expected = Expectation("id", 1, 9, choices=2, stop_ids=frozenset({2}))
     exchange = Exchange(AnswerStream(expected), YieldingOutlet())
     for payload in (tokens(2), finished(), tokens(2, index=1)):
-        exchange.on_message(payload)
+        exchange.on_messages([payload])
     assert [timer.cancelled() for timer in timers] == [True, False]
     exchange.cancel()
     assert timers[1].cancelled()
@@ -32,11 +32,11 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
 async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
     outlet = YieldingOutlet()
     exchange = Exchange(PrefillStream(Expectation("id", 1, 1)), outlet)
-    exchange.on_message(message(prefill_ready={"kv_session": {"session_id": "7"}}))
+    exchange.on_messages([message(prefill_ready={"kv_session": {"session_id": "7"}})])
     if ending == "cancel":
         exchange.cancel(killed=False)
     elif ending == "error event":
-        exchange.on_message(message(error={}))
+        exchange.on_messages([message(error={})])
     exchange.on_status("UNAVAILABLE", "")
     (chunk,) = [chunk async for chunk in outlet.chunks_of(exchange.answered.wait())]
     assert (chunk["disaggregated_params"]["session_id"], exchange.failure) == ("7", None)

@@ -25,6 +25,12 @@ class Config:
     grpc_connections: int = setting(
         values.integer(1, 1024), "8", "DYN_SIDECAR_GRPC_CONNECTIONS", "connections for Generate"
     )
+    grpc_transport: str = setting(
+        values.one_of("builtin", "grpcio"),
+        "builtin",
+        "DYN_SIDECAR_GRPC_TRANSPORT",
+        "the client for Generate: builtin, or grpcio at over twice the CPU",
+    )
     grpc_connect_attempt_timeout_secs: float = setting(
         values.positive_seconds,
         "30",

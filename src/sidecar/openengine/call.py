@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_METADATA_BYTES = 1 << 20
 GENERATE_PATH = "/openengine.v1.Inference/Generate"
 
 Metadata = Sequence[tuple[str, str]]
@@ -12,7 +13,8 @@ Metadata = Sequence[tuple[str, str]]
 class Listener(Protocol):
     """Both methods are called on the event loop, must not raise, and may cancel the call."""
 
-    def on_message(self, payload: bytes) -> None: ...
+    def on_messages(self, payloads: list[bytes]) -> None:
+        """One message, or all that have arrived together."""
 
     def on_status(self, code: str, details: str) -> None:
         """The call is over. `code` is the name of a gRPC status, such as OK."""

@@ -6,7 +6,13 @@ from collections.abc import Callable
 import grpc
 
 from sidecar.openengine.address import Address
-from sidecar.openengine.call import GENERATE_PATH, MAX_MESSAGE_BYTES, Listener, Metadata
+from sidecar.openengine.call import (
+    GENERATE_PATH,
+    MAX_MESSAGE_BYTES,
+    MAX_METADATA_BYTES,
+    Listener,
+    Metadata,
+)
 
 
 def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Channel:
@@ -17,6 +23,7 @@ def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Chan
         ("grpc.enable_http_proxy", 0),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_metadata_size", MAX_METADATA_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         # Despite its name, this is how long one attempt may take.
@@ -61,7 +68,7 @@ class _GrpcioCall:
         code, details = "OK", ""
         try:
             while isinstance(payload := await self._call.read(), bytes) and self._listener:
-                self._listener.on_message(payload)
+                self._listener.on_messages([payload])
                 if not self._flowing.is_set():
                     await self._flowing.wait()
         except grpc.aio.AioRpcError as error:

@@ -1,11 +1,24 @@
 """Spreads Generate calls over separate connections to one engine."""
 
 import asyncio
+import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
+from sidecar.openengine.address import Address
 from sidecar.openengine.call import Call, Connection, Listener, Metadata
+from sidecar.openengine.grpcio_transport import GrpcioConnection
+from sidecar.openengine.http2.transport import Http2Connection
+
+TRANSPORTS: dict[str, Callable[[Address, float], Connection]] = {
+    "builtin": Http2Connection,
+    "grpcio": GrpcioConnection,
+}
+# With over 1,000 calls that the engine has yet to pick up, its gRPC library turns some away like
+# this. The engine never sees those, and its own cancellations give a reason.
+_TURNED_AWAY = ("CANCELLED", "CANCELLED")
+RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
 
 _load = attrgetter("open_calls")
 
@@ -13,6 +26,10 @@ _load = attrgetter("open_calls")
 class Pool:
     def __init__(self, connections: Iterable[Connection]) -> None:
         self._connections = deque(connections)
+
+    @classmethod
+    def to(cls, address: Address, transport: str, size: int, connect_timeout_secs: float) -> "Pool":
+        return cls(TRANSPORTS[transport](address, connect_timeout_secs) for _ in range(size))
 
     def __repr__(self) -> str:
         return f"Pool(open_calls={self.loads})"
@@ -22,12 +39,61 @@ class Pool:
         return [connection.open_calls for connection in self._connections]
 
     def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call:
+        return _PersistentCall(self, request, metadata, listener)
+
+    def least_loaded(self) -> Connection:
         # Ties take turns, since the engine may spread its own frontends by connection.
         self._connections.rotate()
-        return min(self._connections, key=_load).generate(request, metadata, listener)
+        return min(self._connections, key=_load)
 
     async def connect(self) -> None:
         await asyncio.gather(*(connection.connect() for connection in self._connections))
 
     async def close(self) -> None:
         await asyncio.gather(*(connection.close() for connection in self._connections))
+
+
+class _PersistentCall:
+    """A call that is sent again when a burst made the engine turn it away."""
+
+    def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
+        self._pool, self._metadata, self._listener = pool, metadata, listener
+        self._unanswered: bytes | None = request
+        self._delays = iter(RESEND_AFTER_SECS)
+        self._timer: asyncio.TimerHandle | None = None
+        self._attempt: Call | None = None
+        self._send(request)
+
+    def on_messages(self, payloads: list[bytes]) -> None:
+        self._unanswered = None
+        self._listener.on_messages(payloads)
+
+    def on_status(self, code: str, details: str) -> None:
+        self._attempt, request = None, self._unanswered
+        if (
+            request is not None
+            and (code, details) == _TURNED_AWAY
+            and (delay := next(self._delays, 0))
+        ):
+            spread = delay * random.uniform(0.5, 1.5)
+            self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
+        else:
+            self._listener.on_status(code, details)
+
+    def pause(self) -> None:
+        if self._attempt:
+            self._attempt.pause()
+
+    def resume(self) -> None:
+        if self._attempt:
+            self._attempt.resume()
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.cancel()
+
+    def _send(self, request: bytes) -> None:
+        self._attempt = self._pool.least_loaded().generate(request, self._metadata, self)

@@ -41,9 +41,9 @@ class ClaimingExchange(Exchange):
         self._limit_secs = limit_secs
         self._heard = False
 
-    def on_message(self, payload: bytes) -> None:
+    def on_messages(self, payloads: list[bytes]) -> None:
         self._heard = True
-        super().on_message(payload)
+        super().on_messages(payloads)
         if self.cancelled:
             self._exit()
 

@@ -9,6 +9,7 @@ from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
 from sidecar.translate.stream import AnswerStream, Chunk
@@ -52,33 +53,31 @@ class Exchange:
         self._put_all(self.stream.end("length"))
         self._exit()
 
-    def on_message(self, payload: bytes) -> None:
-        stream = self.stream
+    def on_messages(self, payloads: list[bytes]) -> None:
+        stream, failure = self.stream, None
         if stream.complete:
             return
+        chunks: list[Chunk] = []
         try:
-            for chunk in stream.receive(payload):
-                if self._outlet.put(chunk) >= MAX_BACKLOG and not self._paused:
-                    self._pause()
-        except Failure as failure:
-            self.fail(failure)
+            for payload in payloads:
+                chunks += stream.receive(payload)
+                if stream.complete:
+                    break
+        except Failure as error:
+            failure = error
         except Exception as error:
             logger.exception("request %s: cannot read a message", stream.expected.request_id)
-            self.fail(Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}"))
-        else:
-            if (progress := self.progress).tokens != stream.tokens_seen:
-                progress.tokens, progress.last_token_at = stream.tokens_seen, time.monotonic()
-                progress.first_token_at = progress.first_token_at or progress.last_token_at
-            if stream.engine_runs_on:
-                self._exit()
-            elif stream.complete:
-                # Cancelling before the status would count as a cancellation in the engine.
-                self._set_timer(self._exit)
-            elif stream.held and self._timer is None:
-                self._set_timer(self._release_held)
-            elif self._timer and not stream.held:
-                self._timer.cancel()
-                self._timer = None
+            failure = Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}")
+        for chunk in merged(chunks) if len(chunks) > 1 else chunks:
+            if self._outlet.put(chunk) >= MAX_BACKLOG and not self._paused:
+                self._pause()
+        if (progress := self.progress).tokens != stream.tokens_seen:
+            progress.tokens, progress.last_token_at = stream.tokens_seen, time.monotonic()
+            progress.first_token_at = progress.first_token_at or progress.last_token_at
+        if failure:
+            self.fail(failure)
+        elif stream.complete or stream.held or self._timer:
+            self._await_ending()
 
     def on_status(self, code: str, details: str) -> None:
         self.status = code
@@ -109,6 +108,19 @@ class Exchange:
             else:
                 self.failure = failure
         self._exit()
+
+    def _await_ending(self) -> None:
+        stream = self.stream
+        if stream.engine_runs_on:
+            self._exit()
+        elif stream.complete:
+            # Cancelling before the status would count as a cancellation in the engine.
+            self._set_timer(self._exit)
+        elif stream.held and self._timer is None:
+            self._set_timer(self._release_held)
+        elif self._timer and not stream.held:
+            self._timer.cancel()
+            self._timer = None
 
     def _stop_engine(self) -> None:
         self._exit()

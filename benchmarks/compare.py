@@ -1,0 +1,95 @@
+"""Our sidecar and the Rust one in turn, behind one real frontend and one scripted engine."""
+
+import argparse
+import json
+import random
+import resource
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import outside_client, report
+from benchmarks.workloads import WORKLOADS, Bench, warm_up
+from tests.support.ports import free_port
+from tests.support.stack import OURS, RUST, Stack
+
+CONTESTANTS = {
+    "ours": (OURS, {}),
+    "rust": (RUST, {}),
+    "rust, 1 connection": (RUST, {"grpc_connections": 1}),
+    "rust, 2 connections": (RUST, {"grpc_connections": 2}),
+    "ours, grpcio": (OURS, {"grpc_transport": "grpcio"}),
+}
+ENGINE = {
+    "max_seq_len": 131072,
+    "chunked_prefill": True,
+    "max_batch_size": 4096,
+    "load_metrics": True,
+}
+
+
+def run_once(stack, frontend, engine, name, work):
+    """A new sidecar each time, so that none inherits memory."""
+    program, options = CONTESTANTS[name]
+    variables = {"DYN_SYSTEM_PORT": str(free_port())}
+    sidecar = stack.sidecar(engine, program, variables, **options)
+    try:
+        frontend.wait_ready()
+        return work(Bench(frontend, engine, sidecar.popen.pid, random.Random(len(stack.processes))))
+    finally:
+        sidecar.signal()
+        sidecar.exit_code()
+        engine.post("reset")
+
+
+def measure(stack, arguments):
+    engine, frontend = stack.engine(**ENGINE).wait_ready(), stack.frontend()
+    samples = defaultdict(lambda: defaultdict(list))
+
+    def workloads(bench):
+        chosen = [warm_up, *(WORKLOADS[name] for name in arguments.workloads)]
+        return {key: value for run in chosen for key, value in uvloop.run(run(bench)).items()}
+
+    def note(name, work):
+        for figure, value in run_once(stack, frontend, engine, name, work).items():
+            samples[figure][name].append(value)
+
+    for number in range(arguments.rounds):
+        for name in arguments.contestants[:: -1 if number % 2 else 1]:
+            print(f"round {number + 1} of {arguments.rounds}: {name}", file=sys.stderr, flush=True)
+            note(name, workloads)
+    for name in ("ours", "rust") if arguments.aiperf else ():
+        print(f"aiperf: {name}", file=sys.stderr, flush=True)
+        note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
+    return samples
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf once on each")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
+    arguments = parser.parse_args()
+    if "ours" not in arguments.contestants or "rust" not in arguments.contestants:
+        parser.error("--contestants must include ours and rust")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        samples = measure(stack, arguments)
+    rows = report.rows_of(samples)
+    print(report.table(rows))
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    results = {"machine": report.machine(), "rows": rows, "samples": samples}
+    (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
+    report.draw(rows, samples, arguments.output / "performance.svg")
+    print(f"\n{report.machine()}. The JSON and the chart are in {arguments.output}.")
+    return any(row["met"] is False for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""Turns the benchmark's samples into rows, a table and a chart."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from benchmarks.workloads import LONG_PROMPTS
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    target: float | None = None
+    more_is_better: bool = False
+    # The target is a difference, not a ratio.
+    by_difference: bool = False
+
+
+FIGURES = {
+    "cpu_per_token": Figure("CPU per token, µs", 1.3),
+    "cpu_per_token_logprobs": Figure("CPU per token with 5 logprobs, µs", 2),
+    "tokens_per_second": Figure("Unpaced tokens a second", 1, more_is_better=True),
+    "first_token_p50": Figure("First token p50, ms", 0.5, by_difference=True),
+    "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
+    "burst_refused": Figure("Refused of 2,048 at once", by_difference=True),
+    "burst_memory": Figure("Memory with 2,048 open, MB", 1.3),
+    **{
+        f"{key}_{length}": Figure(f"{length:,}-token prompt: {title}")
+        for key, title in (
+            ("first_token", "first token, ms"),
+            ("cpu", "CPU, ms"),
+            ("memory", "added MB"),
+        )
+        for length in LONG_PROMPTS
+    },
+    "aiperf_tokens_per_second": Figure("aiperf: tokens a second", more_is_better=True),
+    "aiperf_first_token_p50": Figure("aiperf: first token p50, ms"),
+    "aiperf_inter_token_p99": Figure("aiperf: inter-token p99, ms"),
+}
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = len(os.sched_getaffinity(0))
+    processor = model[1] if model else platform.machine()
+    return f"{cores} cores of {processor}, Python {platform.python_version()}"
+
+
+def _row(key, figure, runs):
+    middles = {name: median(values) for name, values in runs.items()}
+    rusts = [name for name in runs if name.startswith("rust")]
+    best = (max if figure.more_is_better else min)(rusts, key=middles.get)
+    ours, theirs = middles["ours"], middles[best]
+    against = ours - theirs if figure.by_difference else ours / theirs if theirs else None
+    met = None
+    if key == "burst_refused":
+        met = not any(runs["ours"])
+    elif figure.target:
+        met = against >= figure.target if figure.more_is_better else against <= figure.target
+    ranges = {name: (min(values), max(values)) for name, values in runs.items()}
+    return {
+        "key": key,
+        "medians": middles,
+        "ranges": ranges,
+        "best": best,
+        "against_best": against,
+        "met": met,
+    }
+
+
+def rows_of(samples):
+    return [_row(key, figure, samples[key]) for key, figure in FIGURES.items() if key in samples]
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _cell(row, name):
+    if name not in row["medians"]:
+        return ""
+    low, high = map(_number, row["ranges"][name])
+    return _number(row["medians"][name]) + (f" ({low} to {high})" if low != high else "")
+
+
+def table(rows):
+    lines = [
+        "| Median (range) | Ours | Rust | Rust's best | Ours to that | Target | Ours on grpcio |",
+        "|---" * 7 + "|",
+    ]
+    for row in rows:
+        figure, against = FIGURES[row["key"]], row["against_best"]
+        form = "{:+.2f}" if figure.by_difference else "{:.2f}x"
+        target = form.format(figure.target) if figure.target else ""
+        verdict = {True: "met", False: "missed", None: ""}[row["met"]]
+        cells = [
+            figure.title,
+            *(_cell(row, name) for name in ("ours", "rust", row["best"])),
+            "" if against is None else form.format(against),
+            f"{target} {verdict}".strip(),
+            _cell(row, "ours, grpcio"),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def draw(rows, samples, path):
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure as Canvas
+
+    if not (rows := [row for row in rows if FIGURES[row["key"]].target]):
+        return
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})
+    canvas = Canvas(figsize=(9, 1.5 * -(-len(rows) // 2)), layout="constrained")
+    for place, row in enumerate(rows, start=1):
+        axes, figure = canvas.add_subplot(-(-len(rows) // 2), 2, place), FIGURES[row["key"]]
+        bars = {"Rust at its best": row["best"], "Rust": "rust", "Ours": "ours"}
+        middles = [row["medians"][name] for name in bars.values()]
+        axes.barh(list(bars), middles, color=["#b8bcc2", "#b8bcc2", "#2f7ed8"])
+        for height, name in enumerate(bars.values()):
+            values = samples[row["key"]][name]
+            axes.plot(values, [height] * len(values), "k|", markersize=5)
+        better = "more" if figure.more_is_better else "less"
+        axes.set_title(f"{figure.title} ({better} is better)", loc="left", fontsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    canvas.savefig(path, metadata={"Date": None, "Creator": None})

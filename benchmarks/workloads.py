@@ -1,0 +1,128 @@
+"""What `make bench` asks of one sidecar. Each workload returns its figures by name."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median, quantiles
+
+from benchmarks.client import ask
+from benchmarks.processes import cpu_seconds, memory_mb, reset_peak_memory
+from sidecar.fake_engine import scripted_tokens
+from tests.support.stack import Engine, Frontend, words
+
+STREAMS, PROMPT_TOKENS, STEP_MS = 128, 512, 20
+BURST_STREAMS = 2048
+LONG_PROMPTS = (1000, 10_000, 100_000)
+
+
+@dataclass
+class Bench:
+    frontend: Frontend
+    engine: Engine
+    sidecar_pid: int
+    rng: random.Random
+
+    def prompt(self, length=PROMPT_TOKENS):
+        return self.rng.choices(range(10, 1000), k=length)
+
+    async def streams(self, prompts, tokens, spread_secs=0.0, **options):
+        """The replies, and the seconds and sidecar CPU that they took."""
+
+        async def one(prompt, delay):
+            await asyncio.sleep(delay)
+            body = {"model": self.frontend.model, "prompt": prompt, "max_tokens": tokens}
+            return await ask(self.frontend.port, {**body, "stream": True, **options})
+
+        delays = (spread_secs * n / len(prompts) for n in range(len(prompts)))
+        cpu, began = cpu_seconds(self.sidecar_pid), time.perf_counter()
+        replies = await asyncio.gather(*map(one, prompts, delays))
+        return replies, time.perf_counter() - began, cpu_seconds(self.sidecar_pid) - cpu
+
+    async def whole_streams(self, prompts, tokens, **options):
+        replies, seconds, cpu = await self.streams(prompts, tokens, **options)
+        if wrong := count_wrong(replies, prompts, tokens):
+            raise AssertionError(f"{wrong} of {len(prompts)} answers lack tokens")
+        return replies, seconds, cpu
+
+
+def count_wrong(replies, prompts, tokens):
+    expected = ((words(scripted_tokens(prompt, tokens)), "length") for prompt in prompts)
+    return sum(reply.answer != answer for reply, answer in zip(replies, expected, strict=True))
+
+
+async def warm_up(bench):
+    bench.engine.post("pace", step_ms=0)
+    await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 40)
+    return {}
+
+
+async def _paced(bench, tokens, **options):
+    bench.engine.post("pace", step_ms=STEP_MS)
+    prompts = [bench.prompt() for _ in range(STREAMS)]
+    replies, _, cpu = await bench.whole_streams(prompts, tokens, spread_secs=0.5, **options)
+    return replies, cpu / (STREAMS * tokens) * 1e6
+
+
+async def paced(bench):
+    replies, microseconds = await _paced(bench, 400)
+    waits = [later - earlier for r in replies for earlier, later in pairwise(r.token_times)]
+    return {"cpu_per_token": microseconds, "inter_token_p99": quantiles(waits, n=100)[-1] * 1000}
+
+
+async def logprobs(bench):
+    return {"cpu_per_token_logprobs": (await _paced(bench, 200, logprobs=5))[1]}
+
+
+async def unpaced(bench):
+    bench.engine.post("pace", step_ms=0)
+    _, seconds, _ = await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 300)
+    return {"tokens_per_second": STREAMS * 300 / seconds}
+
+
+async def _first_token_ms(bench, length, count):
+    bench.engine.post("pace", step_ms=0)
+    replies, cpu = [], 0
+    for _ in range(count):
+        (reply,), _, spent = await bench.whole_streams([bench.prompt(length)], 1)
+        replies.append(reply)
+        cpu += spent
+    return median(r.token_times[0] - r.started for r in replies) * 1000, cpu / count * 1000
+
+
+async def one_at_a_time(bench):
+    return {"first_token_p50": (await _first_token_ms(bench, PROMPT_TOKENS, 300))[0]}
+
+
+async def burst(bench):
+    """The engine makes no token until every stream is open, or has been refused."""
+    bench.engine.post("pace", step_ms=0)
+    prompts = [bench.prompt() for _ in range(BURST_STREAMS)]
+    reset_peak_memory(bench.sidecar_pid)
+    bench.engine.post("condition", wedged=True)
+    asking, before = asyncio.create_task(bench.streams(prompts, 8)), -1
+    while (now := (await asyncio.to_thread(bench.engine.get, "state"))["queued"]) != before:
+        before = now
+        await asyncio.sleep(1.5)
+    bench.engine.post("condition")
+    replies, _, _ = await asking
+    refused = count_wrong(replies, prompts, 8)
+    return {"burst_refused": refused, "burst_memory": memory_mb(bench.sidecar_pid, "VmHWM")}
+
+
+async def long_prompts(bench):
+    figures = {}
+    for length in LONG_PROMPTS:
+        before = reset_peak_memory(bench.sidecar_pid)
+        first_token, cpu = await _first_token_ms(bench, length, 10)
+        figures[f"first_token_{length}"], figures[f"cpu_{length}"] = first_token, cpu
+        figures[f"memory_{length}"] = max(0, memory_mb(bench.sidecar_pid, "VmHWM") - before)
+    return figures
+
+
+# Memory that a workload frees stays with the process, so those that measure it come last.
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (one_at_a_time, paced, logprobs, unpaced, long_prompts, burst)
+}

@@ -1,0 +1,97 @@
+"""HTTP/2 frames (RFC 9113): bytes in, whole frames out, and back."""
+
+from enum import IntEnum
+from struct import Struct
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+# The protocol's default, which we never raise.
+MAX_FRAME_BYTES = 16384
+
+# Plain numbers, since an enum lookup would be paid for each token.
+DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS = range(5)
+PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(5, 10)
+END_STREAM = ACK = 0x1
+END_HEADERS, PADDED, HAS_PRIORITY = 0x4, 0x8, 0x20
+MAX_31_BITS = 2**31 - 1
+
+# Kind, flags, stream id, payload.
+Frame = tuple[int, int, int, bytes]
+
+# The first field holds the length and the kind.
+_HEAD = Struct(">IBI")
+_HEAD_BYTES = _HEAD.size
+
+
+class Code(IntEnum):
+    NO_ERROR = 0
+    PROTOCOL_ERROR = 1
+    FLOW_CONTROL_ERROR = 3
+    FRAME_SIZE_ERROR = 6
+    REFUSED_STREAM = 7
+    CANCEL = 8
+    COMPRESSION_ERROR = 9
+    ENHANCE_YOUR_CALM = 11
+    INADEQUATE_SECURITY = 12
+
+
+class Violation(Exception):
+    """The peer broke HTTP/2, and the connection cannot go on."""
+
+    def __init__(self, what: str, code: Code = Code.PROTOCOL_ERROR) -> None:
+        super().__init__(what)
+        self.code = code
+
+
+def head(kind: int, flags: int, stream_id: int, length: int) -> bytes:
+    return _HEAD.pack(length << 8 | kind, flags, stream_id)
+
+
+def encode(kind: int, flags: int, stream_id: int, payload: bytes = b"") -> bytes:
+    return head(kind, flags, stream_id, len(payload)) + payload
+
+
+def encode_header_block(stream_id: int, block: bytes) -> bytes:
+    frames = []
+    for start in range(0, len(block), MAX_FRAME_BYTES):
+        end = start + MAX_FRAME_BYTES
+        flags = END_HEADERS if end >= len(block) else 0
+        frames.append(
+            encode(CONTINUATION if start else HEADERS, flags, stream_id, block[start:end])
+        )
+    return b"".join(frames)
+
+
+def unpadded(flags: int, payload: bytes) -> bytes:
+    if not flags & PADDED:
+        return payload
+    if not payload or payload[0] >= len(payload):
+        raise Violation("a frame is shorter than its padding")
+    return payload[1 : len(payload) - payload[0]]
+
+
+def fields(layout: Struct, payload: bytes) -> tuple[int, ...]:
+    if len(payload) != layout.size:
+        raise Violation("a frame has the wrong length for its kind", Code.FRAME_SIZE_ERROR)
+    return layout.unpack(payload)
+
+
+class FrameReader:
+    def __init__(self) -> None:
+        # Set at the first frame that is too long. The frames before it are still good.
+        self.overrun = False
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[Frame]:
+        data = self._partial + data
+        frames, start, size = [], 0, len(data)
+        while (body := start + _HEAD_BYTES) <= size:
+            length_and_kind, flags, stream_id = _HEAD.unpack_from(data, start)
+            if (length := length_and_kind >> 8) > MAX_FRAME_BYTES:
+                self.overrun = True
+                break
+            if (end := body + length) > size:
+                break
+            frames.append((length_and_kind & 0xFF, flags, stream_id & MAX_31_BITS, data[body:end]))
+            start = end
+        self._partial = data[start:]
+        return frames

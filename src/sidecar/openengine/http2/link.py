@@ -1,0 +1,81 @@
+"""One socket, with a multiplexer on it."""
+
+import asyncio
+from typing import cast
+
+from sidecar.openengine.address import Address
+from sidecar.openengine.http2.multiplexer import Multiplexer
+
+# Bodies wait while the socket is full, so only a peer that pings and never reads gets here.
+_MAX_UNWRITTEN_BYTES = 256 << 20
+
+
+class Link(asyncio.Protocol):
+    """Streams can be opened at once. They wait for the server's first word, or fail with it."""
+
+    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
+        self.multiplexer = Multiplexer()
+        # The server has greeted us, or the attempt has failed.
+        self.settled = asyncio.Event()
+        self._socket: asyncio.Transport | None = None
+        self._socket_full = False
+        self._connecting = asyncio.create_task(self._connect(address, connect_timeout_secs))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
+        self.flush()
+
+    def data_received(self, data: bytes) -> None:
+        multiplexer = self.multiplexer
+        for stream in multiplexer.receive(data):
+            stream.on_news()
+        if multiplexer.outbox.has_work or multiplexer.closing_reason:
+            self.flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._socket = None
+        self.close(self.multiplexer.closing_reason or f"the connection ended: {exc or 'closed'}")
+
+    def pause_writing(self) -> None:
+        self._socket_full = True
+
+    def resume_writing(self) -> None:
+        self._socket_full = False
+        # The transport is in the middle of a write.
+        asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        multiplexer = self.multiplexer
+        if multiplexer.greeted or multiplexer.closing_reason:
+            self.settled.set()
+        if not (socket := self._socket):
+            return
+        while not socket.is_closing() and (
+            data := multiplexer.outbox.take(with_bodies=not self._socket_full)
+        ):
+            socket.write(data)
+        if multiplexer.spent or socket.get_write_buffer_size() > _MAX_UNWRITTEN_BYTES:
+            socket.abort()
+
+    def close(self, reason: str) -> None:
+        news = self.multiplexer.lose(reason)
+        self._connecting.cancel()
+        self.flush()
+        for stream in news:
+            stream.on_news()
+
+    async def _connect(self, address: Address, timeout: float) -> None:
+        try:
+            await asyncio.wait_for(self._greet(address), timeout)
+        except asyncio.TimeoutError:
+            self.close(f"connecting to {address} timed out")
+        except (OSError, ValueError) as error:
+            self.close(f"cannot connect to {address}: {error}")
+
+    async def _greet(self, address: Address) -> None:
+        loop = asyncio.get_running_loop()
+        if address.socket_path:
+            await loop.create_unix_connection(lambda: self, address.socket_path)
+        else:
+            await loop.create_connection(lambda: self, address.host, address.port)
+        await self.settled.wait()

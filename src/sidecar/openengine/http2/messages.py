@@ -1,0 +1,111 @@
+"""gRPC on a stream: length-prefixed messages, and the status at the end."""
+
+from struct import Struct
+from urllib.parse import unquote_to_bytes
+
+from sidecar.openengine.call import MAX_MESSAGE_BYTES
+from sidecar.openengine.http2.frames import Code
+from sidecar.openengine.http2.stream import Ending, Stream
+
+# A status's name and details.
+Status = tuple[str, str]
+
+_PREFIX = Struct(">BI")
+_PREFIX_BYTES = _PREFIX.size
+_STATUS_NAMES = {
+    b"0": "OK",
+    b"1": "CANCELLED",
+    b"3": "INVALID_ARGUMENT",
+    b"4": "DEADLINE_EXCEEDED",
+    b"5": "NOT_FOUND",
+    b"6": "ALREADY_EXISTS",
+    b"7": "PERMISSION_DENIED",
+    b"8": "RESOURCE_EXHAUSTED",
+    b"9": "FAILED_PRECONDITION",
+    b"10": "ABORTED",
+    b"11": "OUT_OF_RANGE",
+    b"12": "UNIMPLEMENTED",
+    b"13": "INTERNAL",
+    b"14": "UNAVAILABLE",
+    b"15": "DATA_LOSS",
+    b"16": "UNAUTHENTICATED",
+}
+# gRPC's own tables, for a stream that ends without a status.
+_FOR_RESET: dict[int, str] = {
+    Code.REFUSED_STREAM: "UNAVAILABLE",
+    Code.CANCEL: "CANCELLED",
+    Code.ENHANCE_YOUR_CALM: "RESOURCE_EXHAUSTED",
+    Code.INADEQUATE_SECURITY: "PERMISSION_DENIED",
+}
+_FOR_HTTP = {
+    b"400": "INTERNAL",
+    b"401": "UNAUTHENTICATED",
+    b"403": "PERMISSION_DENIED",
+    b"404": "UNIMPLEMENTED",
+    **dict.fromkeys((b"429", b"502", b"503", b"504"), "UNAVAILABLE"),
+}
+
+
+def prefixed(message: bytes) -> bytes:
+    return _PREFIX.pack(0, len(message)) + message
+
+
+class MessageReader:
+    def __init__(self) -> None:
+        # Set at the first message that cannot be taken. The messages before it are still good.
+        self.refusal: Status | None = None
+        self.partial = bytearray()
+        self._awaited_bytes = 0
+
+    def feed(self, data: bytes) -> list[bytes]:
+        if self.partial:
+            self.partial += data
+            if len(self.partial) < self._awaited_bytes:
+                return []
+            data, self.partial, self._awaited_bytes = bytes(self.partial), bytearray(), 0
+        messages: list[bytes] = []
+        start, size = 0, len(data)
+        while (body := start + _PREFIX_BYTES) <= size:
+            compressed, length = _PREFIX.unpack_from(data, start)
+            if compressed or length > MAX_MESSAGE_BYTES:
+                self.refusal = _refusal(compressed, length)
+                return messages
+            if (end := body + length) > size:
+                self._awaited_bytes = end - start
+                break
+            messages.append(data[body:end])
+            start = end
+        if start < size:
+            self.partial += data[start:]
+        return messages
+
+
+def _refusal(compressed: int, length: int) -> Status:
+    if compressed:
+        return "INTERNAL", "a message is compressed, unasked; use --grpc-transport grpcio"
+    # The error table knows this case by grpcio's words.
+    return "RESOURCE_EXHAUSTED", f"message larger than max ({length} vs. {MAX_MESSAGE_BYTES})"
+
+
+def foreign_reply(stream: Stream) -> Status | None:
+    """The status for a reply that is not gRPC, such as a proxy's error page."""
+    headers = stream.headers or {}
+    http_status, kind = headers.get(b":status", b""), headers.get(b"content-type", b"")
+    if http_status == b"200" and kind.startswith(b"application/grpc"):
+        return None
+    details = f"the reply is not gRPC: HTTP status {http_status!r}, content type {kind!r}"
+    return _FOR_HTTP.get(http_status, "UNKNOWN"), details
+
+
+def final_status(stream: Stream, *, mid_message: bool) -> Status:
+    if stream.ending is Ending.RESET:
+        return _FOR_RESET.get(stream.reset_code, "INTERNAL"), stream.reason
+    if stream.ending is not Ending.COMPLETE:
+        return "UNAVAILABLE", stream.reason
+    trailers = stream.trailers or {}
+    if b"grpc-status" not in trailers:
+        return foreign_reply(stream) or ("UNKNOWN", "the stream ended without a status")
+    name = _STATUS_NAMES.get(trailers[b"grpc-status"], "UNKNOWN")
+    if name != "OK":
+        return name, unquote_to_bytes(trailers.get(b"grpc-message", b"")).decode(errors="replace")
+    return ("INTERNAL", "the stream ended inside a message") if mid_message else ("OK", "")

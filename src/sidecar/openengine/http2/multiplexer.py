@@ -1,0 +1,223 @@
+"""The client's side of one HTTP/2 connection, without I/O.
+
+Each method that can change other streams returns those that have news. The caller tells their
+owners afterwards, so that an owner may open and close streams while it listens.
+"""
+
+from collections.abc import Callable
+from struct import Struct
+
+from sidecar.openengine.call import MAX_METADATA_BYTES
+from sidecar.openengine.http2 import frames
+from sidecar.openengine.http2.frames import DATA, END_STREAM, MAX_31_BITS, Code, Violation
+from sidecar.openengine.http2.header_blocks import HeaderBlocks
+from sidecar.openengine.http2.outbox import FIRST_WINDOW, Outbox
+from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
+
+# An ordered set.
+Streams = dict[Stream, None]
+
+_TABLE_SIZE, _ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(1, 7)
+_OUR_SETTINGS = {_ENABLE_PUSH: 0, _STREAM_WINDOW: RECEIVE_WINDOW, _MAX_HEADERS: MAX_METADATA_BYTES}
+_SETTING, _NUMBER, _TWO_NUMBERS = Struct(">HI"), Struct(">I"), Struct(">II")
+_CREDIT_AFTER_BYTES = 1 << 24
+
+
+class Multiplexer:
+    def __init__(self, first_id: int = 1) -> None:
+        self.outbox = Outbox()
+        self.greeted = False
+        # Once set, no stream can be opened here.
+        self.closing_reason = ""
+        self._reader, self._header_blocks = frames.FrameReader(), HeaderBlocks()
+        self._open: dict[int, Stream] = {}
+        self._queued: Streams = {}
+        self._news: Streams = {}
+        self._next_id, self._max_streams = first_id, 0
+        self._bytes_to_credit = 0
+        self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
+            frames.RST_STREAM: self._on_reset,
+            frames.SETTINGS: self._on_settings,
+            frames.PUSH_PROMISE: self._on_push,
+            frames.PING: self._on_ping,
+            frames.GOAWAY: self._on_goaway,
+            frames.WINDOW_UPDATE: self._on_window_update,
+        }
+        settings = b"".join(_SETTING.pack(*setting) for setting in _OUR_SETTINGS.items())
+        self.outbox.pieces.append(frames.PREFACE)
+        self.outbox.put(frames.SETTINGS, 0, 0, settings)
+        # Only the streams' own windows push back, so that one never delays another.
+        self.outbox.put_number(frames.WINDOW_UPDATE, 0, MAX_31_BITS - FIRST_WINDOW)
+
+    @property
+    def spent(self) -> bool:
+        return bool(self.closing_reason) and not self._open and not self._queued
+
+    def open(self, stream: Stream) -> None:
+        """Only while there is no `closing_reason`. The body must not be empty."""
+        self._queued[stream] = None
+        if self._next_id + 2 * len(self._queued) > MAX_31_BITS:
+            self.closing_reason = "the connection has used up its stream ids"
+        self._admit()
+
+    def credit(self, stream: Stream) -> None:
+        """Its inbox has been emptied."""
+        if stream.receive_window < RECEIVE_WINDOW // 2 and stream.id in self._open:
+            used = RECEIVE_WINDOW - stream.receive_window
+            self.outbox.put_number(frames.WINDOW_UPDATE, stream.id, used)
+            stream.receive_window = RECEIVE_WINDOW
+
+    def cancel(self, stream: Stream) -> None:
+        self._queued.pop(stream, None)
+        if self._open.pop(stream.id, None):
+            self.outbox.stop(stream)
+            self.outbox.put_number(frames.RST_STREAM, stream.id, Code.CANCEL)
+            self._admit()
+
+    def receive(self, data: bytes) -> Streams:
+        try:
+            for kind, flags, stream_id, payload in self._reader.feed(data):
+                if kind == DATA and not self._header_blocks.unfinished:
+                    self._on_data(flags, stream_id, payload)
+                else:
+                    self._on_other(kind, flags, stream_id, payload)
+            if self._reader.overrun:
+                raise Violation("a frame is too long", Code.FRAME_SIZE_ERROR)
+        except Violation as violation:
+            self.outbox.put(frames.GOAWAY, 0, 0, _TWO_NUMBERS.pack(0, violation.code))
+            broke = f"the engine broke HTTP/2: {violation}"
+            return self.lose(broke if self.greeted else "the peer does not speak plaintext HTTP/2")
+        if self._queued:
+            self._admit()
+        news, self._news = self._news, {}
+        return news
+
+    def lose(self, reason: str) -> Streams:
+        self.closing_reason = reason
+        for stream in (*self._open.values(), *self._queued):
+            self._end(stream, Ending.CONNECTION_LOST, reason)
+        news, self._news = self._news, {}
+        return news
+
+    def _admit(self) -> None:
+        while self._queued and len(self._open) < self._max_streams:
+            del self._queued[stream := next(iter(self._queued))]
+            stream.id, self._next_id = self._next_id, self._next_id + 2
+            self._open[stream.id] = stream
+            self.outbox.start(stream)
+
+    def _end(self, stream: Stream, ending: Ending, reason: str = "") -> None:
+        self._queued.pop(stream, None)
+        if self._open.pop(stream.id, None):
+            if stream.unsent and ending is Ending.COMPLETE:
+                self.outbox.put_number(frames.RST_STREAM, stream.id, Code.NO_ERROR)
+            self.outbox.stop(stream)
+        stream.ending, stream.reason = ending, reason
+        self._news[stream] = None
+
+    def _stream(self, stream_id: int) -> Stream | None:
+        """None for one that has closed: frames for it may still be on their way."""
+        if not stream_id % 2 or stream_id >= self._next_id:
+            raise Violation(f"stream {stream_id} was never opened")
+        return self._open.get(stream_id)
+
+    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
+        self._bytes_to_credit += (size := len(payload))
+        if self._bytes_to_credit > _CREDIT_AFTER_BYTES:
+            self.outbox.put_number(frames.WINDOW_UPDATE, 0, self._bytes_to_credit)
+            self._bytes_to_credit = 0
+        if not (stream := self._open.get(stream_id) or self._stream(stream_id)):
+            return
+        stream.receive_window -= size
+        if stream.receive_window < 0:
+            raise Violation("a stream has overrun its window", Code.FLOW_CONTROL_ERROR)
+        if stream.headers is None:
+            raise Violation("data came before the headers")
+        if size:
+            stream.inbox.append(frames.unpadded(flags, payload) if flags else payload)
+            self._news[stream] = None
+        if flags & END_STREAM:
+            self._end(stream, Ending.COMPLETE)
+
+    def _on_other(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        if not self.greeted and (kind != frames.SETTINGS or flags & frames.ACK):
+            raise Violation("the first frame is not SETTINGS")
+        if self._header_blocks.unfinished or kind in (frames.HEADERS, frames.CONTINUATION):
+            self._on_headers(kind, flags, stream_id, payload)
+        elif stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
+            raise Violation("a frame for the connection names a stream")
+        elif handler := self._handlers.get(kind):  # PRIORITY and unknown kinds mean nothing to us
+            handler(flags, stream_id, payload)
+
+    def _on_headers(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        headers = self._header_blocks.feed(kind, flags, stream_id, payload)
+        if headers is None or not (stream := self._stream(stream_id)):
+            return
+        if self._header_blocks.ends_stream:
+            stream.headers, stream.trailers = stream.headers or headers, headers
+            self._end(stream, Ending.COMPLETE)
+        elif stream.headers is not None:
+            raise Violation("trailers do not end their stream")
+        elif not headers.get(b":status", b"").startswith(b"1"):
+            stream.headers = headers
+
+    def _on_reset(self, flags: int, stream_id: int, payload: bytes) -> None:
+        (code,) = frames.fields(_NUMBER, payload)
+        if stream := self._stream(stream_id):
+            stream.reset_code = code
+            refused = code == Code.REFUSED_STREAM and stream.headers is None
+            ending = Ending.UNPROCESSED if refused else Ending.RESET
+            self._end(stream, ending, f"the engine reset the stream with code {code}")
+
+    def _on_settings(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if len(payload) % _SETTING.size or (flags & frames.ACK and payload):
+            raise Violation("SETTINGS has the wrong length", Code.FRAME_SIZE_ERROR)
+        if flags & frames.ACK:
+            return
+        if not self.greeted:
+            self.greeted, self._max_streams = True, MAX_31_BITS
+        for name, value in _SETTING.iter_unpack(payload):
+            self._apply(name, value)
+        self.outbox.put(frames.SETTINGS, frames.ACK, 0)
+
+    def _apply(self, name: int, value: int) -> None:
+        outbox = self.outbox
+        if name == _TABLE_SIZE and value < outbox.encoder.header_table_size:
+            outbox.encoder.header_table_size = value
+        elif name == _MAX_STREAMS:
+            self._max_streams = value
+        elif name == _STREAM_WINDOW:
+            if value > MAX_31_BITS:
+                raise Violation("the initial window is too large", Code.FLOW_CONTROL_ERROR)
+            for stream in self._open.values():
+                outbox.widen(stream, value - outbox.stream_window)
+            outbox.stream_window = value
+        elif name == _MAX_FRAME:
+            if not frames.MAX_FRAME_BYTES <= value < 1 << 24:
+                raise Violation("the frame size is out of range")
+            outbox.max_frame_bytes = value
+
+    def _on_push(self, flags: int, stream_id: int, payload: bytes) -> None:
+        raise Violation("a push, although we have turned them off")
+
+    def _on_ping(self, flags: int, stream_id: int, payload: bytes) -> None:
+        frames.fields(_TWO_NUMBERS, payload)
+        if not flags & frames.ACK:
+            self.outbox.put(frames.PING, frames.ACK, 0, payload)
+
+    def _on_goaway(self, flags: int, stream_id: int, payload: bytes) -> None:
+        last_id, code = frames.fields(_TWO_NUMBERS, payload[: _TWO_NUMBERS.size])
+        note = payload[_TWO_NUMBERS.size :][:200].decode(errors="replace")
+        self.closing_reason = f"the engine sent GOAWAY with code {code}: {note}"
+        late = [stream for stream in self._open.values() if stream.id > last_id & MAX_31_BITS]
+        for stream in (*late, *self._queued):
+            ending = Ending.UNPROCESSED if stream.headers is None else Ending.CONNECTION_LOST
+            self._end(stream, ending, self.closing_reason)
+
+    def _on_window_update(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if not (amount := frames.fields(_NUMBER, payload)[0] & MAX_31_BITS):
+            raise Violation("a window grew by nothing")
+        if not stream_id:
+            self.outbox.widen(None, amount)
+        elif stream := self._stream(stream_id):
+            self.outbox.widen(stream, amount)

@@ -1,0 +1,131 @@
+"""Generate calls on our own HTTP/2 client."""
+
+import asyncio
+from weakref import WeakSet
+
+from sidecar.openengine.address import Address
+from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
+from sidecar.openengine.http2.link import Link
+from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
+from sidecar.openengine.http2.stream import Ending, Stream
+
+_RECONNECT_SECS = 0.1
+# A server that stops gracefully can turn one call away twice.
+_MAX_RESENDS = 2
+
+
+class _Http2Call:
+    def __init__(
+        self, connection: "Http2Connection", request: bytes, metadata: Metadata, listener: Listener
+    ) -> None:
+        self._connection, self._listener = connection, listener
+        self._headers = (*connection.headers, *metadata)
+        # Kept until the server answers, in case it must be sent again.
+        self._body = prefixed(request)
+        self._reader = MessageReader()
+        self._resends = 0
+        self._paused = self._closed = False
+        self._send()
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+        asyncio.get_running_loop().call_soon(self._catch_up)
+
+    def cancel(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._connection.open_calls -= 1
+            # Without the cycle, a call is freed at once and leaves no work for the collector.
+            self._stream.on_news = _ignore
+            self._link.multiplexer.cancel(self._stream)
+            self._link.flush()
+
+    def _send(self) -> None:
+        self._link = self._connection.link()
+        self._stream = Stream(self._headers, self._body, self._on_news)
+        self._link.multiplexer.open(self._stream)
+        self._link.flush()
+
+    def _catch_up(self) -> None:
+        self._stream.on_news()
+        self._link.flush()
+
+    def _on_news(self) -> None:
+        if self._paused:
+            return
+        stream = self._stream
+        if inbox := stream.inbox:
+            if self._body and (status := foreign_reply(stream)):
+                self._finish(*status)
+                return
+            self._body = b""
+            messages = self._reader.feed(b"".join(inbox))
+            inbox.clear()
+            self._link.multiplexer.credit(stream)
+            if messages:
+                self._listener.on_messages(messages)
+            if self._reader.refusal:
+                self._finish(*self._reader.refusal)
+        if stream.ending is not None:
+            self._on_ending(stream)
+
+    def _on_ending(self, stream: Stream) -> None:
+        if stream.ending is Ending.UNPROCESSED and self._resends < _MAX_RESENDS:
+            self._resends += 1
+            stream.on_news = _ignore
+            self._send()
+        else:
+            self._finish(*final_status(stream, mid_message=bool(self._reader.partial)))
+
+    def _finish(self, code: str, details: str) -> None:
+        if not self._closed:
+            self.cancel()
+            self._listener.on_status(code, details)
+
+
+def _ignore() -> None:
+    pass
+
+
+class Http2Connection:
+    """Connects when a call needs it. A link that the server is closing finishes its own calls."""
+
+    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
+        self.open_calls = 0
+        self.headers = (
+            (":method", "POST"),
+            (":scheme", "http"),
+            (":path", GENERATE_PATH),
+            (":authority", "localhost" if address.socket_path else str(address)),
+            ("te", "trailers"),
+            ("content-type", "application/grpc"),
+            ("grpc-accept-encoding", "identity"),
+            ("user-agent", "trtllm-sidecar"),
+        )
+        self._address, self._timeout = address, connect_timeout_secs
+        self._newest: Link | None = None
+        self._links: WeakSet[Link] = WeakSet()
+
+    def link(self) -> Link:
+        if self._newest is None or self._newest.multiplexer.closing_reason:
+            self._newest = Link(self._address, self._timeout)
+            self._links.add(self._newest)
+        return self._newest
+
+    def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> _Http2Call:
+        self.open_calls += 1
+        return _Http2Call(self, request, metadata, listener)
+
+    async def connect(self) -> None:
+        while True:
+            await (link := self.link()).settled.wait()
+            if not link.multiplexer.closing_reason:
+                return
+            await asyncio.sleep(_RECONNECT_SECS)
+
+    async def close(self) -> None:
+        for link in list(self._links):
+            link.close("the connection was closed")

@@ -1,0 +1,25 @@
+"""Joins chunks that are ready at the same moment. Dynamo's cost is by the chunk, not the token."""
+
+from sidecar.translate.stream import Chunk
+
+# Backlogs are counted in chunks, so this bounds what waits for a slow client.
+MAX_MERGED_TOKENS = 32
+_PER_TOKEN = ("token_ids", "log_probs", "top_logprobs")
+
+
+def merged(chunks: list[Chunk]) -> list[Chunk]:
+    """Each choice keeps its order, and its finish stays a chunk of its own. Changes `chunks`."""
+    result: list[Chunk] = []
+    growing: dict[int, Chunk] = {}
+    for chunk in chunks:
+        earlier = growing.get(chunk["index"])
+        if "finish_reason" in chunk:
+            result.append(chunk)
+        elif earlier and len(earlier["token_ids"]) + len(chunk["token_ids"]) <= MAX_MERGED_TOKENS:
+            for key in _PER_TOKEN:
+                if key in chunk:
+                    earlier[key] += chunk[key]
+        else:
+            growing[chunk["index"]] = chunk
+            result.append(chunk)
+    return result
