@@ -23,6 +23,7 @@ FIGURES = {
     "cpu_per_token": Figure("CPU per token, µs", 1.3),
     "cpu_per_token_logprobs": Figure("CPU per token with 5 logprobs, µs", 2),
     "tokens_per_second": Figure("Unpaced tokens a second", 1, more_is_better=True),
+    "cpu_per_token_unpaced": Figure("CPU per token, unpaced, µs"),
     "first_token_p50": Figure("First token p50, ms", 0.5, by_difference=True),
     "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
     "burst_refused": Figure("Refused of 2,048 at once", by_difference=True),

@@ -77,8 +77,9 @@ async def logprobs(bench):
 
 async def unpaced(bench):
     bench.engine.post("pace", step_ms=0)
-    _, seconds, _ = await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 300)
-    return {"tokens_per_second": STREAMS * 300 / seconds}
+    _, seconds, cpu = await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 600)
+    tokens = STREAMS * 600
+    return {"tokens_per_second": tokens / seconds, "cpu_per_token_unpaced": cpu / tokens * 1e6}
 
 
 async def _first_token_ms(bench, length, count):

@@ -1,13 +1,16 @@
 import asyncio
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sidecar.translate.legs import PrefillStream
+from sidecar.translate.merging import MAX_MERGED_TOKENS
 from sidecar.translate.request import Expectation
 from sidecar.translate.stream import AnswerStream
 from sidecar.worker.exchange import Exchange
 from sidecar.worker.yielding import YieldingOutlet
-from tests.support.messages import finished, message, tokens
+from tests.support.messages import any_message, finished, message, tokens
 
 
 async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
@@ -40,3 +43,42 @@ async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
     exchange.on_status("UNAVAILABLE", "")
     (chunk,) = [chunk async for chunk in outlet.chunks_of(exchange.answered.wait())]
     assert (chunk["disaggregated_params"]["session_id"], exchange.failure) == ("7", None)
+
+
+class Collecting(list):
+    def put(self, chunk):
+        self.append(chunk)
+        return 0
+
+
+def chunks_from(batches, **fields):
+    async def run():
+        exchange = Exchange(AnswerStream(Expectation("id", 1, 999, **fields)), outlet)
+        for batch in batches:
+            if not exchange.over.done():
+                exchange.on_messages(batch)
+        return str(exchange.failure)
+
+    outlet = Collecting()
+    return outlet, asyncio.run(run())
+
+
+def test_waiting_messages_share_a_chunk_up_to_a_limit_and_a_lone_one_goes_at_once():
+    waiting = [tokens(7)] * (MAX_MERGED_TOKENS + 2)
+    chunks, _ = chunks_from([[tokens(5)], [*waiting, finished()]])
+    assert [len(chunk["token_ids"]) for chunk in chunks] == [1, MAX_MERGED_TOKENS, 2, 0]
+
+
+@given(st.lists(any_message, max_size=10), st.sampled_from([None, 0, 1]))
+def test_merging_changes_neither_the_answer_nor_the_failure(messages, logprobs):
+    def result(batches):
+        chunks, failure = chunks_from(batches, choices=2, logprobs=logprobs, stop_ids={2})
+        choices = {0: {}, 1: {}}
+        for chunk in chunks:
+            choice = choices[chunk["index"]]
+            assert "finish_reason" not in choice
+            for key, value in chunk.items():
+                choice[key] = choice.get(key, []) + value if isinstance(value, list) else value
+        return choices, failure
+
+    assert result([messages]) == result([[message] for message in messages])

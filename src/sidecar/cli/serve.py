@@ -1,5 +1,6 @@
 """`trtllm-sidecar`: serve as a Dynamo worker."""
 
+import gc
 import logging
 import os
 import sys
@@ -28,6 +29,8 @@ def main(argv: list[str]) -> int:
         await (Follower if config.relay_only else App)(config).run()
 
     configure_logging()
+    # A full collection would otherwise walk all that the imports made, and hold up every stream.
+    gc.freeze()
     code = 0
     try:
         uvloop.new_event_loop().run_until_complete(serve())

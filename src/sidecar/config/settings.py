@@ -29,7 +29,7 @@ class Config:
         values.one_of("builtin", "grpcio"),
         "builtin",
         "DYN_SIDECAR_GRPC_TRANSPORT",
-        "the client for Generate: builtin, or grpcio at over twice the CPU",
+        "the client for Generate: builtin, or grpcio, which takes more CPU",
     )
     grpc_connect_attempt_timeout_secs: float = setting(
         values.positive_seconds,

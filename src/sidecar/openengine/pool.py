@@ -62,11 +62,14 @@ class _PersistentCall:
         self._delays = iter(RESEND_AFTER_SECS)
         self._timer: asyncio.TimerHandle | None = None
         self._attempt: Call | None = None
+        self.on_messages: Callable[[list[bytes]], None] = self._on_first_messages
         self._send(request)
 
-    def on_messages(self, payloads: list[bytes]) -> None:
+    def _on_first_messages(self, payloads: list[bytes]) -> None:
         self._unanswered = None
-        self._listener.on_messages(payloads)
+        # From here on we are out of the tokens' way.
+        self.on_messages = self._listener.on_messages
+        self.on_messages(payloads)
 
     def on_status(self, code: str, details: str) -> None:
         self._attempt, request = None, self._unanswered

@@ -24,7 +24,7 @@ def chosen_logprob(token: pb.TokenInfo) -> float:
 
 def candidates(token: pb.TokenInfo) -> list[dict[str, Any]]:
     """The engine's candidates, or else the chosen token. The frontend fills in their text."""
-    entries: Sequence[pb.LogProb | pb.TokenInfo] = token.candidates or [token]
+    entries: Sequence[pb.LogProb | pb.TokenInfo] = token.candidates[:] or [token]
     return [
         {"rank": entry.rank, "token_id": entry.token_id, "logprob": finite(entry.logprob)}
         for entry in entries

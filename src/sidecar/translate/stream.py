@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate import logprobs
 from sidecar.translate.errors import Failure, Verdict, from_event, from_status, violation
+from sidecar.translate.lone_token import LoneTokenReader
 from sidecar.translate.request import Expectation
 
 Chunk = dict[str, Any]
@@ -32,10 +33,25 @@ class AnswerStream:
         self.held: dict[int, Chunk] = {}
         # Tokens so far, for each open choice.
         self._open = dict.fromkeys(range(expected.choices), 0)
+        self._lone_tokens = LoneTokenReader(expected.request_id)
+        # Whether choice 0 is under way, and its next token needs no more than counting.
+        self._cruising = False
         self._prompt_seen = False
         self._prompt_logprobs: list[dict[str, Any] | None] | None = None
 
     def receive(self, payload: bytes) -> list[Chunk]:
+        if self._cruising:
+            token = self._lone_tokens.read(payload)
+            if token is not None and token not in self.expected.stop_ids:
+                self.tokens_seen += 1
+                self._open[0] += 1
+                return [{"token_ids": [token], "index": 0}]
+        chunks = self._receive_any(payload)
+        if self.expected.logprobs is None:
+            self._cruising = bool(self._open.get(0)) and not self.held
+        return chunks
+
+    def _receive_any(self, payload: bytes) -> list[Chunk]:
         try:
             response = _parse(payload)
         except DecodeError:
@@ -95,7 +111,8 @@ class AnswerStream:
 
     def _on_tokens(self, event: pb.TokenOutput) -> list[Chunk]:
         index = self._open_index(event)
-        if not (tokens := event.tokens):
+        # A slice is much quicker to walk than protobuf's own container.
+        if not (tokens := event.tokens[:]):
             return []
         chunk = self._chunk(index, tokens)
         self._open[index] += len(tokens)
@@ -143,6 +160,7 @@ class AnswerStream:
         return [chunk]
 
     def _close(self, index: int, finish_reason: str, usage: pb.Usage) -> Chunk:
+        self._cruising = False
         chunk = self.held.pop(index, None) or {"token_ids": [], "index": index}
         chunk["finish_reason"] = finish_reason
         # The frontend adds up the choices, so each reports its own count, not the engine's total.

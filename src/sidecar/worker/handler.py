@@ -15,6 +15,7 @@ from sidecar.translate.request import Target
 from sidecar.translate.stream import Chunk
 from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.egress import Egress, Outlet, Sender
+from sidecar.worker.exchange import Exchange
 from sidecar.worker.roles import Arrival, Starter
 from sidecar.worker.yielding import YieldingOutlet
 
@@ -66,15 +67,7 @@ class Handler:
     async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | str:
         """What went wrong, or else the outcome."""
         try:
-            arrival = Arrival(
-                raw,
-                self._dispatcher.unused_id(context.id()),
-                self.target,
-                context.trace_headers() or {},
-                outlet,
-                context.is_stopped(),
-            )
-            exchange = self._role.start(arrival)
+            exchange = self._start(raw, context, outlet)
         except Failure as failure:
             return failure
         stopped = context.async_killed_or_stopped()
@@ -85,6 +78,14 @@ class Handler:
             stopped.cancel()
             exchange.cancel()
         return "cancelled" if exchange.cancelled else exchange.failure or "completed"
+
+    def _start(self, raw: Any, context: Context, outlet: Outlet) -> Exchange:
+        request_id, trace = self._dispatcher.unused_id(context.id()), context.trace_headers() or {}
+        arrival = Arrival(raw, request_id, self.target, trace, outlet, context.is_stopped())
+        exchange = self._role.start(arrival)
+        # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
+        raw.clear()
+        return exchange
 
     async def _report(self, failure: Failure, context: Context, outlet: Outlet) -> str:
         if failure.may_be_fatal and await self._dispatcher.engine_is_down():

@@ -29,7 +29,7 @@ class Link(asyncio.Protocol):
         multiplexer = self.multiplexer
         for stream in multiplexer.receive(data):
             stream.on_news()
-        if multiplexer.outbox.has_work or multiplexer.closing_reason:
+        if multiplexer.outbox.pieces or multiplexer.outbox.uploading or multiplexer.closing_reason:
             self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -61,9 +61,8 @@ class Multiplexer:
         self._admit()
 
     def credit(self, stream: Stream) -> None:
-        """Its inbox has been emptied."""
-        if stream.receive_window < RECEIVE_WINDOW // 2 and stream.id in self._open:
-            used = RECEIVE_WINDOW - stream.receive_window
+        """Its inbox has been emptied, so the server may fill it again."""
+        if (used := RECEIVE_WINDOW - stream.receive_window) and stream.id in self._open:
             self.outbox.put_number(frames.WINDOW_UPDATE, stream.id, used)
             stream.receive_window = RECEIVE_WINDOW
 

@@ -22,11 +22,7 @@ class Outbox:
         self.max_frame_bytes = frames.MAX_FRAME_BYTES
         self.stream_window = FIRST_WINDOW
         self._window = FIRST_WINDOW
-        self._uploading: deque[Stream] = deque()
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.pieces or self._uploading)
+        self.uploading: deque[Stream] = deque()
 
     def put(self, kind: int, flags: int, stream_id: int, payload: bytes = b"") -> None:
         self.pieces.append(frames.encode(kind, flags, stream_id, payload))
@@ -38,12 +34,12 @@ class Outbox:
         block = self.encoder.encode(stream.request_headers, huffman=False)
         self.pieces.append(frames.encode_header_block(stream.id, block))
         stream.send_window = self.stream_window
-        self._uploading.append(stream)
+        self.uploading.append(stream)
 
     def stop(self, stream: Stream) -> None:
         if stream.unsent:
             stream.unsent = b""
-            self._uploading.remove(stream)
+            self.uploading.remove(stream)
 
     def widen(self, stream: Stream | None, amount: int) -> None:
         """A stream's window, or else the connection's. A change of settings can narrow one."""
@@ -56,11 +52,11 @@ class Outbox:
 
     def take(self, *, with_bodies: bool = True) -> bytes:
         """The waiting frames, and one turn for each body. Call again until it gives nothing."""
-        for _ in range(len(self._uploading) if with_bodies and self._window else 0):
-            stream = self._uploading.popleft()
+        for _ in range(len(self.uploading) if with_bodies and self._window else 0):
+            stream = self.uploading.popleft()
             self._put_piece_of_body(stream)
             if stream.unsent:
-                self._uploading.append(stream)
+                self.uploading.append(stream)
         data = b"".join(self.pieces)
         self.pieces.clear()
         return data

@@ -7,7 +7,7 @@ from sidecar.openengine.address import Address
 from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
-from sidecar.openengine.http2.stream import Ending, Stream
+from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
 
 _RECONNECT_SECS = 0.1
 # A server that stops gracefully can turn one call away twice.
@@ -64,7 +64,8 @@ class _Http2Call:
             self._body = b""
             messages = self._reader.feed(b"".join(inbox))
             inbox.clear()
-            self._link.multiplexer.credit(stream)
+            if stream.receive_window < RECEIVE_WINDOW // 2:
+                self._link.multiplexer.credit(stream)
             if messages:
                 self._listener.on_messages(messages)
             if self._reader.refusal:
