@@ -92,6 +92,13 @@ def sides(tmp_path_factory):
         yield started
 
 
+def regardless_of_merging(stream):
+    """Tokens that wait together share an event. So: the text, and the kinds of event in order."""
+    tokens = r"(?: w\d+)+"
+    events = (re.sub(tokens, "", event) for event in stream.splitlines())
+    return "".join(re.findall(tokens, stream)), list(dict.fromkeys(events))
+
+
 def observe(side, case):
     """What the client gets and what the engine receives, without ids and times."""
     engine, frontend = side
@@ -106,6 +113,8 @@ def observe(side, case):
         engine.inject(**injected)
     reply = frontend.post(**body)
     answer = re.sub(r'"(id|created)":[^,]+,', "", reply.text) if reply.is_success else None
+    if answer and case.get("stream"):
+        answer = regardless_of_merging(answer)
     received = [{**call["request"], "request_id": None} for call in engine.calls]
     return {"status": reply.status_code, "answer": answer, "received": received}
 
