@@ -17,8 +17,15 @@ class Figure:
     more_is_better: bool = False
     # The target is a difference, not a ratio.
     by_difference: bool = False
+    # A bound on our own figure, in place of a target.
+    at_most: float | None = None
 
 
+_PROMPT_COSTS = (
+    ("first_token", "first token", "ms"),
+    ("cpu", "CPU", "ms"),
+    ("memory", "added memory", "MB"),
+)
 FIGURES = {
     "cpu_per_token": Figure("CPU per token, µs", 1.3),
     "cpu_per_token_logprobs": Figure("CPU per token with 5 logprobs, µs", 2),
@@ -26,20 +33,20 @@ FIGURES = {
     "cpu_per_token_unpaced": Figure("CPU per token, unpaced, µs"),
     "first_token_p50": Figure("First token p50, ms", 0.5, by_difference=True),
     "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
-    "burst_refused": Figure("Refused of 2,048 at once", by_difference=True),
+    "burst_refused": Figure("Refused of 2,048 at once", at_most=0),
     "burst_memory": Figure("Memory with 2,048 open, MB", 1.3),
     **{
-        f"{key}_{length}": Figure(f"{length:,}-token prompt: {title}")
-        for key, title in (
-            ("first_token", "first token, ms"),
-            ("cpu", "CPU, ms"),
-            ("memory", "added MB"),
-        )
+        f"{key}_{length}": Figure(f"{length:,}-token prompt: {title}, {unit}")
+        for key, title, unit in _PROMPT_COSTS
         for length in LONG_PROMPTS
+    },
+    **{
+        f"{key}_growth": Figure(f"Ten times the prompt: {title}, times", at_most=15)
+        for key, title, _ in _PROMPT_COSTS
     },
     "aiperf_tokens_per_second": Figure("aiperf: tokens a second", more_is_better=True),
     "aiperf_first_token_p50": Figure("aiperf: first token p50, ms"),
-    "aiperf_inter_token_p99": Figure("aiperf: inter-token p99, ms"),
+    "aiperf_inter_token_p99": Figure("aiperf: a request's mean inter-token time, p99, ms"),
 }
 
 
@@ -50,23 +57,28 @@ def machine():
     return f"{cores} cores of {processor}, Python {platform.python_version()}"
 
 
+def _against(figure, ours, theirs):
+    if figure.by_difference:
+        return ours - theirs
+    return ours / theirs if theirs and figure.at_most is None else None
+
+
 def _row(key, figure, runs):
     middles = {name: median(values) for name, values in runs.items()}
     rusts = [name for name in runs if name.startswith("rust")]
     best = (max if figure.more_is_better else min)(rusts, key=middles.get)
-    ours, theirs = middles["ours"], middles[best]
-    against = ours - theirs if figure.by_difference else ours / theirs if theirs else None
+    against = _against(figure, middles["ours"], middles[best])
     met = None
-    if key == "burst_refused":
-        met = not any(runs["ours"])
+    if figure.at_most is not None:
+        met = max(runs["ours"]) <= figure.at_most
     elif figure.target:
         met = against >= figure.target if figure.more_is_better else against <= figure.target
-    ranges = {name: (min(values), max(values)) for name, values in runs.items()}
     return {
         "key": key,
         "medians": middles,
-        "ranges": ranges,
+        "ranges": {name: (min(values), max(values)) for name, values in runs.items()},
         "best": best,
+        "against_default": _against(figure, middles["ours"], middles["rust"]),
         "against_best": against,
         "met": met,
     }
@@ -87,25 +99,26 @@ def _cell(row, name):
     return _number(row["medians"][name]) + (f" ({low} to {high})" if low != high else "")
 
 
+def _cells(row):
+    figure, best = FIGURES[row["key"]], row["best"]
+    form = "{:+.2f}" if figure.by_difference else "{:.2f}x"
+    ratios = (row["against_default"], row["against_best"])
+    target = form.format(figure.target) if figure.target else figure.at_most
+    return {
+        "Median (range)": figure.title,
+        "Ours": _cell(row, "ours"),
+        "Rust": _cell(row, "rust"),
+        "Rust's best": "same" if best == "rust" else _cell(row, best) + best.removeprefix("rust"),
+        "Ours to Rust, to its best": ", ".join(form.format(r) for r in ratios if r is not None),
+        "Target": "" if target is None else f"{target}: {'met' if row['met'] else 'missed'}",
+        "Ours on grpcio": _cell(row, "ours, grpcio"),
+    }
+
+
 def table(rows):
-    lines = [
-        "| Median (range) | Ours | Rust | Rust's best | Ours to that | Target | Ours on grpcio |",
-        "|---" * 7 + "|",
-    ]
-    for row in rows:
-        figure, against = FIGURES[row["key"]], row["against_best"]
-        form = "{:+.2f}" if figure.by_difference else "{:.2f}x"
-        target = form.format(figure.target) if figure.target else ""
-        verdict = {True: "met", False: "missed", None: ""}[row["met"]]
-        cells = [
-            figure.title,
-            *(_cell(row, name) for name in ("ours", "rust", row["best"])),
-            "" if against is None else form.format(against),
-            f"{target} {verdict}".strip(),
-            _cell(row, "ours, grpcio"),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    cells = [_cells(row) for row in rows]
+    lines = [cells[0], ["---"] * len(cells[0]), *(row.values() for row in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def draw(rows, samples, path):

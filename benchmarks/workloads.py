@@ -97,18 +97,20 @@ async def one_at_a_time(bench):
 
 
 async def burst(bench):
-    """The engine makes no token until every stream is open, or has been refused."""
+    """The engine makes no token until every stream is open. One that never is counts as refused."""
     bench.engine.post("pace", step_ms=0)
     prompts = [bench.prompt() for _ in range(BURST_STREAMS)]
     reset_peak_memory(bench.sidecar_pid)
     bench.engine.post("condition", wedged=True)
-    asking, before = asyncio.create_task(bench.streams(prompts, 8)), -1
-    while (now := (await asyncio.to_thread(bench.engine.get, "state"))["queued"]) != before:
-        before = now
-        await asyncio.sleep(1.5)
+    asking, deadline = asyncio.create_task(bench.streams(prompts, 8)), time.monotonic() + 30
+    while True:
+        await asyncio.sleep(0.5)
+        open_at_once = (await asyncio.to_thread(bench.engine.get, "state"))["open_requests"]
+        if open_at_once == BURST_STREAMS or time.monotonic() > deadline:
+            break
     bench.engine.post("condition")
     replies, _, _ = await asking
-    refused = count_wrong(replies, prompts, 8)
+    refused = max(count_wrong(replies, prompts, 8), BURST_STREAMS - open_at_once)
     return {"burst_refused": refused, "burst_memory": memory_mb(bench.sidecar_pid, "VmHWM")}
 
 
@@ -119,11 +121,15 @@ async def long_prompts(bench):
         first_token, cpu = await _first_token_ms(bench, length, 10)
         figures[f"first_token_{length}"], figures[f"cpu_{length}"] = first_token, cpu
         figures[f"memory_{length}"] = max(0, memory_mb(bench.sidecar_pid, "VmHWM") - before)
+    # Less than half a megabyte can come out of memory that the process already holds.
+    for key, floor in (("first_token", 0), ("cpu", 0), ("memory", 0.5)):
+        sizes = [max(figures[f"{key}_{length}"], floor) for length in LONG_PROMPTS]
+        figures[f"{key}_growth"] = max(larger / smaller for smaller, larger in pairwise(sizes))
     return figures
 
 
-# Memory that a workload frees stays with the process, so those that measure it come last.
+# Memory that a workload frees stays with the process, so prompts are measured before the crowds.
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (one_at_a_time, paced, logprobs, unpaced, long_prompts, burst)
+    for workload in (one_at_a_time, long_prompts, paced, logprobs, unpaced, burst)
 }

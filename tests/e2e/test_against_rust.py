@@ -1,6 +1,7 @@
 """The same requests through our sidecar and NVIDIA's Rust one, each with its own engine."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -93,10 +94,11 @@ def sides(tmp_path_factory):
 
 
 def regardless_of_merging(stream):
-    """Tokens that wait together share an event. So: the text, and the kinds of event in order."""
+    """Tokens that wait together share an event. So: the text, and the events with runs joined."""
     tokens = r"(?: w\d+)+"
-    events = (re.sub(tokens, "", event) for event in stream.splitlines())
-    return "".join(re.findall(tokens, stream)), list(dict.fromkeys(events))
+    events = [re.sub(tokens, "TOKENS", event) for event in stream.splitlines() if event]
+    runs = [e for before, e in pairwise(["", *events]) if e != before or "TOKENS" not in e]
+    return "".join(re.findall(tokens, stream)), runs
 
 
 def observe(side, case):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from contextlib import asynccontextmanager, nullcontext
 
 import grpc
@@ -213,6 +214,29 @@ async def test_only_a_call_with_no_answer_is_sent_again(transport, monkeypatch, 
 
     async with grpc_server(turn_away) as server, pool_to(server.address, transport) as pool:
         assert (await Heard(pool).status, len(served)) == ("CANCELLED", attempts)
+
+
+async def test_a_closed_pool_sends_nothing_again(transport, caplog):
+    async def turn_away(request, context):
+        await context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
+
+    async with grpc_server(turn_away) as server, pool_to(server.address, transport) as pool:
+        heard = Heard(pool)
+        await eventually(lambda: "sending it again" in caplog.text and pool.loads == [0])
+        await pool.close()
+        assert await heard.status == "UNAVAILABLE"
+
+
+async def test_calls_to_a_failing_port_share_their_attempts(transport):
+    attempts = []
+
+    async def hang_up(reader, writer):
+        attempts.append(time.monotonic())
+
+    async with listening(hang_up) as address, pool_to(address, transport) as pool:
+        while len(attempts) < 3:
+            assert await Heard(pool).status == "UNAVAILABLE"
+    assert attempts[2] - attempts[0] > 0.1
 
 
 async def test_a_unix_socket(transport, tmp_path):

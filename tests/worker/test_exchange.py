@@ -67,6 +67,8 @@ def test_waiting_messages_share_a_chunk_up_to_a_limit_and_a_lone_one_goes_at_onc
     waiting = [tokens(7)] * (MAX_MERGED_TOKENS + 2)
     chunks, _ = chunks_from([[tokens(5)], [*waiting, finished()]])
     assert [len(chunk["token_ids"]) for chunk in chunks] == [1, MAX_MERGED_TOKENS, 2, 0]
+    with_a_candidate_each, _ = chunks_from([waiting], logprobs=1)
+    assert len(with_a_candidate_each[0]["token_ids"]) == MAX_MERGED_TOKENS // 2
 
 
 @given(st.lists(any_message, max_size=10), st.sampled_from([None, 0, 1]))

@@ -1,6 +1,7 @@
 """Spreads Generate calls over separate connections to one engine."""
 
 import asyncio
+import logging
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,6 +11,8 @@ from sidecar.openengine.address import Address
 from sidecar.openengine.call import Call, Connection, Listener, Metadata
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.http2.transport import Http2Connection
+
+logger = logging.getLogger(__name__)
 
 TRANSPORTS: dict[str, Callable[[Address, float], Connection]] = {
     "builtin": Http2Connection,
@@ -26,6 +29,7 @@ _load = attrgetter("open_calls")
 class Pool:
     def __init__(self, connections: Iterable[Connection]) -> None:
         self._connections = deque(connections)
+        self.closed = False
 
     @classmethod
     def to(cls, address: Address, transport: str, size: int, connect_timeout_secs: float) -> "Pool":
@@ -50,6 +54,7 @@ class Pool:
         await asyncio.gather(*(connection.connect() for connection in self._connections))
 
     async def close(self) -> None:
+        self.closed = True
         await asyncio.gather(*(connection.close() for connection in self._connections))
 
 
@@ -78,6 +83,7 @@ class _PersistentCall:
             and (code, details) == _TURNED_AWAY
             and (delay := next(self._delays, 0))
         ):
+            logger.warning("the engine is behind, and turned a call away; sending it again")
             spread = delay * random.uniform(0.5, 1.5)
             self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
         else:
@@ -99,4 +105,7 @@ class _PersistentCall:
             attempt.cancel()
 
     def _send(self, request: bytes) -> None:
-        self._attempt = self._pool.least_loaded().generate(request, self._metadata, self)
+        if self._pool.closed:
+            self._listener.on_status("UNAVAILABLE", "the connection was closed")
+        else:
+            self._attempt = self._pool.least_loaded().generate(request, self._metadata, self)

@@ -2,9 +2,14 @@
 
 from sidecar.translate.stream import Chunk
 
-# Backlogs are counted in chunks, so this bounds what waits for a slow client.
+# Backlogs are counted in chunks, so this bounds what waits for a slow client. A candidate
+# counts as a token.
 MAX_MERGED_TOKENS = 32
 _PER_TOKEN = ("token_ids", "log_probs", "top_logprobs")
+
+
+def _size(chunk: Chunk) -> int:
+    return len(chunk["token_ids"]) + sum(map(len, chunk.get("top_logprobs", ())))
 
 
 def merged(chunks: list[Chunk]) -> list[Chunk]:
@@ -15,7 +20,7 @@ def merged(chunks: list[Chunk]) -> list[Chunk]:
         earlier = growing.get(chunk["index"])
         if "finish_reason" in chunk:
             result.append(chunk)
-        elif earlier and len(earlier["token_ids"]) + len(chunk["token_ids"]) <= MAX_MERGED_TOKENS:
+        elif earlier and _size(earlier) + _size(chunk) <= MAX_MERGED_TOKENS:
             for key in _PER_TOKEN:
                 if key in chunk:
                     earlier[key] += chunk[key]

@@ -13,13 +13,15 @@ _MAX_UNWRITTEN_BYTES = 256 << 20
 class Link(asyncio.Protocol):
     """Streams can be opened at once. They wait for the server's first word, or fail with it."""
 
-    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
+    def __init__(self, address: Address, connect_timeout_secs: float, delay_secs: float) -> None:
         self.multiplexer = Multiplexer()
         # The server has greeted us, or the attempt has failed.
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
-        self._connecting = asyncio.create_task(self._connect(address, connect_timeout_secs))
+        self._connecting = asyncio.create_task(
+            self._connect(address, connect_timeout_secs, delay_secs)
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
@@ -64,7 +66,8 @@ class Link(asyncio.Protocol):
         for stream in news:
             stream.on_news()
 
-    async def _connect(self, address: Address, timeout: float) -> None:
+    async def _connect(self, address: Address, timeout: float, delay_secs: float) -> None:
+        await asyncio.sleep(delay_secs)
         try:
             await asyncio.wait_for(self._greet(address), timeout)
         except asyncio.TimeoutError:

@@ -112,7 +112,8 @@ class Http2Connection:
 
     def link(self) -> Link:
         if self._newest is None or self._newest.multiplexer.closing_reason:
-            self._newest = Link(self._address, self._timeout)
+            failed = self._newest and not self._newest.multiplexer.greeted
+            self._newest = Link(self._address, self._timeout, _RECONNECT_SECS if failed else 0)
             self._links.add(self._newest)
         return self._newest
 
@@ -125,7 +126,7 @@ class Http2Connection:
             await (link := self.link()).settled.wait()
             if not link.multiplexer.closing_reason:
                 return
-            await asyncio.sleep(_RECONNECT_SECS)
+            await asyncio.sleep(_RECONNECT_SECS if link.multiplexer.greeted else 0)
 
     async def close(self) -> None:
         for link in list(self._links):
