@@ -2,6 +2,8 @@
 
 import json
 
+from tests.support.ports import free_port
+
 REQUESTS, CONCURRENCY, OUTPUT_TOKENS = 256, 64, 128
 
 
@@ -28,7 +30,9 @@ def run(program, bench, stack):
         "--no-gpu-telemetry",
         "--no-server-metrics",
     ]
-    process = stack.run("aiperf", [program, "profile", *flags, *switches], HF_HUB_OFFLINE="1")
+    # With HF_HUB_OFFLINE, aiperf cannot read a tokenizer from a folder.
+    no_hub = {"HF_HUB_OFFLINE": "", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    process = stack.run("aiperf", [program, "profile", *flags, *switches], **no_hub)
     if process.exit_code(600):
         raise AssertionError(f"aiperf failed:\n{process.log[-3000:]}")
     results = json.loads((folder / "profile_export_aiperf.json").read_text())
