@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import resource
 import sys
@@ -31,9 +32,11 @@ ENGINE = {
 }
 
 
-def run_once(stack, frontend, engine, name, work):
+def run_once(stack, frontend, engine, name, work, core):
     """A new sidecar each time, so that none inherits memory."""
     program, options = CONTESTANTS[name]
+    if core is not None:
+        program = ("taskset", "--cpu-list", str(core), *program)
     variables = {"DYN_SYSTEM_PORT": str(free_port())}
     sidecar = stack.sidecar(engine, program, variables, **options)
     try:
@@ -46,6 +49,9 @@ def run_once(stack, frontend, engine, name, work):
 
 
 def measure(stack, arguments):
+    cores = os.sched_getaffinity(0)
+    core = max(cores) if arguments.own_core else None
+    os.sched_setaffinity(0, cores - {core})
     engine, frontend = stack.engine(**ENGINE).wait_ready(), stack.frontend()
     samples = defaultdict(lambda: defaultdict(list))
 
@@ -54,7 +60,7 @@ def measure(stack, arguments):
         return {key: value for run in chosen for key, value in uvloop.run(run(bench)).items()}
 
     def note(name, work):
-        for figure, value in run_once(stack, frontend, engine, name, work).items():
+        for figure, value in run_once(stack, frontend, engine, name, work, core).items():
             samples[figure][name].append(value)
 
     for number in range(arguments.rounds):
@@ -64,6 +70,7 @@ def measure(stack, arguments):
     for name in ("ours", "rust") if arguments.aiperf else ():
         print(f"aiperf: {name}", file=sys.stderr, flush=True)
         note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
+    os.sched_setaffinity(0, cores)
     return samples
 
 
@@ -72,6 +79,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--own-core", action="store_true", help="keep one core for the sidecar")
     parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf once on each")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
     arguments = parser.parse_args()
