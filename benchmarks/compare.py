@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import uvloop
@@ -20,8 +21,8 @@ from tests.support.stack import OURS, RUST, Stack
 CONTESTANTS = {
     "ours": (OURS, {}),
     "rust": (RUST, {}),
+    # Its cheapest count. Two connections measure about the same.
     "rust, 1 connection": (RUST, {"grpc_connections": 1}),
-    "rust, 2 connections": (RUST, {"grpc_connections": 2}),
     "ours, grpcio": (OURS, {"grpc_transport": "grpcio"}),
 }
 ENGINE = {
@@ -55,18 +56,22 @@ def measure(stack, arguments):
     engine, frontend = stack.engine(**ENGINE).wait_ready(), stack.frontend()
     samples = defaultdict(lambda: defaultdict(list))
 
-    def workloads(bench):
-        chosen = [warm_up, *(WORKLOADS[name] for name in arguments.workloads)]
-        return {key: value for run in chosen for key, value in uvloop.run(run(bench)).items()}
+    def warm(workload):
+        async def both(bench):
+            await warm_up(bench)
+            return await workload(bench)
+
+        return lambda bench: uvloop.run(both(bench))
 
     def note(name, work):
         for figure, value in run_once(stack, frontend, engine, name, work, core).items():
             samples[figure][name].append(value)
 
-    for number in range(arguments.rounds):
+    # A machine's speed drifts, so the runs that are compared follow each other closely.
+    for number, workload in product(range(arguments.rounds), arguments.workloads):
+        print(f"round {number + 1} of {arguments.rounds}: {workload}", file=sys.stderr, flush=True)
         for name in arguments.contestants[:: -1 if number % 2 else 1]:
-            print(f"round {number + 1} of {arguments.rounds}: {name}", file=sys.stderr, flush=True)
-            note(name, workloads)
+            note(name, warm(WORKLOADS[workload]))
     for name in ("ours", "rust") if arguments.aiperf else ():
         print(f"aiperf: {name}", file=sys.stderr, flush=True)
         note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))

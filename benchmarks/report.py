@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from dataclasses import dataclass
+from operator import sub, truediv
 from pathlib import Path
 from statistics import median
 
@@ -58,16 +59,17 @@ def machine():
 
 
 def _against(figure, ours, theirs):
+    """The median over the rounds, each compared within itself."""
     if figure.by_difference:
-        return ours - theirs
-    return ours / theirs if theirs and figure.at_most is None else None
+        return median(map(sub, ours, theirs))
+    return median(map(truediv, ours, theirs)) if all(theirs) and figure.at_most is None else None
 
 
 def _row(key, figure, runs):
     middles = {name: median(values) for name, values in runs.items()}
     rusts = [name for name in runs if name.startswith("rust")]
     best = (max if figure.more_is_better else min)(rusts, key=middles.get)
-    against = _against(figure, middles["ours"], middles[best])
+    against = _against(figure, runs["ours"], runs[best])
     met = None
     if figure.at_most is not None:
         met = max(runs["ours"]) <= figure.at_most
@@ -78,7 +80,7 @@ def _row(key, figure, runs):
         "medians": middles,
         "ranges": {name: (min(values), max(values)) for name, values in runs.items()},
         "best": best,
-        "against_default": _against(figure, middles["ours"], middles["rust"]),
+        "against_default": _against(figure, runs["ours"], runs["rust"]),
         "against_best": against,
         "met": met,
     }

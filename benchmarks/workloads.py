@@ -55,7 +55,6 @@ def count_wrong(replies, prompts, tokens):
 async def warm_up(bench):
     bench.engine.post("pace", step_ms=0)
     await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 40)
-    return {}
 
 
 async def _paced(bench, tokens, **options):
@@ -128,7 +127,6 @@ async def long_prompts(bench):
     return figures
 
 
-# Memory that a workload frees stays with the process, so prompts are measured before the crowds.
 WORKLOADS = {
     workload.__name__: workload
     for workload in (one_at_a_time, long_prompts, paced, logprobs, unpaced, burst)

@@ -16,8 +16,8 @@ from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
-# The engine keeps a sample for this long.
-_POLL_SECS = 0.1
+# A poll costs as much as 25 tokens, here and in the engine.
+_POLL_SECS = 0.25
 _SLOWEST_POLL_SECS = 2
 STALE_SECS = 5
 

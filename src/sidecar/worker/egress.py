@@ -54,9 +54,9 @@ class PushOutlet:
             self._deliver(chunk)
             return 0
         self._direct_sends_left = -1
-        self._backlog.append(chunk)
+        (backlog := self._backlog).append(chunk)
         self._egress.schedule(self)
-        return len(self._backlog)
+        return len(backlog)
 
     def after_backlog(self, callback: Callable[[], None]) -> None:
         if self._direct_sends_left >= 0:
@@ -68,7 +68,7 @@ class PushOutlet:
     def drain(self) -> None:
         """Runs on a sender thread. If another has the turn, that one sees our items too."""
         backlog = self._backlog
-        while backlog and self._turn.acquire(blocking=False):
+        while backlog and self._turn.acquire(False):
             while backlog:
                 if isinstance(item := backlog.popleft(), dict):
                     self._deliver(item)
@@ -147,13 +147,17 @@ class Egress:
                 threading.Thread(target=self._send_until_idle, name="egress", daemon=True).start()
 
     def _send_until_idle(self) -> None:
-        keep_going = True
+        ready, keep_going = self._ready, True
         while keep_going:
-            with suppress(IndexError):
-                while True:
-                    self._taken += 1
-                    self._ready.popleft().drain()
-            if not self._waiting.acquire(blocking=False):
+            while ready:
+                self._taken += 1
+                try:
+                    outlet = ready.popleft()
+                except IndexError:  # another thread was quicker
+                    break
+                outlet.drain()
+                del outlet
+            if not self._waiting.acquire(False):
                 return
             keep_going = self._wake_ups.get()
             self._waiting.release()

@@ -17,7 +17,7 @@ from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
 # An ordered set.
 Streams = dict[Stream, None]
 
-_TABLE_SIZE, _ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(1, 7)
+_ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(2, 7)
 _OUR_SETTINGS = {_ENABLE_PUSH: 0, _STREAM_WINDOW: RECEIVE_WINDOW, _MAX_HEADERS: MAX_METADATA_BYTES}
 _SETTING, _NUMBER, _TWO_NUMBERS = Struct(">HI"), Struct(">I"), Struct(">II")
 _CREDIT_AFTER_BYTES = 1 << 24
@@ -181,9 +181,7 @@ class Multiplexer:
 
     def _apply(self, name: int, value: int) -> None:
         outbox = self.outbox
-        if name == _TABLE_SIZE and value < outbox.encoder.header_table_size:
-            outbox.encoder.header_table_size = value
-        elif name == _MAX_STREAMS:
+        if name == _MAX_STREAMS:
             self._max_streams = value
         elif name == _STREAM_WINDOW:
             if value > MAX_31_BITS:

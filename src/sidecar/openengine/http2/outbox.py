@@ -1,6 +1,7 @@
 """What is to be sent on one connection, within the server's settings and windows."""
 
 from collections import deque
+from functools import lru_cache
 from struct import Struct
 
 import hpack
@@ -15,10 +16,17 @@ _TURN_BYTES = 64 << 10
 _NUMBER = Struct(">I")
 
 
+@lru_cache(maxsize=64)
+def _header_block(headers: tuple[tuple[str, str], ...]) -> bytes:
+    """Without a table, a block suits any server at any time, and can be used again."""
+    encoder = hpack.Encoder()
+    encoder.header_table_size = 0
+    return encoder.encode(headers, huffman=False)
+
+
 class Outbox:
     def __init__(self) -> None:
         self.pieces: list[bytes | memoryview] = []
-        self.encoder = hpack.Encoder()
         self.max_frame_bytes = frames.MAX_FRAME_BYTES
         self.stream_window = FIRST_WINDOW
         self._window = FIRST_WINDOW
@@ -31,7 +39,7 @@ class Outbox:
         self.put(kind, 0, stream_id, _NUMBER.pack(number))
 
     def start(self, stream: Stream) -> None:
-        block = self.encoder.encode(stream.request_headers, huffman=False)
+        block = _header_block(tuple(stream.request_headers))
         self.pieces.append(frames.encode_header_block(stream.id, block))
         stream.send_window = self.stream_window
         self.uploading.append(stream)
