@@ -53,7 +53,8 @@ def measure(stack, arguments):
     cores = os.sched_getaffinity(0)
     core = max(cores) if arguments.own_core else None
     os.sched_setaffinity(0, cores - {core})
-    engine, frontend = stack.engine(**ENGINE).wait_ready(), stack.frontend()
+    engine = stack.engine(**ENGINE, stream_interval=arguments.stream_interval).wait_ready()
+    frontend = stack.frontend()
     samples = defaultdict(lambda: defaultdict(list))
 
     def warm(workload):
@@ -84,6 +85,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--stream-interval", type=int, default=1, help="the engine's setting")
     parser.add_argument("--own-core", action="store_true", help="keep one core for the sidecar")
     parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf once on each")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
