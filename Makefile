@@ -3,14 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
+	--ask 'What is the capital of France?' $(ARGS)
 
 .PHONY: demo demo-disagg test test-grpcio soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
-	@$(BIN)/python -m sidecar.launch.demo
+	@$(DEMO)
 
 demo-disagg: $(VENV)/.cpu
-	@$(BIN)/python -m sidecar.launch.demo --disagg
+	@$(DEMO) --disagg
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.fake_engine import write_toy_model
 from sidecar.launch.loopback import loopback_variables
-from sidecar.launch.processes import tied_to_parent
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -25,6 +25,8 @@ RUST = (
     "-c",
     "import sys; from dynamo._core import backend; backend._run_trtllm_sidecar(sys.argv[1:])",
 )
+# A preexec_fn could do the same, but is unsafe once the parent has threads.
+_DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL") if shutil.which("setpriv") else ()
 http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})
 
 
@@ -53,7 +55,7 @@ class Process:
     def start(self):
         with open(self.log_path, "ab") as log:
             self.popen = subprocess.Popen(
-                tied_to_parent(map(str, self.command)),
+                [*_DIES_WITH_US, *map(str, self.command)],
                 env=self.variables,
                 cwd=self.log_path.parent,
                 stdout=log,

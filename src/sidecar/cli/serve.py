@@ -3,10 +3,10 @@
 import gc
 import logging
 import os
-import sys
 
 import uvloop
 
+from sidecar.cli.arguments import refuse
 from sidecar.config import ConfigError, parse_config
 
 logger = logging.getLogger(__name__)
@@ -16,9 +16,7 @@ def main(argv: list[str]) -> int:
     try:
         config = parse_config(argv, os.environ)
     except ConfigError as error:
-        for problem in error.problems:
-            print(f"trtllm-sidecar: {problem}", file=sys.stderr)
-        return 2
+        return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
     from sidecar.app import App

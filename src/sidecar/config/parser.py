@@ -14,6 +14,10 @@ from sidecar.text import printable
 SETTINGS: dict[str, Setting] = {
     field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata
 }
+_OTHER_COMMANDS = """other commands, each with its own --help:
+  up           start the frontend, engines and sidecars on this host
+  doctor       check a live engine
+  fake-engine  a stand-in for trtllm-serve that needs no GPU"""
 _EXCLUSIVE = (
     ("disable_kv_events", "publish_kv_events"),
     ("disable_kv_events", "relay_only"),
@@ -41,7 +45,7 @@ def _argument_parser() -> argparse.ArgumentParser:
         prog="trtllm-sidecar",
         usage="trtllm-sidecar --grpc-endpoint HOST:PORT --model-path MODEL [options]",
         description="Make a trtllm-serve OpenEngine server a Dynamo worker.",
-        epilog="other commands, each with its own --help:\n  fake-engine",
+        epilog=_OTHER_COMMANDS,
         formatter_class=_HelpFormatter,
         allow_abbrev=False,
     )
@@ -65,8 +69,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _unknown_arguments(arguments: Sequence[str]) -> Iterator[str]:
+def _unknown_arguments(arguments: Sequence[str], further_flags: Sequence[str]) -> Iterator[str]:
     flags = [flag_of(name) for name, setting in SETTINGS.items() if setting.has_flag]
+    flags += further_flags
     after_flag = False
     for argument in arguments:
         flag = argument.partition("=")[0]
@@ -89,10 +94,13 @@ def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
         yield "--kv-events-replay-endpoint needs --kv-events-endpoint; pass both"
 
 
-def parse_config(argv: Sequence[str], environ: Mapping[str, str]) -> Config:
-    """A flag beats a variable. An empty variable counts as unset."""
+def parse_config(
+    argv: Sequence[str], environ: Mapping[str, str], further_flags: Sequence[str] = ()
+) -> Config:
+    """A flag beats a variable. An empty variable counts as unset. `further_flags` are a
+    command's own, and serve only to guess at a mistyped one."""
     flags, unknown = _argument_parser().parse_known_args(argv)
-    problems = list(_unknown_arguments(unknown))
+    problems = list(_unknown_arguments(unknown, further_flags))
     parsed: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, setting in SETTINGS.items():

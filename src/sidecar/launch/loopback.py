@@ -21,11 +21,18 @@ def loopback_variables(state_folder: Path) -> dict[str, str]:
     }
 
 
-def free_port(preferred: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
+def why_not_free(port: int, host: str = "127.0.0.1") -> str | None:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except (OSError, TypeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None
+
+
+def free_port(preferred: int) -> int:
+    if not why_not_free(preferred):
+        return preferred
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])

@@ -1,70 +1,73 @@
 """Child processes with prefixed logs, none of which outlives its parent."""
 
 import os
-import shutil
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+
+from sidecar.launch.commands import Command, Stage
+from sidecar.launch.keeper import kill_families
 
 _STOP_SECS = 15
+_MAX_LINE = 65536
 # Dynamo logs this for every request, whatever DYN_LOG says.
 _PER_REQUEST_NOISE = "route request completed"
+_QUIET_DEFAULTS = {"DYN_LOG": "error,sidecar=info", "PYTHONUNBUFFERED": "1"}
+_COLOURS_AND_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 class ProcessDied(Exception):
     pass
 
 
-def tied_to_parent(command: Sequence[str]) -> list[str]:
-    """`command`, made to die with a parent that is killed before it can clean up."""
-    # A preexec_fn could do the same, but is unsafe once the parent has threads.
-    setpriv = shutil.which("setpriv")
-    return [setpriv, "--pdeathsig", "KILL", *command] if setpriv else list(command)
+def say(line: str, speaker: str = "up") -> None:
+    with suppress(OSError):  # the terminal has gone, and the stopping must still go on
+        sys.stderr.write(f"[{speaker}] {line}\n")
+        sys.stderr.flush()
 
 
 def _relay_log(name: str, process: "subprocess.Popen[str]") -> None:
-    for line in process.stdout or ():
-        if _PER_REQUEST_NOISE in line:
-            continue
-        with suppress(OSError):
-            print(f"[{name}] {line.rstrip()}", file=sys.stderr, flush=True)
+    while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
+        if _PER_REQUEST_NOISE not in line:
+            say(_COLOURS_AND_CONTROLS.sub("", line), name)
 
 
 class ProcessGroup:
-    """Stops its processes in the reverse order of their start. It takes over the stop signals:
-    `check` raises KeyboardInterrupt after one, and a second cuts the stopping short."""
+    """Stops its processes stage by stage. It takes over the stop signals: `check` raises
+    KeyboardInterrupt after one, and a second cuts the stopping short."""
 
-    def __init__(self) -> None:
-        self._processes: dict[str, subprocess.Popen[str]] = {}
+    def __init__(self, folder: Path, drain_secs: float) -> None:
+        self._folder, self._drain_secs = folder, drain_secs
+        self._running: list[tuple[Command, subprocess.Popen[str]]] = []
+        self._relays: list[threading.Thread] = []
         self._signals = 0
 
     def __enter__(self) -> "ProcessGroup":
         # An exception from a handler could land inside Popen and leave its lock held.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self._count_signal)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._count_signal)
+        keeper = [sys.executable, "-m", "sidecar.launch.keeper", str(self._folder)]
+        self._keeper = subprocess.Popen(keeper, stdin=subprocess.PIPE, start_new_session=True)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in reversed(self._processes.values()):
-            process.terminate()
-            deadline = time.monotonic() + _STOP_SECS
-            while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
-                time.sleep(0.02)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        for stage in Stage:
+            self._stop(stage)
+        self._keeper.kill()
+        self._keeper.communicate()
+        for relay in self._relays:
+            relay.join(0.2)
 
-    def _count_signal(self, *_: object) -> None:
-        self._signals += 1
-
-    def start(self, name: str, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        self._processes[name] = process = subprocess.Popen(
-            tied_to_parent(command),
-            env={**os.environ, **variables},
+    def start(self, command: Command) -> None:
+        process = subprocess.Popen(
+            command.arguments,
+            env={**_QUIET_DEFAULTS, **os.environ, **command.variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -73,11 +76,35 @@ class ProcessGroup:
             # Ctrl-C then reaches only us, and we choose the order.
             start_new_session=True,
         )
-        threading.Thread(target=_relay_log, args=(name, process), daemon=True).start()
+        self._running.append((command, process))
+        if self._keeper.stdin:
+            os.write(self._keeper.stdin.fileno(), b"%d\n" % process.pid)
+        relay = threading.Thread(target=_relay_log, args=(command.name, process), daemon=True)
+        relay.start()
+        self._relays.append(relay)
 
     def check(self) -> None:
         if self._signals:
             raise KeyboardInterrupt
-        for name, process in self._processes.items():
+        for command, process in self._running:
             if (code := process.poll()) is not None:
-                raise ProcessDied(f"{name} exited with code {code}; its log is above")
+                ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+                raise ProcessDied(f"{command.name} {ending}; its log is above")
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _stop(self, stage: Stage) -> None:
+        members = {c.name: process for c, process in self._running if c.stage is stage}
+        if alive := [name for name, process in members.items() if process.poll() is None]:
+            say(f"stopping {', '.join(alive)}")
+        for name in alive:
+            members[name].terminate()
+        deadline = time.monotonic() + _STOP_SECS + self._drain_secs * (stage is Stage.SIDECAR)
+        for process in members.values():
+            while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
+                time.sleep(0.02)
+        kill_families([process.pid for process in members.values()])
+        for process in members.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)

@@ -1,0 +1,156 @@
+"""Start Dynamo's frontend, the engines and their sidecars on this host."""
+
+import argparse
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from sidecar.cli.arguments import checked, flags_of, refuse
+from sidecar.config import Config, ConfigError, parse_config, values
+from sidecar.config.parser import flag_of
+from sidecar.launch.commands import Plan
+from sidecar.launch.options import Launch, LaunchError
+from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
+from sidecar.launch.processes import say
+from sidecar.launch.script import FOLDER, script_lines
+from sidecar.launch.supervisor import supervise
+from sidecar.role import Role
+
+# The sidecar's flags that also shape the engine, with their help.
+_SHARED_VALUES = {
+    "context_length": "prompt plus output tokens (else the file's max_seq_len, else 4096)",
+    "served_model_name": "name that clients ask for (else MODEL)",
+    "extra_engine_args": "your YAML file for the engines; our defaults go under it",
+    "override_engine_args": "JSON to lay over that file",
+}
+_SHARED_SWITCHES = {
+    "publish_kv_events": "publish KV events, whatever the routing",
+    "publish_metrics": "turn on the engines' metrics, and pass them on",
+}
+_SET_BY_UP = (
+    "grpc_endpoint",
+    "model_path",
+    "disaggregation_mode",
+    "probe_port",
+    "discovery_backend",
+    "request_plane",
+    "event_plane",
+    "kv_events_endpoint",
+    "engine_metrics_url",
+    "relay_only",
+)
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtllm-sidecar up",
+        usage="%(prog)s MODEL [options] [flags for every sidecar]",
+        description=__doc__,
+        epilog="GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi.",
+        allow_abbrev=False,
+    )
+    add, count = parser.add_argument, checked(values.integer(1, 1024))
+    add("model", metavar="MODEL", help="Hugging Face id or folder")
+    add("--workers", type=count, default=1, metavar="N", help="aggregated or decode workers (1)")
+    add("--disagg", action="store_true", help="separate prefill and decode")
+    add("--prefill-workers", type=count, metavar="N", help="implies --disagg (1)")
+    add("--kv-routing", action="store_true", help="route by the workers' KV caches")
+    add("--tp-size", type=count, metavar="N", help="tensor parallelism of each engine (1)")
+    for name, about in _SHARED_VALUES.items():
+        add(flag_of(name), metavar="VALUE", help=about)
+    for name, about in _SHARED_SWITCHES.items():
+        add(flag_of(name), nargs="?", const="true", metavar="true|false", help=about)
+    engines = "trtllm-serve, or the fake engine with MODEL on the CPU or with scripted tokens"
+    add("--engine", choices=("trtllm", "cpu", "scripted"), default="trtllm", help=engines)
+    add("--trtllm-version", choices=("1.3", "1.4"), help="else trtllm-serve is asked, or 1.4")
+    launcher = "a command to put before trtllm-serve, such as srun; it then assigns the GPUs"
+    add("--launcher", type=checked(shlex.split), default=(), metavar="COMMAND", help=launcher)
+    add("--http-host", type=checked(values.name), default="127.0.0.1", help="(127.0.0.1)")
+    http = f"({DEFAULT_HTTP_PORT}); with 0, another is taken if that is busy"
+    add("--http-port", type=checked(values.integer(0, 65535)), default=DEFAULT_HTTP_PORT, help=http)
+    base = f"first of the workers' ports (the first free range from {DEFAULT_BASE_PORT})"
+    add("--base-port", type=checked(values.integer(1, 65535)), help=base)
+    moves = "times that a cut request may move to another worker (3)"
+    add("--migration-limit", type=checked(values.integer(0, 1000)), default=3, help=moves)
+    add("--ask", metavar="TEXT", help="send this chat message when ready, and print the answer")
+    add("--dry-run", action="store_true", help="print the shell commands, and start nothing")
+    return parser
+
+
+def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
+    given = {flag.partition("=")[0] for flag in others}
+    if taken := [flag for flag in map(flag_of, _SET_BY_UP) if flag in given]:
+        raise ConfigError([f"`up` sets {flag} for each worker; leave it out" for flag in taken])
+    shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
+    flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]
+    fixed = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={arguments.model}"]
+    config = parse_config([*fixed, *flags, *others], os.environ, flags_of(parser()))
+    if arguments.kv_routing and config.disable_kv_events:
+        source = config.sources["disable_kv_events"]
+        raise ConfigError([f"--kv-routing contradicts {source}; leave one out"])
+    return config
+
+
+def read_launch(argv: list[str]) -> tuple[Launch, bool]:
+    """The launch, and whether it is a dry run."""
+    arguments, others = parser().parse_known_args(argv)
+    prefills = arguments.prefill_workers or int(arguments.disagg)
+    rest = Role.DECODE if prefills else Role.AGGREGATED
+    launch = Launch(
+        config=_sidecar_config(arguments, others),
+        sidecar_flags=tuple(others),
+        roles=(Role.PREFILL,) * prefills + (rest,) * arguments.workers,
+        kv_routing=arguments.kv_routing,
+        tp_size=arguments.tp_size,
+        engine=arguments.engine,
+        trtllm_version=arguments.trtllm_version,
+        launcher=tuple(arguments.launcher),
+        http_host=arguments.http_host,
+        http_port=arguments.http_port,
+        base_port=arguments.base_port,
+        migration_limit=arguments.migration_limit,
+        question=arguments.ask,
+    )
+    return launch, arguments.dry_run
+
+
+def _summary(plan: Plan) -> Iterator[str]:
+    shared = list(plan.workers[0].settings.describe())
+    yield from (f"engine config: {line}" for line in shared)
+    for worker in plan.workers:
+        own = (line for line in worker.settings.describe() if line not in shared)
+        yield from (f"engine config of {worker.name}: {line}" for line in own)
+        gpus = f"GPU {','.join(worker.gpus)}, " if worker.gpus else ""
+        ports = f"gRPC {worker.grpc_port}, metrics {worker.system_port}, probes {worker.probe_port}"
+        yield f"{worker.name}: {gpus}{ports}"
+    if plan.launch.config.publish_metrics and not plan.is_recent:
+        yield "TensorRT-LLM 1.3 has no metrics to pass on; the sidecar's own are still there"
+
+
+def _run(launch: Launch, folder: Path, *, dry_run: bool) -> int:
+    if not (dry_run or launch.is_fake):
+        say("checking this host")
+    plan = Preflight(launch, dry_run=dry_run).plan(folder)
+    for line in _summary(plan):
+        say(line)
+    if not dry_run:
+        return supervise(plan)
+    print(*script_lines(plan), sep="\n")
+    return 0
+
+
+def main(argv: list[str]) -> int:
+    try:
+        launch, dry_run = read_launch(argv)
+        if dry_run:
+            return _run(launch, FOLDER, dry_run=True)
+        with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
+            return _run(launch, Path(folder), dry_run=False)
+    except ConfigError as error:
+        return refuse(error.problems)
+    except LaunchError as error:
+        return refuse(error.args)
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,172 @@
+"""The files and commands of a whole stack. A real run and a dry run share them."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+import yaml
+
+from sidecar.config.parser import flag_of
+from sidecar.launch.engine_config import EVENTS
+from sidecar.launch.loopback import loopback_variables
+from sidecar.launch.options import Launch
+from sidecar.launch.workers import Worker
+
+ENGINE_PROGRAM = "trtllm-serve"
+KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"
+_OURSELVES = (sys.executable, "-m", "sidecar")
+_LOOPBACK = "127.0.0.1"
+
+
+class Stage(IntEnum):
+    """The order of stopping. A sidecar needs the other two while it drains."""
+
+    SIDECAR = 1
+    FRONTEND = 2
+    ENGINE = 3
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    stage: Stage
+    arguments: tuple[str, ...]
+    variables: Mapping[str, str]
+
+
+def _flags(named: Mapping[str, object]) -> Iterator[str]:
+    for flag, value in named.items():
+        if value is True:
+            yield flag
+        elif value:
+            yield f"{flag}={value}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    launch: Launch
+    workers: list[Worker]
+    # Whether the engine is TensorRT-LLM 1.4 or later.
+    is_recent: bool
+    folder: Path
+
+    def files(self) -> dict[Path, str]:
+        return {
+            self._config_file(worker): yaml.safe_dump(worker.settings.values, sort_keys=False)
+            for worker in self.workers
+        }
+
+    def preparations(self) -> list[tuple[str, ...]]:
+        """Commands to run to their end first."""
+        toy = (*_OURSELVES, "fake-engine", "--write-toy-model", self._model_path)
+        return [toy] if self.launch.engine == "scripted" else []
+
+    def commands(self) -> list[Command]:
+        engines = map(self._fake_engine if self.launch.is_fake else self._engine, self.workers)
+        return [self._frontend(), *engines, *map(self._sidecar, self.workers)]
+
+    @property
+    def _model_path(self) -> str:
+        scripted = self.launch.engine == "scripted"
+        return str(self.folder / "toy") if scripted else self.launch.config.model_path
+
+    def _config_file(self, worker: Worker) -> Path:
+        return self.folder / f"{worker.name}.yaml"
+
+    def _serves_metrics(self, worker: Worker) -> bool:
+        return self.is_recent and worker.settings.get("return_perf_metrics") is True
+
+    def _reports_load(self, worker: Worker) -> bool:
+        wanted = worker.settings.events_asked_by or self.launch.config.publish_metrics
+        return self.is_recent and bool(wanted)
+
+    def _frontend(self) -> Command:
+        launch = self.launch
+        flags = {
+            "--http-host": launch.http_host,
+            "--http-port": launch.http_port,
+            "--router-mode": "kv" if launch.kv_routing else "round-robin",
+            "--migration-limit": launch.migration_limit,
+        }
+        arguments = (sys.executable, "-m", "sidecar.launch.frontend", *_flags(flags))
+        variables = {**loopback_variables(self.folder / "discovery"), "DYN_SYSTEM_PORT": "-1"}
+        return Command("frontend", Stage.FRONTEND, arguments, variables)
+
+    def _engine(self, worker: Worker) -> Command:
+        settings = worker.settings
+        flags = {
+            "--grpc": True,
+            "--grpc-protocol": "openengine",
+            "--host": _LOOPBACK,
+            "--port": worker.grpc_port,
+            "--max_seq_len": settings.get("max_seq_len"),
+            "--served_model_name": self.launch.config.model_name,
+            "--tp_size": settings.get("tensor_parallel_size"),
+            "--config": self._config_file(worker),
+            "--openengine-enable-load-metrics": self._reports_load(worker),
+            "--openengine-metrics-port": self._serves_metrics(worker) and worker.metrics_port,
+        }
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(worker.gpus)} if worker.gpus else {}
+        if settings.events_asked_by and not self.is_recent:
+            variables[KV_BACKEND] = "python"
+        arguments = (*self.launch.launcher, ENGINE_PROGRAM, self._model_path, *_flags(flags))
+        return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
+
+    def _fake_engine(self, worker: Worker) -> Command:
+        get, events = worker.settings.get, worker.settings.events_asked_by
+        flags = {
+            "--source": self.launch.engine,
+            "--generation": "B" if self.is_recent else "A",
+            "--model": self._model_path,
+            "--port": worker.grpc_port,
+            "--max-seq-len": get("max_seq_len"),
+            "--served-model-name": self.launch.config.model_name,
+            "--dp-size": get("enable_attention_dp") and get("tensor_parallel_size"),
+            "--tokens-per-block": get("kv_cache_config.tokens_per_block"),
+            "--stream-interval": get("stream_interval"),
+            "--guided-backend": self.launch.engine == "scripted" and get("guided_decoding_backend"),
+            "--transceiver": get("cache_transceiver_config.backend") and "python",
+            "--kv-events-endpoint": events and get(f"{EVENTS}.endpoint"),
+            "--kv-replay-endpoint": events and get(f"{EVENTS}.replay_endpoint"),
+            "--load-metrics": self._reports_load(worker),
+            "--metrics-port": self._serves_metrics(worker) and worker.metrics_port,
+            "--iteration-stats": get("enable_iter_perf_stats") is True,
+        }
+        arguments = (*_OURSELVES, "fake-engine", *_flags(flags))
+        variables = {"TRANSFORMERS_VERBOSITY": "error"}
+        return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
+
+    def _sidecar(self, worker: Worker) -> Command:
+        launch, config = self.launch, self.launch.config
+        timeout_ms = worker.settings.get("cache_transceiver_config.kv_transfer_timeout_ms")
+        metrics_url = f"http://{_LOOPBACK}:{worker.metrics_port}/prometheus/metrics"
+        flags = {
+            "--grpc-endpoint": f"{_LOOPBACK}:{worker.grpc_port}",
+            "--model-path": self._model_path,
+            "--served-model-name": config.model_name,
+            "--context-length": worker.settings.get("max_seq_len"),
+            "--disaggregation-mode": worker.role,
+            "--extra-engine-args": self._config_file(worker),
+            "--probe-port": worker.probe_port,
+            "--publish-kv-events": launch.kv_routing or config.publish_kv_events,
+            "--publish-metrics": config.publish_metrics,
+            "--engine-metrics-url": config.publish_metrics and metrics_url,
+        }
+        # Unless the user says otherwise. All workers stop together, and before their engines.
+        fitting = {"drain_grace_secs": 1, "prefill_drain_secs": 0}
+        if isinstance(timeout_ms, int) and timeout_ms > 0:
+            fitting["kv_transfer_timeout_secs"] = -(-timeout_ms // 1000)
+        for name, value in fitting.items():
+            if config.sources[name] == "default":
+                flags[flag_of(name)] = str(value)
+        variables = {
+            **loopback_variables(self.folder / "discovery"),
+            "DYN_SYSTEM_PORT": str(worker.system_port),
+        }
+        if config.override_engine_args:
+            # The file has them already.
+            variables["DYN_TRTLLM_OVERRIDE_ENGINE_ARGS"] = ""
+        arguments = (*_OURSELVES, *_flags(flags), *launch.sidecar_flags)
+        return Command(f"{worker.name} sidecar", Stage.SIDECAR, arguments, variables)

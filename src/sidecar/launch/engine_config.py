@@ -1,0 +1,178 @@
+"""An engine's --config file: our defaults, under the user's file, under the user's overrides."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sidecar.config.engine_args import lookup, merged
+from sidecar.launch.options import Launch, LaunchError
+from sidecar.text import printable
+
+DEFAULT_WINDOW = 4096
+EVENTS = "kv_cache_config.kv_events_config"
+_PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
+_SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
+_BE_TRUE = "set it to true, or leave it out"
+_ABSENT = object()
+
+Values = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    source: str
+    values: Values
+
+
+def _nested(dotted: Values) -> Values:
+    result: Values = {}
+    for key, value in dotted.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        result = merged(result, value)
+    return result
+
+
+def _over_defaults(defaults: Values, chosen: Values) -> dict[str, Any]:
+    """As `merged`, but a section with nothing in it, which YAML reads as null, hides nothing."""
+    result = {**defaults, **chosen}
+    for key, below in defaults.items():
+        if isinstance(below, Mapping) and isinstance(above := chosen.get(key), Mapping | None):
+            result[key] = _over_defaults(below, above or {})
+    return result
+
+
+def _leaves(values: Values, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _shown(key: str, value: object) -> str:
+    if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):
+        return f"a list of {len(value)}"
+    text = json.dumps(value, default=str)
+    secret = _SECRET_KEY.search(key) and not isinstance(value, bool | None)
+    return "(hidden)" if secret or "@" in text else printable(text, 200)
+
+
+class EngineConfig:
+    """Raises LaunchError when a value of the user's defeats something that was asked for."""
+
+    def __init__(self, launch: Launch, events_port: int = 0, replay_port: int = 0) -> None:
+        self._launch, config = launch, launch.config
+        given = (config.extra_engine_args, config.override_engine_args)
+        self._user_layers = [_Layer(args.origin, args.values) for args in given if args]
+        self._chosen = config.engine_settings
+        self._default_layers = list(self._defaults(events_port, replay_port))
+        defaults: Values = {}
+        for layer in self._default_layers:
+            defaults = merged(defaults, layer.values)
+        self.values = _over_defaults(defaults, self._chosen)
+        if problems := list(self._problems()):
+            raise LaunchError(*problems)
+
+    def get(self, dotted_key: str, default: Any = None) -> Any:
+        return lookup(self.values, dotted_key, default)
+
+    @property
+    def gpus(self) -> int:
+        return math.prod(self.get(key, 1) for key in _PARALLELISM)
+
+    @property
+    def events_asked_by(self) -> str | None:
+        config, key = self._launch.config, f"{EVENTS}.enable_kv_cache_events"
+        if self._launch.kv_routing:
+            return "--kv-routing"
+        if config.publish_kv_events:
+            return config.sources["publish_kv_events"]
+        return key if lookup(self._chosen, key) is True else None
+
+    def describe(self) -> Iterator[str]:
+        """Each effective key, with its value and its source."""
+        sources = {
+            path: layer.source
+            for layer in (*self._default_layers, *self._user_layers)
+            for path, _ in _leaves(layer.values)
+        }
+        for path, value in _leaves(self.values):
+            key = printable(".".join(map(str, path)), 200)
+            yield f"{key} = {_shown(key, value)} ({printable(sources[path], 200)})"
+
+    def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
+        launch, config = self._launch, self._launch.config
+        # Dynamo sends a required or named tool_choice as a JSON schema.
+        always = {"max_seq_len": DEFAULT_WINDOW, "guided_decoding_backend": "xgrammar"}
+        yield _Layer("default", always)
+        if config.context_length:
+            yield _Layer(config.sources["context_length"], {"max_seq_len": config.context_length})
+        if launch.tp_size:
+            yield _Layer("--tp-size", {"tensor_parallel_size": launch.tp_size})
+        if launch.is_disaggregated:
+            yield _Layer("default for --disagg", {"cache_transceiver_config": {"backend": "NIXL"}})
+        if asker := self.events_asked_by:
+            spans_nodes = launch.launcher and self._chosen.get("enable_attention_dp")
+            host = "*" if spans_nodes else "127.0.0.1"
+            events = {
+                "kv_cache_config.use_kv_cache_manager_v2": True,
+                "kv_cache_config.enable_block_reuse": True,
+                f"{EVENTS}.enable_kv_cache_events": True,
+                f"{EVENTS}.endpoint": f"tcp://{host}:{events_port}",
+                f"{EVENTS}.replay_endpoint": f"tcp://{host}:{replay_port}",
+            }
+            yield _Layer(f"default for {asker}", _nested(events))
+        if config.publish_metrics:
+            metrics = {"return_perf_metrics": True, "enable_iter_perf_stats": True}
+            yield _Layer(f"default for {config.sources['publish_metrics']}", metrics)
+
+    def _clash(self, key: str, asker: str, remedy: str) -> str:
+        """Names the user's key: this one, or the section above it that is no section."""
+        while self.get(key, _ABSENT) is _ABSENT and "." in key:
+            key = key.rpartition(".")[0]
+        origins = [a.source for a in self._user_layers if lookup(a.values, key, _ABSENT) != _ABSENT]
+        value = "a section" if isinstance(found := self.get(key), dict) else _shown(key, found)
+        origin = printable(origins[-1] if origins else "the defaults", 200)
+        return f"{key} is {value} in {origin}, which {asker} cannot work with; {remedy}"
+
+    def _problems(self) -> Iterator[str]:
+        launch, config = self._launch, self._launch.config
+        for key in ("max_seq_len", *_PARALLELISM):
+            if type(number := self.get(key, 1)) is not int or not 0 < number < 2**31:
+                yield self._clash(key, "the engine", "use a whole number above 0")
+        flags = {
+            "max_seq_len": (config.sources["context_length"], config.context_length),
+            "tensor_parallel_size": ("--tp-size", launch.tp_size),
+        }
+        for key, (flag, value) in flags.items():
+            if value and self.get(key) != value:
+                yield self._clash(key, f"{flag} {value}", "make them equal, or leave one out")
+        if launch.is_disaggregated and not self.get(key := "cache_transceiver_config.backend"):
+            yield self._clash(key, "--disagg", f"set {key}: NIXL, or leave it out")
+        if config.publish_metrics and self.get("return_perf_metrics") is not True:
+            yield self._clash("return_perf_metrics", config.sources["publish_metrics"], _BE_TRUE)
+        if asker := self.events_asked_by:
+            yield from dict.fromkeys(self._event_problems(asker))
+
+    def _event_problems(self, asker: str) -> Iterator[str]:
+        for key in (
+            "kv_cache_config.use_kv_cache_manager_v2",
+            "kv_cache_config.enable_block_reuse",
+            f"{EVENTS}.enable_kv_cache_events",
+        ):
+            if self.get(key) is not True:
+                yield self._clash(key, asker, _BE_TRUE)
+        for key in _PARALLELISM[1:]:
+            if self.get(key, 1) != 1:
+                yield self._clash(key, asker, "use tensor parallelism alone")
+        if self.get(key := f"{EVENTS}.publisher") not in (None, "zmq"):
+            yield self._clash(key, asker, "set it to zmq, or leave it out")
+        if not self.get(key := f"{EVENTS}.endpoint", True):
+            yield self._clash(key, asker, "leave it out")
+        for key in (f"{EVENTS}.endpoint", f"{EVENTS}.replay_endpoint"):
+            if (count := len(self._launch.roles)) > 1 and lookup(self._chosen, key):
+                yield self._clash(key, f"{count} workers on one host", "leave it out")

@@ -1,0 +1,39 @@
+"""Ends what `up` has started, also when `up` is killed before it can do so itself.
+
+Each child leads a POSIX session, which its own children stay in even when MPI moves them to other
+process groups. As a program, this reads the leaders' ids until its input closes.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# A process inside a GPU driver call can outlast SIGKILL.
+_GIVE_UP_SECS = 10
+
+
+def _members(leaders: Collection[int]) -> Iterator[int]:
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            state, _, _, leader = (path / "stat").read_bytes().rpartition(b")")[2].split()[:4]
+            if int(leader) in leaders and state != b"Z":
+                yield int(path.name)
+
+
+def kill_families(leaders: Collection[int]) -> None:
+    deadline = time.monotonic() + _GIVE_UP_SECS
+    while (members := list(_members(leaders))) and time.monotonic() < deadline:
+        for member in members:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(member, signal.SIGKILL)
+        time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    kill_families([int(line) for line in sys.stdin])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

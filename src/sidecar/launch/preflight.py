@@ -1,0 +1,171 @@
+"""Looks at this host before anything starts, and reports all that is wrong together."""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, Plan
+from sidecar.launch.engine_config import EngineConfig
+from sidecar.launch.loopback import free_port, why_not_free
+from sidecar.launch.options import Launch, LaunchError
+from sidecar.launch.workers import Worker, lay_out, ports_needed
+from sidecar.text import printable
+
+DEFAULT_HTTP_PORT = 8000
+# Below the ports that the kernel gives to outgoing connections.
+DEFAULT_BASE_PORT = 20000
+# The engine imports PyTorch before it prints its help.
+_PROBE_SECS = 300
+_HAS_BINDINGS = """
+import importlib.util as util, pathlib, sys
+engine = util.find_spec("tensorrt_llm")
+folders = engine and engine.submodule_search_locations or []
+own = [f for top in folders for f in pathlib.Path(top, "grpc").glob("**/openengine_pb2*.py")]
+sys.exit(0 if own or util.find_spec("openengine") else 3)
+"""
+
+
+def _run(*command: str) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 127, "", str(error))
+
+
+class Preflight:
+    """A dry run asks nothing of the host, and assumes TensorRT-LLM 1.4 and enough GPUs."""
+
+    def __init__(self, launch: Launch, *, dry_run: bool) -> None:
+        self._launch, self._dry_run = launch, dry_run
+        self._problems: list[str] = []
+
+    def plan(self, folder: Path) -> Plan:
+        settings = EngineConfig(self._launch)
+        gpus = self._gpus(settings.gpus * len(self._launch.roles))
+        workers = lay_out(self._launch, self._base_port(), gpus)
+        launch = replace(self._launch, http_port=self._http_port())
+        self._check_ports(workers, launch.http_port)
+        is_recent = self._engine_is_recent()
+        backend = os.environ.get(KV_BACKEND) or "python"
+        if settings.events_asked_by and not is_recent and backend != "python":
+            self._problems.append(
+                f"{KV_BACKEND} is '{printable(backend, 40)}', which {settings.events_asked_by} "
+                "cannot work with on TensorRT-LLM 1.3; unset it"
+            )
+        if self._problems:
+            raise LaunchError(*self._problems)
+        return Plan(launch, workers, is_recent, folder)
+
+    def _gpus(self, needed: int) -> list[str]:
+        if self._launch.is_fake or self._launch.launcher:
+            return []
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        named = [name.strip() for name in (visible or "").split(",") if name.strip()]
+        if self._dry_run and not named:
+            return [str(number) for number in range(needed)]
+        gpus, where = named, "in CUDA_VISIBLE_DEVICES"
+        if not self._dry_run:
+            present = re.findall(r"^GPU (\d+):", _run("nvidia-smi", "-L").stdout, re.MULTILINE)
+            # A name that is no number is a UUID or a MIG slice.
+            usable = [name for name in named if name in present or (present and name[0].isalpha())]
+            gpus = present if visible is None else usable
+            where = "that nvidia-smi lists" + ("" if visible is None else f" and that are {where}")
+        if len(gpus) < needed:
+            self._problems.append(
+                f"this needs {needed} GPU(s), and there are {len(gpus)} {where}; use fewer "
+                "workers or a lower --tp-size, or --engine cpu to try it without a GPU"
+            )
+        return gpus
+
+    def _http_port(self) -> int:
+        if self._launch.http_port or self._dry_run:
+            return self._launch.http_port or DEFAULT_HTTP_PORT
+        return free_port(DEFAULT_HTTP_PORT)
+
+    def _base_port(self) -> int:
+        if self._launch.base_port or self._dry_run:
+            return self._launch.base_port or DEFAULT_BASE_PORT
+        count = ports_needed(self._launch)
+        # Another `up` may have chosen its ports and not yet opened them all, so keep well clear.
+        for base in range(DEFAULT_BASE_PORT, 32768 - count, -(-count // 100) * 100):
+            ports = range(base, base + count)
+            if self._launch.http_port not in ports and not any(map(why_not_free, ports)):
+                return base
+        return DEFAULT_BASE_PORT
+
+    def _check_ports(self, workers: list[Worker], http_port: int) -> None:
+        ports = [port for worker in workers for port in worker.ports()]
+        if http_port in ports:
+            self._problems.append(f"port {http_port} is a worker's; choose another --http-port")
+        if self._dry_run:
+            return
+        if reason := why_not_free(http_port, host := self._launch.http_host):
+            self._problems.append(
+                f"cannot listen on {printable(host, 100)} port {http_port} ({reason}); "
+                "choose another --http-port or --http-host"
+            )
+        if busy := [str(port) for port in ports if why_not_free(port)]:
+            listed = printable(", ".join(busy), 100)
+            self._problems.append(f"port {listed} is busy; free it, or choose another --base-port")
+
+    def _engine_is_recent(self) -> bool:
+        launch = self._launch
+        as_told = launch.trtllm_version != "1.3"
+        if self._dry_run or launch.engine == "scripted":
+            return as_told
+        if launch.engine == "cpu":
+            if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+                self._problems.append("--engine cpu needs `pip install 'trtllm-sidecar[cpu]'`")
+            return as_told
+        if launch.launcher:
+            # The engine may be installed only where the launcher takes it.
+            if not shutil.which(launch.launcher[0]):
+                missing = printable(launch.launcher[0], 100)
+                self._problems.append(f"{missing} is not on PATH; correct --launcher")
+            return as_told
+        if not (program := shutil.which(ENGINE_PROGRAM)):
+            self._problems.append(
+                f"{ENGINE_PROGRAM} is not on PATH; run this in TensorRT-LLM's image or "
+                "environment, or try it without a GPU with --engine cpu"
+            )
+            return as_told
+        is_recent = as_told if launch.trtllm_version else self._ask_version(program)
+        if not is_recent:
+            self._check_bindings(program)
+        return is_recent
+
+    def _ask_version(self, program: str) -> bool:
+        asked = _run(program, "serve", "--help")
+        if asked.returncode:
+            last_words = printable(asked.stderr.strip()[-300:])
+            self._problems.append(
+                f"`{ENGINE_PROGRAM} serve --help` failed ({last_words}); repair the installation, "
+                "or skip this check with --trtllm-version"
+            )
+            return True
+        if "--grpc-protocol" not in asked.stdout:
+            self._problems.append(
+                f"this {ENGINE_PROGRAM} has no --grpc-protocol; use TensorRT-LLM 1.3.0rc27 or later"
+            )
+            return True
+        flags = ("--openengine-enable-load-metrics", "--openengine-metrics-port")
+        return all(flag in asked.stdout for flag in flags)
+
+    def _check_bindings(self, program: str) -> None:
+        with open(program, "rb") as script:
+            first_line = script.readline(1000).decode(errors="replace")
+        # A wrapper hides the engine's Python, and then the engine must speak for itself.
+        if not re.match(r"#![^'\"]*python", first_line):
+            return
+        if _run(*shlex.split(first_line[2:]), "-c", _HAS_BINDINGS).returncode == 3:
+            self._problems.append(
+                f"the Python of {ENGINE_PROGRAM} lacks the OpenEngine bindings; install them as "
+                "docs/deployment.md says, or use TensorRT-LLM 1.4"
+            )

@@ -1,0 +1,52 @@
+"""Gives each worker its name, ports, GPUs and engine settings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sidecar.kv_events.feed import ZmqAddress
+from sidecar.launch.engine_config import EVENTS, EngineConfig
+from sidecar.launch.options import Launch, LaunchError
+from sidecar.role import Role
+
+# gRPC, the sidecar's metrics, its probes and the engine's metrics. KV events and replays follow.
+_FIXED_PORTS = 4
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    role: Role
+    grpc_port: int
+    system_port: int
+    probe_port: int
+    metrics_port: int
+    gpus: tuple[str, ...]
+    settings: EngineConfig
+
+    def ports(self) -> Iterator[int]:
+        yield from (self.grpc_port, self.system_port, self.probe_port, self.metrics_port)
+        for name in ("endpoint", "replay_endpoint") if self.settings.events_asked_by else ():
+            if endpoint := self.settings.get(f"{EVENTS}.{name}"):
+                try:
+                    first = ZmqAddress.parse(str(endpoint)).port
+                except ValueError as error:
+                    raise LaunchError(f"{EVENTS}.{name}: {error}") from None
+                yield from range(first, first + self.settings.gpus) if first else ()
+
+
+def ports_needed(launch: Launch) -> int:
+    return len(launch.roles) * (_FIXED_PORTS + 2 * EngineConfig(launch).gpus)
+
+
+def lay_out(launch: Launch, base_port: int, gpus: Sequence[str]) -> list[Worker]:
+    if base_port + (needed := ports_needed(launch)) > 65536:
+        raise LaunchError(f"{needed} ports from {base_port} pass 65535; use a lower --base-port")
+    workers, ranks = [], EngineConfig(launch).gpus
+    for number, role in enumerate(launch.roles):
+        first = base_port + number * needed // len(launch.roles)
+        name = f"{role}-{launch.roles[:number].count(role)}"
+        events = first + _FIXED_PORTS
+        settings = EngineConfig(launch, events, events + ranks)
+        own = tuple(gpus[number * ranks :][:ranks])
+        workers.append(Worker(name, role, first, first + 1, first + 2, first + 3, own, settings))
+    return workers
