@@ -1,0 +1,54 @@
+"""Check a live engine, or a prefill and a decode engine. Exits with 1 on a failure."""
+
+import argparse
+import logging
+import os
+
+import uvloop
+
+from sidecar.cli.arguments import checked, flags_of, refuse
+from sidecar.config import ConfigError, parse_config, values
+from sidecar.doctor.examination import Examination
+from sidecar.doctor.findings import Row, as_json, has_failure, table_lines, totals
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtllm-sidecar doctor",
+        usage="%(prog)s --grpc-endpoint HOST:PORT [options] [the sidecar's flags]",
+        description=__doc__,
+        epilog="The sidecar's flags and variables apply, so that this sees what it would see.",
+        allow_abbrev=False,
+    )
+    add, address = parser.add_argument, "HOST:PORT"
+    decode = "a decode engine, which makes the first one the prefill"
+    add("--decode-endpoint", type=checked(values.grpc_endpoint), metavar=address, help=decode)
+    behaviours = "also check each behaviour that the sidecar relies on; use an idle engine"
+    add("--conformance", action="store_true", help=behaviours)
+    add("--json", action="store_true", help="print JSON in place of the table")
+    seconds = checked(values.positive_seconds)
+    add("--timeout-secs", type=seconds, default=60, metavar="N", help="longest single check (60)")
+    return parser
+
+
+def _show(row: Row) -> None:
+    print(*table_lines(row), sep="\n", flush=True)
+
+
+def main(argv: list[str]) -> int:
+    arguments, others = parser().parse_known_args(argv)
+    try:
+        # The engine says which model it has, so none need be named.
+        config = parse_config(["--model-path=model", *others], os.environ, flags_of(parser()))
+    except ConfigError as error:
+        return refuse(error.problems)
+    # The rows say all that the serving path would log.
+    logging.disable(logging.WARNING)
+    on_row = (lambda _: None) if arguments.json else _show
+    examination = Examination(arguments.timeout_secs, arguments.conformance, on_row)
+    try:
+        uvloop.run(examination.run(config, arguments.decode_endpoint))
+    except KeyboardInterrupt:
+        return 130
+    print(as_json(examination.rows) if arguments.json else f"\n{totals(examination.rows)}")
+    return int(has_failure(examination.rows))

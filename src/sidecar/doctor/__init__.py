@@ -1,0 +1,1 @@
+"""Checks a live engine. Nothing on the serving path imports this."""

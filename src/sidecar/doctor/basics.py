@@ -1,0 +1,142 @@
+"""Whether a sidecar can serve this engine. Each check returns what it saw, or raises a Finding."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request
+from sidecar.openengine.control import ControlError
+from sidecar.openengine.facts import denies
+from sidecar.openengine.handshake import EngineNotReady, check_health, meet_engine
+from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.translate.stream import AnswerStream
+from sidecar.worker.target import settle_target
+
+_CANCEL_SECS = 3
+
+
+async def reachability(engine: Patient) -> str:
+    began = time.monotonic()
+    try:
+        await engine.control.health(CONTROL_SECS)
+    except ControlError as error:
+        if error.is_silence:
+            raise Finding(
+                f"{engine.control.address} gives no answer in {CONTROL_SECS} s",
+                "check the address and any firewall; if they are right, restart the engine",
+            ) from None
+        if error.code == "UNAVAILABLE":
+            raise Finding(
+                error,
+                "check the address. The port opens only once the model has loaded, and only with "
+                "--grpc --grpc-protocol openengine. With --host 127.0.0.1, run this on its host",
+            ) from None
+    return f"{engine.control.address} answers in {(time.monotonic() - began) * 1000:.0f} ms"
+
+
+async def schema(engine: Patient) -> str:
+    config = engine.config
+    engine.facts = await meet_engine(
+        engine.control, config.model_name, CONTROL_SECS, with_sources=not config.disable_kv_events
+    )
+    server = engine.facts.server
+    return f"{server.engine_name} {server.engine_version}, revision {server.schema_revision}"
+
+
+async def health(engine: Patient) -> str:
+    try:
+        await check_health(engine.control, CONTROL_SECS)
+    except EngineNotReady as error:
+        raise Finding(error, "read the engine's log for a fatal error, and restart it") from None
+    return "ready"
+
+
+async def limits(engine: Patient) -> str:
+    engine.target = target = settle_target(engine.config, engine.facts)
+    capacity, window = engine.facts.server.capacity, target.context_length
+    if 0 < (reported := engine.facts.model.max_context_length) < window:
+        engine.target = replace(target, context_length=reported)
+        raise Concern(
+            f"the context length is set to {window}, but the engine's is {reported}",
+            "make --context-length and --max_seq_len equal",
+        )
+    figures = {
+        "context": window,
+        "batch": capacity.max_running_requests,
+        "tokens a step": capacity.max_batched_tokens,
+        "block size": target.block_size,
+        "blocks a rank": target.blocks_per_rank,
+        "ranks": target.ranks,
+    }
+    known = ", ".join(f"{name} {value}" for name, value in figures.items() if value)
+    return f"'{engine.facts.model_name}': {known}"
+
+
+async def capabilities(engine: Patient) -> str:
+    facts, generation = engine.facts, engine.facts.model.generation
+    offered = {
+        "logprobs": generation.output_logprobs.supported,
+        "prompt logprobs": generation.prompt_logprobs.supported,
+        "guided decoding": generation.guided_decoding.supported,
+        "cache salt": generation.supports_cache_salt,
+        "media": facts.model.supports_multimodal,
+        "handoffs": facts.server.kv_connector.enabled,
+        "rank targeting": facts.targets_ranks,
+    }
+    listed = ", ".join(name for name, is_offered in offered.items() if is_offered)
+    if denies(generation.guided_decoding, "supported"):
+        raise Concern(
+            f"{listed}; no guided decoding, so JSON output and a forced tool_choice get a 400",
+            "set guided_decoding_backend: xgrammar in the engine's --config file",
+        )
+    return listed or "none reported, so the engine judges each request"
+
+
+async def generation(engine: Patient) -> str:
+    plan = engine.draft(dynamo_request(max_tokens=8)).plan()
+    reply = engine.send(plan)
+    await reply.read_by(AnswerStream(plan.expectation))
+    expect(len(reply.tokens) == 8, f"{len(reply.tokens)} tokens came, of 8")
+    expect(reply.finish.reason == pb.FINISH_REASON_LENGTH, "the finish reason is not length")
+    return f"8 tokens, the first after {reply.first_event_ms:.0f} ms"
+
+
+async def logprobs(engine: Patient) -> str:
+    if denies(engine.facts.model.generation.output_logprobs, "supported"):
+        raise Concern("the engine has none, so such requests get a 400", "use the PyTorch backend")
+    plan = engine.draft(dynamo_request(output_options={"logprobs": 2})).plan()
+    chunks = await engine.send(plan).read_by(AnswerStream(plan.expectation))
+    counts = [len(top) for chunk in chunks for top in chunk.get("top_logprobs", ())]
+    expect(len(counts) == 4 and min(counts) >= 2, f"4 tokens have {counts} candidates, not 2 each")
+    return "each token has its logprob and 2 candidates"
+
+
+async def cancellation(engine: Patient) -> str:
+    draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
+    reply = await engine.send_draft(draft).begun()
+    if failure := reply.failure:
+        raise failure
+    reply.call.cancel()
+    # The engine refuses an id for as long as its request runs.
+    draft.message.stopping.max_tokens, began = 1, time.monotonic()
+    while (await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
+        if time.monotonic() - began > _CANCEL_SECS:
+            await engine.control.abort(draft.message.request_id, CONTROL_SECS)
+            raise Finding(f"a cancelled request still runs after {_CANCEL_SECS} s")
+        await asyncio.sleep(0.05)
+    return "a cancelled request ends in the engine"
+
+
+async def load(engine: Patient) -> str:
+    try:
+        sample = await engine.control.load(CONTROL_SECS)
+    except ControlError as error:
+        raise Concern(error, "the router gets no KV load meanwhile; see the engine's log") from None
+    if not sample.HasField("used_kv_blocks"):
+        raise Concern(
+            "no KV load is reported, so the frontend's busy threshold cannot work",
+            "start TensorRT-LLM 1.4 with --openengine-enable-load-metrics",
+        )
+    blocks = f"{sample.used_kv_blocks} of {sample.total_kv_blocks} KV blocks in use"
+    return f"{blocks}, {sample.running_requests} requests open"

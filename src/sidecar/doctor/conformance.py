@@ -1,0 +1,177 @@
+"""Engine behaviour that the sidecar relies on, and that we know only from TensorRT-LLM's source.
+
+A check gives None when it does not apply to this engine.
+"""
+
+import asyncio
+from typing import Any
+
+from sidecar.doctor.findings import Concern, expect
+from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.replies import Reply
+from sidecar.openengine.handshake import check_health
+from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.openengine.v1 import lifecycle_pb2
+from sidecar.translate.errors import Verdict
+from sidecar.translate.metadata import RANK_KEY
+from sidecar.translate.stream import AnswerStream
+
+_STOP, _LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
+_BURST = 1500
+_PROBE_SECS = 35
+
+
+def _expect_refusal(reply: Reply, what: str) -> None:
+    failure = reply.failure
+    is_400 = failure and failure.verdict is Verdict.REJECTED
+    expect(is_400, f"{what} would not give the client a 400, but: {failure or 'an answer'}")
+
+
+async def event_order(engine: Patient) -> str:
+    draft = engine.draft(dynamo_request(new_prompt(9), 5))
+    reply = await engine.send_draft(draft).served()
+    kinds = [event.WhichOneof("event") for event in reply.events]
+    expect(set(kinds[:-1]) == {"token"} and kinds[-1] == "finished", f"the events are {kinds}")
+    counts = reply.usage.prompt_tokens, reply.usage.completion_tokens
+    expect(counts == (9, 5), f"usage counts {counts} tokens, not (9, 5)")
+    return "tokens, then a finish of its own with the usage"
+
+
+async def stop_tokens(engine: Patient) -> str:
+    # A prompt below one block is computed alike each time, so its greedy token repeats.
+    prompt = new_prompt(8)
+    (stop,) = (await engine.ask(prompt, 1).served()).tokens
+
+    async def ending(max_tokens: int, keep: bool = False, ignore_eos: bool = False) -> Any:
+        rules = {"stop_token_ids": [stop], "ignore_eos": ignore_eos}
+        sampling = {"temperature": 0.0, "include_stop_str_in_output": keep}
+        asked = engine.ask(prompt, max_tokens, stop_conditions=rules, sampling_options=sampling)
+        reply = await asked.served()
+        if reply.tokens[:1] not in ([], [stop]) or reply.finish.stop_match.HasField("eos_token_id"):
+            raise Concern("the test's first token changed, or is EOS", "run this again")
+        return len(reply.tokens), reply.finish.reason
+
+    expect(await ending(4) == (0, _STOP), "a stop token is not trimmed, or does not stop")
+    expect(await ending(4, keep=True) == (1, _STOP), "include_stop_in_output does not keep it")
+    expect(await ending(4, ignore_eos=True) == (4, _LENGTH), "ignore_eos leaves stop tokens on")
+    expect(await ending(1) == (1, _LENGTH), "length does not beat a stop token")
+    return "trimmed unless kept, off with ignore_eos, and beaten by length"
+
+
+async def sampling(engine: Patient) -> str:
+    options = {"temperature": 1.0, "top_k": -1, "top_p": 0.9, "min_p": 0.01, "seed": -1, "n": 2}
+    plan = engine.draft(dynamo_request(sampling_options=options)).plan()
+    reply = engine.send(plan)
+    await reply.read_by(AnswerStream(plan.expectation))
+    expect(len(reply.tokens) == 8, f"two choices of 4 tokens gave {len(reply.tokens)}")
+    return "top_k 0 and a large seed pass, and two choices finish one by one"
+
+
+async def prompt_logprobs(engine: Patient) -> str | None:
+    if not engine.facts.model.generation.prompt_logprobs.supported:
+        return None
+    plan = engine.draft(dynamo_request(new_prompt(9), output_options={"prompt_logprobs": 1})).plan()
+    last = (await engine.send(plan).read_by(AnswerStream(plan.expectation)))[-1]
+    count = len(last["engine_data"]["prompt_logprobs"])
+    expect(count == 9, f"a prompt of 9 tokens has {count} entries")
+    return "one entry for each prompt token"
+
+
+async def guided_decoding(engine: Patient) -> str | None:
+    if not engine.facts.model.generation.guided_decoding.supported:
+        return None
+    for guide in ({"json": {"type": "object"}}, {"choice": ["a.b", "c d"]}):
+        options = {"temperature": 0.0, "guided_decoding": guide}
+        await engine.ask(sampling_options=options, stop_conditions={"ignore_eos": False}).served()
+    return "a JSON schema, and a choice as a regex, are accepted"
+
+
+async def prefix_cache(engine: Patient) -> str:
+    prompt = new_prompt(engine.block_size * 2 + 1)
+
+    async def cached(salt: str) -> int:
+        reply = await engine.ask(prompt, 1, routing={"dp_rank": 0, "cache_salt": salt}).served()
+        expect(reply.usage.HasField("cached_prompt_tokens"), "usage has no cached_prompt_tokens")
+        return reply.usage.cached_prompt_tokens
+
+    _, again, other = await cached(salt := new_id()), await cached(salt), await cached(new_id())
+    expect(not other, f"{other} tokens were shared between two cache salts")
+    if not again:
+        raise Concern("a repeated prompt finds nothing", "set kv_cache_config.enable_block_reuse")
+    return f"a repeated prompt finds {again} tokens, and another salt none"
+
+
+async def bad_prompts(engine: Patient) -> str:
+    window, step = engine.facts.model.max_context_length, engine.facts.server.capacity
+    prompts = {"an unknown token id": [2**31 - 1]}
+    if window:
+        prompts["a prompt that fills the window"] = new_prompt(window)
+    if 0 < step.max_batched_tokens < window - 2:
+        prompts["a prompt above max_num_tokens"] = new_prompt(step.max_batched_tokens + 1)
+    for what, prompt in prompts.items():
+        draft = engine.draft(dynamo_request(max_tokens=1))
+        draft.message.token_ids.ids[:] = prompt
+        reply = await engine.send_draft(draft).ended()
+        # With chunked prefill, the last kind is fine.
+        if reply.failure or "max_num_tokens" not in what:
+            _expect_refusal(reply, what)
+    await engine.ask().served()
+    return "the error table knows the engine's words for them, and the engine lives on"
+
+
+async def abort(engine: Patient) -> str:
+    draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
+    request_id, running = draft.message.request_id, await engine.send_draft(draft).begun()
+    twin = await engine.send_draft(draft).begun()
+    if running.code == "OK":
+        raise Concern("the request ended before it could be aborted", "use a wider window")
+    expect(twin.code == "ALREADY_EXISTS", f"a repeated id gives {twin.code or 'an answer'}")
+    first = await engine.control.abort(request_id, CONTROL_SECS)
+    expect(first.status == lifecycle_pb2.ABORT_STATUS_ABORTED, "Abort does not find the request")
+    cancelled = (await running.ended()).finish.reason == pb.FINISH_REASON_CANCELLED
+    expect(cancelled, "an aborted request does not finish as cancelled")
+    await engine.control.abort(new_id(), CONTROL_SECS)
+    return "a live id is refused, Abort ends its request, and an unknown id does no harm"
+
+
+async def rank_targeting(engine: Patient) -> str | None:
+    if not engine.facts.targets_ranks:
+        return None
+    ranks = engine.target.ranks
+    await asyncio.gather(*(engine.ask(routing={"dp_rank": n}).served() for n in range(ranks)))
+    beyond = engine.send_draft(engine.draft(dynamo_request()), [(RANK_KEY, str(ranks))])
+    _expect_refusal(await beyond.ended(), "a rank that does not exist")
+    return f"each of {ranks} ranks takes a request, and no other does"
+
+
+async def transport(engine: Patient) -> str:
+    draft = engine.draft(dynamo_request(agent_context={"session_id": new_id()}))
+    draft.message.extra["padding"] = "x" * (8 << 20)
+    await engine.send_draft(draft, [("traceparent", f"00-{'1' * 32}-{'1' * 16}-00")]).served()
+    return "an 8 MiB request passes, with a trace context and a conversation id"
+
+
+async def burst(engine: Patient) -> str:
+    await asyncio.gather(*[engine.ask(new_prompt(4), 1).served() for _ in range(_BURST)])
+    return f"{_BURST} requests at once are all served"
+
+
+async def inference_probe(engine: Patient) -> str:
+    await check_health(engine.control, _PROBE_SECS, with_inference=True)
+    return "the engine makes its own test token"
+
+
+CHECKS = (
+    event_order,
+    stop_tokens,
+    sampling,
+    prompt_logprobs,
+    guided_decoding,
+    prefix_cache,
+    abort,
+    rank_targeting,
+    transport,
+    inference_probe,
+    bad_prompts,
+    burst,
+)

@@ -1,0 +1,111 @@
+"""Runs the checks in order, and stops where a failure makes the rest pointless."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from google.protobuf.message import DecodeError
+
+from sidecar.config import Config
+from sidecar.doctor import basics, conformance, handoffs, kv_sources
+from sidecar.doctor.findings import Finding, Row
+from sidecar.doctor.handoffs import Pair
+from sidecar.doctor.patient import Patient
+from sidecar.openengine.address import Address
+from sidecar.openengine.control import ControlError
+from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
+from sidecar.role import Role
+from sidecar.text import printable
+from sidecar.translate.errors import Failure
+
+Subject = TypeVar("Subject", Patient, Pair)
+_READ_THE_LOG = "read the engine's log, and run this again"
+_CONTACT = (basics.reachability, basics.schema, basics.health, basics.limits)
+
+
+async def _outcome(check: Awaitable[str | None], timeout_secs: float) -> str | Finding | None:
+    try:
+        return await asyncio.wait_for(check, timeout_secs)
+    except Finding as finding:
+        return finding
+    except asyncio.TimeoutError:
+        remedy = "if the engine is busy or warming up, raise --timeout-secs; else restart it"
+        return Finding(f"no result in {timeout_secs:g} s", remedy)
+    except EngineUnusable as error:
+        cause, _, remedy = str(error).rpartition("; ")
+        return Finding(cause, printable(remedy))
+    except (ControlError, EngineNotReady, Failure, DecodeError) as error:
+        return Finding(error, _READ_THE_LOG)
+
+
+@dataclass
+class _Chart(Generic[Subject]):
+    examination: "Examination"
+    name: str
+    subject: Subject
+
+    async def passes(
+        self, check: Callable[[Subject], Awaitable[str | None]], name: str = ""
+    ) -> bool:
+        name = name or check.__name__.replace("_", " ")
+        outcome = await _outcome(check(self.subject), self.examination.timeout_secs)
+        self.subject.cancel_calls()
+        if isinstance(outcome, Finding):
+            self._note(Row(self.name, name, outcome.result, outcome.detail, outcome.remedy))
+            return outcome.result != "fail"
+        if outcome:
+            self._note(Row(self.name, name, "pass", printable(outcome)))
+        return True
+
+    def _note(self, row: Row) -> None:
+        self.examination.rows.append(row)
+        self.examination.on_row(row)
+
+
+@dataclass
+class Examination:
+    timeout_secs: float
+    with_conformance: bool
+    on_row: Callable[[Row], None]
+    rows: list[Row] = field(default_factory=list)
+
+    async def run(self, config: Config, decode: Address | None) -> None:
+        configs = {"engine": config}
+        if decode:
+            # Flags that name KV sockets can only mean the first engine.
+            own = replace(config, kv_events_endpoint=None, kv_events_replay_endpoint=None)
+            configs = {
+                "prefill": replace(config, disaggregation_mode=Role.PREFILL),
+                "decode": replace(own, disaggregation_mode=Role.DECODE, grpc_endpoint=decode),
+            }
+        charts = [_Chart(self, name, Patient(own)) for name, own in configs.items()]
+        try:
+            usable = [await self._examine(chart) for chart in charts]
+            if decode and all(usable):
+                await self._examine_pair(_Chart(self, "pair", Pair(*(c.subject for c in charts))))
+        finally:
+            for chart in charts:
+                await chart.subject.close()
+
+    async def _examine(self, chart: _Chart[Patient]) -> bool:
+        """Returns whether the engine makes tokens."""
+        for vital in (*_CONTACT, basics.capabilities, basics.generation):
+            if not await chart.passes(vital):
+                return False
+        for check in (basics.logprobs, basics.cancellation, basics.load):
+            await chart.passes(check)
+        for name, of_source in kv_sources.checks_of(chart.subject).items():
+            await chart.passes(of_source, name)
+        for behaviour in conformance.CHECKS if self.with_conformance else ():
+            await chart.passes(behaviour)
+        return True
+
+    async def _examine_pair(self, chart: _Chart[Pair]) -> None:
+        checks = [handoffs.agreement, handoffs.handoff, handoffs.release]
+        if self.with_conformance:
+            checks += [handoffs.claim_after_refusal, handoffs.first_logprob]
+        for check in checks:
+            # Each further one could leave more blocks held.
+            if not await chart.passes(check):
+                return

@@ -1,0 +1,126 @@
+"""A prefill and a decode engine together. No session is used twice, and none is made up."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass
+
+from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.replies import Reply
+from sidecar.openengine.control import ControlError
+from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
+from sidecar.translate.legs import (
+    DecodeStream,
+    Handoff,
+    PrefillStream,
+    plan_decode,
+    plan_prefill,
+    plan_release,
+    read_handoff,
+)
+
+_FREED_WITHIN_SECS = 5
+# The engine keeps a load sample for 0.1 s.
+_FRESH_SAMPLE_SECS = 0.25
+_NO_RELEASES = "start the decode sidecars with --release-handoffs false, and report it"
+
+
+@dataclass
+class Pair:
+    prefill: Patient
+    decode: Patient
+
+    def cancel_calls(self) -> None:
+        self.prefill.cancel_calls()
+        self.decode.cancel_calls()
+
+    async def hand_off(self, request: DynamoRequest) -> tuple[Handoff, Reply]:
+        plan = plan_prefill(self.prefill.draft(request, prefill=True))
+        reply = self.prefill.send(plan)
+        (chunk,) = await reply.read_by(PrefillStream(plan.expectation))
+        expect("disaggregated_params" in chunk, "the prefill ended without a handoff")
+        travelled = json.loads(json.dumps(chunk["disaggregated_params"]))
+        return read_handoff(PrefillResult(travelled)), reply
+
+    async def release(self, request: DynamoRequest, received: Handoff) -> None:
+        plan = plan_release(request, new_id(), self.decode.target, received)
+        reply = await self.decode.send(plan).ended()
+        expect(reply.tokens, f"the release gave no token: {reply.failure}", _NO_RELEASES)
+
+    async def used_blocks(self) -> int | None:
+        await asyncio.sleep(_FRESH_SAMPLE_SECS)
+        try:
+            sample = await self.prefill.control.load(CONTROL_SECS)
+        except ControlError:
+            return None
+        quiet = sample.HasField("used_kv_blocks") and not sample.running_requests
+        return sample.used_kv_blocks if quiet else None
+
+
+async def agreement(pair: Pair) -> str:
+    prefill, decode = pair.prefill.target, pair.decode.target
+    expect(
+        prefill.engine.model_name == decode.engine.model_name,
+        f"they serve '{prefill.engine.model_name}' and '{decode.engine.model_name}'",
+        "start both with the same model and --served_model_name",
+    )
+    expect(
+        prefill.engine.server.instance_id != decode.engine.server.instance_id,
+        "both addresses lead to one engine",
+        "give --decode-endpoint the other engine's address",
+    )
+    if decode.context_length < prefill.context_length:
+        raise Concern(
+            f"decode's window is {decode.context_length} and prefill's {prefill.context_length}, "
+            "so a prompt between them holds its blocks until the timeout",
+            "give both the same --max_seq_len",
+        )
+    return "the same model, and decode's window is wide enough"
+
+
+async def handoff(pair: Pair) -> str:
+    request = dynamo_request(new_prompt(pair.prefill.block_size * 2), 6)
+    received, prefilled = await pair.hand_off(request)
+    plan = plan_decode(pair.decode.draft(request), received)
+    decoded = await pair.decode.send(plan).ended()
+    if failure := decoded.failure:
+        raise Finding(failure, "check that the engines reach each other, and read their logs")
+    await decoded.read_by(DecodeStream(plan.expectation, received))
+    expect(len(decoded.tokens) == 6, f"decode gave {len(decoded.tokens)} tokens, of 6")
+    expect(decoded.tokens[:1] == prefilled.tokens, "decode did not repeat the prefill's token")
+    return f"decode went on from the prefill's token after {decoded.first_event_ms:.0f} ms"
+
+
+async def release(pair: Pair) -> str:
+    request = dynamo_request(new_prompt(pair.prefill.block_size * 4))
+    before = await pair.used_blocks()
+    received, _ = await pair.hand_off(request)
+    holding = await pair.used_blocks()
+    await pair.release(request, received)
+    if before is None or holding is None or holding <= before:
+        raise Concern(
+            "the transfer was made, but the prefill's load does not show whether blocks were freed",
+            "try an idle prefill with --openengine-enable-load-metrics",
+        )
+    deadline = time.monotonic() + _FREED_WITHIN_SECS
+    while (used := await pair.used_blocks()) is None or used >= holding:
+        expect(time.monotonic() < deadline, "the prefill still holds the blocks", _NO_RELEASES)
+    return f"a one-token request freed {holding - used} held blocks"
+
+
+async def claim_after_refusal(pair: Pair) -> str:
+    received, _ = await pair.hand_off(request := dynamo_request())
+    (draft := pair.decode.draft(request)).message.sampling.top_k = -1
+    refused = await pair.decode.send(plan_decode(draft, received)).ended()
+    if refused.code != "INVALID_ARGUMENT":
+        raise Concern(f"top_k -1 gave {refused.code}, so no refusal could be tried", "none needed")
+    await pair.release(request, received)
+    return "a session that decode has refused can still be released"
+
+
+async def first_logprob(pair: Pair) -> str:
+    received, _ = await pair.hand_off(request := dynamo_request(output_options={"logprobs": 1}))
+    plan = plan_decode(pair.decode.draft(request), received)
+    await pair.decode.send(plan).read_by(DecodeStream(plan.expectation, received))
+    return "the first token's logprob travels with the handoff"

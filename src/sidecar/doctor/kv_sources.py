@@ -1,0 +1,102 @@
+"""Whether each rank's KV events can be reached, arrive, and can be replayed."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, closing
+from functools import partial
+
+from zmq.asyncio import Context
+
+from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.patient import Patient, new_prompt
+from sidecar.kv_events.batch import Unreadable, check_batch
+from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
+from sidecar.kv_events.feed import Source
+from sidecar.kv_events.sequence import Batch
+from sidecar.kv_events.sockets import Disconnected, Link
+from sidecar.text import printable
+
+# The first batch can be lost while the subscription is on its way.
+_ATTEMPTS, _PATIENCE_SECS = 4, 1
+
+
+def checks_of(engine: Patient) -> dict[str, Callable[[Patient], Awaitable[str]]]:
+    if not (feed := engine.target.kv_feed):
+        return {"KV events": _explain_absence}
+    return {f"KV events, rank {s.rank}": partial(_check_source, source=s) for s in feed.sources}
+
+
+async def _explain_absence(engine: Patient) -> str:
+    try:
+        find_feed(engine.config, engine.facts)
+    except NoEvents as error:
+        raise Concern(
+            "none, so KV routing cannot see this engine's cache", printable(error)
+        ) from None
+    except BadEvents as error:
+        raise Finding("they are meant to flow, but cannot", printable(error)) from None
+    raise AssertionError("the target has no feed, although there is one")
+
+
+async def _connect(context: Context, source: Source) -> Link:
+    for ipv6 in (False, True):
+        link = Link(context, source, lambda: None, ipv6=ipv6)
+        try:
+            await link.connect()
+        except Disconnected:
+            link.close()
+        else:
+            return link
+    raise Finding(
+        f"{source.live} cannot be reached",
+        "check the name and the firewall, or name the address with --kv-events-endpoint",
+    )
+
+
+async def _provoke_store(engine: Patient, link: Link, rank: int) -> Batch | None:
+    for _ in range(_ATTEMPTS):
+        prompt = new_prompt(engine.block_size * 2 + 1)
+        await engine.ask(prompt, 1, routing={"dp_rank": rank}).served()
+        while batch := await link.next_batch(_PATIENCE_SECS):
+            checked = check_batch(batch.payload, rank, engine.block_size)
+            expect(
+                checked.other_block_size is None,
+                f"its blocks have {checked.other_block_size} tokens, not {engine.block_size}",
+                f"pass --kv-block-size {checked.other_block_size} to the sidecar",
+            )
+            if checked.stored_blocks:
+                return batch
+    return None
+
+
+async def _check_replay(link: Link, source: Source, batch: Batch) -> None:
+    if source.replay is None:
+        raise Concern(
+            f"{source.live} publishes, but without a replay a lost batch clears the rank",
+            "set kv_cache_config.kv_events_config.replay_endpoint",
+        )
+    async with aclosing(link.replay(batch.number, unless_live=False)) as replayed:
+        first = await anext(replayed, None)
+    expect(first == batch, f"{source.replay} does not replay", "check that port and its firewall")
+
+
+async def _check_source(engine: Patient, source: Source) -> str:
+    with Context() as context, closing(await _connect(context, source)) as link:
+        try:
+            batch = await _provoke_store(engine, link, source.rank)
+        except Unreadable as error:
+            raise Finding(f"a batch cannot be read: {error}") from None
+        except Disconnected:
+            raise Finding(f"{source.live} hung up", "read the engine's log") from None
+        if batch is None and engine.target.ranks > 1 and not engine.facts.targets_ranks:
+            raise Concern(
+                f"{source.live} is reachable but silent; this engine chooses the rank itself",
+                "run this again under load",
+            )
+        if batch is None:
+            raise Finding(
+                f"{source.live} is reachable, but publishes no stored blocks",
+                "set kv_cache_config.use_kv_cache_manager_v2 and enable_block_reuse; "
+                "TensorRT-LLM 1.3 also needs TLLM_KV_CACHE_MANAGER_V2_BACKEND=python",
+            )
+        await _check_replay(link, source, batch)
+    return f"{source.live} publishes, and {source.replay} replays"

@@ -1,0 +1,80 @@
+"""An engine under examination, reached through the sidecar's own client and converters."""
+
+import random
+import secrets
+from typing import Any
+
+from sidecar.config import Config
+from sidecar.doctor.replies import Reply
+from sidecar.openengine.call import Metadata
+from sidecar.openengine.control import Control
+from sidecar.openengine.facts import EngineFacts
+from sidecar.openengine.pool import Pool
+from sidecar.translate.dynamo_request import DynamoRequest, read_request
+from sidecar.translate.request import Draft, Plan, Target, draft_request
+
+CONTROL_SECS = 10
+# Ordinary tokens in every vocabulary that we know of.
+_SAFE_IDS = range(300, 1000)
+
+
+def new_id() -> str:
+    return f"doctor-{secrets.token_hex(8)}"
+
+
+def new_prompt(length: int = 16) -> list[int]:
+    """One that no cache holds."""
+    return random.choices(_SAFE_IDS, k=length)
+
+
+def dynamo_request(
+    prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any
+) -> DynamoRequest:
+    """Greedy, and of a fixed length, unless `parts` says otherwise."""
+    stopping = {"max_tokens": max_tokens, "ignore_eos": True, **parts.pop("stop_conditions", {})}
+    usual = {"token_ids": prompt or new_prompt(), "sampling_options": {"temperature": 0.0}}
+    return read_request({**usual, "stop_conditions": stopping, **parts})
+
+
+class Patient:
+    # The first checks fill these in.
+    facts: EngineFacts
+    target: Target
+
+    def __init__(self, config: Config) -> None:
+        self.config, address = config, config.grpc_endpoint
+        self.control = Control(address, CONTROL_SECS)
+        self._pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
+        self._replies: list[Reply] = []
+
+    @property
+    def block_size(self) -> int:
+        return self.target.block_size or 32
+
+    @property
+    def long_answer(self) -> int:
+        """Tokens that take a real engine many seconds."""
+        return min(self.target.context_length - 16, 16384)
+
+    def draft(self, request: DynamoRequest, *, prefill: bool = False) -> Draft:
+        return draft_request(request, new_id(), self.target, {}, prefill=prefill)
+
+    def send(self, plan: Plan) -> Reply:
+        self._replies.append(reply := Reply(self._pool, plan.payload, plan.metadata))
+        return reply
+
+    def send_draft(self, draft: Draft, metadata: Metadata = ()) -> Reply:
+        plan = draft.plan()
+        return self.send(Plan(plan.payload, (*plan.metadata, *metadata), plan.expectation))
+
+    def ask(self, prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any) -> Reply:
+        return self.send_draft(self.draft(dynamo_request(prompt, max_tokens, **parts)))
+
+    def cancel_calls(self) -> None:
+        while self._replies:
+            self._replies.pop().call.cancel()
+
+    async def close(self) -> None:
+        self.cancel_calls()
+        await self._pool.close()
+        await self.control.close()
