@@ -1,5 +1,6 @@
 """An installed copy serves a request from outside the checkout."""
 
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +13,13 @@ ROOT = Path(__file__).parents[2]
 
 
 def build_wheel(folder):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
+    """From just the files that the Dockerfile copies."""
+    copies = re.findall(r"^COPY (?!--)(.*) \S+$", (ROOT / "deploy/Dockerfile").read_text(), re.M)
+    names = " ".join(copies).split()
+    assert {f"!{name}" for name in names} <= set((ROOT / ".dockerignore").read_text().split())
+    (source := folder / "source").mkdir()
+    subprocess.run(["cp", "--recursive", *names, source], cwd=ROOT, check=True)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source]
     subprocess.run(build, check=True, capture_output=True)
     return next(folder.glob("*.whl"))
 

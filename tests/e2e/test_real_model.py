@@ -4,10 +4,10 @@ import shlex
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.host import ROOT
 from tests.support.ports import free_port
 from tests.support.real_model import MODEL, QUESTION, reference
 from tests.support.stack import Stack
@@ -69,17 +69,16 @@ def test_the_sidecar_downloads_no_weights(tmp_path):
     assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]
 
 
-@pytest.mark.parametrize(("flags", "processes"), [([], 3), (["--disagg"], 5)])
-def test_the_demo_answers_and_leaves_nothing_behind(stack, flags, processes):
-    command = [sys.executable, "-m", "sidecar.launch.demo", f"--http-port={free_port()}", *flags]
-    demo = stack.run("demo", command)
+@pytest.mark.parametrize("target", ["demo", "demo-disagg"])
+def test_the_demo_answers(stack, target):
+    ports = f"ARGS=--http-port={free_port()} --base-port={free_port(12)}"
+    recipe = ["make", "--no-print-directory", "--dry-run", f"VENV={sys.prefix}", ports, target]
+    lines = subprocess.check_output(recipe, cwd=ROOT, text=True).replace("\\\n", "").splitlines()
+    demo = stack.run("demo", shlex.split(lines[-1]))
     demo.wait_for_log("Press Ctrl-C", timeout=300)
     assert "Paris" in demo.log
+    assert ("[prefill-0 sidecar]" in demo.log) == (target == "demo-disagg")
     curl = next(line for line in demo.log.splitlines() if line.strip().startswith("curl"))
     assert "Paris" in subprocess.check_output([*shlex.split(curl), "--noproxy", "*"], text=True)
-    pid = demo.popen.pid
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    assert len(children) == processes
     demo.signal(signal.SIGINT)
     assert demo.exit_code() == 0
-    assert not [child for child in children if Path(f"/proc/{child}").exists()]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -11,9 +12,10 @@ from tests.support.waiting import wait_until
 
 
 def program(name, package):
-    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    # .ci/run puts the programs from conda-forge inside the environment.
+    path = shutil.which(name, path=f"{sys.prefix}/tools/bin:{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        pytest.skip(f"{name} is not installed; it is in Debian's {package}")
+        pytest.skip(f"{name} is not installed; it is in {package}")
     return path
 
 
@@ -26,13 +28,13 @@ def start_etcd(stack):
         f"--initial-advertise-peer-urls={peer}",
         f"--initial-cluster=default={peer}",
     ]
-    stack.run("etcd", [program("etcd", "etcd-server"), "--data-dir=etcd", *addresses])
+    stack.run("etcd", [program("etcd", "Debian's etcd-server"), "--data-dir=etcd", *addresses])
     wait_until(lambda: status_of(f"{client}/health") == 200, "etcd")
     return {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": client}
 
 
 def start_nats(stack):
     port = free_port()
-    command = [program("nats-server", "nats-server"), "-a", "127.0.0.1", "-p", str(port)]
+    command = [program("nats-server", "Debian's nats-server"), "-a", "127.0.0.1", "-p", str(port)]
     stack.run("nats", [*command, "-js", "-sd", "nats"]).wait_for_log("Server is ready")
     return {"NATS_SERVER": f"nats://127.0.0.1:{port}", "DYN_EVENT_PLANE": "nats"}

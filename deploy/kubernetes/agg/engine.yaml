@@ -1,0 +1,2 @@
+# trtllm-serve's --config file.
+guided_decoding_backend: xgrammar

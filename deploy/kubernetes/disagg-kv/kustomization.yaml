@@ -1,0 +1,17 @@
+# Prefill workers (component 1) behind the KV router, and decode workers (component 2).
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../parts/base
+components:
+  - ../parts/kv-routing
+  - ../parts/graph
+  - ../parts/split
+configMapGenerator:
+  - name: trtllm-engine
+    files: [engine.yaml]
+patches:
+  - target: {kind: DynamoGraphDeployment}
+    patch: |
+      - {op: replace, path: /spec/components/1/replicas, value: 2}
+      - {op: replace, path: /spec/components/2/replicas, value: 1}

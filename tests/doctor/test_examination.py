@@ -1,0 +1,180 @@
+"""The fake engine passes, and each kind of broken engine fails the check that is meant for it."""
+
+import json
+import socket
+from contextlib import AsyncExitStack
+
+import pytest
+
+from sidecar.cli.doctor import main
+from sidecar.config import parse_config, values
+from sidecar.doctor import basics, conformance, handoffs, kv_sources
+from sidecar.doctor.examination import Examination
+from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, blocks, scheduler, validation
+from sidecar.fake_engine.output import Output
+from sidecar.fake_engine.transceiver import Transceiver
+from tests.support.ports import free_port
+from tests.support.stack import OURS, Stack, chosen_transport
+from tests.support.waiting import eventually
+
+
+def events(ranks=1):
+    names = "kv_events_endpoint", "kv_replay_endpoint"
+    return {name: f"tcp://127.0.0.1:{free_port(ranks)}" for name in names}
+
+
+def complete(**options):
+    usual = {"transceiver": "python", "load_metrics": True, "guided_backend": "xgrammar"}
+    return {**usual, **events(2), "step_ms": 2, "max_num_tokens": 2048, **options}
+
+
+async def examine(*engines, flags=(), prepare=None, with_conformance=False, timeout_secs=60):
+    """The rows that are no pass, as {check: (result, text)}, and all the rows."""
+    async with AsyncExitStack() as stack:
+        first, *rest = [
+            await stack.enter_async_context(FakeEngine(EngineOptions(**o))) for o in engines
+        ]
+        if prepare:
+            prepare(first)
+        arguments = [f"--grpc-endpoint={first.address}", "--model-path=m", *flags]
+        examination = Examination(timeout_secs, with_conformance, lambda _: None)
+        decode = values.grpc_endpoint(rest[0].address) if rest else None
+        await examination.run(parse_config(arguments, chosen_transport()), decode)
+        await eventually(lambda: not first.open_requests)
+        rows = examination.rows
+        found = {r.check: (r.result, f"{r.detail} {r.remedy}") for r in rows if r.result != "pass"}
+        assert all(row.remedy for row in rows if row.result != "pass")
+        assert found or not first.scheduler.transceiver.held
+        return found, rows
+
+
+async def test_a_complete_pair_passes_every_check():
+    found, rows = await examine(complete(dp_size=2), complete(), with_conformance=True)
+    assert found == {}
+    behaviours = {check.__name__.replace("_", " ") for check in conformance.CHECKS}
+    expected = {*behaviours, "KV events, rank 1", "handoff", "release", "first logprob"}
+    assert expected <= {row.check for row in rows}
+
+
+async def test_an_older_pair_passes_with_warnings():
+    older = {"generation": "A", "transceiver": "cpp", "single_process": True, "step_ms": 2}
+    flag = f"--kv-events-endpoint={(sockets := events())['kv_events_endpoint']}"
+    found, _ = await examine({**older, **sockets}, older, flags=[flag], with_conformance=True)
+    warned = "capabilities", "load", "KV events", "KV events, rank 0", "release"
+    assert {check: result for check, (result, _) in found.items()} == dict.fromkeys(warned, "warn")
+
+
+def setting(**attributes):
+    return lambda engine: vars(engine.scheduler).update(attributes)
+
+
+def faults(*kinds):
+    """One for each call. The kind `tokens` with none changes nothing."""
+    return lambda engine: [engine.inject(Fault(k) if isinstance(k, str) else k) for k in kinds]
+
+
+@pytest.mark.parametrize(
+    ("options", "prepare", "check", "text"),
+    [
+        ({"pose": "smg"}, None, "schema", "--grpc-protocol openengine"),
+        ({"minimum_client_revision": 2}, None, "schema", "upgrade"),
+        ({}, setting(ready=False), "health", "restart"),
+        ({"max_seq_len": 0}, None, "limits", "--max_seq_len"),
+        ({}, setting(wedged=True), "generation", "--timeout-secs"),
+        ({}, faults(Fault("cut", after_tokens=2)), "generation", "before the answer's end"),
+        ({}, faults(Fault("malformed", shape="garbage_bytes")), "generation", "decoded"),
+        (
+            {},
+            faults("tokens", Fault("malformed", shape="missing_logprob")),
+            "logprobs",
+            "no logprob",
+        ),
+    ],
+)
+async def test_a_broken_engine_fails(options, prepare, check, text):
+    found, _ = await examine(complete(**options), prepare=prepare, timeout_secs=3)
+    assert (list(found), found[check][0]) == ([check], "fail")
+    assert text in found[check][1]
+
+
+async def test_an_engine_that_ignores_cancellation(monkeypatch):
+    monkeypatch.setattr(basics, "_CANCEL_SECS", 0.1)
+
+    def deafen(engine):
+        free = engine.inference._free
+        engine.inference._free = lambda s: s.asked.outcome == "cancelled" or free(s)
+        engine.scheduler.abort = lambda job: free(engine.inference.streams[job.spec.request_id])
+
+    found, _ = await examine(complete(), prepare=deafen)
+    assert list(found) == ["cancellation"]
+
+
+@pytest.mark.parametrize("fault", ["unreachable", "silent", "no replay", "block size"])
+async def test_a_broken_kv_source(monkeypatch, fault):
+    monkeypatch.setattr(kv_sources, "_PATIENCE_SECS", 0.3)
+    options, nowhere = complete(), f"tcp://127.0.0.1:{free_port()}"
+    live = f"--kv-events-endpoint={options['kv_events_endpoint']}"
+    flags, text = {
+        "unreachable": ([f"--kv-events-endpoint={nowhere}"], "cannot be reached"),
+        "silent": ([], "publishes no stored blocks"),
+        "no replay": ([live, f"--kv-events-replay-endpoint={nowhere}"], "does not replay"),
+        "block size": (["--kv-block-size=16"], "pass --kv-block-size 32"),
+    }[fault]
+    if fault == "silent":
+        monkeypatch.setattr(scheduler.Scheduler, "_publish_kv_events", lambda _: None)
+    found, _ = await examine(options, flags=flags)
+    assert found["KV events, rank 0"][0] == "fail"
+    assert text in found["KV events, rank 0"][1]
+
+
+@pytest.mark.parametrize(
+    ("decode", "check", "result"),
+    [
+        ({"transceiver": ""}, "limits", "fail"),
+        ({"model": "other"}, "agreement", "fail"),
+        ({"max_seq_len": 1024}, "agreement", "warn"),
+    ],
+)
+async def test_engines_that_do_not_fit(decode, check, result):
+    found, _ = await examine(complete(), complete(**decode))
+    assert {name: outcome for name, (outcome, _) in found.items()} == {check: result}
+
+
+async def test_a_release_that_frees_nothing(monkeypatch):
+    monkeypatch.setattr(handoffs, "_FREED_WITHIN_SECS", 0.1)
+    monkeypatch.setattr(Transceiver, "_free", lambda *_: None)
+    found, _ = await examine(complete(), complete())
+    assert list(found) == ["release"]
+    assert "--release-handoffs false" in found["release"][1]
+
+
+async def test_an_engine_that_differs_from_its_source_fails_conformance(monkeypatch):
+    acquire = blocks.BlockPool.acquire
+    monkeypatch.setattr(blocks.BlockPool, "acquire", lambda p, ids, _, n: acquire(p, ids, "", n))
+    monkeypatch.setattr(Output, "_trim", lambda *_: None)
+    overflow = validation.window_overflow
+    monkeypatch.setattr(scheduler, "window_overflow", lambda *a: overflow(*a) and "other words")
+    found, _ = await examine(complete(max_num_tokens=8192), with_conformance=True)
+    assert set(found) == {"stop tokens", "prefix cache", "bad prompts"}
+
+
+def test_the_command_exits_with_0_on_warnings_and_prints_a_table(tmp_path):
+    with Stack(tmp_path) as stack:
+        engine = stack.engine().wait_ready()
+        doctor = stack.run("doctor", [*OURS, "doctor"], DYN_SIDECAR_GRPC_ENDPOINT=engine.address)
+        assert doctor.exit_code() == 0
+    assert doctor.log.startswith("PASS  reachability")
+    assert doctor.log.endswith("7 pass, 3 warn, 0 fail\n")
+
+
+def test_a_closed_port_and_a_silent_one_both_fail(capsys, monkeypatch):
+    assert 2 * basics.CONTROL_SECS < 30
+    monkeypatch.setattr(basics, "CONTROL_SECS", 0.5)
+    monkeypatch.setattr("logging.disable", lambda _: None)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        decode = f"--decode-endpoint=127.0.0.1:{silent.getsockname()[1]}"
+        assert main([f"--grpc-endpoint=127.0.0.1:{free_port()}", decode, "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    results = [(row["subject"], row["check"], row["result"]) for row in report["checks"]]
+    assert results == [("prefill", "reachability", "fail"), ("decode", "reachability", "fail")]
+    assert (report["ok"], "no answer" in report["checks"][1]["detail"]) == (False, True)

@@ -1,0 +1,178 @@
+"""`up` and the scripts over it, with the fake engine and with a stand-in trtllm-serve."""
+
+import json
+import os
+import re
+import signal
+import socket
+from contextlib import suppress
+
+import pytest
+
+from sidecar.fake_engine import scripted_tokens
+from tests.support.host import ROOT, Host
+from tests.support.stack import http, status_of, words
+from tests.support.waiting import wait_until
+
+ANSWER = words(scripted_tokens([10], 3))
+# Each script in launch/, with its workers.
+TOPOLOGIES = {
+    "agg": ["agg-0"],
+    "agg_kv_router": ["agg-0", "agg-1"],
+    "disagg": ["prefill-0", "decode-0"],
+    "disagg_kv_router": ["prefill-0", "prefill-1", "decode-0"],
+}
+
+
+@pytest.fixture
+def host(stack):
+    yield (host := Host(stack))
+    for pid in host.processes():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def assert_all_gone(host, up, code):
+    assert up.exit_code() == code, up.log
+    assert host.processes() == []
+    assert not list(host.temporary.glob("trtllm-sidecar-*"))
+
+
+def metrics_of(up, worker):
+    port = re.search(rf"{worker}: .*metrics (\d+)", up.log)[1]
+    return http.get(f"http://127.0.0.1:{port}/metrics").text
+
+
+@pytest.mark.parametrize("engine", ["scripted", "trtllm"])
+@pytest.mark.parametrize("topology", TOPOLOGIES)
+def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine):
+    up = host.serve(f"--engine={engine}", program=[ROOT / f"launch/{topology}.sh"])
+    workers = TOPOLOGIES[topology]
+    assert host.complete().json()["choices"][0]["text"].strip() == ANSWER
+    assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
+    if "disagg" in topology:
+        claimed = 'sidecar_handoffs_total{outcome="claimed"} 1'
+        wait_until(lambda: claimed in metrics_of(up, "decode-0"))
+    if "kv" in topology:
+        assert up.log.count("relaying KV events") == len(workers)
+    if engine == "trtllm":
+        assert [record["gpus"] for record in host.engines()] == list("012")[: len(workers)]
+    up.signal(signal.SIGINT)
+    assert_all_gone(host, up, 0)
+
+
+def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):
+    file = host.stack.folder / "mine.yaml"
+    file.write_text("backend: pytorch\nenable_attention_dp: true\nmax_seq_len: 512\n")
+    variables = {"STAND_IN_VERSION": "1.3", "CUDA_VISIBLE_DEVICES": "3,1"}
+    flags = "--kv-routing", "--tp-size=2", f"--extra-engine-args={file}"
+    up = host.serve(*flags, "--publish-metrics", **variables)
+    (engine,) = host.engines()
+    assert (engine["gpus"], engine["config"]["backend"]) == ("3,1", "pytorch")
+    assert f'backend = "pytorch" ({file})' in up.log
+    assert host.complete(prompt=[10] * 512).status_code == 400
+    assert host.complete(prompt=[10] * 100).status_code == 200
+    stored = r"sidecar_kv_stored_blocks_total\S+ 3"
+    wait_until(lambda: re.search(stored, metrics_of(up, "agg-0")))
+
+
+def test_each_workers_engine_metrics_are_passed_on(host):
+    up = host.serve("--workers=2", "--publish-metrics")
+    wait_until(lambda: all("trtllm_" in metrics_of(up, f"agg-{n}") for n in (0, 1)))
+
+
+def test_ctrl_c_lets_an_open_stream_finish_and_stops_in_order(host):
+    up = host.serve("--disagg")
+    body = {"model": "toy", "prompt": [10], "max_tokens": 300, "stream": True}
+    with http.stream("POST", f"{host.url}/v1/completions", json=body) as reply:
+        lines = reply.iter_lines()
+        first = next(lines)
+        up.signal(signal.SIGINT)
+        events = [json.loads(line[6:]) for line in (first, *lines) if line.startswith("data: {")]
+    text = "".join(event["choices"][0]["text"] for event in events)
+    assert text.strip() == words(scripted_tokens([10], 300))
+    assert_all_gone(host, up, 0)
+    assert re.findall(r"\[up\] stopping .*?(\w+)\n", up.log) == ["sidecar", "frontend", "engine"]
+
+
+def test_a_second_ctrl_c_stops_at_once(host):
+    up = host.serve("--drain-grace-secs=600")
+    up.signal(signal.SIGINT)
+    up.wait_for_log("now draining")
+    up.signal(signal.SIGINT)
+    assert_all_gone(host, up, 0)
+
+
+def test_one_death_stops_all_and_is_named(host):
+    up = host.serve("--workers=2")
+    os.kill(host.engines()[1]["pid"], signal.SIGKILL)
+    assert_all_gone(host, up, 1)
+    assert "stopped, because agg-1 engine was killed by signal 9" in up.log
+
+
+def test_it_says_what_it_waits_for_and_nothing_outlives_its_own_kill(host):
+    host.install("trtllm-serve", "echo loading; sleep 300 & wait")
+    up = host.start("--trtllm-version=1.4")
+    up.wait_for_log("waiting for agg-0: the engine")
+    assert "[agg-0 engine] loading" in up.log
+    up.kill()
+    wait_until(lambda: not host.processes(), "every process to end")
+    assert not list(host.temporary.glob("trtllm-sidecar-*"))
+
+
+def test_all_that_the_host_lacks_is_reported_together(host):
+    (host.packages / "openengine").rmdir()
+    variables = {"STAND_IN_VERSION": "1.3", "TLLM_KV_CACHE_MANAGER_V2_BACKEND": "cpp"}
+    with (
+        socket.create_server(("127.0.0.1", host.http_port)),
+        socket.create_server(("127.0.0.1", host.base_port + 5)),
+    ):
+        up = host.start("--kv-routing", "--workers=3", CUDA_VISIBLE_DEVICES="0,1,7", **variables)
+        assert_all_gone(host, up, 2)
+    for problem in (
+        "needs 3 GPU(s), and there are 2",
+        f"port {host.http_port} (Address already in use)",
+        f"port {host.base_port + 5} is busy",
+        "lacks the OpenEngine bindings",
+        "BACKEND is 'cpp', which --kv-routing cannot",
+    ):
+        assert problem in up.log
+
+
+@pytest.mark.parametrize(
+    ("program", "problem"),
+    [(None, "not on PATH"), ("echo --grpc", "no --grpc-protocol"), ("exit 1", "--help` failed")],
+)
+def test_an_engine_that_is_missing_old_or_broken(host, program, problem):
+    host.install("trtllm-serve", program) if program else (host.bin / "trtllm-serve").unlink()
+    assert_all_gone(host, up := host.start(), 2)
+    assert problem in up.log
+
+
+def test_a_dry_run_needs_nothing_and_its_script_works(host):
+    script = host.stack.folder / "stack.sh"
+    to_file = ["bash", "-c", f'trtllm-sidecar up "$@" > {script}', "-"]
+    bare = host.variables["PATH"].partition(":")[2]
+    odd_name = "--served-model-name=it's $HOME `id`"
+    assert_all_gone(
+        host, host.start("--disagg", odd_name, "--dry-run", program=to_file, PATH=bare), 0
+    )
+    running = host.stack.run("script", ["bash", script], **host.variables)
+    wait_until(lambda: status_of(f"{host.url}/v1/models"), "the frontend")
+    wait_until(lambda: host.complete(model=odd_name.partition("=")[2]).is_success, "an answer")
+    assert [record["gpus"] for record in host.engines()] == ["0", "1"]
+    running.signal()
+    running.exit_code()
+
+
+def test_the_slurm_example_runs_one_engine_over_all_tasks(host):
+    skip_options = 'while [ "${1#--}" != "$1" ]; do shift; done'
+    host.install("srun", f'echo "srun $*"; {skip_options}; exec "$@"')
+    host.install("trtllm-llmapi-launch", 'exec "$@"')
+    variables = {"SLURM_NTASKS": "16", "SLURM_SUBMIT_DIR": str(shared := host.stack.folder)}
+    up = host.serve(program=["bash", ROOT / "launch/multinode.sbatch"], **variables)
+    assert host.complete().is_success
+    assert re.search(rf"srun .* --tp_size=16 --config={shared}/", up.log)
+    assert host.engines()[0]["gpus"] is None
+    up.signal()
+    assert_all_gone(host, up, 0)
