@@ -16,7 +16,6 @@ from sidecar.lifecycle.vitals import report_vitals
 from sidecar.lifecycle.watch import EngineWatch
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
-from sidecar.role import Role
 from sidecar.telemetry.reporters import Reporters
 from sidecar.translate.request import Target
 from sidecar.worker.dispatcher import Dispatcher
@@ -44,8 +43,7 @@ class App:
         self._handler = Handler(
             self._dispatcher, starter_for(config, self._dispatcher, metrics), metrics
         )
-        indexed = config.disaggregation_mode is not Role.DECODE
-        self._collector = Collector(endpoint, control, metrics, local_indexer=indexed)
+        self._collector = Collector(endpoint, control, metrics, local_indexer=config.keeps_kv_index)
         self._reporters = Reporters(config, endpoint, control, metrics, self._dispatcher.open_calls)
         self._dispatcher.on_call_end = self._reporters.count
         self._presence = Presence(config, endpoint, self._pool, self._handler, self._on_new_engine)

@@ -17,7 +17,6 @@ from sidecar.kv_events.feed import Feed
 from sidecar.lifecycle.http import Reply, Request, serve_http
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, meet_follower
-from sidecar.role import Role
 from sidecar.worker.registration import SHARED_ENGINE_KEY
 from sidecar.worker.runtime import open_runtime
 
@@ -33,8 +32,9 @@ class Follower:
         self._config = config
         self._runtime, self._endpoint, metrics = open_runtime(config)
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
-        indexed = config.disaggregation_mode is not Role.DECODE
-        self._collector = Collector(self._endpoint, self._control, metrics, local_indexer=indexed)
+        self._collector = Collector(
+            self._endpoint, self._control, metrics, local_indexer=config.keeps_kv_index
+        )
         self._collecting: tuple[Feed, int] | None = None
         self._state, self._reason = "waiting", "the engine has not answered yet"
         self._claim = socket.socket(socket.AF_UNIX)

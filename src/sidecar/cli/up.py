@@ -10,7 +10,7 @@ from pathlib import Path
 from sidecar.cli.arguments import checked, flags_of, refuse
 from sidecar.config import Config, ConfigError, parse_config, values
 from sidecar.config.parser import flag_of
-from sidecar.launch.commands import Plan
+from sidecar.launch.commands import StackPlan
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
 from sidecar.launch.processes import say
@@ -116,7 +116,7 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     return launch, arguments.dry_run
 
 
-def _summary(plan: Plan) -> Iterator[str]:
+def _summary(plan: StackPlan) -> Iterator[str]:
     shared = list(plan.workers[0].settings.describe())
     yield from (f"engine config: {line}" for line in shared)
     for worker in plan.workers:

@@ -292,6 +292,11 @@ class Config:
         return engine_args.merged(*(layer.values if layer else {} for layer in layers))
 
     @property
+    def keeps_kv_index(self) -> bool:
+        """Dynamo's local indexer, which gives a new frontend the cache's contents."""
+        return self.disaggregation_mode is not Role.DECODE
+
+    @property
     def publishes_forward_passes(self) -> bool:
         return self.publish_metrics or self.fpm_trace or self.forward_pass_port is not None
 

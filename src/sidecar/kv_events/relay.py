@@ -99,7 +99,7 @@ class Relay:
 
     async def _clear(self, cause: Clear, detail: str = "") -> None:
         await self._send(clearing_batch(self._rank))
-        self._metrics.clears[cause.value].inc()
+        self._metrics.clears[cause].inc()
         level = logging.INFO if cause in (Clear.LATE_START, Clear.RESTART) else logging.WARNING
         text = _CLEAR_CAUSES[cause] + detail
         logger.log(level, "rank %d is cleared at the router: %s", self._rank, text)

@@ -45,7 +45,7 @@ def _flags(named: Mapping[str, object]) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StackPlan:
     launch: Launch
     workers: list[Worker]
     # Whether the engine is TensorRT-LLM 1.4 or later.
@@ -155,7 +155,12 @@ class Plan:
             "--engine-metrics-url": config.publish_metrics and metrics_url,
         }
         # Unless the user says otherwise. All workers stop together, and before their engines.
-        fitting = {"drain_grace_secs": 1, "prefill_drain_secs": 0}
+        # A download may take hours, and we see it ourselves when an engine dies.
+        fitting = {
+            "drain_grace_secs": 1,
+            "prefill_drain_secs": 0,
+            "grpc_startup_deadline_secs": 86400,
+        }
         if isinstance(timeout_ms, int) and timeout_ms > 0:
             fitting["kv_transfer_timeout_secs"] = -(-timeout_ms // 1000)
         for name, value in fitting.items():

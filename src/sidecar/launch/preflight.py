@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, Plan
+from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, StackPlan
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.loopback import free_port, why_not_free
 from sidecar.launch.options import Launch, LaunchError
@@ -46,7 +46,7 @@ class Preflight:
         self._launch, self._dry_run = launch, dry_run
         self._problems: list[str] = []
 
-    def plan(self, folder: Path) -> Plan:
+    def plan(self, folder: Path) -> StackPlan:
         settings = EngineConfig(self._launch)
         gpus = self._gpus(settings.gpus * len(self._launch.roles))
         workers = lay_out(self._launch, self._base_port(), gpus)
@@ -61,7 +61,7 @@ class Preflight:
             )
         if self._problems:
             raise LaunchError(*self._problems)
-        return Plan(launch, workers, is_recent, folder)
+        return StackPlan(launch, workers, is_recent, folder)
 
     def _gpus(self, needed: int) -> list[str]:
         if self._launch.is_fake or self._launch.launcher:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sidecar.launch.commands import Plan
+from sidecar.launch.commands import StackPlan
 
 # Stands for the folder that the script makes. No argument can hold a NUL.
 FOLDER = Path("\0")
@@ -18,7 +18,7 @@ def _words(texts: Iterable[str]) -> str:
     return " ".join(map(_word, texts))
 
 
-def script_lines(plan: Plan) -> Iterator[str]:
+def script_lines(plan: StackPlan) -> Iterator[str]:
     yield "#!/usr/bin/env bash"
     yield "STATE=$(mktemp -d)"
     yield """trap 'kill $(jobs -p); wait; rm -r "$STATE"' EXIT"""

@@ -9,7 +9,7 @@ import urllib.request
 from http.client import HTTPException
 from typing import Any
 
-from sidecar.launch.commands import Plan
+from sidecar.launch.commands import StackPlan
 from sidecar.launch.processes import ProcessDied, ProcessGroup, say
 from sidecar.launch.workers import Worker
 from sidecar.openengine.address import Address
@@ -28,7 +28,7 @@ def _get(url: str) -> dict[str, Any]:
         return {}
 
 
-def _url_of(plan: Plan) -> str:
+def _url_of(plan: StackPlan) -> str:
     host = plan.launch.http_host
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://{Address(reachable, plan.launch.http_port)}"
@@ -41,7 +41,7 @@ def _wait_of(worker: Worker) -> str | None:
     return f"{worker.name}: {printable(status.get('reason', 'its sidecar is starting'), 200)}"
 
 
-def _wait_until_ready(plan: Plan, group: ProcessGroup) -> None:
+def _wait_until_ready(plan: StackPlan, group: ProcessGroup) -> None:
     began, said_at = time.monotonic(), dict[str, float]()
     while True:
         group.check()
@@ -56,13 +56,13 @@ def _wait_until_ready(plan: Plan, group: ProcessGroup) -> None:
         time.sleep(_POLL_SECS)
 
 
-def _chat(plan: Plan, question: str) -> dict[str, Any]:
+def _chat(plan: StackPlan, question: str) -> dict[str, Any]:
     messages = [{"role": "user", "content": question}]
     model = plan.launch.config.model_name
     return {"model": model, "messages": messages, "temperature": 0, "max_tokens": 64}
 
 
-def _ask(plan: Plan, question: str) -> None:
+def _ask(plan: StackPlan, question: str) -> None:
     request = urllib.request.Request(
         f"{_url_of(plan)}/v1/chat/completions",
         json.dumps(_chat(plan, question)).encode(),
@@ -77,7 +77,7 @@ def _ask(plan: Plan, question: str) -> None:
         print(f"\n> {question}\n{printable(answer, 2000)}", flush=True)
 
 
-def _announce(plan: Plan, question: str | None) -> None:
+def _announce(plan: StackPlan, question: str | None) -> None:
     if question:
         _ask(plan, question)
     body = json.dumps(_chat(plan, question or "Hello"))
@@ -93,7 +93,7 @@ def _announce(plan: Plan, question: str | None) -> None:
     print(f"\nTry it:\n  {shlex.join(curl)}\n\nServing at {url}. Press Ctrl-C to stop.", flush=True)
 
 
-def supervise(plan: Plan) -> int:
+def supervise(plan: StackPlan) -> int:
     config = plan.launch.config
     for path, text in plan.files().items():
         path.write_text(text)

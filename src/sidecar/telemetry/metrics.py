@@ -13,9 +13,10 @@ from prometheus_client import (
     generate_latest,
 )
 
+from sidecar.kv_events.sequence import Clear
+
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
-_CLEAR_REASONS = ("gap", "late_start", "restart", "unreachable", "unreadable")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RELAY_COUNTERS = {
     "batches": "Batches of KV events passed to the router",
@@ -35,7 +36,7 @@ class RelayMetrics:
     replays: Counter
     malformed: Counter
     mismatches: Counter
-    clears: Mapping[str, Counter]
+    clears: Mapping[Clear, Counter]
     connected: Gauge
 
 
@@ -56,7 +57,7 @@ class Metrics:
     def relay(self, rank: int) -> RelayMetrics:
         return RelayMetrics(
             **{name: counter.labels(rank) for name, counter in self._relay_counters.items()},
-            clears={reason: self._clears.labels(rank, reason) for reason in _CLEAR_REASONS},
+            clears={cause: self._clears.labels(rank, cause.value) for cause in Clear},
             connected=self._connected.labels(rank),
         )
 

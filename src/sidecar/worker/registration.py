@@ -71,7 +71,7 @@ def _runtime_config(config: Config, target: Target, placement: Placement) -> Mod
     card.kv_event_publishing_enabled = target.kv_feed is not None
     if facts["shared as"]:
         card.set_engine_specific(SHARED_ENGINE_KEY, json.dumps(facts["shared as"]))
-    card.enable_local_indexer = config.disaggregation_mode is not Role.DECODE
+    card.enable_local_indexer = config.keeps_kv_index
     card.tool_call_parser = config.dyn_tool_call_parser
     card.reasoning_parser = config.dyn_reasoning_parser
     card.exclude_tools_when_tool_choice_none = config.exclude_tools_when_tool_choice_none
