@@ -16,4 +16,4 @@ export TMPDIR=$SLURM_SUBMIT_DIR
 # For a container, add its options to srun, with a mount of that folder.
 exec trtllm-sidecar up \
   --launcher="srun --mpi=pmix --kill-on-bad-exit --export=ALL,TMPDIR=/tmp trtllm-llmapi-launch" \
-  --tp-size="$SLURM_NTASKS" "$@"
+  --tp-size="$SLURM_NTASKS" --kv-event-hosts="$SLURM_JOB_NODELIST" "$@"

@@ -8,7 +8,7 @@ import pytest
 
 from sidecar.cli.doctor import main
 from sidecar.config import parse_config, values
-from sidecar.doctor import basics, conformance, handoffs, kv_sources
+from sidecar.doctor import basics, conformance, handoffs, kv_sources, patient
 from sidecar.doctor.examination import Examination
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, blocks, scheduler, validation
 from sidecar.fake_engine.output import Output
@@ -25,7 +25,7 @@ def events(ranks=1):
 
 def complete(**options):
     usual = {"transceiver": "python", "load_metrics": True, "guided_backend": "xgrammar"}
-    return {**usual, **events(2), "step_ms": 2, "max_num_tokens": 2048, **options}
+    return {**usual, **events(2), "step_ms": 2, **options}
 
 
 async def examine(*engines, flags=(), prepare=None, with_conformance=False, timeout_secs=60):
@@ -49,7 +49,11 @@ async def examine(*engines, flags=(), prepare=None, with_conformance=False, time
 
 
 async def test_a_complete_pair_passes_every_check():
-    found, rows = await examine(complete(dp_size=2), complete(), with_conformance=True)
+    found, rows = await examine(
+        complete(dp_size=2, max_num_tokens=2048, chunked_prefill=True),
+        complete(),
+        with_conformance=True,
+    )
     assert found == {}
     behaviours = {check.__name__.replace("_", " ") for check in conformance.CHECKS}
     expected = {*behaviours, "KV events, rank 1", "handoff", "release", "first logprob"}
@@ -57,10 +61,16 @@ async def test_a_complete_pair_passes_every_check():
 
 
 async def test_an_older_pair_passes_with_warnings():
-    older = {"generation": "A", "transceiver": "cpp", "single_process": True, "step_ms": 2}
+    older = {
+        "generation": "A",
+        "transceiver": "cpp",
+        "single_process": True,
+        "max_num_tokens": 2048,
+        "step_ms": 2,
+    }
     flag = f"--kv-events-endpoint={(sockets := events())['kv_events_endpoint']}"
     found, _ = await examine({**older, **sockets}, older, flags=[flag], with_conformance=True)
-    warned = "capabilities", "load", "KV events", "KV events, rank 0", "release"
+    warned = "capabilities", "load", "KV events", "KV events, rank 0", "release", "bad prompts"
     assert {check: result for check, (result, _) in found.items()} == dict.fromkeys(warned, "warn")
 
 
@@ -140,8 +150,40 @@ async def test_engines_that_do_not_fit(decode, check, result):
     assert {name: outcome for name, (outcome, _) in found.items()} == {check: result}
 
 
+async def test_an_engine_that_works_on_after_a_cancellation(monkeypatch):
+    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
+
+    def carry_on(engine):
+        remove = engine.scheduler.remove
+        engine.scheduler.remove = lambda job: job.ended and remove(job)
+
+    found, _ = await examine(complete(), prepare=carry_on)
+    assert "keeps its KV blocks" in found["cancellation"][1]
+
+
+async def test_a_prefill_that_gets_other_work_is_not_blamed(monkeypatch):
+    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
+    release = handoffs.Pair.release
+
+    async def amid_traffic(pair, *arguments):
+        await pair.prefill.ask(max_tokens=4000).begun()
+        await release(pair, *arguments)
+
+    monkeypatch.setattr(handoffs.Pair, "release", amid_traffic)
+    found, _ = await examine(complete(), complete())
+    assert (list(found), found["release"][0]) == (["release"], "warn")
+
+
+async def test_a_slow_engine_draws_only_a_warning(monkeypatch):
+    monkeypatch.setattr(conformance, "CHECKS", [conformance.burst])
+    monkeypatch.setattr(conformance, "_BURST", 200)
+    slow = complete(max_batch_size=1, step_ms=20)
+    found, _ = await examine(slow, with_conformance=True, timeout_secs=4)
+    assert (list(found), found["burst"][0]) == (["burst"], "warn")
+
+
 async def test_a_release_that_frees_nothing(monkeypatch):
-    monkeypatch.setattr(handoffs, "_FREED_WITHIN_SECS", 0.1)
+    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
     monkeypatch.setattr(Transceiver, "_free", lambda *_: None)
     found, _ = await examine(complete(), complete())
     assert list(found) == ["release"]
@@ -154,7 +196,7 @@ async def test_an_engine_that_differs_from_its_source_fails_conformance(monkeypa
     monkeypatch.setattr(Output, "_trim", lambda *_: None)
     overflow = validation.window_overflow
     monkeypatch.setattr(scheduler, "window_overflow", lambda *a: overflow(*a) and "other words")
-    found, _ = await examine(complete(max_num_tokens=8192), with_conformance=True)
+    found, _ = await examine(complete(), with_conformance=True)
     assert set(found) == {"stop tokens", "prefix cache", "bad prompts"}
 
 

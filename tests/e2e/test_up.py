@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -92,7 +93,32 @@ def test_ctrl_c_lets_an_open_stream_finish_and_stops_in_order(host):
     text = "".join(event["choices"][0]["text"] for event in events)
     assert text.strip() == words(scripted_tokens([10], 300))
     assert_all_gone(host, up, 0)
-    assert re.findall(r"\[up\] stopping .*?(\w+)\n", up.log) == ["sidecar", "frontend", "engine"]
+    assert re.findall(r"\[up\] stopping .*?(\w+)\n", up.log) == [
+        "sidecar",
+        "sidecar",
+        "frontend",
+        "engine",
+    ]
+
+
+def test_ctrl_c_lets_a_request_in_prefill_finish(host):
+    up = host.serve("--disagg", STAND_IN_PREFILL_MS="10")
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(host.complete, prompt=[10] * 400)
+        wait_until(lambda: "sidecar_open_requests 1" in metrics_of(up, "prefill-0"))
+        up.signal(signal.SIGINT)
+        assert reply.result().json()["usage"]["completion_tokens"] == 3
+    assert_all_gone(host, up, 0)
+
+
+def test_an_engine_between_two_versions_gets_just_the_flags_that_it_has(host):
+    flags = "--grpc-protocol --openengine-enable-load-metrics"
+    host.install(
+        "trtllm-serve", f'[ "$1" = serve ] && echo {flags} || echo "got $* $(env | grep ^TLLM)"'
+    )
+    assert_all_gone(host, up := host.start("--kv-routing", "--publish-metrics"), 1)
+    assert re.search(r"got .*yaml --openengine-enable-load-metrics \n", up.log)
+    assert "has no --openengine-metrics-port" in up.log
 
 
 def test_a_second_ctrl_c_stops_at_once(host):
@@ -170,6 +196,7 @@ def test_the_slurm_example_runs_one_engine_over_all_tasks(host):
     host.install("srun", f'echo "srun $*"; {skip_options}; exec "$@"')
     host.install("trtllm-llmapi-launch", 'exec "$@"')
     variables = {"SLURM_NTASKS": "16", "SLURM_SUBMIT_DIR": str(shared := host.stack.folder)}
+    variables["SLURM_JOB_NODELIST"] = "localhost"
     up = host.serve(program=["bash", ROOT / "launch/multinode.sbatch"], **variables)
     assert host.complete().is_success
     assert re.search(rf"srun .* --tp_size=16 --config={shared}/", up.log)

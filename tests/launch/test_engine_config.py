@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -136,6 +137,19 @@ def test_engine_and_sidecar_agree_on_window_name_and_transfer_timeout(launch_wit
     assert {*ours, "--grpc-connections", "2"} <= commands["decode-0 sidecar"]
 
 
+@pytest.mark.parametrize(
+    ("text", "chunked"),
+    [
+        ("max_seq_len: 32768", True),
+        ("max_num_tokens: 2048", True),
+        ("max_seq_len: 32768\nmax_num_tokens: 32768", None),
+        ("max_seq_len: 32768\nenable_chunked_prefill: false", False),
+    ],
+)
+def test_a_prompt_that_fits_the_window_fits_the_engine(launch_with, text, chunked):
+    assert written(launch_with(text))[0].get("enable_chunked_prefill") is chunked
+
+
 def test_secrets_are_not_logged(launch_with):
     text = "a: {hf_token: s3cret, url: 'redis://u:s3cret@h', more: [{api_key: s3cret}]}"
     lines = "\n".join(EngineConfig(launch_with(text + "\nmax_num_tokens: 9")).describe())
@@ -147,6 +161,9 @@ def test_secrets_are_not_logged(launch_with):
     ("flag", "message"),
     [
         ("--override-engine-args=a: 1\nb: 2\na: 3", "line 3 repeats 'a' of line 1"),
+        ("--override-engine-args=a: 1\nb: [2024-13-45]", "line 2 has an impossible value"),
+        ('--override-engine-args={"kv_cache_config.dtype": "fp8"}', "nest it"),
+        ("--launcher=srun --disagg", "a single worker"),
         ("--kv-ruting", "did you mean --kv-routing?"),
         ("--probe-port=1", "`up` sets --probe-port"),
         ("--base-port=65533", "use a lower --base-port"),
@@ -154,5 +171,5 @@ def test_secrets_are_not_logged(launch_with):
     ],
 )
 def test_a_mistake_is_refused_with_its_remedy(capsys, flag, message):
-    assert main(["model", "--dry-run", flag]) == 2
+    assert main(["model", "--dry-run", *re.split(" (?=--)", flag)]) == 2
     assert message in capsys.readouterr().err

@@ -10,7 +10,7 @@ from pathlib import Path
 from sidecar.cli.arguments import checked, flags_of, refuse
 from sidecar.config import Config, ConfigError, parse_config, values
 from sidecar.config.parser import flag_of
-from sidecar.launch.commands import StackPlan
+from sidecar.launch.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
 from sidecar.launch.processes import say
@@ -34,8 +34,10 @@ _SET_BY_UP = (
     "model_path",
     "disaggregation_mode",
     "probe_port",
+    "probe_host",
     "discovery_backend",
     "request_plane",
+    "response_plane",
     "event_plane",
     "kv_events_endpoint",
     "engine_metrics_url",
@@ -87,6 +89,11 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]
     fixed = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={arguments.model}"]
     config = parse_config([*fixed, *flags, *others], os.environ, flags_of(parser()))
+    # Our flags and variables beat the user's variables for the others.
+    if left := [
+        config.sources[n] for n in ("relay_only", "kv_events_endpoint") if getattr(config, n)
+    ]:
+        raise ConfigError([f"`up` cannot work with {variable}; unset it" for variable in left])
     if arguments.kv_routing and config.disable_kv_events:
         source = config.sources["disable_kv_events"]
         raise ConfigError([f"--kv-routing contradicts {source}; leave one out"])
@@ -97,6 +104,8 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     """The launch, and whether it is a dry run."""
     arguments, others = parser().parse_known_args(argv)
     prefills = arguments.prefill_workers or int(arguments.disagg)
+    if arguments.launcher and prefills + arguments.workers > 1:
+        raise ConfigError(["--launcher gives all GPUs to one engine; start a single worker"])
     rest = Role.DECODE if prefills else Role.AGGREGATED
     launch = Launch(
         config=_sidecar_config(arguments, others),
@@ -125,8 +134,12 @@ def _summary(plan: StackPlan) -> Iterator[str]:
         gpus = f"GPU {','.join(worker.gpus)}, " if worker.gpus else ""
         ports = f"gRPC {worker.grpc_port}, metrics {worker.system_port}, probes {worker.probe_port}"
         yield f"{worker.name}: {gpus}{ports}"
-    if plan.launch.config.publish_metrics and not plan.is_recent:
-        yield "TensorRT-LLM 1.3 has no metrics to pass on; the sidecar's own are still there"
+    gpus_taken = [gpu for worker in plan.workers for gpu in worker.gpus]
+    if len(set(gpus_taken)) < len(gpus_taken):
+        yield "engines share a GPU; give each a low kv_cache_config.free_gpu_memory_fraction"
+    for flag, figures in ((LOAD_FLAG, "KV load"), (METRICS_FLAG, "metrics")):
+        if flag not in plan.engine_flags:
+            yield f"this engine has no {flag}, so it reports no {figures}"
 
 
 def _run(launch: Launch, folder: Path, *, dry_run: bool) -> int:

@@ -119,6 +119,13 @@ def _load_yaml(text: str) -> object:
                 lines[name] = line
             return node
 
+        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+            try:
+                return super().construct_object(node, deep)
+            except (ValueError, KeyError, AttributeError):  # such as the date 2024-13-45
+                line = node.start_mark.line + 1
+                raise ValueError(f"line {line} has an impossible value; quote it") from None
+
     try:
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:

@@ -113,6 +113,7 @@ async def logprobs(engine: Patient) -> str:
 
 
 async def cancellation(engine: Patient) -> str:
+    blocks = await engine.idle_blocks()
     draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
     reply = await engine.send_draft(draft).begun()
     if failure := reply.failure:
@@ -120,12 +121,16 @@ async def cancellation(engine: Patient) -> str:
     reply.call.cancel()
     # The engine refuses an id for as long as its request runs.
     draft.message.stopping.max_tokens, began = 1, time.monotonic()
-    while (await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
+    while (again := await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
         if time.monotonic() - began > _CANCEL_SECS:
             await engine.control.abort(draft.message.request_id, CONTROL_SECS)
             raise Finding(f"a cancelled request still runs after {_CANCEL_SECS} s")
         await asyncio.sleep(0.05)
-    return "a cancelled request ends in the engine"
+    await again.read_by(AnswerStream(draft.expectation))
+    freed = None if blocks is None else await engine.frees_blocks(down_to=blocks)
+    expect(freed is not False, "a cancelled request keeps its KV blocks")
+    seen = "its KV blocks are freed" if freed else "only an idle engine's KV load could show more"
+    return f"the engine ends a cancelled call; {seen}"
 
 
 async def load(engine: Patient) -> str:

@@ -4,6 +4,7 @@ A check gives None when it does not apply to this engine.
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from sidecar.doctor.findings import Concern, expect
@@ -116,6 +117,11 @@ async def bad_prompts(engine: Patient) -> str:
         if reply.failure or "max_num_tokens" not in what:
             _expect_refusal(reply, what)
     await engine.ask().served()
+    if len(prompts) == 3 and reply.failure:
+        raise Concern(
+            f"prompts above {step.max_batched_tokens} tokens get a 400, in a window of {window}",
+            "set enable_chunked_prefill: true, or raise max_num_tokens",
+        )
     return "the error table knows the engine's words for them, and the engine lives on"
 
 
@@ -152,7 +158,18 @@ async def transport(engine: Patient) -> str:
 
 
 async def burst(engine: Patient) -> str:
-    await asyncio.gather(*[engine.ask(new_prompt(4), 1).served() for _ in range(_BURST)])
+    replies = [engine.ask(new_prompt(4), 1) for _ in range(_BURST)]
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(
+            asyncio.gather(*(r.ended() for r in replies)), engine.timeout_secs / 2
+        )
+    ended = [await reply.served() for reply in replies if reply.code]
+    expect(ended, "no request of the burst was served")
+    if len(ended) < _BURST:
+        raise Concern(
+            f"none of {_BURST} requests was refused, but only {len(ended)} were served in time",
+            "for a slow engine, raise --timeout-secs",
+        )
     return f"{_BURST} requests at once are all served"
 
 

@@ -44,12 +44,13 @@ class _Chart(Generic[Subject]):
     examination: "Examination"
     name: str
     subject: Subject
+    timeout_secs: float
 
     async def passes(
         self, check: Callable[[Subject], Awaitable[str | None]], name: str = ""
     ) -> bool:
         name = name or check.__name__.replace("_", " ")
-        outcome = await _outcome(check(self.subject), self.examination.timeout_secs)
+        outcome = await _outcome(check(self.subject), self.timeout_secs)
         self.subject.cancel_calls()
         if isinstance(outcome, Finding):
             self._note(Row(self.name, name, outcome.result, outcome.detail, outcome.remedy))
@@ -79,11 +80,15 @@ class Examination:
                 "prefill": replace(config, disaggregation_mode=Role.PREFILL),
                 "decode": replace(own, disaggregation_mode=Role.DECODE, grpc_endpoint=decode),
             }
-        charts = [_Chart(self, name, Patient(own)) for name, own in configs.items()]
+        limit = self.timeout_secs
+        charts = [_Chart(self, name, Patient(own, limit), limit) for name, own in configs.items()]
         try:
             usable = [await self._examine(chart) for chart in charts]
             if decode and all(usable):
-                await self._examine_pair(_Chart(self, "pair", Pair(*(c.subject for c in charts))))
+                # A decode leg that is cancelled before its transfer ends leaves blocks held.
+                limit += config.kv_transfer_timeout_secs
+                pair = Pair(*(chart.subject for chart in charts))
+                await self._examine_pair(_Chart(self, "pair", pair, limit))
         finally:
             for chart in charts:
                 await chart.subject.close()

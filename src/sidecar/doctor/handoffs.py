@@ -1,14 +1,11 @@
 """A prefill and a decode engine together. No session is used twice, and none is made up."""
 
-import asyncio
 import json
-import time
 from dataclasses import dataclass
 
 from sidecar.doctor.findings import Concern, Finding, expect
-from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.patient import Patient, dynamo_request, new_id, new_prompt
 from sidecar.doctor.replies import Reply
-from sidecar.openengine.control import ControlError
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.legs import (
     DecodeStream,
@@ -20,9 +17,6 @@ from sidecar.translate.legs import (
     read_handoff,
 )
 
-_FREED_WITHIN_SECS = 5
-# The engine keeps a load sample for 0.1 s.
-_FRESH_SAMPLE_SECS = 0.25
 _NO_RELEASES = "start the decode sidecars with --release-handoffs false, and report it"
 
 
@@ -47,15 +41,6 @@ class Pair:
         plan = plan_release(request, new_id(), self.decode.target, received)
         reply = await self.decode.send(plan).ended()
         expect(reply.tokens, f"the release gave no token: {reply.failure}", _NO_RELEASES)
-
-    async def used_blocks(self) -> int | None:
-        await asyncio.sleep(_FRESH_SAMPLE_SECS)
-        try:
-            sample = await self.prefill.control.load(CONTROL_SECS)
-        except ControlError:
-            return None
-        quiet = sample.HasField("used_kv_blocks") and not sample.running_requests
-        return sample.used_kv_blocks if quiet else None
 
 
 async def agreement(pair: Pair) -> str:
@@ -94,19 +79,19 @@ async def handoff(pair: Pair) -> str:
 
 async def release(pair: Pair) -> str:
     request = dynamo_request(new_prompt(pair.prefill.block_size * 4))
-    before = await pair.used_blocks()
+    before = await pair.prefill.idle_blocks()
     received, _ = await pair.hand_off(request)
-    holding = await pair.used_blocks()
+    holding = await pair.prefill.idle_blocks()
     await pair.release(request, received)
-    if before is None or holding is None or holding <= before:
+    held = 0 if before is None or holding is None else holding - before
+    freed = await pair.prefill.frees_blocks(down_to=holding - 1) if holding and held > 0 else None
+    if freed is None:
         raise Concern(
             "the transfer was made, but the prefill's load does not show whether blocks were freed",
             "try an idle prefill with --openengine-enable-load-metrics",
         )
-    deadline = time.monotonic() + _FREED_WITHIN_SECS
-    while (used := await pair.used_blocks()) is None or used >= holding:
-        expect(time.monotonic() < deadline, "the prefill still holds the blocks", _NO_RELEASES)
-    return f"a one-token request freed {holding - used} held blocks"
+    expect(freed, "the prefill still holds the blocks", f"if it was idle, {_NO_RELEASES}")
+    return f"a one-token request freed the {held} held blocks"
 
 
 async def claim_after_refusal(pair: Pair) -> str:

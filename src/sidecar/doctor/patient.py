@@ -1,19 +1,22 @@
 """An engine under examination, reached through the sidecar's own client and converters."""
 
+import asyncio
 import random
 import secrets
+import time
 from typing import Any
 
 from sidecar.config import Config
 from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import Metadata
-from sidecar.openengine.control import Control
+from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.pool import Pool
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.translate.request import Draft, Plan, Target, draft_request
 
 CONTROL_SECS = 10
+FREED_WITHIN_SECS = 5
 # Ordinary tokens in every vocabulary that we know of.
 _SAFE_IDS = range(300, 1000)
 
@@ -41,7 +44,8 @@ class Patient:
     facts: EngineFacts
     target: Target
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, timeout_secs: float) -> None:
+        self.timeout_secs = timeout_secs
         self.config, address = config, config.grpc_endpoint
         self.control = Control(address, CONTROL_SECS)
         self._pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
@@ -69,6 +73,27 @@ class Patient:
 
     def ask(self, prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any) -> Reply:
         return self.send_draft(self.draft(dynamo_request(prompt, max_tokens, **parts)))
+
+    async def idle_blocks(self) -> int | None:
+        """KV blocks in use, or None when the engine does not say or has other work."""
+        # The engine may take its sample only in a step, and keeps it for 0.1 s.
+        await self.ask(max_tokens=1).served()
+        await asyncio.sleep(0.25)
+        try:
+            sample = await self.control.load(CONTROL_SECS)
+        except ControlError:
+            return None
+        is_idle = sample.HasField("used_kv_blocks") and not sample.running_requests
+        return sample.used_kv_blocks if is_idle else None
+
+    async def frees_blocks(self, down_to: int) -> bool | None:
+        """None when other work hides the answer."""
+        deadline, samples = time.monotonic() + FREED_WITHIN_SECS, []
+        while time.monotonic() < deadline:
+            if (used := await self.idle_blocks()) is not None and used <= down_to:
+                return True
+            samples.append(used)
+        return None if None in samples else False
 
     def cancel_calls(self) -> None:
         while self._replies:

@@ -1,5 +1,6 @@
 """The files and commands of a whole stack. A real run and a dry run share them."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,19 +14,24 @@ from sidecar.launch.engine_config import EVENTS
 from sidecar.launch.loopback import loopback_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
+from sidecar.role import Role
 
 ENGINE_PROGRAM = "trtllm-serve"
 KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"
+LOAD_FLAG, METRICS_FLAG = "--openengine-enable-load-metrics", "--openengine-metrics-port"
+# They came one by one. An engine with neither is taken for TensorRT-LLM 1.3.
+RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
 _OURSELVES = (sys.executable, "-m", "sidecar")
 _LOOPBACK = "127.0.0.1"
 
 
 class Stage(IntEnum):
-    """The order of stopping. A sidecar needs the other two while it drains."""
+    """The order of stopping. Each needs the later ones while it finishes its requests."""
 
-    SIDECAR = 1
-    FRONTEND = 2
-    ENGINE = 3
+    PREFILL_SIDECAR = 1
+    SIDECAR = 2
+    FRONTEND = 3
+    ENGINE = 4
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,20 @@ def _flags(named: Mapping[str, object]) -> Iterator[str]:
             yield f"{flag}={value}"
 
 
+def _mpi_switches(worker: Worker) -> Iterator[str]:
+    """The engine spawns its ranks with MPI, which refuses root, and fails inside a pod."""
+    if os.geteuid() == 0:
+        yield from ("PRTE_ALLOW_RUN_AS_ROOT", "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM")
+    if len(worker.gpus) == 1 and "KUBERNETES_SERVICE_HOST" in os.environ:
+        yield "TLLM_WORKER_USE_SINGLE_PROCESS"
+
+
 @dataclass(frozen=True)
 class StackPlan:
     launch: Launch
     workers: list[Worker]
-    # Whether the engine is TensorRT-LLM 1.4 or later.
-    is_recent: bool
+    # Those of RECENT_FLAGS that the engine has.
+    engine_flags: frozenset[str]
     folder: Path
 
     def files(self) -> dict[Path, str]:
@@ -76,11 +90,13 @@ class StackPlan:
         return self.folder / f"{worker.name}.yaml"
 
     def _serves_metrics(self, worker: Worker) -> bool:
-        return self.is_recent and worker.settings.get("return_perf_metrics") is True
+        return (
+            METRICS_FLAG in self.engine_flags and worker.settings.get("return_perf_metrics") is True
+        )
 
     def _reports_load(self, worker: Worker) -> bool:
         wanted = worker.settings.events_asked_by or self.launch.config.publish_metrics
-        return self.is_recent and bool(wanted)
+        return LOAD_FLAG in self.engine_flags and bool(wanted)
 
     def _frontend(self) -> Command:
         launch = self.launch
@@ -105,11 +121,12 @@ class StackPlan:
             "--served_model_name": self.launch.config.model_name,
             "--tp_size": settings.get("tensor_parallel_size"),
             "--config": self._config_file(worker),
-            "--openengine-enable-load-metrics": self._reports_load(worker),
-            "--openengine-metrics-port": self._serves_metrics(worker) and worker.metrics_port,
+            LOAD_FLAG: self._reports_load(worker),
+            METRICS_FLAG: self._serves_metrics(worker) and worker.metrics_port,
         }
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(worker.gpus)} if worker.gpus else {}
-        if settings.events_asked_by and not self.is_recent:
+        variables |= {name: "1" for name in _mpi_switches(worker) if name not in os.environ}
+        if settings.events_asked_by and not self.engine_flags:
             variables[KV_BACKEND] = "python"
         arguments = (*self.launch.launcher, ENGINE_PROGRAM, self._model_path, *_flags(flags))
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
@@ -118,13 +135,15 @@ class StackPlan:
         get, events = worker.settings.get, worker.settings.events_asked_by
         flags = {
             "--source": self.launch.engine,
-            "--generation": "B" if self.is_recent else "A",
+            "--generation": "B" if self.engine_flags else "A",
             "--model": self._model_path,
             "--port": worker.grpc_port,
             "--max-seq-len": get("max_seq_len"),
             "--served-model-name": self.launch.config.model_name,
             "--dp-size": get("enable_attention_dp") and get("tensor_parallel_size"),
             "--tokens-per-block": get("kv_cache_config.tokens_per_block"),
+            "--max-num-tokens": get("max_num_tokens"),
+            "--chunked-prefill": get("enable_chunked_prefill") is True,
             "--stream-interval": get("stream_interval"),
             "--guided-backend": self.launch.engine == "scripted" and get("guided_decoding_backend"),
             "--transceiver": get("cache_transceiver_config.backend") and "python",
@@ -154,7 +173,7 @@ class StackPlan:
             "--publish-metrics": config.publish_metrics,
             "--engine-metrics-url": config.publish_metrics and metrics_url,
         }
-        # Unless the user says otherwise. All workers stop together, and before their engines.
+        # Unless the user says otherwise. A prefill's engine outlives the decode's drain.
         # A download may take hours, and we see it ourselves when an engine dies.
         fitting = {
             "drain_grace_secs": 1,
@@ -174,4 +193,5 @@ class StackPlan:
             # The file has them already.
             variables["DYN_TRTLLM_OVERRIDE_ENGINE_ARGS"] = ""
         arguments = (*_OURSELVES, *_flags(flags), *launch.sidecar_flags)
-        return Command(f"{worker.name} sidecar", Stage.SIDECAR, arguments, variables)
+        stage = Stage.PREFILL_SIDECAR if worker.role is Role.PREFILL else Stage.SIDECAR
+        return Command(f"{worker.name} sidecar", stage, arguments, variables)

@@ -12,6 +12,7 @@ from sidecar.launch.options import Launch, LaunchError
 from sidecar.text import printable
 
 DEFAULT_WINDOW = 4096
+_ENGINES_MAX_NUM_TOKENS = 8192
 EVENTS = "kv_cache_config.kv_events_config"
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
@@ -111,6 +112,13 @@ class EngineConfig:
         yield _Layer("default", always)
         if config.context_length:
             yield _Layer(config.sources["context_length"], {"max_seq_len": config.context_length})
+        window = config.context_length or self._chosen.get("max_seq_len", DEFAULT_WINDOW)
+        step = self._chosen.get("max_num_tokens") or _ENGINES_MAX_NUM_TOKENS
+        if isinstance(window, int) and isinstance(step, int) and window > step:
+            # Without it, the engine refuses a prompt that fits the window but not one step.
+            yield _Layer(
+                "default for a window above max_num_tokens", {"enable_chunked_prefill": True}
+            )
         if launch.tp_size:
             yield _Layer("--tp-size", {"tensor_parallel_size": launch.tp_size})
         if launch.is_disaggregated:
@@ -141,6 +149,10 @@ class EngineConfig:
 
     def _problems(self) -> Iterator[str]:
         launch, config = self._launch, self._launch.config
+        for layer in self._user_layers:
+            for dotted in (key for key in layer.values if "." in str(key)):
+                origin, name = printable(layer.source, 200), printable(dotted, 200)
+                yield f"{name} in {origin} is one key to the engine; nest it, in place of the dots"
         for key in ("max_seq_len", *_PARALLELISM):
             if type(number := self.get(key, 1)) is not int or not 0 < number < 2**31:
                 yield self._clash(key, "the engine", "use a whole number above 0")

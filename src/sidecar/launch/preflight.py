@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, StackPlan
+from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.loopback import free_port, why_not_free
 from sidecar.launch.options import Launch, LaunchError
@@ -52,16 +52,16 @@ class Preflight:
         workers = lay_out(self._launch, self._base_port(), gpus)
         launch = replace(self._launch, http_port=self._http_port())
         self._check_ports(workers, launch.http_port)
-        is_recent = self._engine_is_recent()
+        engine_flags = self._engine_flags()
         backend = os.environ.get(KV_BACKEND) or "python"
-        if settings.events_asked_by and not is_recent and backend != "python":
+        if settings.events_asked_by and not engine_flags and backend != "python":
             self._problems.append(
                 f"{KV_BACKEND} is '{printable(backend, 40)}', which {settings.events_asked_by} "
                 "cannot work with on TensorRT-LLM 1.3; unset it"
             )
         if self._problems:
             raise LaunchError(*self._problems)
-        return StackPlan(launch, workers, is_recent, folder)
+        return StackPlan(launch, workers, engine_flags, folder)
 
     def _gpus(self, needed: int) -> list[str]:
         if self._launch.is_fake or self._launch.launcher:
@@ -115,9 +115,9 @@ class Preflight:
             listed = printable(", ".join(busy), 100)
             self._problems.append(f"port {listed} is busy; free it, or choose another --base-port")
 
-    def _engine_is_recent(self) -> bool:
+    def _engine_flags(self) -> frozenset[str]:
         launch = self._launch
-        as_told = launch.trtllm_version != "1.3"
+        as_told = frozenset() if launch.trtllm_version == "1.3" else RECENT_FLAGS
         if self._dry_run or launch.engine == "scripted":
             return as_told
         if launch.engine == "cpu":
@@ -136,12 +136,12 @@ class Preflight:
                 "environment, or try it without a GPU with --engine cpu"
             )
             return as_told
-        is_recent = as_told if launch.trtllm_version else self._ask_version(program)
-        if not is_recent:
+        engine_flags = as_told if launch.trtllm_version else self._ask_flags(program)
+        if not engine_flags:
             self._check_bindings(program)
-        return is_recent
+        return engine_flags
 
-    def _ask_version(self, program: str) -> bool:
+    def _ask_flags(self, program: str) -> frozenset[str]:
         asked = _run(program, "serve", "--help")
         if asked.returncode:
             last_words = printable(asked.stderr.strip()[-300:])
@@ -149,14 +149,13 @@ class Preflight:
                 f"`{ENGINE_PROGRAM} serve --help` failed ({last_words}); repair the installation, "
                 "or skip this check with --trtllm-version"
             )
-            return True
+            return RECENT_FLAGS
         if "--grpc-protocol" not in asked.stdout:
             self._problems.append(
                 f"this {ENGINE_PROGRAM} has no --grpc-protocol; use TensorRT-LLM 1.3.0rc27 or later"
             )
-            return True
-        flags = ("--openengine-enable-load-metrics", "--openengine-metrics-port")
-        return all(flag in asked.stdout for flag in flags)
+            return RECENT_FLAGS
+        return frozenset(flag for flag in RECENT_FLAGS if flag in asked.stdout)
 
     def _check_bindings(self, program: str) -> None:
         with open(program, "rb") as script:

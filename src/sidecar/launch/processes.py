@@ -100,7 +100,7 @@ class ProcessGroup:
             say(f"stopping {', '.join(alive)}")
         for name in alive:
             members[name].terminate()
-        deadline = time.monotonic() + _STOP_SECS + self._drain_secs * (stage is Stage.SIDECAR)
+        deadline = time.monotonic() + _STOP_SECS + self._drain_secs * (stage <= Stage.SIDECAR)
         for process in members.values():
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
                 time.sleep(0.02)

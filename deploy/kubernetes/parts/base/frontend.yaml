@@ -10,6 +10,8 @@ template:
       app.kubernetes.io/part-of: trtllm-sidecar
       app.kubernetes.io/component: frontend
   spec:
+    # As long as a worker's, so that open streams can finish.
+    terminationGracePeriodSeconds: 150
     securityContext:
       seccompProfile: {type: RuntimeDefault}
     containers:
@@ -24,6 +26,10 @@ template:
               secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
         ports:
           - {name: http, containerPort: 8000}
+        # The Service needs a moment to stop sending to this pod.
+        lifecycle:
+          preStop:
+            exec: {command: [sleep, "5"]}
         resources:
           requests: {cpu: "2", memory: 2Gi}
           limits: {memory: 8Gi}

@@ -15,7 +15,7 @@ spec:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
       ports:
-        - port: system
+        - port: 9090
 ---
 # The OpenAI routes. Add a `from` to admit only your gateway.
 apiVersion: networking.k8s.io/v1

@@ -132,5 +132,6 @@ template:
         configMap: {name: trtllm-engine}
       - name: sidecar-tmp
         emptyDir: {sizeLimit: 1Gi}
+      # The operator may mount its own in place of this one.
       - name: engine-shm
         emptyDir: {medium: Memory, sizeLimit: 10Gi}
