@@ -16,7 +16,7 @@ from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
-# A poll costs as much as 25 tokens, here and in the engine.
+# A poll costs the sidecar about as much as 25 tokens.
 _POLL_SECS = 0.25
 _SLOWEST_POLL_SECS = 2
 STALE_SECS = 5
