@@ -5,13 +5,15 @@ import os
 import re
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from sidecar.fake_engine import scripted_tokens
-from tests.support.host import ROOT, Host
+from tests.support.host import ROOT, STAND_IN, Host
+from tests.support.ports import free_port
 from tests.support.stack import http, status_of, words
 from tests.support.waiting import wait_until
 
@@ -49,10 +51,12 @@ def metrics_of(up, worker):
 def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine):
     up = host.serve(f"--engine={engine}", program=[ROOT / f"launch/{topology}.sh"])
     workers = TOPOLOGIES[topology]
-    assert host.complete().json()["choices"][0]["text"].strip() == ANSWER
+    reply = host.complete()
+    assert reply.is_success, up.log
+    assert reply.json()["choices"][0]["text"].strip() == ANSWER
     assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
     if "disagg" in topology:
-        claimed = 'sidecar_handoffs_total{outcome="claimed"} 1'
+        claimed = 'sidecar_handoffs_total{outcome="claimed"} 2'  # with the trial request
         wait_until(lambda: claimed in metrics_of(up, "decode-0"))
     if "kv" in topology:
         assert up.log.count("relaying KV events") == len(workers)
@@ -60,6 +64,42 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
         assert [record["gpus"] for record in host.engines()] == list("012")[: len(workers)]
     up.signal(signal.SIGINT)
     assert_all_gone(host, up, 0)
+
+
+def start_with_failing_prefill(host, code, times):
+    """The decode engine starts only once the fault is in place, so `up` is sure to meet it."""
+    admin, gate = free_port(), host.stack.folder / "gate"
+    host.install(
+        "trtllm-serve",
+        f"""if [ "$CUDA_VISIBLE_DEVICES" = 0 ]; then export STAND_IN_ADMIN_PORT={admin}
+        else until [ -e {gate} ]; do sleep 0.05; done; fi
+        exec {sys.executable} {STAND_IN} "$@" """,
+    )
+    up = host.start("--disagg", "--trtllm-version=1.4", "--migration-limit=0")
+    wait_until(lambda: status_of(f"http://127.0.0.1:{admin}/state"), "the prefill engine")
+    fault = {"kind": "status", "code": code, "times": times}
+    http.post(f"http://127.0.0.1:{admin}/faults", json=fault).raise_for_status()
+    gate.touch()
+    return up
+
+
+def test_a_listed_model_is_not_announced_while_it_answers_503(host):
+    up = start_with_failing_prefill(host, "UNAVAILABLE", times=2)
+    up.wait_for_log("Serving at")
+    assert host.complete().is_success
+    assert "waiting for an answer to a trial request: HTTP Error 503" in up.log
+
+
+def test_a_trial_request_that_fails_for_good_is_a_warning(host):
+    up = start_with_failing_prefill(host, "INVALID_ARGUMENT", times=1000)
+    up.wait_for_log("Serving at")
+    assert "warning: a trial request failed, and others may too: HTTP Error 400" in up.log
+
+
+def test_the_trial_request_takes_a_route_that_is_served(host):
+    up = host.serve("--endpoint-types=chat")
+    assert "trial request failed" not in up.log
+    assert host.complete().status_code == 404
 
 
 def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):

@@ -14,6 +14,7 @@ from sidecar.launch.engine_config import EVENTS
 from sidecar.launch.loopback import loopback_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
+from sidecar.openengine.address import Address
 from sidecar.role import Role
 
 ENGINE_PROGRAM = "trtllm-serve"
@@ -65,6 +66,12 @@ class StackPlan:
     # Those of RECENT_FLAGS that the engine has.
     engine_flags: frozenset[str]
     folder: Path
+
+    @property
+    def url(self) -> str:
+        host = self.launch.http_host
+        reachable = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
+        return f"http://{Address(reachable, self.launch.http_port)}"
 
     def files(self) -> dict[Path, str]:
         return {
