@@ -97,8 +97,24 @@ def regardless_of_merging(stream):
     """Tokens that wait together share an event. So: the text, and the events with runs joined."""
     tokens = r"(?: w\d+)+"
     events = [re.sub(tokens, "TOKENS", event) for event in stream.splitlines() if event]
-    runs = [e for before, e in pairwise(["", *events]) if e != before or "TOKENS" not in e]
+    runs = [
+        event
+        for before, event in pairwise(["", *events])
+        # Only a chat's first event has the role.
+        if "TOKENS" not in event or event != before.replace(',"role":"assistant"', "")
+    ]
     return "".join(re.findall(tokens, stream)), runs
+
+
+def test_the_comparison_ignores_how_tokens_are_grouped_and_nothing_else():
+    def seen(*texts, role_at=0):
+        roles = {role_at: ',"role":"assistant"'}
+        events = (f'{{"content":"{text}"{roles.get(n, "")}}}' for n, text in enumerate(texts))
+        return regardless_of_merging("\n\n".join(events))
+
+    assert seen(" w1 w2 w3") == seen(" w1", " w2 w3") == seen(" w1", " w2", " w3")
+    assert seen(" w1", " w2") != seen(" w2", " w1")
+    assert seen(" w1", " w2") != seen(" w1", " w2", role_at=1)
 
 
 def observe(side, case):
