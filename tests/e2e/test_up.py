@@ -66,7 +66,7 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert_all_gone(host, up, 0)
 
 
-def start_with_failing_prefill(host, code, times):
+def start_with_prefill_fault(host, **fault):
     """The decode engine starts only once the fault is in place, so `up` is sure to meet it."""
     admin, gate = free_port(), host.stack.folder / "gate"
     host.install(
@@ -76,30 +76,47 @@ def start_with_failing_prefill(host, code, times):
         exec {sys.executable} {STAND_IN} "$@" """,
     )
     up = host.start("--disagg", "--trtllm-version=1.4", "--migration-limit=0")
-    wait_until(lambda: status_of(f"http://127.0.0.1:{admin}/state"), "the prefill engine")
-    fault = {"kind": "status", "code": code, "times": times}
-    http.post(f"http://127.0.0.1:{admin}/faults", json=fault).raise_for_status()
+    url = f"http://127.0.0.1:{admin}"
+    wait_until(lambda: status_of(f"{url}/state"), "the prefill engine")
+    http.post(f"{url}/faults", json=fault).raise_for_status()
     gate.touch()
     return up
 
 
+def open_requests_of(up, worker):
+    port = re.search(rf"{worker}: .*probes (\d+)", up.log)[1]
+    return http.get(f"http://127.0.0.1:{port}/status").json()["open_requests"]
+
+
 def test_a_listed_model_is_not_announced_while_it_answers_503(host):
-    up = start_with_failing_prefill(host, "UNAVAILABLE", times=2)
+    up = start_with_prefill_fault(host, kind="status", code="UNAVAILABLE", times=2)
     up.wait_for_log("Serving at")
     assert host.complete().is_success
-    assert "waiting for an answer to a trial request: HTTP Error 503" in up.log
-
-
-def test_a_trial_request_that_fails_for_good_is_a_warning(host):
-    up = start_with_failing_prefill(host, "INVALID_ARGUMENT", times=1000)
-    up.wait_for_log("Serving at")
-    assert "warning: a trial request failed, and others may too: HTTP Error 400" in up.log
-
-
-def test_the_trial_request_takes_a_route_that_is_served(host):
-    up = host.serve("--endpoint-types=chat")
     assert "trial request failed" not in up.log
-    assert host.complete().status_code == 404
+
+
+def test_a_trial_request_that_is_refused_is_a_warning_with_the_reason(host):
+    up = start_with_prefill_fault(host, kind="status", code="INVALID_ARGUMENT", message="no luck")
+    up.wait_for_log("Serving at")
+    assert re.search(r"warning: the trial request failed.*HTTP 400: .*no luck", up.log)
+
+
+def test_a_trial_request_that_hangs_does_not_hold_up_ctrl_c(host):
+    up = start_with_prefill_fault(host, kind="stall", seconds=3600)
+    up.wait_for_log("waiting for the answer to a trial request")
+    wait_until(lambda: open_requests_of(up, "prefill-0"), "the trial request")
+    up.signal(signal.SIGINT)
+    up.wait_for_log("now draining")
+    up.signal(signal.SIGINT)
+    assert_all_gone(host, up, 0)
+    assert "Serving at" not in up.log
+
+
+def test_the_trial_the_question_and_the_example_take_a_route_that_is_served(host):
+    up = host.serve("--endpoint-types=completions", "--ask=w10")
+    assert f"> w10\n {ANSWER}" in up.log
+    assert f"curl {host.url}/v1/completions" in up.log
+    assert "trial request failed" not in up.log
 
 
 def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):
@@ -143,9 +160,10 @@ def test_ctrl_c_lets_an_open_stream_finish_and_stops_in_order(host):
 
 def test_ctrl_c_lets_a_request_in_prefill_finish(host):
     up = host.serve("--disagg", STAND_IN_PREFILL_MS="10")
+    wait_until(lambda: not open_requests_of(up, "prefill-0"), "the trial request to close")
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(host.complete, prompt=[10] * 400)
-        wait_until(lambda: "sidecar_open_requests 1" in metrics_of(up, "prefill-0"))
+        wait_until(lambda: open_requests_of(up, "prefill-0"))
         up.signal(signal.SIGINT)
         assert reply.result().json()["usage"]["completion_tokens"] == 3
     assert_all_gone(host, up, 0)

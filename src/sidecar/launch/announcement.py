@@ -1,0 +1,65 @@
+"""Tries a started stack as a client would, and then tells the user how to reach it."""
+
+import json
+import shlex
+import threading
+from http import HTTPStatus
+from typing import Any
+
+from sidecar.launch.commands import StackPlan
+from sidecar.launch.fetching import FetchFailed, fetch
+from sidecar.launch.processes import say
+from sidecar.text import printable
+
+_ANSWER_SECS = 300
+_TRIAL_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)
+_NOT_YET = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _request(plan: StackPlan, text: str, max_tokens: int = 64) -> tuple[str, dict[str, Any]]:
+    """The URL and body of a chat or, where that route is off, of a completion."""
+    config = plan.launch.config
+    body = {"model": config.model_name, "temperature": 0, "max_tokens": max_tokens}
+    if "chat" in config.endpoint_types:
+        messages = [{"role": "user", "content": text}]
+        return f"{plan.url}/v1/chat/completions", {**body, "messages": messages}
+    return f"{plan.url}/v1/completions", {**body, "prompt": text}
+
+
+def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
+    """The frontend lists a model, and calls it ready, while its prefill router still gives 503."""
+    say("waiting for the answer to a trial request")
+    for pause in _TRIAL_PAUSES_SECS:
+        if stopping.wait(pause):
+            return
+        try:
+            fetch(*_request(plan, "Hello", max_tokens=1), _ANSWER_SECS)
+            return
+        except FetchFailed as error:
+            failure = error
+        if failure.status not in _NOT_YET:
+            break
+    if not stopping.is_set():
+        say(f"warning: the trial request failed, and others may too: {failure}")
+
+
+def _ask(plan: StackPlan, question: str) -> None:
+    try:
+        choice = fetch(*_request(plan, question), _ANSWER_SECS)["choices"][0]
+    except FetchFailed as error:
+        say(f"--ask failed: {error}")
+    else:
+        answer = choice["message"].get("content") if "message" in choice else choice.get("text")
+        print(f"\n> {question}\n{printable(answer or '', 2000)}", flush=True)
+
+
+def announce(plan: StackPlan, stopping: threading.Event) -> None:
+    _send_trial(plan, stopping)
+    question = plan.launch.question
+    if question and not stopping.is_set():
+        _ask(plan, question)
+    if not stopping.is_set():
+        url, body = _request(plan, question or "Hello")
+        curl = ["curl", url, "-H", "content-type: application/json", "-d", json.dumps(body)]
+        print(f"\nTry it:\n  {shlex.join(curl)}\n")
+        print(f"Serving at {plan.url}. Press Ctrl-C to stop.", flush=True)
