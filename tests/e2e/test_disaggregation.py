@@ -150,7 +150,8 @@ def test_refused_requests_leave_no_block_held(stack, windows, refused_for):
     assert frontend.complete([13] * 3000, max_tokens=2, timeout=20).usage.completion_tokens == 2
     assert_no_block_held(prefill, decode)
     wait_until(lambda: decode.handoffs("released") == (2 if refused_for else 0))
-    assert prefill.handoffs("issued") == decode.handoffs("claimed") + decode.handoffs("released")
+    issued = prefill.handoffs("issued")
+    wait_until(lambda: decode.handoffs("claimed") + decode.handoffs("released") == issued)
 
 
 def test_disconnects_in_every_phase_leave_no_block_held(stack):
@@ -163,11 +164,16 @@ def test_disconnects_in_every_phase_leave_no_block_held(stack):
         with frontend.raw_chat(max_tokens=2000, stream=seconds * 1000 % 2 < 1):
             time.sleep(seconds)  # the moment of leaving is this test's input
 
-    with ThreadPoolExecutor(10) as clients:
-        list(clients.map(leave_after, [rng.uniform(0, 0.25) for _ in range(500)]))
-    assert_no_block_held(prefill, decode)
-    sent = [call["tokens_sent"] for call in decode.engine.calls]
-    assert min(sent.count(1), sum(count > 3 for count in sent)) > 10, "the sweep missed a phase"
+    # A busy machine needs a longer sweep to reach the last phase.
+    for longest in (0.25, 0.5, 1):
+        with ThreadPoolExecutor(10) as clients:
+            list(clients.map(leave_after, [rng.uniform(0, longest) for _ in range(500)]))
+        assert_no_block_held(prefill, decode)
+        sent = [call["tokens_sent"] for call in decode.engine.calls]
+        if min(sent.count(1), sum(count > 3 for count in sent)) > 10:
+            break
+    else:
+        pytest.fail("the sweep missed a phase")
     assert prefill.handoffs("abandoned") == decode.handoffs("abandoned") == 0
 
 

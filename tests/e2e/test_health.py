@@ -78,14 +78,14 @@ def test_streams_migrate_and_the_worker_leaves_and_returns(stack, name):
 
 
 def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stack):
-    patience = {"engine_progress_timeout_secs": 1.5, "engine_min_prefill_rate": 200}
-    worker = stack.worker(sidecar=patience, step_ms=10, prefill_ms_per_token=1, max_batch_size=2)
+    patience = {"engine_progress_timeout_secs": 3, "engine_min_prefill_rate": 200}
+    worker = stack.worker(sidecar=patience, step_ms=10, prefill_ms_per_token=1.5, max_batch_size=2)
     frontend = stack.frontend().wait_ready()
     assert_whole_answer(frontend, prompt=[11] * 3000)
     # With both slots taken, the engine's own probe cannot run.
-    with open_streams(frontend, [worker.engine], tokens=300):
+    with open_streams(frontend, [worker.engine], tokens=450):
         pass
-    worker.engine.inject("stall", after_tokens=1, seconds=3)
+    worker.engine.inject("stall", after_tokens=1, seconds=4.5)
     assert_whole_answer(frontend)
     assert state_lines(worker) == ["serving"]
 

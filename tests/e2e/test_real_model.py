@@ -63,7 +63,7 @@ def test_a_stop_string_ends_the_answer(frontend):
 def test_the_sidecar_downloads_no_weights(tmp_path):
     cache = tmp_path / "hub"
     with Stack(tmp_path, model=MODEL, HF_HOME=str(cache), HF_HUB_CACHE=str(cache)) as stack:
-        stack.sidecar(stack.engine()).wait_for_log("serving", timeout=120)
+        stack.sidecar(stack.engine()).wait_for_log("now serving", timeout=120)
     names = {path.name for path in cache.rglob("*")}
     assert "tokenizer.json" in names
     assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]

@@ -70,7 +70,7 @@ def test_an_ipv6_engine(stack):
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
     engine = stack.engine(host="::1")
-    stack.sidecar(f"http://[::1]:{engine.port}").wait_for_log("serving")
+    stack.sidecar(f"http://[::1]:{engine.port}").wait_for_log("now serving")
 
 
 @pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
@@ -118,7 +118,9 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
 
 def test_taints_can_be_changed(stack):
     port = free_port()
-    stack.sidecar(stack.engine(), variables={"DYN_SYSTEM_PORT": str(port)}).wait_for_log("serving")
+    stack.sidecar(stack.engine(), variables={"DYN_SYSTEM_PORT": str(port)}).wait_for_log(
+        "now serving"
+    )
     url = f"http://127.0.0.1:{port}/engine/update/model_taints"
     assert http.post(url, json={"taints": ["slow"]}).json() == {"status": "ok", "taints": ["slow"]}
     assert stack.wait_for_card()["card_json"]["runtime_config"]["taints"] == ["slow"]

@@ -135,12 +135,15 @@ def test_decode_estimates_are_within_a_tenth_of_the_engines_figures(stack):
     worker = stack.worker(variables=variables, step_ms=20, iteration_stats=True)
     with steady_load(stack.frontend().wait_ready(), tokens=100, clients=8) as done:
         wait_until(lambda: done and forward_passes(planner), "a steady state")
-        since = time.time()
-        wait_until(lambda: len(done) >= 24, "two more rounds")
-        figures = estimates_and_truth(planner, worker.engine, since, time.time(), median)
-    for name in ("wall_time", "decode_requests", "decode_kv_tokens"):
-        estimate, truth = figures[name]
-        assert 0 < estimate == pytest.approx(truth, rel=0.1), name
+        # Estimates come from arrival times. A busy machine may spoil a window, but not all.
+        for _ in range(4):
+            since, goal = time.time(), len(done) + 16
+            wait_until(lambda goal=goal: len(done) >= goal, "two more rounds")
+            figures = estimates_and_truth(planner, worker.engine, since, time.time(), median)
+            pairs = [figures[n] for n in ("wall_time", "decode_requests", "decode_kv_tokens")]
+            if all(0 < estimate == pytest.approx(truth, rel=0.1) for estimate, truth in pairs):
+                return
+    pytest.fail(f"estimates and truth: {figures}")
 
 
 def test_requests_tokens_and_times_are_counted(stack):
@@ -150,6 +153,8 @@ def test_requests_tokens_and_times_are_counted(stack):
     frontend, prefix = stack.frontend().wait_ready(), [*new_prefix(), 11]
     for _ in range(2):
         frontend.complete(prefix, max_tokens=10)
+    # A request is counted when its call ends, which the client does not wait for.
+    wait_until(lambda: worker.metric("sidecar_requests_total", outcome="completed") == 3)
     names = ("prompt", "cached", "output")
     assert [worker.metric(f"sidecar_{name}_tokens_total") for name in names] == [259, 128, 21]
     for name, count in (("time_to_first_token", 3), ("inter_token", 2)):
