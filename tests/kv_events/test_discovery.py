@@ -5,10 +5,10 @@ import pytest
 from sidecar.config import ConfigError, parse_config
 from sidecar.fake_engine import EngineOptions, identity
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
+from sidecar.lifecycle.startup import settle_target
 from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.v1 import kv_pb2
-from sidecar.worker.target import settle_target
 
 BASE = ["--grpc-endpoint=leader:1", "--model-path=toy"]
 EVENTS_ON = """

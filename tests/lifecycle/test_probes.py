@@ -3,9 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sidecar.lifecycle.http import Request, serve_http
-from sidecar.lifecycle.probes import Probes
-from sidecar.lifecycle.state import Lifecycle, Patience
+from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
+from sidecar.lifecycle.probes import Probes, Request, serve_http
 
 
 @pytest.mark.parametrize(
@@ -25,8 +24,7 @@ async def test_only_a_post_from_loopback_drains(method, peer, status):
     async def drain():
         drained.append(True)
 
-    unused = SimpleNamespace()
-    probes = Probes(unused, Lifecycle(Patience(1, 1, 1), print), unused, unused, unused, drain)
+    probes = Probes(SimpleNamespace(), Health(EngineHealth(Timeouts(1, 1, 1)), print), drain)
     assert (await probes.answer(Request(method, "/drain", peer)))[0] == status
     assert bool(drained) == (status == 200)
 

@@ -8,6 +8,7 @@ from dynamo._core import Context
 
 from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
+from sidecar.lifecycle.startup import settle_target
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import meet_engine
 from sidecar.openengine.pool import Pool
@@ -15,7 +16,6 @@ from sidecar.telemetry.metrics import Metrics
 from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.roles import starter_for
-from sidecar.worker.target import settle_target
 from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually
 

@@ -19,19 +19,15 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar.app import App
-    from sidecar.follower import Follower
+    from sidecar import app
     from sidecar.logs import configure_logging
-
-    async def serve() -> None:
-        await (Follower if config.relay_only else App)(config).run()
 
     configure_logging()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
     code = 0
     try:
-        uvloop.new_event_loop().run_until_complete(serve())
+        uvloop.new_event_loop().run_until_complete(app.run(config))
     except KeyboardInterrupt:
         pass
     except Exception as error:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from sidecar.doctor.findings import Concern, Finding, expect
 from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request
+from sidecar.lifecycle.startup import settle_target
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.facts import denies
 from sidecar.openengine.handshake import EngineNotReady, check_health, meet_engine
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate.stream import AnswerStream
-from sidecar.worker.target import settle_target
 
 _CANCEL_SECS = 3
 

@@ -1,82 +1,117 @@
-"""The routes of --probe-port."""
+"""The routes of --probe-port, and just enough HTTP for them: one request for each connection.
+
+They run on the event loop on purpose: if that is stuck, liveness should fail.
+"""
 
 import asyncio
+import ipaddress
+import json
 from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from importlib.metadata import version
+from http import HTTPStatus
 
 from sidecar.config import Config
-from sidecar.config.parser import SETTINGS
-from sidecar.lifecycle.http import Reply, Request
-from sidecar.lifecycle.state import Lifecycle, State
-from sidecar.text import printable
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.handler import Handler
-from sidecar.worker.presence import Presence
+from sidecar.lifecycle.health import Health, State
+
+_MAX_HEAD_BYTES = 16384
+_READ_SECS = 5
+
+Reply = tuple[int, dict[str, object]]
 
 
-@dataclass
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    peer: str
+
+    @property
+    def from_loopback(self) -> bool:
+        address = ipaddress.ip_address(self.peer)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def _read(reader: asyncio.StreamReader, peer: str) -> Request | None:
+    try:
+        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _READ_SECS)
+        method, target, _ = head.decode("latin-1").split(" ", 2)
+    except (ValueError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
+        return None
+    return Request(method, target.partition("?")[0], peer)
+
+
+async def serve_http(
+    host: str, port: int, answer: Callable[[Request], Awaitable[Reply]]
+) -> asyncio.AbstractServer:
+    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError):
+            peer = writer.get_extra_info("peername")
+            request = await _read(reader, peer[0]) if peer else None
+            unreadable = {"error": f"send an HTTP request of at most {_MAX_HEAD_BYTES} bytes"}
+            status, fields = await answer(request) if request else (400, unreadable)
+            body = json.dumps(fields, default=str).encode() + b"\n"
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            if not writer.is_closing():
+                writer.write(
+                    head.encode() + (b"" if request and request.method == "HEAD" else body)
+                )
+
+    return await asyncio.start_server(converse, host, port, limit=_MAX_HEAD_BYTES)
+
+
 class Probes:
-    config: Config
-    machine: Lifecycle
-    presence: Presence
-    handler: Handler
-    dispatcher: Dispatcher
-    drain: Callable[[], Awaitable[None]]
+    """Answers from the state that others keep. It owns only its server."""
+
+    def __init__(
+        self, config: Config, health: Health, drain: Callable[[], Awaitable[None]]
+    ) -> None:
+        # The further keys of /status, once there is a service to describe.
+        self.details: Callable[[], dict[str, object]] = dict
+        self._config = config
+        self._health = health
+        self._drain = drain
+
+    async def start(self) -> None:
+        config = self._config
+        if config.probe_port is None:
+            return
+        try:
+            self._server = await serve_http(config.probe_host, config.probe_port, self.answer)
+        except OSError as error:
+            raise OSError(f"{error}; choose another --probe-port or --probe-host") from error
 
     async def answer(self, request: Request) -> Reply:
-        machine = self.machine
-        summary: dict[str, object] = {"state": machine.state.value, "reason": machine.reason}
-        match "GET" if request.method == "HEAD" else request.method, request.path:
+        health = self._health
+        summary: dict[str, object] = {"state": health.state.value, "reason": health.reason}
+        method = "GET" if request.method == "HEAD" else request.method
+        match method, request.path:
             case "GET", "/live":
-                return 200, summary
+                return _status(True), summary
             case "GET", "/ready":
-                return 200 if machine.state is State.SERVING else 503, summary
-            case "GET", "/engine/live":
-                stuck = machine.stuck_secs >= self.config.engine_stuck_timeout_secs
-                return 503 if stuck else 200, {
-                    **summary,
-                    "stuck_secs": round(machine.stuck_secs, 1),
-                }
+                return _status(health.state is State.SERVING), summary
             case "GET", "/status":
-                return 200, {**summary, **self._details()}
+                return 200, {**summary, **self.details()}
+        if health.engine is None:
+            return 404, {"error": "a relay-only sidecar has /live, /ready and /status"}
+        match method, request.path:
+            case "GET", "/engine/live":
+                stuck_secs = health.engine.stuck_secs
+                live = stuck_secs < self._config.engine_stuck_timeout_secs
+                return _status(live), {**summary, "stuck_secs": round(stuck_secs, 1)}
+            case "POST", "/drain" if request.from_loopback:
+                await self._drain()
+                return 200, {"state": "drained"}
             case "POST", "/drain":
-                return await self._drain(request)
+                return 403, {"error": "only a caller on loopback may drain; use an exec hook"}
             # The engine fetches media URLs for clients, so a GET from loopback proves nothing.
             case _, "/drain":
                 return 405, {"error": "use POST"}
         return 404, {"error": "use GET /live, /ready, /engine/live or /status, or POST /drain"}
 
-    async def _drain(self, request: Request) -> Reply:
-        if not request.from_loopback:
-            return 403, {"error": "only a caller on loopback may drain; use an exec hook"}
-        await self.drain()
-        return 200, {"state": "drained"}
 
-    def _details(self) -> dict[str, object]:
-        config = self.config
-        settings = {
-            name: {"value": getattr(config, name), "source": config.sources[name]}
-            for name in SETTINGS
-            if name != "canary_payload"  # it holds a prompt
-        }
-        engine = None
-        if target := self.presence.target:
-            server = target.engine.server
-            engine = {
-                "name": printable(server.engine_name),
-                "version": printable(server.engine_version),
-                "instance_id": printable(server.instance_id),
-                "model": printable(target.engine.model_name),
-            }
-            if config.context_length is None:
-                settings["context_length"] = {"value": target.context_length, "source": "engine"}
-        return {
-            "version": version("trtllm-sidecar"),
-            "worker_id": self.presence.worker_id,
-            "engine": engine,
-            "settings": settings,
-            "open_requests": self.handler.open_requests,
-            "open_engine_calls": len(self.dispatcher.exchanges),
-            "tasks": len(asyncio.all_tasks()),
-        }
+def _status(passed: bool) -> int:
+    return 200 if passed else 503

@@ -8,11 +8,11 @@ from typing import Any
 from dynamo._core import Endpoint, unregister_model
 
 from sidecar.config import Config
+from sidecar.lifecycle.card import FLEET_WIDE_FACTS, Placement, card_facts, register
+from sidecar.lifecycle.startup import announce_target
 from sidecar.openengine.pool import Pool
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
-from sidecar.worker.registration import FLEET_WIDE_FACTS, Placement, card_facts, register
-from sidecar.worker.target import announce_target
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _bounded(call: Awaitable[Any]) -> Awaitable[Any]:
     return asyncio.wait_for(call, _DISCOVERY_TIMEOUT_SECS)
 
 
-class Presence:
+class Registration:
     def __init__(
         self,
         config: Config,
@@ -48,7 +48,10 @@ class Presence:
         self._on_new_engine = on_new_engine
         # Done when Dynamo stops serving the endpoint.
         self.serving: asyncio.Future[Any] | None = None
-        self._config, self._endpoint, self._pool, self._handler = config, endpoint, pool, handler
+        self._config = config
+        self._endpoint = endpoint
+        self._pool = pool
+        self._handler = handler
         self._card: dict[str, Any] | None = None
 
     async def join(self, target: Target) -> None:
@@ -59,25 +62,17 @@ class Presence:
             await self._on_new_engine(target)
             await self._register(target)
             self.target = target
-        # From here on, leave() has something to undo, even if the call below fails half-way.
+        # From here on there is something to undo, even if the call below fails half-way.
         self.listed = True
         if self.serving is None:
             await self._start_serving()
         else:
             await _bounded(self._endpoint.register_endpoint_instance())
 
-    async def leave(self) -> None:
+    async def remove_instance(self) -> None:
         if self.listed:
             await _bounded(self._endpoint.unregister_endpoint_instance())
             self.listed = False
-
-    async def leave_gently(self, pause_secs: float) -> None:
-        """When an instance goes, the frontend fails the requests that are on their way to it.
-        When a card goes, it only stops sending more. So the card goes first."""
-        if self.listed:
-            await self.remove_card()
-            await asyncio.sleep(pause_secs)
-            await self.leave()
 
     async def remove_card(self) -> None:
         if self._card is not None:

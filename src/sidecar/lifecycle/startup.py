@@ -1,6 +1,9 @@
-"""Settles what the operator said against what the engine says."""
+"""The effective settings: what the operator, the engine and the node say, put together."""
 
+import asyncio
 import logging
+import time
+from pathlib import Path
 
 from sidecar.config import Config
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
@@ -11,6 +14,9 @@ from sidecar.text import printable
 from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
+
+# The operator copies node labels to the pod after it is scheduled.
+_TOPOLOGY_WAIT_SECS = 30
 
 
 def settle_target(config: Config, engine: EngineFacts) -> Target:
@@ -57,7 +63,8 @@ def _announce_kv_events(config: Config, target: Target) -> None:
 
 
 def announce_target(config: Config, target: Target) -> None:
-    engine, context_length = target.engine, target.context_length
+    engine = target.engine
+    context_length = target.context_length
     reported = engine.model.max_context_length
     source = config.sources["context_length"] if config.context_length else "the engine"
     server = engine.server
@@ -75,3 +82,34 @@ def announce_target(config: Config, target: Target) -> None:
             config.model_name,
             printable(engine.model_name, 200),
         )
+
+
+class TopologyMissing(Exception):
+    pass
+
+
+def _read_domains(folder: Path) -> dict[str, str]:
+    try:
+        files = [path for path in folder.iterdir() if path.is_file()]
+        found = {p.name: p.read_text().strip() for p in files if not p.name.startswith(".")}
+    except (OSError, UnicodeError):
+        return {}
+    return {domain: value for domain, value in found.items() if value}
+
+
+async def wait_for_topology(config: Config) -> dict[str, str]:
+    """Where this worker runs, as Dynamo's operator describes it: one file for each domain."""
+    if not config.topology_enabled:
+        return {}
+    folder = Path(config.topology_folder)
+    wanted = config.kv_transfer_domain
+    logger.info("reading topology domain %s from %s", wanted, folder)
+    deadline = time.monotonic() + _TOPOLOGY_WAIT_SECS
+    while wanted not in (domains := _read_domains(folder)):
+        if time.monotonic() > deadline:
+            raise TopologyMissing(
+                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s; "
+                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH"
+            )
+        await asyncio.sleep(0.5)
+    return domains

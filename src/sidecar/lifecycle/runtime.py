@@ -1,15 +1,27 @@
 """Opens Dynamo's runtime, with our metrics on its /metrics."""
 
 import asyncio
+import logging
 import os
+from dataclasses import dataclass
 
 from dynamo._core import DistributedRuntime, Endpoint
 
 from sidecar.config import Config
 from sidecar.telemetry.metrics import Metrics
 
+logger = logging.getLogger(__name__)
 
-def open_runtime(config: Config) -> tuple[DistributedRuntime, Endpoint, Metrics]:
+
+@dataclass(frozen=True)
+class Dynamo:
+    runtime: DistributedRuntime
+    endpoint: Endpoint
+    metrics: Metrics
+
+
+def open_runtime(config: Config) -> Dynamo:
+    _warn_of_liveness_overrides(config)
     # Dynamo's publisher writes the trace files, and reads only the variable.
     os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
     runtime = DistributedRuntime(
@@ -26,4 +38,14 @@ def open_runtime(config: Config) -> tuple[DistributedRuntime, Endpoint, Metrics]
     labels = dict(zip(names, config.endpoint_path.split("."), strict=True))
     metrics = Metrics({**labels, "model": config.model_name})
     endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
-    return runtime, endpoint, metrics
+    return Dynamo(runtime, endpoint, metrics)
+
+
+def _warn_of_liveness_overrides(config: Config) -> None:
+    for name in ("canary_enabled", "endpoint_health_status"):
+        if getattr(config, name):
+            logger.warning(
+                "%s makes /live on DYN_SYSTEM_PORT fail while the engine is away, which can "
+                "deadlock a pod; unset it, or point the pod's probes at --probe-port",
+                config.sources[name],
+            )
