@@ -4,33 +4,40 @@ import asyncio
 import logging
 
 from sidecar.config import Config
-from sidecar.lifecycle.health import EngineHealth, Health, State, Timeouts
+from sidecar.lifecycle.health import Change, EngineHealth, Health, State, Timeouts
+from sidecar.lifecycle.monitor import run_together
 from sidecar.lifecycle.probes import Probes
 from sidecar.lifecycle.relay_only import RelayOnly
-from sidecar.lifecycle.runtime import open_runtime
+from sidecar.lifecycle.runtime import open_runtime, watch_runtime
 from sidecar.lifecycle.shutdown import Shutdown
-from sidecar.lifecycle.worker import Worker
+from sidecar.lifecycle.worker import Worker, initial_status
 
 logger = logging.getLogger(__name__)
 
 
-async def run(config: Config) -> None:
-    health = Health(_engine_health(config), _log_state)
+async def run(config: Config) -> dict[str, str] | None:
+    """If a new process is to follow, returns the further variables that it needs."""
+    health = Health(_engine_health(config), _log_change)
     shutdown = Shutdown(health)
     shutdown.handle_signals()
-    dynamo = open_runtime(config)
-    service = (RelayOnly if config.relay_only else Worker)(config, dynamo, health)
     probes = Probes(config, health, shutdown.request_and_wait)
-    probes.details = service.status
+    if not config.relay_only:
+        probes.details = lambda: initial_status(config)
     await probes.start()
+    dynamo = await shutdown.until_requested(open_runtime(config, health))
+    if dynamo is None:
+        await shutdown.run(None, {})
+        return None
 
-    # It keeps running during the drain, so that an engine that dies then is still noticed.
-    serving = asyncio.create_task(service.run())
-    serving.add_done_callback(lambda _: shutdown.requested.set())
+    service = (RelayOnly if config.relay_only else Worker)(config, dynamo, health, shutdown)
+    probes.details = service.status
+    serving = asyncio.create_task(run_together(service.run(), watch_runtime(health)))
+    serving.add_done_callback(lambda _: shutdown.request("an error has ended the service"))
     await shutdown.requested.wait()
     await shutdown.run(service.drain, service.closers)
     if serving.done():
         serving.result()
+    return service.variables_for_restart() if shutdown.restarts else None
 
 
 def _engine_health(config: Config) -> EngineHealth | None:
@@ -44,6 +51,9 @@ def _engine_health(config: Config) -> EngineHealth | None:
     return EngineHealth(timeouts)
 
 
-def _log_state(health: Health) -> None:
+def _log_change(health: Health, change: Change) -> None:
+    if change is Change.REASON:
+        logger.warning("still %s: %s", health.state.value, health.reason)
+        return
     level = logging.WARNING if health.state is State.WITHDRAWN else logging.INFO
     logger.log(level, "now %s: %s", health.state.value, health.reason, extra={"always": True})

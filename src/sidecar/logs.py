@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import select
 from dataclasses import dataclass
 
 from dynamo._core import log_message
@@ -10,6 +11,17 @@ from dynamo._core import log_message
 _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}
 _LINES_PER_WINDOW = 5
 _WINDOW_SECS = 10
+_BLOCKED_AFTER_SECS = 1
+
+
+def log_is_blocked(wait_secs: float = 0) -> bool:
+    """Whether a write would wait, as it does on a full pipe. Dynamo's threads would hang in it."""
+    for descriptor in (1, 2):
+        poller = select.poll()
+        poller.register(descriptor, select.POLLOUT)
+        if not poller.poll(wait_secs * 1000):
+            return True
+    return False
 
 
 @dataclass
@@ -45,13 +57,21 @@ class _DynamoHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._limit = RepeatLimit()
+        self._lost_lines = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (note := self._limit.admit(record)) is not None:
-            level = _LEVEL_NAMES.get(record.levelno, "error")
-            log_message(
-                level, self.format(record) + note, record.name, record.filename, record.lineno
-            )
+        if (note := self._limit.admit(record)) is None:
+            return
+        # The event loop must stay free to tell the probes what is wrong.
+        if log_is_blocked(0 if self._lost_lines else _BLOCKED_AFTER_SECS):
+            self._lost_lines += 1
+            return
+        if self._lost_lines:
+            lost = f"{self._lost_lines} lines were lost while nothing read this log"
+            log_message("warn", lost, __name__, record.filename, record.lineno)
+            self._lost_lines = 0
+        level = _LEVEL_NAMES.get(record.levelno, "error")
+        log_message(level, self.format(record) + note, record.name, record.filename, record.lineno)
 
 
 def configure_logging() -> None:

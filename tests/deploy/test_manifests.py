@@ -1,16 +1,13 @@
 """A real Kubernetes API server judges the manifests. No kubelet runs, so no pod does."""
 
 import copy
-import subprocess
+from contextlib import closing
 
-import httpx
 import pytest
 
+from tests.support.cluster import start_api_server
 from tests.support.manifests import VARIANTS, objects_of, pods_of, render, workers_of
-from tests.support.ports import free_port
-from tests.support.services import program, start_etcd
-from tests.support.stack import Stack, flags
-from tests.support.waiting import wait_until
+from tests.support.stack import Stack
 
 ROUTES = {
     "ConfigMap": "api/v1/namespaces/{}/configmaps",
@@ -22,52 +19,17 @@ ROUTES = {
 CUSTOM_KINDS = {"DynamoGraphDeployment", "PodMonitor", "PrometheusRule"}
 
 
-def start_api_server(stack, port):
-    server = program("kube-apiserver", "conda-forge's kubernetes-server")
-    (stack.folder / "tokens.csv").write_text("test,test,1,system:masters\n")
-    key = ["openssl", "genrsa", "-out", stack.folder / "key.pem", "2048"]
-    subprocess.run(key, check=True, capture_output=True)
-    options = flags(
-        etcd_servers=start_etcd(stack)["ETCD_ENDPOINTS"],
-        bind_address="127.0.0.1",
-        advertise_address="127.0.0.1",
-        endpoint_reconciler_type="none",
-        secure_port=port,
-        cert_dir="certificates",
-        token_auth_file="tokens.csv",
-        service_account_key_file="key.pem",
-        service_account_signing_key_file="key.pem",
-        service_account_issuer="test",
-        service_cluster_ip_range="10.0.0.0/24",
-        disable_admission_plugins="ServiceAccount",
-    )
-    return stack.run("api", [server, *options])
-
-
 @pytest.fixture(scope="module")
 def submit(tmp_path_factory):
-    port, headers = free_port(), {"authorization": "Bearer test"}
-    url = f"https://127.0.0.1:{port}"
-    client = httpx.Client(base_url=url, headers=headers, verify=False, trust_env=False, timeout=30)
-
-    def ready():
-        assert server.popen.poll() is None, server.log[-3000:]
-        try:
-            return client.get("readyz").is_success
-        except httpx.TransportError:
-            return False
-
     def dry_run(item, namespace="baseline"):
         route = ROUTES[item["kind"]].format(namespace)
-        reply = client.post(route, json=item, params={"dryRun": "All", "fieldValidation": "Strict"})
+        reply = api.post(route, json=item, params={"dryRun": "All", "fieldValidation": "Strict"})
         return reply.headers.get("warning") if reply.is_success else reply.json()["message"]
 
-    with Stack(tmp_path_factory.mktemp("api")) as stack, client:
-        server = start_api_server(stack, port)
-        wait_until(ready, "the API server", 120)
+    with Stack(tmp_path_factory.mktemp("api")) as stack, closing(start_api_server(stack)) as api:
         for level in ("privileged", "baseline"):
             metadata = {"name": level, "labels": {"pod-security.kubernetes.io/enforce": level}}
-            client.post("api/v1/namespaces", json={"metadata": metadata}).raise_for_status()
+            api.post("api/v1/namespaces", json={"metadata": metadata}).raise_for_status()
         yield dry_run
 
 

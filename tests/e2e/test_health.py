@@ -27,11 +27,6 @@ def instances(stack):
     return len(list((stack.folder / "discovery").glob("v1/instances/dynamo*generate*")))
 
 
-def state_lines(worker):
-    lines = worker.sidecar.log.splitlines()
-    return [line.partition(": now ")[2].partition(":")[0] for line in lines if ": now " in line]
-
-
 def restart(engine):
     engine.kill()
     engine.start()
@@ -73,8 +68,8 @@ def test_streams_migrate_and_the_worker_leaves_and_returns(stack, name):
     frontend.wait_for_workers([victim.engine])
     victim.engine.wait_idle()
     wait_until(lambda: (victim.probe("/ready"), victim.probe("/engine/live")) == (200, 200))
-    assert state_lines(victim) == ["serving", "withdrawn", "serving"]
-    assert state_lines(other) == ["serving"]
+    assert victim.state_changes == ["serving", "withdrawn", "serving"]
+    assert other.state_changes == ["serving"]
 
 
 def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stack):
@@ -87,7 +82,7 @@ def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stac
         pass
     worker.engine.inject("stall", after_tokens=1, seconds=4.5)
     assert_whole_answer(frontend)
-    assert state_lines(worker) == ["serving"]
+    assert worker.state_changes == ["serving"]
 
 
 def test_a_restart_with_another_window_registers_again(stack):

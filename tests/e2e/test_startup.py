@@ -108,7 +108,7 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
     # Outside the checksum. A decode worker has no use for an index of its blocks.
     cards[0]["card_json"]["runtime_config"]["enable_local_indexer"] = role != "decode"
     cards[0]["card_json"]["runtime_config"] |= {
-        "total_kv_blocks": 65536,
+        "total_kv_blocks": 65536 * 32 // 16,
         "max_num_seqs": 2048,
         "max_num_batched_tokens": 8192,
         "kv_event_publishing_enabled": False,

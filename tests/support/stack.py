@@ -1,7 +1,9 @@
 """Real processes on loopback: Dynamo's frontend, sidecars (ours or Rust) and fake engines."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -200,11 +202,23 @@ class Worker:
         return http.get(f"{self.probe_url}/status").json()
 
     def wait_for_state(self, state, timeout=30):
+        return self.wait_for_status(lambda status: status["state"] == state, state, timeout)
+
+    def wait_for_reason(self, text, timeout=30):
+        return self.wait_for_status(lambda status: text in status["reason"], repr(text), timeout)
+
+    def wait_for_status(self, condition, what="its status", timeout=30):
         def reached():
             assert self.sidecar.popen.poll() is None, self.sidecar.log
-            return self.probe("/live") and (status := self.status)["state"] == state and status
+            with suppress(httpx.TransportError):
+                return condition(status := self.status) and status
+            return None
 
-        return wait_until(reached, f"the state {state}; see {self.sidecar.log_path}", timeout)
+        return wait_until(reached, f"{what}; see {self.sidecar.log_path}", timeout)
+
+    @property
+    def state_changes(self):
+        return re.findall(r": now (\w+): ", self.sidecar.log)
 
     def metric(self, name, **labels):
         """The sum of the matching samples, or None when there are none."""
@@ -234,6 +248,7 @@ class Stack:
             **variables,
         }
         self.processes = []
+        self._numbers = itertools.count()
 
     def __enter__(self):
         return self
@@ -243,11 +258,15 @@ class Stack:
             process.kill()
 
     def _log_path(self, name):
-        return self.folder / f"{len(self.processes)}-{name}.log"
+        return self.folder / f"{next(self._numbers)}-{name}.log"
 
     def _keep(self, process):
         self.processes.append(process)
         return process
+
+    def process(self, name):
+        (found,) = (p for p in self.processes if p.log_path.stem.endswith(f"-{name}"))
+        return found
 
     def run(self, name, command, **variables):
         return self._keep(Process(command, {**self.variables, **variables}, self._log_path(name)))
@@ -270,7 +289,7 @@ class Stack:
     def sidecar(self, engine, program=OURS, variables=None, **options):
         address = getattr(engine, "address", engine)
         arguments = flags(**{"grpc_endpoint": address, "model_path": self.model, **options})
-        if "grpc_retry_interval_secs" not in options and program is OURS:
+        if "grpc_retry_interval_secs" not in options and program is not RUST:
             arguments.append("--grpc-retry-interval-secs=0.1")
         return self.run("sidecar", [*program, *arguments], **(variables or {}))
 
@@ -280,9 +299,9 @@ class Stack:
         port = free_port()
         variables = {"DYN_SYSTEM_PORT": str(port), **(variables or {})}
         probe_port = free_port()
-        probes = {"probe_port": probe_port} if program is OURS else {}
+        probes = {"probe_port": probe_port} if program is not RUST else {}
         options = {"disaggregation_mode": role, **probes, **(sidecar or {})}
-        process = self.sidecar(engine, program, variables, **options)
+        process = self.sidecar(options.pop("grpc_endpoint", engine), program, variables, **options)
         return Worker(engine, process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{probe_port}")
 
     def frontend(self, variables=None, model=None, **options):

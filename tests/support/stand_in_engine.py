@@ -54,6 +54,8 @@ def fake_flags(arguments, config, recent):
     yield f"--served-model-name={arguments.served_model_name}"
     yield f"--dp-size={arguments.tp_size if config.get('enable_attention_dp') else 1}"
     yield "--step-ms=10"
+    if source := os.environ.get("STAND_IN_SOURCE"):
+        yield from (f"--source={source}", f"--model={arguments.model}")
     if admin_port := os.environ.get("STAND_IN_ADMIN_PORT"):
         yield f"--admin-port={admin_port}"
     yield f"--prefill-ms-per-token={os.environ.get('STAND_IN_PREFILL_MS', 0)}"

@@ -3,6 +3,8 @@
 import gc
 import logging
 import os
+import signal
+import sys
 
 import uvloop
 
@@ -10,6 +12,13 @@ from sidecar.cli.arguments import refuse
 from sidecar.config import ConfigError, parse_config
 
 logger = logging.getLogger(__name__)
+
+
+def _restart(variables: dict[str, str]) -> None:
+    """Dynamo's runtime cannot get a second lease. Becoming a new process needs no supervisor,
+    and spares a pod the kubelet's back-off, during which the engine's probes would fail."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 def main(argv: list[str]) -> int:
@@ -25,9 +34,12 @@ def main(argv: list[str]) -> int:
     configure_logging()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
+    variables = dict(os.environ)
     code = 0
     try:
-        uvloop.new_event_loop().run_until_complete(app.run(config))
+        further_variables = uvloop.new_event_loop().run_until_complete(app.run(config))
+        if further_variables is not None:
+            _restart(variables | further_variables)
     except KeyboardInterrupt:
         pass
     except Exception as error:

@@ -73,6 +73,13 @@ class Config:
     custom_jinja_template: str | None = setting(
         values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
     )
+    verify_model: bool = setting(
+        values.boolean,
+        "true",
+        "DYN_SIDECAR_VERIFY_MODEL",
+        "check at start-up that Dynamo's frontend can load the model's files",
+        is_switch=True,
+    )
     dyn_tool_call_parser: str | None = setting(
         values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
     )

@@ -27,6 +27,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "used_blocks": sum(pool.used for pool in scheduler.pools),
         "sessions": {"held": len(scheduler.transceiver.held), **scheduler.transceiver.counts},
         "aborts": engine.aborts,
+        "waiting_health_faults": len(engine.control.health_faults),
         "kv_streams": [
             {"batches": stream.batches, "subscribers": stream.subscribers}
             for stream in scheduler.kv_streams
@@ -102,6 +103,7 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             engine.inference.faults.clear()
             engine.inference.record.clear()
             engine.control.aborts.clear()
+            engine.control.health_faults.clear()
             engine.scheduler.statistics.steps.clear()
         case _:
             return 404, {"error": "no such route; docs/fake-engine.md lists them"}

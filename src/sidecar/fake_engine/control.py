@@ -8,6 +8,7 @@ from typing import Protocol
 import grpc
 
 from sidecar.fake_engine import identity
+from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.inference import RECORD_LENGTH, Inference
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.nodes import describe_sources
@@ -35,6 +36,7 @@ class Control:
     def __init__(self, scheduler: Scheduler, inference: Inference) -> None:
         self.aborts: deque[str] = deque(maxlen=RECORD_LENGTH)
         self.load_is_stale = False
+        self.health_faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
         self._scheduler, self._inference = scheduler, inference
         self._options = scheduler.options
         self._probe: asyncio.Task[bool] | None = None
@@ -101,6 +103,10 @@ class Control:
     async def Health(
         self, request: lifecycle.HealthRequest, context: Reply
     ) -> lifecycle.HealthResponse:
+        if self.health_faults:
+            fault = self.health_faults.popleft()
+            _refuse(context, grpc.StatusCode[fault.code], fault.message)
+            return lifecycle.HealthResponse()
         ready = lifecycle.HEALTH_STATE_READY
         states = {
             "grpc": ready,

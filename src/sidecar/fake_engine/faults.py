@@ -1,4 +1,4 @@
-"""Faults on demand. An injected fault applies to the next Generate calls, in order."""
+"""Faults on demand. An injected fault applies to the next calls of its kind, in order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ KINDS = (
     "abort",
     "malformed",
     "oversized",
+    "health_status",
 )
 SHAPES = (
     "no_event",
@@ -54,7 +55,7 @@ class Fault:
             raise ValueError(f"kind must be one of {KINDS}, not {self.kind!r}")
         if self.shape not in SHAPES:
             raise ValueError(f"shape must be one of {SHAPES}, not {self.shape!r}")
-        if self.kind == "status" and self.code not in grpc.StatusCode.__members__:
+        if self.kind.endswith("status") and self.code not in grpc.StatusCode.__members__:
             raise ValueError(f"{self.code!r} is not the name of a gRPC status")
         if self.kind == "error":
             error_pb2.ErrorCode.Value(f"ERROR_CODE_{self.code}")

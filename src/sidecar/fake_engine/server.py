@@ -13,7 +13,7 @@ from prometheus_client import start_http_server
 
 from sidecar.fake_engine.control import Control
 from sidecar.fake_engine.faults import Fault
-from sidecar.fake_engine.inference import Asked, Inference
+from sidecar.fake_engine.inference import RECORD_LENGTH, Asked, Inference
 from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.nodes import Follower
 from sidecar.fake_engine.options import EngineOptions
@@ -105,7 +105,10 @@ class FakeEngine:
         return len(self.inference.streams)
 
     def inject(self, fault: Fault) -> None:
-        self.inference.faults.append(fault)
+        if fault.kind == "health_status":
+            self.control.health_faults.extend([fault] * min(fault.times, RECORD_LENGTH))
+        else:
+            self.inference.faults.append(fault)
 
     async def __aenter__(self) -> "FakeEngine":
         options = self.options

@@ -9,6 +9,7 @@ from typing import Any
 from sidecar.launch.commands import StackPlan
 from sidecar.launch.fetching import FetchFailed, fetch
 from sidecar.launch.processes import say
+from sidecar.launch.readiness import serves_chat
 from sidecar.text import printable
 
 _ANSWER_SECS = 300
@@ -20,7 +21,7 @@ def _request(plan: StackPlan, text: str, max_tokens: int = 64) -> tuple[str, dic
     """The URL and body of a chat or, where that route is off, of a completion."""
     config = plan.launch.config
     body = {"model": config.model_name, "temperature": 0, "max_tokens": max_tokens}
-    if "chat" in config.endpoint_types:
+    if serves_chat(plan):
         messages = [{"role": "user", "content": text}]
         return f"{plan.url}/v1/chat/completions", {**body, "messages": messages}
     return f"{plan.url}/v1/completions", {**body, "prompt": text}
@@ -44,6 +45,7 @@ def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
 
 
 def _ask(plan: StackPlan, question: str) -> None:
+    say("waiting for the answer to --ask")
     try:
         choice = fetch(*_request(plan, question), _ANSWER_SECS)["choices"][0]
     except FetchFailed as error:

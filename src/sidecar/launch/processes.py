@@ -17,7 +17,11 @@ _STOP_SECS = 15
 _MAX_LINE = 65536
 # Dynamo logs this for every request, whatever DYN_LOG says.
 _PER_REQUEST_NOISE = "route request completed"
-_QUIET_DEFAULTS = {"DYN_LOG": "error,sidecar=info", "PYTHONUNBUFFERED": "1"}
+_QUIET_DEFAULTS = {
+    # That it cannot load a model is only a warning to the frontend.
+    "DYN_LOG": "error,sidecar=info,dynamo_llm::discovery::controller=warn",
+    "PYTHONUNBUFFERED": "1",
+}
 _COLOURS_AND_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 

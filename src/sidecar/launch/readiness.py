@@ -20,23 +20,41 @@ def _get(url: str) -> dict[str, Any]:
         return {}
 
 
-def _wait_of(worker: Worker) -> str | None:
-    status = _get(f"http://127.0.0.1:{worker.probe_port}/status")
-    if status.get("state") == "serving":
-        return None
-    return f"{worker.name}: {printable(status.get('reason', 'its sidecar is starting'), 200)}"
+def _status_of(worker: Worker) -> dict[str, Any]:
+    return _get(f"http://127.0.0.1:{worker.probe_port}/status")
+
+
+def _waits(plan: StackPlan) -> list[str]:
+    waits = []
+    for worker in plan.workers:
+        if (status := _status_of(worker)).get("state") != "serving":
+            reason = status.get("reason", "its sidecar is starting")
+            waits.append(f"{worker.name}: {printable(reason, 600)}")
+    if waits:
+        return waits
+    if not (models := _get(f"{plan.url}/v1/models")):
+        return [f"the frontend to answer at {plan.url}"]
+    if not models.get("data"):
+        return ["the frontend to load the model; if it cannot, its own warning says why"]
+    return []
 
 
 def wait_until_listed(plan: StackPlan, group: ProcessGroup) -> None:
-    began, said_at = time.monotonic(), dict[str, float]()
+    began = time.monotonic()
+    said_at: dict[str, float] = {}
     while True:
         group.check()
-        waits = list(filter(None, map(_wait_of, plan.workers)))
-        if not waits and _get(f"{plan.url}/v1/models").get("data"):
+        if not (waits := _waits(plan)):
             return
         now = time.monotonic()
-        for wait in waits or ["the frontend to list the model"]:
+        for wait in waits:
             if wait not in said_at or now - said_at[wait] > _REMINDER_SECS:
                 said_at[wait] = now
                 say(f"{now - began:.0f} s: waiting for {wait}")
         time.sleep(POLL_SECS)
+
+
+def serves_chat(plan: StackPlan) -> bool:
+    """A sidecar turns chat off for a model that has no chat template."""
+    setting = _status_of(plan.workers[-1]).get("settings", {}).get("endpoint_types", {})
+    return "chat" in setting.get("value", plan.launch.config.endpoint_types)

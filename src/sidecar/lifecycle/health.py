@@ -10,6 +10,14 @@ from enum import Enum, auto
 
 _NO_ANSWER_YET = "the engine has not answered yet"
 _REGISTERING = "registering with Dynamo's discovery"
+_CHECK_ENGINE = "check the engine's log"
+# One bad reply proves nothing, and the monitor asks again at once.
+_UNAVAILABLE_REPLIES = 3
+_UNLISTED_SECS = 2.5
+# For the kubelet's probes to pass, and the EndpointSlice to follow.
+_POD_LISTING_SECS = 20
+_FIRST_RETRY_SECS = 5
+_LONGEST_RETRY_SECS = 60
 
 
 class State(Enum):
@@ -22,8 +30,17 @@ class State(Enum):
 class Check(Enum):
     """What must hold for a request to arrive. The first that fails gives the reason."""
 
+    RUNTIME = auto()
+    DISCOVERY = auto()
+    REQUEST_PLANE = auto()
+    START_UP = auto()
     ENGINE = auto()
     REGISTRATION = auto()
+    LISTING = auto()
+
+
+# Without these, a worker takes its instance out of discovery, and must register again afterwards.
+NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,8 @@ class EngineHealth:
         self._unanswered_secs: float | None = None
         self._silent_secs = 0.0
         self._longest_prompt = 0
+        self._unavailable_replies = 0
+        self._disconnected = False
 
     def asked(self) -> None:
         self._unanswered_secs = self._unanswered_secs or 0.0
@@ -61,6 +80,19 @@ class EngineHealth:
         self._not_ready_reason = not_ready_reason
         self._unanswered_secs = None
         self._made_token &= not_ready_reason is None
+        self._unavailable_replies = 0
+
+    def unavailable(self, reason: str, *, connected: bool) -> None:
+        """A call ended with UNAVAILABLE, from a peer or for want of a connection."""
+        self._unavailable_replies += 1
+        self._disconnected = not connected
+        if self._unavailable_replies >= _UNAVAILABLE_REPLIES or not self._reachable:
+            self.absent(reason)
+
+    def call_failed(self, reason: str) -> None:
+        """A call was shed, or failed in some other way. That counts as no answer yet."""
+        if not self._reachable:
+            self.absent(reason)
 
     def absent(self, reason: str) -> None:
         """Nothing usable is at the address: no engine, or one that needs a new handshake."""
@@ -75,6 +107,9 @@ class EngineHealth:
         self._silent_secs = 0.0
         self._longest_prompt = 0
         self._unanswered_secs = self._unanswered_secs and 0.0
+        # An engine that is stopping makes tokens too, but takes no new connection.
+        if not self._disconnected:
+            self._unavailable_replies = 0
 
     def elapsed(self, seconds: float, longest_waiting_prompt: int = 0) -> None:
         self._silent_secs += seconds
@@ -88,9 +123,15 @@ class EngineHealth:
     @property
     def unhealthy_reason(self) -> str | None:
         if self._frozen:
-            return f"the engine has not answered for {self._timeouts.freeze_secs:g} s"
+            return (
+                f"the engine has not answered for {self._timeouts.freeze_secs:g} s; "
+                f"{_CHECK_ENGINE} and restart it, or raise --engine-freeze-timeout-secs"
+            )
         if self._wedged:
-            return f"the engine says ready but has made no token for {self._token_timeout:.3g} s"
+            return (
+                f"the engine says ready but has made no token for {self._token_timeout:.3g} s; "
+                f"{_CHECK_ENGINE} and restart it, or raise --engine-progress-timeout-secs"
+            )
         if not self._not_ready_reason and not self._made_token and self._timeouts.progress_secs:
             return "the engine has not made its first token yet"
         return self._not_ready_reason
@@ -123,10 +164,51 @@ class EngineHealth:
         return checking and self._silent_secs >= self._token_timeout
 
 
+class Listing:
+    """Judges whether others can see a worker that has registered.
+
+    Kubernetes lists a pod only once it is ready. So there a worker has to be ready on trust for
+    a while, and has to try that again from time to time if it was not listed.
+    """
+
+    def __init__(self, *, needs_readiness: bool) -> None:
+        self.missing = False
+        self._needs_readiness = needs_readiness
+        self._secs_left: float = _POD_LISTING_SECS if needs_readiness else _UNLISTED_SECS
+        self._retry_secs = _FIRST_RETRY_SECS
+
+    def elapsed(self, seconds: float, *, listed: bool) -> bool:
+        """Returns whether to register the instance again."""
+        if listed:
+            self.missing = False
+            self._secs_left = _UNLISTED_SECS
+            self._retry_secs = _FIRST_RETRY_SECS
+            return False
+        self._secs_left -= seconds
+        if self._secs_left > 0:
+            return False
+        if self.missing and self._needs_readiness:
+            self.missing = False
+            self._secs_left = _POD_LISTING_SECS
+        else:
+            self.missing = True
+            self._secs_left = self._retry_secs
+            self._retry_secs = min(2 * self._retry_secs, _LONGEST_RETRY_SECS)
+        return True
+
+
+class Change(Enum):
+    STATE = auto()
+    # The state is the same, but something else is wrong.
+    REASON = auto()
+
+
 class Health:
     """Owns the state and its reason, on the event loop. A relay-only sidecar has no `engine`."""
 
-    def __init__(self, engine: EngineHealth | None, on_change: Callable[["Health"], None]) -> None:
+    def __init__(
+        self, engine: EngineHealth | None, on_change: Callable[["Health", Change], None]
+    ) -> None:
         self.engine = engine
         self.state = State.WAITING
         self.reason = _NO_ANSWER_YET
@@ -143,8 +225,7 @@ class Health:
             self._problems[check] = problem
         else:
             self._problems.pop(check, None)
-        if not self.passes(Check.ENGINE):
-            # The engine that comes back may be another one.
+        if not self.passes(*NEEDED_TO_REGISTER):
             self._problems[Check.REGISTRATION] = _REGISTERING
         self._update_state()
 
@@ -152,22 +233,23 @@ class Health:
         self._move(State.DRAINING, reason)
 
     def _update_state(self) -> None:
-        problem = next((self._problems[c] for c in Check if c in self._problems), None)
-        if problem is None and self.engine:
-            self._move(State.SERVING, "the engine is ready")
-        elif problem is None:
-            self._move(State.SERVING, "this node's ranks are relayed under the leader's id")
-        elif self.engine and self.state is not State.WAITING:
-            self._move(State.WITHDRAWN, problem)
-        else:
-            self._move(State.WAITING, problem)
-
-    def _move(self, state: State, reason: str) -> None:
-        if self.state is State.DRAINING:
+        failing = next((check for check in Check if check in self._problems), None)
+        if failing is None:
+            relaying = "this node's ranks are relayed under the leader's id"
+            self._move(State.SERVING, "the engine is ready" if self.engine else relaying)
             return
-        # Only a worker logs its wait for the engine by itself.
-        changed = state is not self.state or (reason != self.reason and not self.engine)
+        reason = self._problems[failing]
+        has_served = self.engine and self.state is not State.WAITING
+        # The steps of an ordinary start are no news.
+        starting = not has_served and failing in (Check.START_UP, Check.ENGINE)
+        routine = starting or reason == _REGISTERING
+        self._move(State.WITHDRAWN if has_served else State.WAITING, reason, routine=routine)
+
+    def _move(self, state: State, reason: str, *, routine: bool = False) -> None:
+        if self.state is State.DRAINING or (state, reason) == (self.state, self.reason):
+            return
+        change = Change.REASON if state is self.state else Change.STATE
         self.state = state
         self.reason = reason
-        if changed:
-            self._on_change(self)
+        if change is Change.STATE or not routine:
+            self._on_change(self, change)

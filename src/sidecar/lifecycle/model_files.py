@@ -1,13 +1,23 @@
-"""Fetches what the frontend needs of a model: tokenizer, template and configuration."""
+"""What the frontend needs of a model: fetches the files, and finds out whether it can load them."""
 
 import asyncio
 import importlib.util
+import json
 import logging
+import os
 import re
+import site
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dynamo._core import fetch_model
 
+from sidecar.config import Config
+from sidecar.role import Role
 from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
@@ -15,37 +25,192 @@ logger = logging.getLogger(__name__)
 _NEEDED_FILE = re.compile(
     r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
 )
+_NO_TEMPLATE = re.compile("chat_template field is required|does not contain a prompt formatter")
+# The frontend names its own copy of a file.
+_CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
+_TRIAL_TIMEOUT_SECS = 120
+_MAX_LINE_BYTES = 1 << 24
+_TRIAL_VARIABLES = {
+    "DYN_LOG": "error,dynamo_llm::discovery=warn",
+    "DYN_LOGGING_JSONL": "1",
+    "DYN_TCP_RPC_HOST": "127.0.0.1",
+    "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
+    "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+    "DYN_SYSTEM_HOST": "127.0.0.1",
+}
 
 
-class ModelFilesMissing(Exception):
-    pass
+class ModelUnusable(Exception):
+    """The text names the file and the remedy."""
 
 
-def _fetch_with_hub_client(model: str) -> None:
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    # The routes that the frontend can serve with them, of those that were asked for.
+    endpoint_types: tuple[str, ...]
+    # A model card for these files, which holds their checksums.
+    card: dict[str, Any]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class _Trial:
+    card: dict[str, Any] = field(default_factory=dict)
+    loaded: bool = False
+    # Why the frontend cannot load the model.
+    error: str | None = None
+
+
+async def prepare_model(config: Config) -> ModelFiles:
+    folder = await fetch_files(config.model_path)
+    types = config.endpoint_types
+    # The frontend reads no file of a prefill worker.
+    if not config.verify_model or config.disaggregation_mode is Role.PREFILL:
+        return ModelFiles(folder, types, await preview_card(config, folder))
+    warnings = []
+    trial = await _run_trial(config, folder, "chat" if "chat" in types else "completions")
+    if not trial.card.get("tokenizer"):
+        raise ModelUnusable(
+            f"{folder} has no tokenizer.json or tiktoken file, so the frontend cannot load the "
+            "model; add one, as transformers' save_pretrained writes it, or correct --model-path"
+        )
+    if trial.error and _NO_TEMPLATE.search(trial.error) and "completions" in types:
+        types = ("completions",)
+        trial = await _run_trial(config, folder, "completions")
+        warnings.append(
+            f"chat is off, and only completions are served, since {config.model_path} has no chat "
+            "template; --custom-jinja-template supplies one"
+        )
+    if trial.error:
+        raise ModelUnusable(_explain(config, folder, trial.error))
+    if not trial.loaded:
+        warnings.append(
+            "the check that the frontend can load the model did not finish; it needs a writable "
+            "folder for temporary files, and --verify-model=false leaves it out"
+        )
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return ModelFiles(folder, types, trial.card, tuple(warnings))
+
+
+async def preview_card(config: Config, folder: Path) -> dict[str, Any]:
+    """Dynamo computes a card only by registering it, so a private discovery takes this one."""
+    return (await _run_trial(config, folder, "")).card
+
+
+def _explain(config: Config, folder: Path, error: str) -> str:
+    cause = printable(_CACHE_FOLDER.sub("", error), 400)
+    if _NO_TEMPLATE.search(error):
+        return (
+            f"{folder} has no chat template, in tokenizer_config.json or chat_template.jinja; "
+            "pass --custom-jinja-template, or --endpoint-types completions"
+        )
+    if error.startswith("prompt_formatter"):
+        files = config.custom_jinja_template or "tokenizer_config.json or chat_template.jinja"
+        return (
+            f"the frontend cannot read the chat template in {files} ({cause}); correct it, or "
+            "pass another with --custom-jinja-template, or --endpoint-types completions"
+        )
+    return (
+        f"the frontend cannot load the model in {folder} ({cause}); fetch or correct that file. "
+        "For a frontend that reads models in another way, pass --verify-model=false"
+    )
+
+
+def _fetch_with_hub_client(model: str) -> str:
     from huggingface_hub import hf_hub_download, model_info
 
     # Not snapshot_download, which needs a listing route that mirrors may lack.
-    for file in model_info(model).siblings or ():
-        if _NEEDED_FILE.fullmatch(file.rfilename):
-            hf_hub_download(model, file.rfilename)
+    names = [file.rfilename for file in model_info(model).siblings or ()]
+    paths = [hf_hub_download(model, name) for name in names if _NEEDED_FILE.fullmatch(name)]
+    if not paths:
+        raise FileNotFoundError("it has no config.json")
+    return os.path.dirname(paths[0])
 
 
-async def fetch_model_files(model: str) -> None:
+async def fetch_files(model: str) -> Path:
     """Fills the Hugging Face cache, where registration then finds the files."""
     if Path(model).is_dir():
-        return
+        return Path(model)
     logger.info("fetching the tokenizer files of %s", model)
     try:
         try:
-            await fetch_model(model, ignore_weights=True)
+            return Path(await fetch_model(model, ignore_weights=True))
         except Exception:
             # Dynamo's downloader fails on mirrors that send no ETag. The hub's own client copes.
             if importlib.util.find_spec("huggingface_hub") is None:
                 raise
-            await asyncio.to_thread(_fetch_with_hub_client, model)
+            return Path(await asyncio.to_thread(_fetch_with_hub_client, model))
     except Exception as error:
-        raise ModelFilesMissing(
+        raise ModelUnusable(
             f"{model} is not a folder, and fetching it from Hugging Face failed "
             f"({printable(error, 300)}); check --model-path and HF_TOKEN, or install "
             "huggingface_hub if you use a mirror"
         ) from error
+
+
+def _trial_variables() -> dict[str, str]:
+    theirs = ("DYN_", "OTEL_", "NATS_", "ETCD_")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    # A worker that serves its files to the frontend by itself lists more of them in its card.
+    if os.environ.get("DYN_SYSTEM_PORT", "").strip().isdigit():
+        variables["DYN_SYSTEM_PORT"] = "0"
+    if (hosting := os.environ.get("DYN_SELF_HOST_METADATA")) is not None:
+        variables["DYN_SELF_HOST_METADATA"] = hosting
+    # The trial gets another HOME, and must still find packages that were installed under ours.
+    variables["PYTHONUSERBASE"] = site.getuserbase()
+    return variables | _TRIAL_VARIABLES
+
+
+async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
+    """With no `route`, the frontend is left out, and there is only the card."""
+    trial = _Trial()
+    variables = _trial_variables()
+    with ExitStack() as cleanup:
+        try:
+            # The frontend copies the files into a cache there.
+            variables["HOME"] = cleanup.enter_context(tempfile.TemporaryDirectory())
+        except OSError:
+            route = ""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "sidecar.lifecycle.trial_frontend"),
+            f"--folder={folder}",
+            f"--name={config.model_name}",
+            f"--template={config.custom_jinja_template or ''}",
+            f"--load={route}",
+            env=variables,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=_MAX_LINE_BYTES,
+        )
+        try:
+            assert process.stdout
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(_read_trial(process.stdout, trial), _TRIAL_TIMEOUT_SECS)
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+    if not trial.card:
+        cause = printable(trial.error or "the process that reads it ended early", 400)
+        raise ModelUnusable(
+            f"Dynamo cannot describe the model in {folder} ({cause}); the folder needs "
+            "config.json and tokenizer.json, so add what is missing or correct --model-path"
+        )
+    return trial
+
+
+async def _read_trial(output: asyncio.StreamReader, trial: _Trial) -> None:
+    async for line in output:
+        try:
+            fields = dict(json.loads(line))
+        except (ValueError, TypeError):
+            continue
+        trial.card = fields.get("card", trial.card)
+        trial.loaded = "loaded" in fields
+        # Of the frontend's warnings, only one that a model failed to load names a group.
+        trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
+        if trial.loaded or trial.error:
+            return

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import os
+import random
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 from sidecar.config import Config
-from sidecar.lifecycle.health import Check, EngineHealth, Health, State
-from sidecar.lifecycle.registration import Registration
+from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, EngineHealth, Health, Listing, State
+from sidecar.lifecycle.registration import CannotServe, CardConflict, Registration, RegistrationLost
+from sidecar.lifecycle.servers import NatsCheck
 from sidecar.lifecycle.startup import settle_target
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import (
@@ -18,6 +21,7 @@ from sidecar.openengine.handshake import (
     check_health,
     meet_engine,
 )
+from sidecar.openengine.pool import Pool
 from sidecar.text import printable
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.translate.request import Target
@@ -27,9 +31,25 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECS = 0.25
 _POLL_SECS = 0.5
+_CONFIRM_SECS = 0.2
+_CONNECT_SECS = 2
 _REMINDER_SECS = 30
 # The engine gives its own test token 30 s.
 _TEST_TOKEN_TIMEOUT_SECS = 35
+_VERIFY_SECS = 1
+# Dynamo's default. It renews a lease half-way, so a worker that is cut off has at least half left.
+_LEASE_SECS = 30
+_NATS_POLL_SECS = 2
+# Dynamo's NATS client may wait this long before it connects again.
+_NATS_RECONNECT_SECS = 4
+_NOT_LISTED = (
+    "discovery does not list this worker, so it registers again; if that lasts, look for "
+    "Dynamo's errors in this log"
+)
+_POD_NOT_LISTED = (
+    "Kubernetes discovery does not list this pod; check that all its containers are ready, and "
+    "that a Service labelled nvidia.com/dynamo-discovery-enabled=true selects it"
+)
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -47,7 +67,7 @@ class EngineMonitor:
     and tells the dispatcher when to refuse requests and when to give up on open ones."""
 
     def __init__(
-        self, config: Config, health: Health, control: Control, dispatcher: Dispatcher
+        self, config: Config, health: Health, control: Control, pool: Pool, dispatcher: Dispatcher
     ) -> None:
         assert health.engine
         # From the latest handshake.
@@ -58,6 +78,8 @@ class EngineMonitor:
         self._health = health
         self._engine: EngineHealth = health.engine
         self._control = control
+        self._pool = pool
+        self._was_healthy = False
         self._dispatcher = dispatcher
         self._test_token_due = asyncio.Event()
 
@@ -73,8 +95,10 @@ class EngineMonitor:
 
     def _update(self) -> None:
         reason = self._engine.unhealthy_reason
-        if reason and self._health.state is State.SERVING:
+        if reason and self._health.passes(Check.ENGINE):
+            # The engine that comes back may be another one.
             self.target = None
+        self._was_healthy |= reason is None
         self._health.report(Check.ENGINE, reason)
         # Discovery takes a moment to spread, and requests that still arrive must move on.
         refusal = Failure(Verdict.ENGINE_DOWN, reason) if reason else None
@@ -89,32 +113,46 @@ class EngineMonitor:
         engine = self._engine
         while True:
             engine.asked()
+            waiting = self._health.state is State.WAITING
+            pause = self._config.grpc_retry_interval_secs if waiting else _POLL_SECS
             try:
-                await self._ask()
+                await self._control.replacing_if_silent(self._ask())
                 engine.answered()
             except ControlError as error:
-                if not error.is_silence:
-                    engine.absent(f"the engine cannot be reached ({error})")
+                self._count_failure(error)
+                pause = pause if engine.unhealthy_reason else _CONFIRM_SECS
             except EngineNotReady as error:
-                engine.answered(str(error))
+                engine.answered(f"{error}; if that lasts, check the engine's log")
             except EngineUnusable as error:
-                if self._health.state is State.WAITING:
+                if not self._was_healthy:
                     raise
                 if self._health.reason != str(error):
                     logger.error("cannot rejoin: %s", error)
                 engine.absent(str(error))
             self._update()
-            waiting = self._health.state is State.WAITING
-            await asyncio.sleep(self._config.grpc_retry_interval_secs if waiting else _POLL_SECS)
+            await asyncio.sleep(pause)
+
+    def _count_failure(self, error: ControlError) -> None:
+        reason = f"the engine cannot be reached ({error}); check that it runs, and --grpc-endpoint"
+        if error.is_unavailable:
+            self._engine.unavailable(reason, connected=error.connected)
+        elif not error.is_silence:
+            self._engine.call_failed(reason)
 
     async def _ask(self) -> None:
         config = self._config
         timeout = config.grpc_connect_attempt_timeout_secs
-        if self._health.state in (State.WAITING, State.WITHDRAWN):
+        unsettled = self.target is None or not self._health.passes(Check.ENGINE)
+        if unsettled and self._health.state is not State.DRAINING:
             facts = await meet_engine(
                 self._control, config.model_name, timeout, with_sources=not config.disable_kv_events
             )
-            self.target = settle_target(config, facts)
+            target = settle_target(config, facts)
+            try:
+                await asyncio.wait_for(self._pool.connect(), _CONNECT_SECS)
+            except asyncio.TimeoutError:
+                raise EngineNotReady("the engine takes no connections for requests") from None
+            self.target = target
         await check_health(self._control, timeout)
 
     async def _request_test_tokens(self) -> None:
@@ -134,7 +172,7 @@ class EngineMonitor:
         """Behind a proxy, or between two polls, an engine can change without ever being absent."""
         while True:
             await asyncio.sleep(2 * _POLL_SECS)
-            if (target := self.target) and self._health.state is State.SERVING:
+            if (target := self.target) and self._health.passes(Check.ENGINE):
                 with suppress(ControlError):
                     server = await self._control.server_info(_TEST_TOKEN_TIMEOUT_SECS)
                     same = server.instance_id == target.engine.server.instance_id
@@ -163,48 +201,135 @@ class EngineMonitor:
         pause = _POLL_SECS
         while True:
             await asyncio.sleep(min(pause, deadline - time.monotonic()))
-            if self._health.state is not State.WAITING:
+            if self._was_healthy:
                 return
+            reason = self._engine.unhealthy_reason
             if time.monotonic() >= deadline:
                 raise EngineUnusable(
-                    f"no ready engine at {address} after {limit:g} s: {self._health.reason}; check "
-                    "the engine's log and --grpc-endpoint, or raise --grpc-startup-deadline-secs"
+                    f"no ready engine at {address} after {limit:g} s: {reason}. If it is only "
+                    "slow to start, raise --grpc-startup-deadline-secs"
                 )
-            logger.info("waiting for the engine at %s: %s", address, self._health.reason)
+            logger.info("waiting for the engine at %s: %s", address, reason)
             pause = _REMINDER_SECS
 
 
 class DiscoveryMonitor:
-    """Keeps the worker in discovery exactly while its engine can serve, on the event loop."""
+    """Keeps the worker in discovery exactly while it can serve, and checks that it really is there.
 
-    def __init__(self, health: Health, engine: EngineMonitor, registration: Registration) -> None:
+    It runs on the event loop, and owns the registration until the drain begins.
+    """
+
+    def __init__(
+        self,
+        health: Health,
+        engine: EngineMonitor,
+        registration: Registration,
+        restart: Callable[[str], None],
+    ) -> None:
         self._health = health
         self._engine = engine
         self._registration = registration
+        self._restart = restart
+        self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
+        self._listing_checked_at = time.monotonic()
 
     async def run(self) -> None:
-        """Returns when the drain begins, since from then on the shutdown owns the registration."""
-        while self._health.state is not State.DRAINING:
+        try:
+            await run_together(self._keep_registered(), self._keep_verifying())
+        except RegistrationLost as error:
+            self._restart(str(error))
+
+    async def _keep_registered(self) -> None:
+        while True:
             try:
                 await self._reconcile()
-            except Exception as error:
-                # Dynamo raises plain Exception for all that fails in its runtime.
-                first_time = self._registration.target is None
-                if first_time and not isinstance(error, asyncio.TimeoutError):
-                    raise
-                cause = printable(error) or type(error).__name__
-                logger.warning("cannot join or leave discovery, and will try again: %s", cause)
-                await asyncio.sleep(1)
-            serving = self._registration.serving
-            if serving and serving.done():
-                # Dynamo stops serving by itself when it loses its lease in discovery.
-                raise RuntimeError("Dynamo's runtime has shut down; its log above says why")
+            except RegistrationLost:
+                raise
+            except CardConflict as conflict:
+                self._health.report(Check.REGISTRATION, str(conflict))
+            except Exception as error:  # Dynamo raises plain ones
+                self._report_failure(printable(error, 300) or "it does not answer")
+                # At random, so that two workers that refused each other do not do so again.
+                await asyncio.sleep(random.uniform(0.5, 1.5))
             await self._engine.updated.wait()
             self._engine.updated.clear()
 
+    def _report_failure(self, cause: str) -> None:
+        if self._health.passes(*NEEDED_TO_REGISTER):
+            remedy = "check the discovery backend, and this worker's access to it"
+            self._health.report(Check.REGISTRATION, f"cannot register ({cause}); {remedy}")
+        else:
+            logger.warning("cannot leave discovery, and will try again: %s", cause)
+
     async def _reconcile(self) -> None:
-        if not self._health.passes(Check.ENGINE):
-            await self._registration.remove_instance()
-        elif not self._health.passes(Check.REGISTRATION) and self._engine.target:
-            await self._registration.join(self._engine.target)
-            self._health.report(Check.REGISTRATION, None)
+        health = self._health
+        registration = self._registration
+        if not health.passes(Check.RUNTIME, Check.DISCOVERY):
+            return
+        if not health.passes(*NEEDED_TO_REGISTER):
+            await registration.remove_instance()
+        elif health.passes(Check.REGISTRATION):
+            await self._check_listing()
+        elif target := self._engine.target:
+            await registration.register(target)
+            self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
+            health.report(Check.LISTING, None)
+            if target is self._engine.target:
+                health.report(Check.REGISTRATION, None)
+
+    async def _check_listing(self) -> None:
+        registration = self._registration
+        await registration.settle_tie()
+        now = time.monotonic()
+        seconds = min(now - self._listing_checked_at, 2 * _TICK_SECS)
+        self._listing_checked_at = now
+        again = self._listing.elapsed(seconds, listed=registration.listed)
+        problem = _POD_NOT_LISTED if registration.listed_only_when_ready else _NOT_LISTED
+        self._health.report(Check.LISTING, problem if self._listing.missing else None)
+        if again:
+            await registration.register_again()
+
+    async def _keep_verifying(self) -> None:
+        lease = os.environ.get("ETCD_LEASE_TTL", "")
+        limit = (int(lease) if lease.isdigit() else _LEASE_SECS) / 2
+        silent_secs = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                await asyncio.wait_for(self._registration.verify(), 2 * _VERIFY_SECS)
+            except (RegistrationLost, CannotServe):
+                raise
+            except Exception as error:
+                logger.debug("discovery does not answer: %r", error)
+                await asyncio.sleep(_VERIFY_SECS)
+                silent_secs += min(time.monotonic() - began, 3 * _VERIFY_SECS)
+                if silent_secs >= limit:
+                    self._health.report(
+                        Check.DISCOVERY,
+                        f"discovery has not answered for {limit:g} s, so this worker's lease may "
+                        "be over; check the discovery backend and the network to it",
+                    )
+            else:
+                silent_secs = 0.0
+                self._health.report(Check.DISCOVERY, None)
+                await asyncio.sleep(_VERIFY_SECS)
+
+
+async def watch_nats(health: Health, received_requests: Callable[[], int]) -> None:
+    """For a request plane on NATS. Runs until cancelled."""
+    nats = NatsCheck()
+    received = received_requests()
+    # Learns how the server greets, and who else is in its cluster.
+    await nats.problem()
+    while True:
+        await asyncio.sleep(_NATS_POLL_SECS)
+        # A request that arrives proves the plane, so a busy worker never has to ask.
+        if received == received_requests() and await nats.problem():
+            problem = await nats.problem()
+            if problem and received == received_requests():
+                health.report(Check.REQUEST_PLANE, problem)
+                while await nats.problem():
+                    await asyncio.sleep(_POLL_SECS)
+                await asyncio.sleep(_NATS_RECONNECT_SECS)
+                health.report(Check.REQUEST_PLANE, None)
+        received = received_requests()

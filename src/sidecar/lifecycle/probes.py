@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from sidecar.config import Config
-from sidecar.lifecycle.health import Health, State
+from sidecar.lifecycle.health import Check, Health, State
 
 _MAX_HEAD_BYTES = 16384
 _READ_SECS = 5
@@ -90,7 +90,7 @@ class Probes:
         method = "GET" if request.method == "HEAD" else request.method
         match method, request.path:
             case "GET", "/live":
-                return _status(True), summary
+                return _status(health.passes(Check.RUNTIME)), summary
             case "GET", "/ready":
                 return _status(health.state is State.SERVING), summary
             case "GET", "/status":
@@ -98,6 +98,8 @@ class Probes:
         if health.engine is None:
             return 404, {"error": "a relay-only sidecar has /live, /ready and /status"}
         match method, request.path:
+            case "GET", "/engine/ready":
+                return _status(health.passes(Check.ENGINE)), summary
             case "GET", "/engine/live":
                 stuck_secs = health.engine.stuck_secs
                 live = stuck_secs < self._config.engine_stuck_timeout_secs
@@ -110,7 +112,8 @@ class Probes:
             # The engine fetches media URLs for clients, so a GET from loopback proves nothing.
             case _, "/drain":
                 return 405, {"error": "use POST"}
-        return 404, {"error": "use GET /live, /ready, /engine/live or /status, or POST /drain"}
+        routes = "GET /live, /ready, /engine/live, /engine/ready or /status, or POST /drain"
+        return 404, {"error": f"use {routes}"}
 
 
 def _status(passed: bool) -> int:

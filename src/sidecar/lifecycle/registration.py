@@ -1,24 +1,42 @@
-"""This worker's entry in Dynamo's discovery."""
+"""This worker's entries in Dynamo's discovery: its model card, and its instance."""
 
 import asyncio
+import json
 import logging
+import math
+import os
+import re
+import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from dynamo._core import Endpoint, unregister_model
+from dynamo._core import Client, unregister_model, update_model_taints
 
 from sidecar.config import Config
-from sidecar.lifecycle.card import FLEET_WIDE_FACTS, Placement, card_facts, register
-from sidecar.lifecycle.startup import announce_target
-from sidecar.openengine.pool import Pool
+from sidecar.lifecycle.card import Card, register_card
+from sidecar.lifecycle.conflicts import find_conflict, ignored_differences
+from sidecar.lifecycle.model_files import ModelFiles
+from sidecar.lifecycle.peers import CardProposer, CardWatch, Peers, Proposal
+from sidecar.lifecycle.runtime import Dynamo
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+# Hands the taints to the process that follows a restart.
+TAINTS_VARIABLE = "_TRTLLM_SIDECAR_TAINTS"
+
 _DISCOVERY_TIMEOUT_SECS = 10
+_POLL_SECS = 0.02
 # A frontend refuses a card that changes in place, so it must see the old one go.
 _CARD_GAP_SECS = 1.5
+# How long the winner of a tie waits for the other worker to give way.
+_TIE_SECS = 3
+_NO_SUCH_CARD = re.compile("Could not find key|bucket is not registered")
+_NO_LEASE = re.compile("lease not found|Internal filesystem error: No such file")
+_TOPOLOGY_TAINTS = "dynamo.topology/"
 # One greedy token, which every role runs whole, so that no KV session is made.
 _CANARY = {
     "token_ids": [1],
@@ -27,88 +45,256 @@ _CANARY = {
 }
 
 
-def _bounded(call: Awaitable[Any]) -> Awaitable[Any]:
-    return asyncio.wait_for(call, _DISCOVERY_TIMEOUT_SECS)
+class CardConflict(Exception):
+    """The frontend would send us no request. The text names the field and the remedy."""
+
+
+class RegistrationLost(Exception):
+    """Discovery has dropped all that this process registered, and only a new one can replace it."""
+
+
+class CannotServe(Exception):
+    """Dynamo could not open the endpoint, and a restart would only meet the same error."""
+
+
+async def _bounded(call: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(call, _DISCOVERY_TIMEOUT_SECS)
+    except Exception as error:  # Dynamo raises plain ones
+        if _NO_LEASE.search(str(error)):
+            raise RegistrationLost("discovery no longer knows this worker's lease") from error
+        raise
 
 
 class Registration:
+    """Owns what this worker has in discovery, on the event loop. The monitor drives it until the
+    drain begins, and the shutdown from then on."""
+
     def __init__(
         self,
         config: Config,
-        endpoint: Endpoint,
-        pool: Pool,
+        dynamo: Dynamo,
         handler: Handler,
         on_new_engine: Callable[[Target], Awaitable[None]],
     ) -> None:
+        self.worker_id = dynamo.endpoint.connection_id()
+        # The engine that requests go to.
         self.target: Target | None = None
-        self.placement = Placement()
-        self.worker_id = endpoint.connection_id()
-        self.listed = False
-        # Awaited with each new engine, before requests go to it.
-        self._on_new_engine = on_new_engine
+        self.taints: set[str] = set(json.loads(os.environ.get(TAINTS_VARIABLE, "[]")))
+        self.warnings: list[str] = []
+        # Whether we have registered the instance. Whether others can see it is `listed`.
+        self.has_instance = False
         # Done when Dynamo stops serving the endpoint.
         self.serving: asyncio.Future[Any] | None = None
+        # Kubernetes discovery shows a pod's entries, even to itself, only while the pod is ready.
+        self.listed_only_when_ready = config.discovery_backend == "kubernetes"
         self._config = config
-        self._endpoint = endpoint
-        self._pool = pool
+        self._endpoint = dynamo.endpoint
         self._handler = handler
-        self._card: dict[str, Any] | None = None
+        # Awaited with each new engine, before requests go to it.
+        self._on_new_engine = on_new_engine
+        self._cards = CardWatch(dynamo.endpoint, config.discovery_backend)
+        self._instances: Client | None = None
+        self._topology: dict[str, str] = {}
+        self._published: Proposal | None = None
+        self._card_removed_at = -math.inf
+        # Whether we have seen our card in discovery with no rival, so that it came first.
+        self._accepted = False
+        self._tied_since: float | None = None
+        self._taints_lock = asyncio.Lock()
+        dynamo.runtime.register_engine_route("update/model_taints", self._update_taints)
 
-    async def join(self, target: Target) -> None:
-        await _bounded(self._pool.connect())
-        if not (self.target and self.target.engine.is_same_engine(target.engine)):
-            announce_target(self._config, target)
-            self._handler.target = target
-            await self._on_new_engine(target)
-            await self._register(target)
-            self.target = target
-        # From here on there is something to undo, even if the call below fails half-way.
-        self.listed = True
+    def prepare(self, model: ModelFiles, topology: dict[str, str]) -> None:
+        """Call this before `register`."""
+        self._proposer = CardProposer(self._config, model)
+        self._topology = topology
+        self._cards.open()
+
+    @property
+    def listed(self) -> bool:
+        return bool(self._instances and self.worker_id in self._instances.instance_ids())
+
+    async def register(self, target: Target) -> None:
+        self._instances = self._instances or await _bounded(self._endpoint.client())
+        proposal = await self._propose(target)
+        known = self.target
+        if not (
+            known
+            and known.engine.is_same_engine(target.engine)
+            and known.card_block_size == proposal.target.card_block_size
+        ):
+            await self._on_new_engine(proposal.target)
+            self.target = proposal.target
+        await self._publish_card(proposal)
+        if self.listed_only_when_ready:
+            await self._publish_instance()
+            return
+        await _bounded(self._wait_until_accepted())
+        await self._publish_instance()
+        await _bounded(self._wait_until_listed())
+
+    async def register_again(self) -> None:
+        """On Kubernetes this writes all our entries anew, and other cards may have come first."""
+        if self.listed_only_when_ready:
+            self._accepted = False
+        await self._publish_instance()
+
+    async def _publish_instance(self) -> None:
+        # From here on there is something to undo, even if a call below fails half-way.
+        self.has_instance = True
         if self.serving is None:
-            await self._start_serving()
-        else:
-            await _bounded(self._endpoint.register_endpoint_instance())
+            self.serving = self._start_serving()
+            # Dynamo lists the instance in the background, and only Kubernetes would hide that.
+            if not self.listed_only_when_ready:
+                return
+        await _bounded(self._endpoint.register_endpoint_instance())
 
     async def remove_instance(self) -> None:
-        if self.listed:
+        if self.has_instance:
             await _bounded(self._endpoint.unregister_endpoint_instance())
-            self.listed = False
+            self.has_instance = False
 
     async def remove_card(self) -> None:
-        if self._card is not None:
+        if self._published:
+            self._accepted = False
             await _bounded(unregister_model(self._endpoint))
-            self._card = None
+            self._published = None
+            self._card_removed_at = time.monotonic()
 
-    async def _register(self, target: Target) -> None:
-        facts = card_facts(target)
-        if facts == self._card:
+    async def verify(self) -> None:
+        """Asks discovery itself, since a watch says nothing when its server has gone."""
+        if self.serving and self.serving.done():
+            if error := self.serving.exception():
+                raise CannotServe(str(error)) from error
+            raise RegistrationLost("Dynamo's runtime has shut down")
+        # There is no lease on Kubernetes, and the frontend too goes on without the API server.
+        if self.listed_only_when_ready:
             return
-        for name, before in (self._card or {}).items():
-            if before != facts[name] and name in FLEET_WIDE_FACTS:
-                logger.warning(
-                    "the engine's %s changed from %s to %s, so this worker registers again. The "
-                    "frontend rejects a worker whose card differs from its peers': roll such a "
-                    "change out under a new DYN_NAMESPACE_WORKER_SUFFIX",
-                    name,
-                    before,
-                    facts[name],
-                )
-        if self._card is not None:
-            await self.remove_card()
-            await asyncio.sleep(_CARD_GAP_SECS)
-        await register(self._endpoint, self._config, target, self.placement)
-        self._card = facts
+        expected = self._published if self._accepted else None
+        try:
+            # With the taints that the card has already, this only reads it.
+            async with self._taints_lock:
+                await update_model_taints(self._endpoint, self.taints)
+        except Exception as error:
+            if not _NO_SUCH_CARD.search(str(error)):
+                raise
+            if expected and expected is self._published and self._accepted:
+                self._published = None
+                # No router can be sending to us, so the drain needs no grace period.
+                self.has_instance = self.listed
+                raise RegistrationLost(
+                    "discovery has dropped this worker, as it does when a lease ends"
+                ) from None
 
-    async def _start_serving(self) -> None:
-        config, endpoint, canary = self._config, self._endpoint, None
+    async def settle_tie(self) -> None:
+        """Workers that register at the same moment do not see each other's cards beforehand.
+        All but the one with the lowest id give way."""
+        if self._accepted or not self._published:
+            return
+        cards = await self._cards.read()
+        visible = cards.pop(self.worker_id, None) is not None
+        conflicts = self._conflicts(self._published, cards)
+        if not conflicts:
+            self._tied_since = None
+            if visible:
+                self._accept(self._published, cards)
+            return
+        self._tied_since = self._tied_since or time.monotonic()
+        # A rival that stays was there first, or is of a kind that never gives way.
+        if min(conflicts) < self.worker_id or time.monotonic() > self._tied_since + _TIE_SECS:
+            await self._give_way(conflicts)
+
+    async def _propose(self, target: Target) -> Proposal:
+        if self._published and self._accepted and not self.listed_only_when_ready:
+            # Our card has stayed in discovery, and keeps its place if it still fits the engine.
+            proposal = await self._proposer.propose(target, {0: self._published.summary})
+            if proposal.card == self._published.card:
+                return proposal
+        self._accepted = False
+        peers = await self._cards.read()
+        peers.pop(self.worker_id, None)
+        proposal = await self._proposer.propose(target, peers)
+        self._log_changes(proposal.card)
+        if conflicts := self._conflicts(proposal, peers):
+            await self._give_way(conflicts)
+        return proposal
+
+    def _conflicts(self, proposal: Proposal, peers: Peers) -> dict[int, str]:
+        found = {id_: find_conflict(proposal.summary, peer, id_) for id_, peer in peers.items()}
+        return {worker_id: conflict for worker_id, conflict in found.items() if conflict}
+
+    async def _give_way(self, conflicts: dict[int, str]) -> None:
+        self._tied_since = None
+        await self.remove_card()
+        await self.remove_instance()
+        raise CardConflict(conflicts[min(conflicts)])
+
+    def _accept(self, proposal: Proposal, peers: Peers) -> None:
+        self._accepted = True
+        self._cards.close()
+        found = (d for peer in peers.values() for d in ignored_differences(proposal.summary, peer))
+        # The frontend keeps a peer's settings after that peer has gone, so these never expire.
+        for warning in dict.fromkeys(found):
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                logger.warning("%s", warning)
+
+    def _log_changes(self, card: Card) -> None:
+        if not self._published:
+            return
+        for field in ("context_length", "block_size"):
+            before = getattr(self._published.card, field)
+            if before != getattr(card, field):
+                logger.warning(
+                    "the %s changed from %s to %s, so this worker registers again",
+                    *(field.replace("_", " "), before, getattr(card, field)),
+                )
+
+    async def _wait_until_accepted(self) -> None:
+        while not self._accepted:
+            await self.settle_tie()
+            await asyncio.sleep(0 if self._accepted else _POLL_SECS)
+
+    async def _wait_until_listed(self) -> None:
+        while not self.listed:
+            await asyncio.sleep(_POLL_SECS)
+
+    async def _publish_card(self, proposal: Proposal) -> None:
+        config = self._config
+        card = proposal.card
+        if self._published and self._published.card != card:
+            await self.remove_card()
+        if self._accepted:
+            return
+        await asyncio.sleep(self._card_removed_at + _CARD_GAP_SECS - time.monotonic())
+        if card.model_path != config.model_path:
+            logger.info(
+                "registering as '%s' from %s, which is how our peers name the same files",
+                *(card.model_name, card.model_path),
+            )
+        # Set first, so that a call that fails half-way is undone too.
+        self._published = proposal
+        await _bounded(register_card(self._endpoint, config, card, self.taints, self._topology))
+
+    def _start_serving(self) -> "asyncio.Future[Any]":
+        config = self._config
+        canary = None
         # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
         if config.canary_enabled:
             canary = {**(config.canary_payload or _CANARY), "_HEALTH_CHECK": True}
-        self.serving = serving = asyncio.ensure_future(
-            endpoint.serve_endpoint(self._handler.generate, health_check_payload=canary)
-        )
-        # Dynamo lists the instance in the background, and says so only through discovery.
-        peers = await _bounded(endpoint.client())
-        while self.worker_id not in peers.instance_ids() and not serving.done():
-            await asyncio.wait([serving], timeout=0.02)
-        logger.info("serving '%s' as %s", config.model_name, config.endpoint_path)
+        assert self._published
+        logger.info("serving '%s' as %s", self._published.card.model_name, config.endpoint_path)
+        serving = self._endpoint.serve_endpoint(self._handler.generate, health_check_payload=canary)
+        return asyncio.ensure_future(serving)
+
+    async def _update_taints(self, body: Any) -> dict[str, Any]:
+        """POST /engine/update/model_taints on DYN_SYSTEM_PORT, as on the Rust sidecar."""
+        taints = body.get("taints") if isinstance(body, dict) else None
+        if not isinstance(taints, list) or not all(isinstance(taint, str) for taint in taints):
+            raise ValueError('send {"taints": [...]} with a list of strings')
+        if any(taint.startswith(_TOPOLOGY_TAINTS) for taint in taints):
+            raise ValueError(f"taints that start with {_TOPOLOGY_TAINTS} are Dynamo's own")
+        async with self._taints_lock:
+            await update_model_taints(self._endpoint, set(taints))
+            self.taints = set(taints)
+        return {"status": "ok", "taints": sorted(self.taints)}

@@ -12,11 +12,13 @@ from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.kv_events.feed import Feed
 from sidecar.lifecycle.card import SHARED_ENGINE_KEY
-from sidecar.lifecycle.health import Check, Health, State
+from sidecar.lifecycle.health import Check, Health
+from sidecar.lifecycle.monitor import run_together
 from sidecar.lifecycle.runtime import Dynamo
-from sidecar.lifecycle.shutdown import Drain, Step
+from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, meet_follower
+from sidecar.text import printable
 
 _POLL_SECS = 0.5
 # A leader that is withdrawn for a moment comes back under the same id.
@@ -26,10 +28,11 @@ _LEADER_TIMEOUT_SECS = 5
 class RelayOnly:
     """Owns the control channel to its node and the relay of its ranks, on the event loop."""
 
-    def __init__(self, config: Config, dynamo: Dynamo, health: Health) -> None:
+    def __init__(self, config: Config, dynamo: Dynamo, health: Health, shutdown: Shutdown) -> None:
         self._config = config
         self._dynamo = dynamo
         self._health = health
+        self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
         self._collector = Collector(
             dynamo.endpoint, self._control, dynamo.metrics, local_indexer=config.keeps_kv_index
@@ -44,8 +47,31 @@ class RelayOnly:
         }
 
     async def run(self) -> None:
+        await self._shutdown.until_requested(run_together(self._follow(), self._watch_lease()))
+
+    def status(self) -> dict[str, object]:
+        return {}
+
+    def variables_for_restart(self) -> dict[str, str]:
+        return {}
+
+    async def _watch_lease(self) -> None:
+        """A relay has no entry that it could look for, so it makes one that nothing calls."""
+        if self._config.discovery_backend == "kubernetes":  # it has no leases
+            return
+        component = self._config.endpoint_path.rpartition(".")[0]
+        marker = self._dynamo.runtime.endpoint(f"{component}.kv_relay")
+        await marker.register_endpoint_instance()
+        relays = await marker.client()
+        while marker.connection_id() not in relays.instance_ids():
+            await asyncio.sleep(_POLL_SECS / 10)
+        while marker.connection_id() in relays.instance_ids():
+            await asyncio.sleep(_POLL_SECS)
+        self._shutdown.request_restart("discovery has dropped this relay")
+
+    async def _follow(self) -> None:
         workers = await self._dynamo.endpoint.client()
-        while self._health.state is not State.DRAINING:
+        while True:
             try:
                 await self._attach(workers)
             except (ControlError, EngineNotReady) as error:
@@ -55,9 +81,6 @@ class RelayOnly:
             else:
                 self._health.report(Check.REGISTRATION, None)
             await asyncio.sleep(_POLL_SECS)
-
-    def status(self) -> dict[str, object]:
-        return {}
 
     async def _close_runtime(self) -> None:
         self._dynamo.runtime.shutdown()
@@ -69,7 +92,13 @@ class RelayOnly:
             leader = await workers.wait_for_instance_by_runtime_data(
                 SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS
             )
-        except Exception:  # Dynamo's timeout is a plain one
+        except Exception as error:  # Dynamo raises plain ones
+            if "cancelled before it was established" in str(error):
+                self._shutdown.request_restart("Dynamo's runtime has shut down")
+            if not isinstance(error, TimeoutError):
+                raise EngineNotReady(
+                    f"discovery does not answer ({printable(error, 200)}); check its backend"
+                ) from None
             if self._collecting and time.monotonic() > self._leader_seen_at + _LEADER_TIMEOUT_SECS:
                 await self._collector.collect(None, engine.server.instance_id)
                 self._collecting = None

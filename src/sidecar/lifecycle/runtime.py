@@ -1,16 +1,25 @@
-"""Opens Dynamo's runtime, with our metrics on its /metrics."""
+"""Dynamo's runtime: opens it, with our metrics on its /metrics, and watches that it runs."""
 
 import asyncio
 import logging
 import os
+import time
 from dataclasses import dataclass
 
-from dynamo._core import DistributedRuntime, Endpoint
+from dynamo._core import Context, DistributedRuntime, Endpoint
 
 from sidecar.config import Config
+from sidecar.lifecycle.health import Check, Health
+from sidecar.lifecycle.servers import unreachable_server
+from sidecar.logs import log_is_blocked
 from sidecar.telemetry.metrics import Metrics
+from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
+
+_RETRY_SECS = 1
+_TICK_SECS = 0.5
+_HUNG_AFTER_SECS = 3.5
 
 
 @dataclass(frozen=True)
@@ -20,17 +29,9 @@ class Dynamo:
     metrics: Metrics
 
 
-def open_runtime(config: Config) -> Dynamo:
+async def open_runtime(config: Config, health: Health) -> Dynamo:
     _warn_of_liveness_overrides(config)
-    # Dynamo's publisher writes the trace files, and reads only the variable.
-    os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
-    runtime = DistributedRuntime(
-        asyncio.get_running_loop(),
-        config.discovery_backend,
-        config.request_plane,
-        event_plane=config.event_plane,
-        response_plane=config.response_plane,
-    )
+    runtime = await _connect(config, health)
     # A pod starts its engine only after /live has passed, so it cannot depend on the engine.
     runtime.set_health_status(True)
     endpoint = runtime.endpoint(config.endpoint_path)
@@ -39,6 +40,71 @@ def open_runtime(config: Config) -> Dynamo:
     metrics = Metrics({**labels, "model": config.model_name})
     endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
     return Dynamo(runtime, endpoint, metrics)
+
+
+async def _connect(config: Config, health: Health) -> DistributedRuntime:
+    """Dynamo would wait for its servers too, but with the interpreter locked. The probes would
+    then go unanswered, and Kubernetes would restart the engine along with us."""
+    # Dynamo's publisher writes the trace files, and reads only the variable.
+    os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
+    for server in ("ETCD", "NATS"):
+        os.environ.setdefault(f"{server}_STARTUP_CONNECT_TIMEOUT_SECONDS", "3")
+    deadline = time.monotonic() + config.grpc_startup_deadline_secs
+    while True:
+        problem = await unreachable_server(config)
+        pause = _RETRY_SECS
+        if problem is None:
+            try:
+                runtime = DistributedRuntime(
+                    asyncio.get_running_loop(),
+                    config.discovery_backend,
+                    config.request_plane,
+                    event_plane=config.event_plane,
+                    response_plane=config.response_plane,
+                )
+            except Exception as error:  # Dynamo raises plain ones
+                if "timed out" not in str(error):
+                    raise
+                problem = (
+                    f"Dynamo cannot connect ({printable(error, 200)}); check that server, and "
+                    "ETCD_ENDPOINTS or NATS_SERVER with their credentials"
+                )
+                # Long enough for a probe to get through between two attempts.
+                pause = 6 * _RETRY_SECS
+            else:
+                health.report(Check.DISCOVERY, None)
+                return runtime
+        if time.monotonic() > deadline:
+            raise ConnectionError(f"{problem}, or raise --grpc-startup-deadline-secs")
+        health.report(Check.DISCOVERY, problem)
+        await asyncio.sleep(pause)
+
+
+def _round_trip() -> "asyncio.Future[bool]":
+    """Done as soon as one of the runtime's threads has run a task."""
+    context = Context()
+    context.stop_generating()
+    return context.async_killed_or_stopped()
+
+
+async def watch_runtime(health: Health) -> None:
+    """Runs until cancelled. It counts ticks, so that a pause of the whole process is no hang."""
+    round_trip = _round_trip()
+    hung_secs = 0.0
+    while True:
+        await asyncio.sleep(_TICK_SECS)
+        problem = None
+        if round_trip.done():
+            round_trip = _round_trip()
+        else:
+            problem = "Dynamo's runtime has stopped running its tasks; restart the sidecar"
+        if log_is_blocked():
+            problem = (
+                "nothing reads the sidecar's output, so Dynamo's runtime hangs when it logs; "
+                "read it, or send it to a file"
+            )
+        hung_secs = hung_secs + _TICK_SECS if problem else 0.0
+        health.report(Check.RUNTIME, problem if hung_secs >= _HUNG_AFTER_SECS else None)
 
 
 def _warn_of_liveness_overrides(config: Config) -> None:

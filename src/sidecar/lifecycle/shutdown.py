@@ -6,10 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 from sidecar.config import Config
 from sidecar.lifecycle.health import Health
 from sidecar.lifecycle.registration import Registration
+from sidecar.lifecycle.send_queues import SendQueues
 from sidecar.text import printable
 from sidecar.translate.errors import Failure, Verdict
 from sidecar.worker.dispatcher import Dispatcher
@@ -17,10 +19,14 @@ from sidecar.worker.handler import Handler
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Step = Callable[[], Awaitable[object]]
 
 _CHECK_SECS = 0.05
 _SHUTDOWN_STEP_SECS = 2
+# A socket is empty for an instant when its reader resumes, before Dynamo fills it again.
+_EMPTY_LOOKS = 3
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 async def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
@@ -53,16 +59,19 @@ class Drain:
         self._dispatcher = dispatcher
         self._handler = handler
 
-    async def run(self) -> None:
+    async def run(self, *, engine_stays: Callable[[], bool]) -> None:
         await self._deregister()
-        if not await self._wait_for_requests():
+        deadline = time.monotonic() + self._config.drain_timeout_secs
+        if await self._wait_for_requests(engine_stays):
+            await self._wait_for_readers(deadline)
+        else:
             await self._abort_requests()
 
     async def _deregister(self) -> None:
         """When an instance goes, the frontend fails the requests that are on their way to it.
         When a card goes, it only stops sending more. So the card goes first."""
         registration = self._registration
-        pause = self._config.drain_grace_secs / 2 if registration.listed else 0
+        pause = self._config.drain_grace_secs / 2 if registration.has_instance else 0
         # Whatever these leave in discovery expires with our lease.
         await _attempt("removing the model card", registration.remove_card)
         await asyncio.sleep(pause)
@@ -72,16 +81,30 @@ class Drain:
     def _idle(self) -> bool:
         return self._dispatcher.idle and not self._handler.open_requests
 
-    async def _wait_for_requests(self) -> bool:
+    async def _wait_for_requests(self, engine_stays: Callable[[], bool]) -> bool:
         config = self._config
         # A prefill is not told when decode has fetched a handoff, so only time can say that.
         handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
         def finished() -> bool:
             claimable = time.monotonic() < self._dispatcher.last_handoff_at + handoff_secs
-            return self._idle() and not (claimable and self._dispatcher.refusal is None)
+            at_risk = claimable and self._dispatcher.refusal is None and not engine_stays()
+            return self._idle() and not at_risk
 
         return await _wait_until(finished, config.drain_timeout_secs) or self._idle()
+
+    async def _wait_for_readers(self, deadline: float) -> None:
+        """A request is over for us once Dynamo has its last chunk, which a client that has
+        paused has yet to get."""
+        queues = SendQueues(self._config.grpc_endpoint.port)
+        empty_looks = 0
+        while empty_looks < _EMPTY_LOOKS:
+            waiting = await asyncio.to_thread(queues.count_waiting)
+            if waiting and time.monotonic() >= deadline:
+                logger.warning("the drain is over with %d answers not yet read to the end", waiting)
+                return
+            empty_looks = 0 if waiting else empty_looks + 1
+            await asyncio.sleep(_CHECK_SECS)
 
     async def _abort_requests(self) -> None:
         logger.warning(
@@ -100,29 +123,55 @@ class Drain:
 
 
 class Shutdown:
-    """Takes every wish to stop, and runs the steps once, on the event loop."""
+    """Takes every wish to stop or restart, and runs the steps once, on the event loop."""
 
     def __init__(self, health: Health) -> None:
         self.requested = asyncio.Event()
+        # Whether a new process is to follow. A wish to stop overrides that, even a late one.
+        self.restarts = False
         self._health = health
         self._finished = asyncio.Event()
         self._signalled = False
 
     def handle_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        # The process before a restart blocks them, so that none is lost on the way.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
     def request(self, reason: str) -> None:
+        self.restarts = False
         self._health.drain(reason)
         self.requested.set()
+
+    def request_restart(self, cause: str) -> None:
+        if not self.requested.is_set():
+            self.request(
+                f"{cause}; the sidecar finishes its requests, then restarts and registers again"
+            )
+            self.restarts = True
 
     async def request_and_wait(self) -> None:
         self.request("POST /drain was called")
         await self._finished.wait()
 
+    async def until_requested(self, work: Awaitable[T]) -> T | None:
+        """Runs `work`, which is cancelled when the shutdown is requested. Then gives None."""
+        task = asyncio.ensure_future(work)
+        requested = asyncio.create_task(self.requested.wait())
+        try:
+            await asyncio.wait([task, requested], return_when=asyncio.FIRST_COMPLETED)
+            return task.result() if task.done() else None
+        finally:
+            task.cancel()
+            requested.cancel()
+
     async def run(self, drain: Drain | None, closers: Mapping[str, Step]) -> None:
-        if drain:
-            await drain.run()
+        try:
+            if drain:
+                await drain.run(engine_stays=lambda: self.restarts)
+        except Exception:
+            logger.exception("shutdown: the drain failed")
         for name, step in closers.items():
             await _attempt(name, step)
         self._finished.set()

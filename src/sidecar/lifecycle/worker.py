@@ -1,23 +1,28 @@
 """A sidecar that serves requests: its parts, wired together."""
 
 import asyncio
+import json
+import logging
 import math
 import time
+from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
+from typing import Any
 
 from sidecar.config import Config
 from sidecar.config.parser import SETTINGS
 from sidecar.kv_events.collector import Collector
-from sidecar.lifecycle.card import add_taint_route
-from sidecar.lifecycle.health import Health, State
-from sidecar.lifecycle.model_files import fetch_model_files
-from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_together
-from sidecar.lifecycle.registration import Registration
+from sidecar.lifecycle.health import Check, Health, State
+from sidecar.lifecycle.model_files import ModelFiles, prepare_model
+from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_together, watch_nats
+from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
 from sidecar.lifecycle.runtime import Dynamo
-from sidecar.lifecycle.shutdown import Drain, Step
-from sidecar.lifecycle.startup import wait_for_topology
+from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
+from sidecar.lifecycle.startup import announce_target, wait_for_topology
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
+from sidecar.role import Role
 from sidecar.telemetry.reporters import Reporters
 from sidecar.text import printable
 from sidecar.translate.request import Target
@@ -25,16 +30,43 @@ from sidecar.worker.dispatcher import Dispatcher
 from sidecar.worker.handler import Handler
 from sidecar.worker.roles import starter_for
 
+logger = logging.getLogger(__name__)
+
 _GAUGE_SAMPLE_SECS = 0.25
+_OTHER_LEG = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
+# The two legs are often started together, and one is always first.
+_OTHER_LEG_WAIT_SECS = 5
+
+
+def initial_status(config: Config) -> dict[str, Any]:
+    """Every key of a worker's /status, as it is before Dynamo's runtime has opened."""
+    settings = {
+        name: {"value": getattr(config, name), "source": config.sources[name]}
+        for name in SETTINGS
+        if name != "canary_payload"  # it holds a prompt
+    }
+    return {
+        "version": version("trtllm-sidecar"),
+        "worker_id": None,
+        "warnings": [],
+        "engine": None,
+        "settings": settings,
+        "open_requests": 0,
+        "open_engine_calls": 0,
+        "tasks": len(asyncio.all_tasks()),
+    }
 
 
 class Worker:
     """Owns the connections to the engine and all that uses them. It runs on the event loop."""
 
-    def __init__(self, config: Config, dynamo: Dynamo, health: Health) -> None:
+    def __init__(self, config: Config, dynamo: Dynamo, health: Health, shutdown: Shutdown) -> None:
         self._config = config
         self._dynamo = dynamo
         self._health = health
+        self._shutdown = shutdown
+        self._model: ModelFiles | None = None
+        self._missing_leg_warning: str | None = None
         endpoint = dynamo.endpoint
         metrics = dynamo.metrics
         address = config.grpc_endpoint
@@ -46,11 +78,8 @@ class Worker:
         self._collector = Collector(endpoint, control, metrics, local_indexer=config.keeps_kv_index)
         self._reporters = Reporters(config, endpoint, control, metrics, dispatcher.open_calls)
         dispatcher.on_call_end = self._reporters.count
-        self._registration = Registration(
-            config, endpoint, self._pool, self._handler, self._on_new_engine
-        )
-        add_taint_route(dynamo.runtime, endpoint, self._registration.placement)
-        self._engine_monitor = EngineMonitor(config, health, control, dispatcher)
+        self._registration = Registration(config, dynamo, self._handler, self._on_new_engine)
+        self._engine_monitor = EngineMonitor(config, health, control, self._pool, dispatcher)
         self.drain: Drain | None = Drain(config, self._registration, dispatcher, self._handler)
         self.closers: dict[str, Step] = {
             "stopping the reporters": self._reporters.stop,
@@ -63,15 +92,16 @@ class Worker:
 
     def status(self) -> dict[str, object]:
         config = self._config
-        settings = {
-            name: {"value": getattr(config, name), "source": config.sources[name]}
-            for name in SETTINGS
-            if name != "canary_payload"  # it holds a prompt
-        }
-        engine = None
-        if target := self._registration.target:
+        status = initial_status(config)
+        settings = status["settings"]
+        warnings = [*self._registration.warnings, self._missing_leg_warning]
+        if model := self._model:
+            warnings += model.warnings
+            if model.endpoint_types != config.endpoint_types:
+                settings["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
+        if target := self._engine_monitor.target or self._registration.target:
             server = target.engine.server
-            engine = {
+            status["engine"] = {
                 "name": printable(server.engine_name),
                 "version": printable(server.engine_version),
                 "instance_id": printable(server.instance_id),
@@ -79,23 +109,66 @@ class Worker:
             }
             if config.context_length is None:
                 settings["context_length"] = {"value": target.context_length, "source": "engine"}
-        return {
-            "version": version("trtllm-sidecar"),
+        return status | {
             "worker_id": self._registration.worker_id,
-            "engine": engine,
-            "settings": settings,
+            "warnings": [warning for warning in warnings if warning],
             "open_requests": self._handler.open_requests,
             "open_engine_calls": len(self._dispatcher.exchanges),
-            "tasks": len(asyncio.all_tasks()),
         }
 
+    def variables_for_restart(self) -> dict[str, str]:
+        return {TAINTS_VARIABLE: json.dumps(sorted(self._registration.taints))}
+
     async def _serve(self) -> None:
-        await fetch_model_files(self._config.model_path)
-        self._registration.placement.topology = await wait_for_topology(self._config)
-        discovery = DiscoveryMonitor(self._health, self._engine_monitor, self._registration)
-        await run_together(self._engine_monitor.run(), discovery.run())
+        await self._prepare()
+        # The engine is watched during the drain too, so that one that dies then is noticed.
+        watches = [self._engine_monitor.run(), self._stay_registered()]
+        if self._config.request_plane == "nats":
+            watches.append(watch_nats(self._health, lambda: self._handler.received_requests))
+        if other_role := _OTHER_LEG.get(self._config.disaggregation_mode):
+            watches.append(self._watch_other_leg(other_role))
+        await run_together(*watches)
+
+    async def _prepare(self) -> None:
+        config = self._config
+        self._health.report(Check.START_UP, f"reading the files of the model {config.model_path}")
+        self._model = await prepare_model(config)
+        self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
+        self._registration.prepare(self._model, await wait_for_topology(config))
+        self._health.report(Check.START_UP, None)
+
+    async def _stay_registered(self) -> None:
+        shutdown = self._shutdown
+        monitor = DiscoveryMonitor(
+            self._health, self._engine_monitor, self._registration, shutdown.request_restart
+        )
+        await shutdown.until_requested(monitor.run())
+
+    async def _watch_other_leg(self, role: Role) -> None:
+        """Only a warning. If each leg waited for the other, Kubernetes would list neither."""
+        path = replace(self._config, disaggregation_mode=role).endpoint_path
+        others = None
+        alone_secs = 0
+        while True:
+            await asyncio.sleep(1)
+            if self._health.state is not State.SERVING:
+                continue
+            with suppress(Exception):  # the discovery monitor reports what fails here
+                others = others or await self._dynamo.runtime.endpoint(path).client()
+            alone_secs = 0 if others is None or others.instance_ids() else alone_secs + 1
+            if not alone_secs:
+                self._missing_leg_warning = None
+            elif alone_secs == _OTHER_LEG_WAIT_SECS:
+                self._missing_leg_warning = (
+                    f"no {role} worker is listed at {path}, and without one in this namespace the "
+                    f"frontend answers no request for the model; start one, or check why it is not "
+                    "ready"
+                )
+                logger.warning("%s", self._missing_leg_warning)
 
     async def _on_new_engine(self, target: Target) -> None:
+        announce_target(self._config, target)
+        self._handler.target = target
         self._dispatcher.last_handoff_at = -math.inf
         await self._collector.collect(target.kv_feed, target.engine.server.instance_id)
         await self._reporters.start(target)

@@ -5,6 +5,9 @@ from typing import Protocol
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_METADATA_BYTES = 1 << 20
+# The engine ends a connection that pings more often than every 10 s.
+PING_INTERVAL_SECS = 12
+PING_TIMEOUT_SECS = 10
 GENERATE_PATH = "/openengine.v1.Inference/Generate"
 
 Metadata = Sequence[tuple[str, str]]

@@ -1,6 +1,10 @@
 """The engine's Control service, on a connection that carries no tokens."""
 
+import asyncio
+import logging
 import re
+from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
 import grpc
@@ -12,21 +16,34 @@ from sidecar.openengine.grpcio_transport import open_channel
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 from sidecar.text import printable
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Reply = TypeVar("Reply", bound=Message)
 _TIMED_OUT = re.compile("timed out|timeout", re.IGNORECASE)
+_SECOND_TRY_AFTER_SECS = 1
+_SECOND_TRY_TIMEOUT_SECS = 2
+# Both connections reach the same engine, so a slow one answers on both at about the same time.
+_OVERTAKEN_BY_SECS = 0.5
 
 
 class ControlError(Exception):
-    def __init__(self, method: str, code: str, details: str) -> None:
+    def __init__(self, method: str, code: str, details: str, *, connected: bool = True) -> None:
         super().__init__(f"{method} gave {code}: {printable(details, 300)}")
         self.code = code
         # Something holds the port and says nothing, as opposed to a refused connection.
         self.is_silence = code == "DEADLINE_EXCEEDED" or bool(_TIMED_OUT.search(details))
+        # Any other status, such as the CANCELLED with which a busy server sheds a call, shows
+        # that a server is there.
+        self.is_unavailable = code == "UNAVAILABLE" and not self.is_silence
+        # Whether there was a connection, over which the status came.
+        self.connected = connected
 
 
 class Control:
     def __init__(self, address: Address, connect_timeout_secs: float) -> None:
         self.address = address
+        self._connect_timeout_secs = connect_timeout_secs
         self._channel = open_channel(address, connect_timeout_secs)
 
     async def server_info(self, timeout: float) -> server_pb2.ServerInfo:
@@ -65,6 +82,29 @@ class Control:
             return False
         return True
 
+    async def replacing_if_silent(self, calls: Awaitable[T]) -> T:
+        """Awaits `calls`, which use this connection. If they hang while a new connection gets an
+        answer, that takes over, and all calls on the old one fail."""
+        pending = asyncio.ensure_future(calls)
+        try:
+            while not (await asyncio.wait([pending], timeout=_SECOND_TRY_AFTER_SECS))[0]:
+                await self._try_new_connection(pending)
+            return pending.result()
+        finally:
+            pending.cancel()
+
+    async def _try_new_connection(self, pending: "asyncio.Future[T]") -> None:
+        spare = Control(self.address, self._connect_timeout_secs)
+        try:
+            with suppress(ControlError):
+                await spare.server_info(_SECOND_TRY_TIMEOUT_SECS)
+                await asyncio.wait([pending], timeout=_OVERTAKEN_BY_SECS)
+                if not pending.done():
+                    logger.warning("replacing a silent control connection to %s", self.address)
+                    self._channel, spare._channel = spare._channel, self._channel
+        finally:
+            await spare.close()
+
     async def close(self) -> None:
         await self._channel.close()
 
@@ -77,10 +117,24 @@ class Control:
         service: str = "openengine.v1.Control",
     ) -> Reply:
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        send = self._channel.unary_unary(f"/{service}/{method}")
+        channel = self._channel
+        send = channel.unary_unary(f"/{service}/{method}")
+        call = send(request.SerializeToString(), timeout=timeout)
+        # Awaiting the call itself could not tell a closed channel from our own cancellation.
+        ended = asyncio.Event()
+        call.add_done_callback(lambda _: ended.set())
         try:
-            return reply_type.FromString(await send(request.SerializeToString(), timeout=timeout))
+            await ended.wait()
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        if channel is not self._channel and await call.code() is not grpc.StatusCode.OK:
+            raise ControlError(method, "CANCELLED", "its connection was replaced")
+        try:
+            return reply_type.FromString(await call)
         except grpc.aio.AioRpcError as error:
-            raise ControlError(method, error.code().name, error.details() or "") from error
+            connected = channel.get_state() is grpc.ChannelConnectivity.READY
+            code = error.code().name
+            raise ControlError(method, code, error.details() or "", connected=connected) from error
         except DecodeError as error:
             raise ControlError(method, "INTERNAL", "the reply cannot be decoded") from error

@@ -10,13 +10,14 @@ from sidecar.openengine.call import (
     GENERATE_PATH,
     MAX_MESSAGE_BYTES,
     MAX_METADATA_BYTES,
+    PING_INTERVAL_SECS,
+    PING_TIMEOUT_SECS,
     Listener,
     Metadata,
 )
 
 
 def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Channel:
-    # No keepalive: the server ends a connection that pings more often than every 10 s.
     options = [
         # Otherwise channels with equal options share one TCP connection.
         ("grpc.use_local_subchannel_pool", 1),
@@ -30,6 +31,12 @@ def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Chan
         ("grpc.min_reconnect_backoff_ms", min(max(int(connect_timeout_secs * 1000), 100), 2**30)),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.service_config_disable_resolution", 1),
+        ("grpc.keepalive_time_ms", PING_INTERVAL_SECS * 1000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        # Releases differ in which of these two they apply.
+        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECS * 1000),
+        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECS * 1000),
     ]
     target = str(address) if address.socket_path else f"dns:///{address}"
     return grpc.aio.insecure_channel(target, options)

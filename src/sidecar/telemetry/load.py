@@ -70,7 +70,7 @@ class LoadReporter:
         for rank, used, total in samples:
             self._sampled_at[rank] = time.monotonic()
             self._metrics.set_blocks(rank, used, total or target.blocks_per_rank)
-            await self._publish(rank, used)
+            await self._publish(rank, target.in_card_blocks(used))
         return bool(samples)
 
     async def _publish(self, rank: int, used: int) -> None:
@@ -92,5 +92,5 @@ class LoadReporter:
 
     def _estimate(self, rank: int, target: Target) -> int:
         calls = (call for call in self._open_calls() if call.rank(target.ranks) == rank)
-        block_size = target.block_size or 1
+        block_size = target.card_block_size or target.block_size or 1
         return sum(math.ceil((call.prompt_tokens + call.tokens) / block_size) for call in calls)

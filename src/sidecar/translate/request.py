@@ -36,6 +36,8 @@ class Target:
     # The attention-DP ranks that the router is told of.
     ranks: int = 1
     kv_feed: Feed | None = None
+    # The model card may count in blocks of another size than the engine's.
+    card_block_size: int | None = None
 
     @property
     def block_size(self) -> int | None:
@@ -45,6 +47,11 @@ class Target:
     @property
     def blocks_per_rank(self) -> int | None:
         return self.engine.server.capacity.total_kv_blocks // self.ranks or None
+
+    def in_card_blocks(self, engine_blocks: int) -> int:
+        if self.block_size and self.card_block_size:
+            return engine_blocks * self.block_size // self.card_block_size
+        return engine_blocks
 
 
 @dataclass(frozen=True)

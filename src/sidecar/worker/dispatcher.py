@@ -85,7 +85,7 @@ class Dispatcher:
         except EngineNotReady:
             return True
         except ControlError as error:
-            return not error.is_silence
+            return error.is_unavailable
         return False
 
     def _forget(self, request_id: str) -> None:

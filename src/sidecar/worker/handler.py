@@ -28,6 +28,7 @@ class Handler:
 
     def __init__(self, dispatcher: Dispatcher, role: Starter, metrics: Metrics) -> None:
         self.open_requests = 0
+        self.received_requests = 0
         self._dispatcher, self._role = dispatcher, role
         self._outcomes, self._egress = metrics.requests, Egress()
 
@@ -36,6 +37,7 @@ class Handler:
     ) -> AsyncIterator[Chunk]:
         """Dynamo passes a sender because of the parameter's name. Its canary passes none."""
         if response_sender is not None:
+            self.received_requests += 1
             await self._answer(request, context, self._egress.outlet(response_sender))
             response_sender.close()
             return

@@ -94,9 +94,10 @@ template:
           - name: HF_TOKEN
             valueFrom:
               secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
-        # 30 minutes to load the model and make a token.
+        # 30 minutes to load the model and make a token. Unlike /ready, this route passes while
+        # a model card conflicts, which a restart of the engine would not mend.
         startupProbe:
-          httpGet: {path: /ready, port: 9091}
+          httpGet: {path: /engine/ready, port: 9091}
           periodSeconds: 5
           timeoutSeconds: 4
           failureThreshold: 360

@@ -1,13 +1,18 @@
 """One socket, with a multiplexer on it."""
 
 import asyncio
+import logging
 from typing import cast
 
 from sidecar.openengine.address import Address
+from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
+
+logger = logging.getLogger(__name__)
 
 # Bodies wait while the socket is full, so only a peer that pings and never reads gets here.
 _MAX_UNWRITTEN_BYTES = 256 << 20
+_NO_PING_REPLY = "the connection is silent, and a ping got no reply"
 
 
 class Link(asyncio.Protocol):
@@ -19,15 +24,15 @@ class Link(asyncio.Protocol):
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
-        self._connecting = asyncio.create_task(
-            self._connect(address, connect_timeout_secs, delay_secs)
-        )
+        self._keepalive = Keepalive()
+        self._task = asyncio.create_task(self._run(address, connect_timeout_secs, delay_secs))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
         self.flush()
 
     def data_received(self, data: bytes) -> None:
+        self._keepalive.received = True
         multiplexer = self.multiplexer
         for stream in multiplexer.receive(data):
             stream.on_news()
@@ -61,12 +66,12 @@ class Link(asyncio.Protocol):
 
     def close(self, reason: str) -> None:
         news = self.multiplexer.lose(reason)
-        self._connecting.cancel()
+        self._task.cancel()
         self.flush()
         for stream in news:
             stream.on_news()
 
-    async def _connect(self, address: Address, timeout: float, delay_secs: float) -> None:
+    async def _run(self, address: Address, timeout: float, delay_secs: float) -> None:
         await asyncio.sleep(delay_secs)
         try:
             await asyncio.wait_for(self._greet(address), timeout)
@@ -74,6 +79,26 @@ class Link(asyncio.Protocol):
             self.close(f"connecting to {address} timed out")
         except (OSError, ValueError) as error:
             self.close(f"cannot connect to {address}: {error}")
+        else:
+            await self._keep_alive(address)
+
+    async def _keep_alive(self, address: Address) -> None:
+        multiplexer = self.multiplexer
+        while self._socket:
+            await asyncio.sleep(TICK_SECS)
+            match self._keepalive.tick(has_calls=multiplexer.has_streams):
+                case Action.PING:
+                    multiplexer.ping()
+                case Action.RETIRE:
+                    logger.warning(
+                        "replacing a silent connection to %s; unless the engine is frozen, check "
+                        "what lies between us and it",
+                        address,
+                    )
+                    multiplexer.closing_reason = multiplexer.closing_reason or _NO_PING_REPLY
+                case Action.CLOSE:
+                    self.close(_NO_PING_REPLY)
+            self.flush()
 
     async def _greet(self, address: Address) -> None:
         loop = asyncio.get_running_loop()

@@ -50,8 +50,15 @@ class Multiplexer:
         self.outbox.put_number(frames.WINDOW_UPDATE, 0, MAX_31_BITS - FIRST_WINDOW)
 
     @property
+    def has_streams(self) -> bool:
+        return bool(self._open or self._queued)
+
+    @property
     def spent(self) -> bool:
-        return bool(self.closing_reason) and not self._open and not self._queued
+        return bool(self.closing_reason) and not self.has_streams
+
+    def ping(self) -> None:
+        self.outbox.put(frames.PING, 0, 0, bytes(8))
 
     def open(self, stream: Stream) -> None:
         """Only while there is no `closing_reason`. The body must not be empty."""

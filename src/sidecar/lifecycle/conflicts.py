@@ -1,0 +1,193 @@
+"""How two model cards compare.
+
+The frontend keeps the first card that it sees for a model, and sends no request to a worker
+whose card has another checksum. Only its own log says so.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from posixpath import basename
+from typing import Any
+
+from sidecar.config import Config
+from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
+from sidecar.role import Role
+from sidecar.text import printable
+
+Json = Mapping[str, Any]
+
+_WORKER_TYPES = {Role.AGGREGATED: "aggregated", Role.PREFILL: "prefill", Role.DECODE: "decode"}
+_FILE_SLOTS = {
+    "model_info": "config.json",
+    "tokenizer": "tokenizer file",
+    "prompt_formatter": "tokenizer_config.json",
+    "chat_template_file": "chat template",
+    "gen_config": "generation_config.json",
+}
+_ROLL_OUT = "or start this worker under a new DYN_NAMESPACE_WORKER_SUFFIX"
+
+
+@dataclass(frozen=True)
+class CardSummary:
+    """The part of a card, ours or a peer's, that must or should be the same in a fleet."""
+
+    model_path: str
+    model_name: str
+    worker_type: str
+    endpoint_types: tuple[str, ...]
+    context_length: int
+    block_size: int
+    # Checksums, by what the file is. The further ones are in a card only if its worker hosts them.
+    files: Mapping[str, str]
+    further_files: Mapping[str, str]
+    # Part of the checksum too. We set none of them.
+    other_fields: Mapping[str, object]
+    # Outside the checksum. The frontend applies those of the first card to every worker.
+    frontend_flags: Mapping[str, object]
+
+    @classmethod
+    def read(cls, card: Json) -> "CardSummary":
+        runtime = card.get("runtime_config") or {}
+        name = card.get("display_name", "")
+        types = (kind.strip().lower() for kind in str(card.get("model_type", "")).split("|"))
+        return cls(
+            model_path=card.get("source_path") or name,
+            model_name=name,
+            worker_type=card.get("worker_type") or "aggregated",
+            endpoint_types=tuple(sorted(types)),
+            context_length=runtime.get("context_length") or card.get("context_length") or 0,
+            block_size=card.get("kv_cache_block_size") or DEFAULT_BLOCK_SIZE,
+            files={label: _checksum(card.get(slot)) for slot, label in _FILE_SLOTS.items()},
+            further_files={
+                basename(file.get("path", "")): _checksum(file)
+                for file in card.get("extra_files") or ()
+            },
+            other_fields={key: card.get(key) or None for key in ("aliases", "router_config")},
+            frontend_flags={
+                "--dyn-tool-call-parser": runtime.get("tool_call_parser"),
+                "--dyn-reasoning-parser": runtime.get("reasoning_parser"),
+                "--dyn-default-thinking-mode": (runtime.get("runtime_data") or {}).get(
+                    "default_thinking_mode"
+                ),
+                "--exclude-tools-when-tool-choice-none": runtime.get(
+                    "exclude_tools_when_tool_choice_none", True
+                ),
+            },
+        )
+
+    @classmethod
+    def expected(cls, card: Card, config: Config, preview: Json) -> "CardSummary":
+        """What our peers will read, given a `preview` that has the checksums of our files."""
+        role = config.disaggregation_mode
+        runtime = {
+            "context_length": card.context_length,
+            "tool_call_parser": config.dyn_tool_call_parser,
+            "reasoning_parser": config.dyn_reasoning_parser,
+            "runtime_data": {"default_thinking_mode": config.dyn_default_thinking_mode},
+            "exclude_tools_when_tool_choice_none": config.exclude_tools_when_tool_choice_none,
+        }
+        ours = {
+            "source_path": card.model_path,
+            "display_name": card.model_name,
+            "worker_type": _WORKER_TYPES[role],
+            "model_type": "prefill" if role is Role.PREFILL else "|".join(card.endpoint_types),
+            "kv_cache_block_size": card.block_size,
+            "runtime_config": runtime,
+        }
+        return cls.read({**preview, **ours})
+
+    def serves_with(self, other: "CardSummary") -> bool:
+        """Whether the frontend takes the two for workers of the same kind."""
+        return (self.model_name, self.worker_type) == (other.model_name, other.worker_type)
+
+
+def _checksum(entry: object) -> str:
+    """Each kind of file nests its description in another way."""
+    if not isinstance(entry, dict):
+        return "none"
+    if "checksum" in entry:
+        return str(entry["checksum"])
+    return next((_checksum(value) for value in entry.values() if isinstance(value, dict)), "none")
+
+
+def _versus(field: str, ours: object, theirs: object) -> str:
+    def show(value: object) -> str:
+        if isinstance(value, tuple):
+            return ",".join(value)
+        return "unset" if value is None else printable(value, 120)
+
+    return f"{printable(field, 120)} is {show(ours)} here and {show(theirs)} there"
+
+
+def _file_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Iterator[str]:
+    for name in sorted({*ours, *theirs}):
+        mine = ours.get(name, "none")
+        other = theirs.get(name, "none")
+        if mine != other:
+            yield _versus(f"the checksum of {name}", mine[:19], other[:19])
+
+
+def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]]:
+    """Each difference that the frontend rejects, with what to do about it."""
+    if ours.context_length != peer.context_length:
+        difference = _versus("the context length", ours.context_length, peer.context_length)
+        yield difference, f"pass --context-length {peer.context_length}"
+    if ours.block_size != peer.block_size:
+        difference = _versus("the KV block size", ours.block_size, peer.block_size)
+        yield difference, "pass --disable-kv-events or give both engines one tokens_per_block"
+    if ours.model_path != peer.model_path:
+        yield _versus("the model path", ours.model_path, peer.model_path), "use its --model-path"
+    for difference in _file_differences(ours.files, peer.files):
+        template = "chat template" in difference
+        yield difference, "use its --custom-jinja-template" if template else "use the same files"
+    hosted_by_both = ours.further_files and peer.further_files
+    for difference in _file_differences(ours.further_files, peer.further_files):
+        unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both or on neither"
+        yield difference, f"use the same files{unless}"
+    for field, value in peer.other_fields.items():
+        if value != ours.other_fields[field]:
+            yield _versus(field, ours.other_fields[field], value), f"start it without {field}"
+
+
+def find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | None:
+    """Why we would get no request beside this peer, and the remedy."""
+    if ours.model_name != peer.model_name and ours.model_path != peer.model_path:
+        return (
+            f"worker {peer_id} serves another model, '{printable(peer.model_name, 120)}', on this "
+            "endpoint; give each model its own --namespace"
+        )
+    if not ours.serves_with(peer):
+        return None
+    if ours.endpoint_types == peer.endpoint_types:
+        found = list(_conflicts(ours, peer))[:5]
+    elif ours.worker_type == "decode":
+        # With two kinds of decode worker, the frontend stops serving the model at all.
+        difference = _versus("--endpoint-types", ours.endpoint_types, peer.endpoint_types)
+        found = [(difference, "use its --endpoint-types")]
+    else:
+        found = []
+    if not found:
+        return None
+    differences = "; ".join(difference for difference, _ in found)
+    remedies = " and ".join(dict.fromkeys(remedy for _, remedy in found))
+    return (
+        f"the model card conflicts with that of worker {peer_id}: {differences}. To join it, "
+        f"{remedies}; or stop the workers with that card, {_ROLL_OUT}"
+    )
+
+
+def ignored_differences(ours: CardSummary, peer: CardSummary) -> Iterator[str]:
+    """Differences that the frontend accepts, although they do not do what the operator meant."""
+    if not ours.serves_with(peer) or ours.worker_type == "prefill":
+        return
+    if ours.endpoint_types != peer.endpoint_types:
+        difference = _versus("--endpoint-types", ours.endpoint_types, peer.endpoint_types)
+        yield f"a peer differs: {difference}, so each route gets only the workers that name it"
+        return
+    for flag, theirs in peer.frontend_flags.items():
+        if ours.frontend_flags[flag] != theirs:
+            yield (
+                f"a peer differs: {_versus(flag, ours.frontend_flags[flag], theirs)}. The frontend "
+                "keeps the first worker's value for all of them; restart it once all agree, "
+                f"{_ROLL_OUT}"
+            )

@@ -1,0 +1,90 @@
+"""Whether etcd and NATS can be reached. Dynamo's runtime uses both, and does not say."""
+
+import asyncio
+import json
+import os
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
+
+from sidecar.config import Config
+from sidecar.openengine.address import Address
+
+_TIMEOUT_SECS = 1
+_FAILURES = (OSError, ValueError, asyncio.TimeoutError)
+# Each variable's default in Dynamo.
+_DEFAULT_PORTS = {"ETCD_ENDPOINTS": 2379, "NATS_SERVER": 4222}
+
+
+def _parse(urls: list[str], default_port: int) -> list[Address]:
+    """Only hosts and ports, since a URL may hold a password. Dynamo reports a malformed one."""
+    addresses = []
+    for url in map(str.strip, urls):
+        with suppress(ValueError):
+            parts = urlsplit(url if "://" in url else f"//{url}")
+            if parts.hostname:
+                addresses.append(Address(parts.hostname, parts.port or default_port))
+    return addresses
+
+
+def _configured(variable: str) -> list[Address]:
+    return _parse((os.environ.get(variable) or "localhost").split(","), _DEFAULT_PORTS[variable])
+
+
+def _unreachable(name: str, variable: str) -> str:
+    where = ", ".join(map(str, _configured(variable)))
+    return f"{name} cannot be reached at {where}; check that it runs, and {variable}"
+
+
+async def _accepts_connections(address: Address) -> bool:
+    try:
+        connecting = asyncio.open_connection(address.host, address.port)
+        _, writer = await asyncio.wait_for(connecting, _TIMEOUT_SECS)
+    except _FAILURES:
+        return False
+    writer.close()
+    return True
+
+
+async def unreachable_server(config: Config) -> str | None:
+    """Why the runtime could not be opened now."""
+    needed = {}
+    if config.discovery_backend == "etcd":
+        needed["etcd"] = "ETCD_ENDPOINTS"
+    if "nats" in (config.request_plane, config.event_plane) or os.environ.get("NATS_SERVER"):
+        needed["NATS"] = "NATS_SERVER"
+    for name, variable in needed.items():
+        accepted = await asyncio.gather(*map(_accepts_connections, _configured(variable)))
+        if accepted and not any(accepted):
+            return _unreachable(name, variable)
+    return None
+
+
+class NatsCheck:
+    """Looks for the greeting of any server that Dynamo's client could use."""
+
+    def __init__(self) -> None:
+        self._configured = _configured("NATS_SERVER")
+        # A cluster tells its clients of its other members, and they fail over to those.
+        self._cluster: list[Address] = []
+        self._greets = False
+
+    async def problem(self) -> str | None:
+        servers = dict.fromkeys([*self._configured, *self._cluster])
+        if not servers or any(await asyncio.gather(*map(self._answers, servers))):
+            return None
+        return _unreachable("NATS", "NATS_SERVER")
+
+    async def _answers(self, address: Address) -> bool:
+        try:
+            connecting = asyncio.open_connection(address.host, address.port)
+            reader, writer = await asyncio.wait_for(connecting, _TIMEOUT_SECS)
+        except _FAILURES:
+            return False
+        with closing(writer), suppress(*_FAILURES):
+            greeting = await asyncio.wait_for(reader.readline(), _TIMEOUT_SECS)
+            members = json.loads(greeting.removeprefix(b"INFO ")).get("connect_urls", [])
+            self._cluster = _parse(members, address.port) or self._cluster
+            self._greets = True
+            return True
+        # A server that wants the TLS handshake first never greets us.
+        return not self._greets

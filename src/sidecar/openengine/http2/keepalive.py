@@ -1,0 +1,44 @@
+"""When to ping a silent connection, and when to give up on it. It has no I/O and no clock."""
+
+from enum import Enum, auto
+
+from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
+
+TICK_SECS = 1
+_BUSY_SILENCE_SECS = 2
+_RETIRE_AFTER_SECS = 2
+
+
+class Action(Enum):
+    PING = auto()
+    # Start no more calls here, since another connection may do better. Open ones go on.
+    RETIRE = auto()
+    CLOSE = auto()
+
+
+class Keepalive:
+    """Counts ticks and not time, so that a pause of our own is not held against the peer."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._silent_secs = 0
+        self._secs_since_ping = PING_INTERVAL_SECS
+        self._awaiting_reply = False
+
+    def tick(self, *, has_calls: bool) -> Action | None:
+        self._silent_secs += TICK_SECS
+        self._secs_since_ping += TICK_SECS
+        if self.received:
+            self.received = False
+            self._awaiting_reply = False
+            self._silent_secs = 0
+        if self._awaiting_reply:
+            if self._secs_since_ping >= PING_TIMEOUT_SECS:
+                return Action.CLOSE
+            return Action.RETIRE if self._secs_since_ping == _RETIRE_AFTER_SECS else None
+        too_silent = self._silent_secs >= (_BUSY_SILENCE_SECS if has_calls else PING_INTERVAL_SECS)
+        if too_silent and self._secs_since_ping >= PING_INTERVAL_SECS:
+            self._awaiting_reply = True
+            self._secs_since_ping = 0
+            return Action.PING
+        return None
