@@ -1,12 +1,14 @@
 """A seeded mix of good requests, bad ones, disconnects and faults, with every answer checked.
 
-Two aggregated workers serve one model; one prefill and two decode workers serve another. Faults
-strike the first aggregated and the first decode engine. No sidecar is ever restarted.
+Three aggregated workers serve one model, and one prefill and two decode workers another. Faults
+strike the first aggregated and the first decode engine. The second aggregated worker has its
+connections go silent, and the third loses its lease. A lone worker of a third model takes bursts.
 """
 
 import argparse
 import asyncio
 import random
+import resource
 import signal
 import sys
 import tempfile
@@ -21,11 +23,20 @@ import uvloop
 
 from benchmarks.client import ask
 from benchmarks.processes import memory_mb, socket_count
+from benchmarks.reachability import Reachability
 from sidecar.fake_engine import scripted_tokens
+from tests.support.ports import free_port
+from tests.support.proxy import Proxy
+from tests.support.services import revoke_lease, start_etcd
 from tests.support.stack import Stack, words
 from tests.support.waiting import wait_until
 
 CLIENTS = 64
+# The engine's gRPC library sheds calls once about 1,000 wait for it.
+BURST = 3000
+MODELS = {"agg": "whole", "prefill": "split", "decode": "split", "lone": "lone"}
+WORKERS = ("agg 1", "agg 2", "agg 3", "prefill 1", "decode 1", "decode 2", "lone 1")
+ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
 MAX_GROWTH = {"MB": 8, "tasks": 2, "sockets": 4}
 STREAM_FAULTS = [
     {"kind": "cut"},
@@ -46,18 +57,26 @@ BAD_OPTIONS = [
 class Soak:
     def __init__(self, stack, seed):
         self.seed, self.counts, self.wrong = seed, Counter(), []
-        self.workers, self.slowest = {}, {}
-        for name in ("agg 1", "agg 2", "prefill 1", "decode 1", "decode 2"):
-            role = name.split()[0]
-            model = "whole" if role == "agg" else "split"
-            sidecar = {"namespace": model, "served_model_name": model}
-            sidecar |= {"engine_freeze_timeout_secs": 3, "engine_progress_timeout_secs": 4}
-            self.workers[name] = stack.worker(role, sidecar=sidecar, step_ms=2, kv_blocks=8192)
+        self.stack, self.workers, self.slowest = stack, {}, {}
+        stack.variables.update(start_etcd(stack))
+        self.proxy = Proxy(proxied_port := free_port())
+        for name in WORKERS:
+            kind = name.split()[0]
+            sidecar = {"namespace": MODELS[kind], "served_model_name": MODELS[kind]}
+            engine = {"step_ms": 2, "kv_blocks": 8192}
+            if name == "agg 1":
+                sidecar |= {"engine_freeze_timeout_secs": 3, "engine_progress_timeout_secs": 3.5}
+            if name == "agg 2":
+                sidecar["grpc_endpoint"] = self.proxy.address
+                engine["port"] = proxied_port
+            role = "agg" if kind == "lone" else kind
+            self.workers[name] = stack.worker(role, sidecar=sidecar, **engine)
         self.frontend = stack.frontend(migration_limit=8)
-        for model in ("whole", "split"):
+        for model in set(MODELS.values()):
             self.frontend.model = model
-            names = [name for name in self.workers if name.startswith("agg") == (model == "whole")]
+            names = [name for name in WORKERS if MODELS[name.split()[0]] == model]
             self.frontend.wait_for_workers([self.workers[name].engine for name in names])
+        self.reachability = Reachability(self.workers, self.frontend.port, set(MODELS.values()))
 
     @property
     def requests(self):
@@ -84,7 +103,10 @@ class Soak:
 
     def cause_faults(self, rng, going_on):
         whole, decode = self.workers["agg 1"], self.workers["decode 1"]
+        others = [self.send_burst, self.revoke_lease, lambda: self.silence_connection(rng)]
         while going_on():
+            others.append(others.pop(0))
+            others[0]()
             for _ in range(20):
                 # Before its first token, a fault on decode leaves a handoff to the timeout.
                 worker, earliest = rng.choice([(whole, 0), (decode, 1)])
@@ -92,7 +114,34 @@ class Soak:
                 worker.engine.inject(**fault)
                 self.counts["stream faults"] += 1
                 time.sleep(0.25)
-            self.break_and_mend(whole, rng.choice(["kills", "freezes", "wedges", "crashes"]))
+            self.break_and_mend(whole, rng.choice(ENGINE_FAULTS))
+
+    def send_burst(self):
+        """The engine pauses while it arrives, as a real one does in a long step."""
+        engine, body = self.workers["lone 1"].engine, {"model": "lone", "prompt": [10]}
+
+        async def burst():
+            engine.signal(signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(2.5, engine.signal, signal.SIGCONT)
+            asking = (ask(self.frontend.port, body | {"max_tokens": 2}) for _ in range(BURST))
+            return await asyncio.gather(*asking)
+
+        right = (words(scripted_tokens([10], 2)), "length")
+        wrong = [reply for reply in uvloop.run(burst()) if reply.answer != right]
+        self.wrong += [f"{len(wrong)} of a burst: {reply.raw[-300:]}" for reply in wrong[:1]]
+        self.counts["bursts"] += 1
+
+    def revoke_lease(self):
+        worker = self.workers["agg 3"]
+        revoke_lease(self.stack, worker.wait_for_state("serving")["worker_id"])
+        self.time_until(worker, "draining", "lost leases")
+        self.time_until(worker, "serving", "lost leases")
+        self.counts["lost leases"] += 1
+
+    def silence_connection(self, rng):
+        passing = [flag for flag, *_ in self.proxy.connections if flag.is_set()]
+        rng.choice(passing).clear()
+        self.counts["silent connections"] += 1
 
     def break_and_mend(self, worker, how):
         engine = worker.engine
@@ -137,7 +186,8 @@ class Soak:
         # Engines are restarted from this thread, since each dies with the thread that started it.
         traffic = threading.Thread(target=uvloop.run, args=[clients()], daemon=True)
         traffic.start()
-        self.cause_faults(random.Random(phase), traffic.is_alive)
+        with self.reachability.watching():
+            self.cause_faults(random.Random(phase), traffic.is_alive)
 
     def at_rest(self):
         """Each sidecar's use of resources, once nothing is left in it or its engine."""
@@ -147,6 +197,9 @@ class Soak:
             held = state["open_requests"], state["sessions"]["held"], state["used_blocks"]
             return any((*held, status["open_requests"], status["open_engine_calls"]))
 
+        # The engine behind the proxy learns only now that the silent connections are over.
+        for flag, *_ in list(self.proxy.connections):
+            flag.set()
         # Well below the 60 s after which the engine would drop a handoff by itself.
         wait_until(lambda: not any(map(busy, self.workers.values())), "all work to end", 15)
         return {
@@ -166,7 +219,17 @@ def report(soak, warm, end):
     print(f"slowest, in seconds: {dict(sorted(soak.slowest.items()))}")
     if sessions["expired"]:
         problems.append(f"{sessions['expired']} handoffs were freed only by the timeout")
-    for name in soak.workers:
+    longest = soak.reachability.longest_secs
+    print(f"longest ready without an answer, in seconds: {longest}")
+    problems += [f"{name} was ready and unreachable" for name in longest if longest[name] > 5]
+    if "turned a call away" not in soak.workers["lone 1"].sidecar.log:
+        problems.append("no burst made the engine shed a call")
+    for name, worker in soak.workers.items():
+        changes = Counter(worker.state_changes)
+        faults = sum(soak.counts[fault] for fault in ENGINE_FAULTS) if name == "agg 1" else 0
+        leases = soak.counts["lost leases"] if name == "agg 3" else 0
+        if changes["withdrawn"] > faults or changes["draining"] > leases:
+            problems.append(f"{name} was withdrawn while it was healthy")
         print(
             f"{name:10}",
             *(f"{what} {warm[name][what]} -> {end[name][what]};" for what in MAX_GROWTH),
@@ -185,11 +248,14 @@ def main():
     parser.add_argument("--requests", type=int, default=100_000, help="fewest after warm-up")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"The logs are in {folder}", flush=True)
     with Stack(folder) as stack:
         soak = Soak(stack, arguments.seed)
-        soak.run(0, arguments.requests // 10)
+        # Long enough for each kind of fault, so that a burst's memory is part of the baseline.
+        soak.run(45, arguments.requests // 10)
         warm = soak.at_rest()
         soak.run(arguments.seconds, soak.requests + arguments.requests)
         return report(soak, warm, soak.at_rest())

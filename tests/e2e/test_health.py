@@ -1,13 +1,16 @@
 """Faults of the engine, the sidecar and the frontend, with a second worker standing by."""
 
 import json
+import os
 import signal
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from tests.support.ports import free_port
-from tests.support.stack import http, status_of
-from tests.support.traffic import assert_whole_answer, open_streams
+from tests.support.stack import OURS, http, status_of
+from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
 
 QUICK = {
@@ -85,6 +88,48 @@ def test_a_busy_engine_a_long_prefill_and_one_stalled_stream_are_not_faults(stac
     assert worker.state_changes == ["serving"]
 
 
+@pytest.mark.parametrize(
+    ("code", "times"),
+    [("CANCELLED", 4), ("RESOURCE_EXHAUSTED", 2), ("INTERNAL", 2), ("UNAVAILABLE", 4)],
+)
+def test_failed_health_calls_do_not_withdraw_a_worker_whose_tokens_flow(stack, code, times):
+    worker = stack.worker(step_ms=10)
+    frontend = stack.frontend().wait_ready()
+    with steady_load(frontend, clients=2):
+        worker.engine.inject("health_status", code=code, message=code, times=times)
+        wait_until(lambda: not worker.engine.state["waiting_health_faults"])
+    assert worker.state_changes == ["serving"]
+
+
+def test_a_hung_runtime_fails_liveness_until_its_log_is_read(stack):
+    # Dynamo logs each request, and its threads hang once the pipe is full.
+    os.mkfifo(pipe := stack.folder / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    into_pipe = ("sh", "-c", f'exec "$@" > {pipe} 2>&1', "-", *OURS)
+    worker = stack.worker(program=into_pipe, variables={"DYN_LOG": "info"})
+    frontend = stack.frontend().wait_ready()
+    body = {"model": frontend.model, "prompt": [10], "max_tokens": 1}
+
+    def hangs():
+        try:
+            http.post(f"{frontend.url}/v1/completions", json=body, timeout=2)
+        except httpx.TimeoutException:
+            return True
+        return False
+
+    wait_until(hangs, "the pipe to fill", 90)
+    wait_until(lambda: worker.probe("/live") != 200, "liveness to fail", 15)
+    assert worker.probe("/ready") != 200
+
+    def read_and_check():
+        with suppress(BlockingIOError):
+            os.read(reader, 1 << 20)
+        return worker.probe("/ready") == 200 and frontend.answers()
+
+    wait_until(read_and_check, "the worker to recover")
+    os.close(reader)
+
+
 def test_a_restart_with_another_window_registers_again(stack):
     first, second, frontend = start_two(stack)
     for worker in (first, second):
@@ -141,8 +186,8 @@ def test_before_the_engine_exists_it_is_live_and_stops_at_once(stack):
     sidecar = stack.sidecar(f"127.0.0.1:{free_port()}", variables=variables, probe_port=probe)
     sidecar.wait_for_log("waiting for the engine")
     assert status_of(f"http://127.0.0.1:{system}/live") == 200
-    paths = ("live", "ready", "engine/live", "status", "other")
-    assert [status_of(f"http://127.0.0.1:{probe}/{p}") for p in paths] == [200, 503, 200, 200, 404]
+    expected = {"live": 200, "ready": 503, "engine/live": 200, "engine/ready": 503, "other": 404}
+    assert {path: status_of(f"http://127.0.0.1:{probe}/{path}") for path in expected} == expected
     sidecar.signal()
     assert sidecar.exit_code() == 0
 

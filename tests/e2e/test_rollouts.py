@@ -70,6 +70,24 @@ def test_a_client_that_never_reads_does_not_hold_up_the_exit(stack):
     assert "Traceback" not in worker.sidecar.log
 
 
+def test_the_drain_waits_for_a_reader_that_has_paused(stack):
+    (worker,), frontend = start(stack, ["agg"], max_seq_len=10**5, stream_interval=100)
+    worker.engine.inject("stall", after_tokens=1, seconds=1)
+    options = {"logprobs": True, "top_logprobs": 20, "stream_options": {"include_usage": True}}
+    # More than the sockets hold, in few enough chunks that Dynamo's queues take all the rest.
+    with frontend.raw_chat(max_tokens=12000, **options) as client:
+        client.recv(1)
+        frontend.signal(signal.SIGSTOP)
+        wait_until(lambda: not worker.status["open_requests"], "the last chunk", 90)
+        worker.sidecar.signal()
+        worker.sidecar.wait_for_log("waiting for clients to read the end of 1 answers")
+        assert worker.status["state"] == "draining"
+        frontend.signal(signal.SIGCONT)
+        answer = client.makefile("rb").read()
+    assert b'"completion_tokens":12000' in answer[-1000:]
+    assert worker.sidecar.exit_code() == 0
+
+
 def test_a_second_signal_exits_at_once(stack):
     worker = stack.worker(sidecar={"drain_grace_secs": 3600})
     worker.wait_for_state("serving")

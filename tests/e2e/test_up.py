@@ -8,6 +8,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -192,6 +193,31 @@ def test_one_death_stops_all_and_is_named(host):
     os.kill(host.engines()[1]["pid"], signal.SIGKILL)
     assert_all_gone(host, up, 1)
     assert "stopped, because agg-1 engine was killed by signal 9" in up.log
+
+
+def test_a_sidecar_that_discovery_drops_comes_back_without_a_new_engine(host):
+    up = host.serve()
+    engines = host.engines()
+    for entry in host.temporary.glob("trtllm-sidecar-*/discovery/v1/*/*"):
+        entry.unlink()
+    up.wait_for_log("now serving", count=2)
+    wait_until(lambda: host.complete().is_success, "an answer")
+    assert host.engines() == engines
+
+
+def test_a_base_model_is_announced_with_completions(host):
+    Path(host.stack.model, "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    up = host.serve("--ask=w10")
+    assert "chat is off" in up.log
+    assert f"> w10\n {ANSWER}" in up.log
+    assert "trial request failed" not in up.log
+
+
+def test_the_frontends_own_warning_is_shown_when_it_cannot_load_the_model(host):
+    Path(host.stack.model, "tokenizer.json").write_text("not JSON")
+    up = host.start("--verify-model=false")
+    up.wait_for_log("waiting for the frontend to load the model")
+    wait_until(lambda: re.search(r"\[frontend\].* WARN .*tokenizer.json", up.log), "its warning")
 
 
 def test_it_says_what_it_waits_for_and_nothing_outlives_its_own_kill(host):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.lifecycle.health import Check, EngineHealth, Health, State, Timeouts
+from sidecar.lifecycle.health import Change, Check, EngineHealth, Health, Listing, State, Timeouts
 
 
 def healthy_engine(progress_secs=60):
@@ -114,3 +114,66 @@ def test_it_never_serves_with_a_problem_and_tells_each_change(history):
         assert changes[-1] is health.state
         assert before is not State.DRAINING or health.state is State.DRAINING
         assert health.state is not State.SERVING or not any(failing.values())
+
+
+def test_a_shed_call_is_only_no_answer():
+    engine = healthy_engine()
+    engine.asked()
+    for _ in range(9):
+        engine.call_failed("shed")
+        engine.elapsed(1)
+    assert engine.unhealthy_reason is None
+    engine.elapsed(1)
+    engine.call_failed("shed")
+    assert ("has not answered" in engine.unhealthy_reason, engine.stuck_secs) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "connected", "reason"),
+    [(False, True, "why"), (False, False, "why"), (True, True, None), (True, False, "why")],
+)
+def test_unavailable_must_be_repeated_and_tokens_excuse_all_but_a_closed_port(
+    tokens, connected, reason
+):
+    engine = healthy_engine()
+    for _ in range(3):
+        assert engine.unhealthy_reason is None
+        if tokens:
+            engine.progressed()
+        engine.unavailable("why", connected=connected)
+    assert engine.unhealthy_reason == reason
+
+
+def test_a_new_reason_is_told_once_and_an_ordinary_start_not_at_all():
+    changes = []
+    health = Health(healthy_engine(), lambda changed, how: changes.append((changed.reason, how)))
+    for check in (Check.START_UP, Check.ENGINE):
+        health.report(check, "under way")
+        health.report(check, None)
+    for _ in range(2):
+        health.report(Check.REGISTRATION, "a conflict")
+    assert changes == [("a conflict", Change.REASON)]
+
+
+def seconds_until_it_flips(listing):
+    was_missing = listing.missing
+    for seconds in range(1, 200):
+        listing.elapsed(1, listed=False)
+        if listing.missing != was_missing:
+            return seconds
+    return None
+
+
+def test_an_unlisted_worker_stays_unready_until_it_is_listed():
+    listing = Listing(needs_readiness=False)
+    assert [seconds_until_it_flips(listing) for _ in range(2)] == [3, None]
+    listing.elapsed(1, listed=True)
+    assert not listing.missing
+
+
+def test_an_unlisted_pod_is_ready_on_trust_ever_more_rarely():
+    listing = Listing(needs_readiness=True)
+    flips = [seconds_until_it_flips(listing) for _ in range(12)]
+    assert flips == [20, 5, 20, 10, 20, 20, 20, 40, 20, 60, 20, 60]
+    listing.elapsed(1, listed=True)
+    assert [seconds_until_it_flips(listing) for _ in range(2)] == [3, 5]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.ports import free_port
-from tests.support.stack import status_of
+from tests.support.stack import http, status_of
 from tests.support.waiting import wait_until
 
 
@@ -31,6 +31,12 @@ def start_etcd(stack):
     stack.run("etcd", [program("etcd", "Debian's etcd-server"), "--data-dir=etcd", *addresses])
     wait_until(lambda: status_of(f"{client}/health") == 200, "etcd")
     return {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": client}
+
+
+def revoke_lease(stack, worker_id):
+    """With etcd, a worker's id is that of its lease."""
+    url = f"{stack.variables['ETCD_ENDPOINTS']}/v3/lease/revoke"
+    http.post(url, json={"ID": str(worker_id)}).raise_for_status()
 
 
 def start_nats(stack):

@@ -1,6 +1,7 @@
 """Dynamo's runtime: opens it, with our metrics on its /metrics, and watches that it runs."""
 
 import asyncio
+import itertools
 import logging
 import os
 import time
@@ -17,6 +18,12 @@ from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 
+_CONNECT_TIMEOUT_VARIABLES = (
+    "ETCD_STARTUP_CONNECT_TIMEOUT_SECONDS",
+    "NATS_STARTUP_CONNECT_TIMEOUT_SECONDS",
+)
+# The last is still too short for three liveness probes in a row to fail.
+_CONNECT_TIMEOUTS_SECS = (3, 6, 10)
 _RETRY_SECS = 1
 _TICK_SECS = 0.5
 _HUNG_AFTER_SECS = 3.5
@@ -47,13 +54,14 @@ async def _connect(config: Config, health: Health) -> DistributedRuntime:
     then go unanswered, and Kubernetes would restart the engine along with us."""
     # Dynamo's publisher writes the trace files, and reads only the variable.
     os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
-    for server in ("ETCD", "NATS"):
-        os.environ.setdefault(f"{server}_STARTUP_CONNECT_TIMEOUT_SECONDS", "3")
+    left_to_us = [name for name in _CONNECT_TIMEOUT_VARIABLES if not os.environ.get(name)]
+    timeouts = itertools.chain(_CONNECT_TIMEOUTS_SECS, itertools.repeat(_CONNECT_TIMEOUTS_SECS[-1]))
     deadline = time.monotonic() + config.grpc_startup_deadline_secs
     while True:
         problem = await unreachable_server(config)
         pause = _RETRY_SECS
         if problem is None:
+            os.environ.update(dict.fromkeys(left_to_us, str(next(timeouts))))
             try:
                 runtime = DistributedRuntime(
                     asyncio.get_running_loop(),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import time
@@ -98,11 +99,15 @@ class Drain:
         paused has yet to get."""
         queues = SendQueues(self._config.grpc_endpoint.port)
         empty_looks = 0
+        say_at = time.monotonic() + 1
         while empty_looks < _EMPTY_LOOKS:
             waiting = await asyncio.to_thread(queues.count_waiting)
             if waiting and time.monotonic() >= deadline:
                 logger.warning("the drain is over with %d answers not yet read to the end", waiting)
                 return
+            if waiting and time.monotonic() >= say_at:
+                logger.info("waiting for clients to read the end of %d answers", waiting)
+                say_at = math.inf
             empty_looks = 0 if waiting else empty_looks + 1
             await asyncio.sleep(_CHECK_SECS)
 

@@ -25,7 +25,9 @@ class Link(asyncio.Protocol):
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
         self._keepalive = Keepalive()
-        self._task = asyncio.create_task(self._run(address, connect_timeout_secs, delay_secs))
+        self._connecting = asyncio.create_task(
+            self._connect(address, connect_timeout_secs, delay_secs)
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
@@ -66,12 +68,12 @@ class Link(asyncio.Protocol):
 
     def close(self, reason: str) -> None:
         news = self.multiplexer.lose(reason)
-        self._task.cancel()
+        self._connecting.cancel()
         self.flush()
         for stream in news:
             stream.on_news()
 
-    async def _run(self, address: Address, timeout: float, delay_secs: float) -> None:
+    async def _connect(self, address: Address, timeout: float, delay_secs: float) -> None:
         await asyncio.sleep(delay_secs)
         try:
             await asyncio.wait_for(self._greet(address), timeout)
@@ -80,25 +82,26 @@ class Link(asyncio.Protocol):
         except (OSError, ValueError) as error:
             self.close(f"cannot connect to {address}: {error}")
         else:
-            await self._keep_alive(address)
+            asyncio.get_running_loop().call_later(TICK_SECS, self._keep_alive, address)
 
-    async def _keep_alive(self, address: Address) -> None:
+    def _keep_alive(self, address: Address) -> None:
+        if not self._socket:
+            return
+        asyncio.get_running_loop().call_later(TICK_SECS, self._keep_alive, address)
         multiplexer = self.multiplexer
-        while self._socket:
-            await asyncio.sleep(TICK_SECS)
-            match self._keepalive.tick(has_calls=multiplexer.has_streams):
-                case Action.PING:
-                    multiplexer.ping()
-                case Action.RETIRE:
-                    logger.warning(
-                        "replacing a silent connection to %s; unless the engine is frozen, check "
-                        "what lies between us and it",
-                        address,
-                    )
-                    multiplexer.closing_reason = multiplexer.closing_reason or _NO_PING_REPLY
-                case Action.CLOSE:
-                    self.close(_NO_PING_REPLY)
-            self.flush()
+        match self._keepalive.tick(has_calls=multiplexer.has_streams):
+            case Action.PING:
+                multiplexer.ping()
+            case Action.RETIRE:
+                logger.warning(
+                    "replacing a silent connection to %s; unless the engine is frozen, check "
+                    "what lies between us and it",
+                    address,
+                )
+                multiplexer.closing_reason = multiplexer.closing_reason or _NO_PING_REPLY
+            case Action.CLOSE:
+                self.close(_NO_PING_REPLY)
+        self.flush()
 
     async def _greet(self, address: Address) -> None:
         loop = asyncio.get_running_loop()

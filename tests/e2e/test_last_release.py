@@ -1,0 +1,108 @@
+"""The promise to users, held against the last release as the repository's history has it."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.host import ROOT
+from tests.support.kv import event_options
+from tests.support.stack import OURS, http
+from tests.support.traffic import assert_whole_answer, steady_load
+from tests.support.waiting import wait_until
+
+RELEASE = "3f0667a"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Its command. It shares our dependencies, and nothing else."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", RELEASE]
+    if subprocess.run(archive).returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}; fetch the whole history")
+    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    install = [sys.executable, "-m", "pip", "install", *options, f"--target={folder}/installed"]
+    subprocess.run([*install, folder / "source.tar"], check=True)
+    python = ("env", f"PYTHONPATH={folder}/installed", sys.executable)
+    origin = subprocess.check_output([*python, "-c", "import sidecar; print(sidecar.__file__)"])
+    assert origin.decode().startswith(str(folder))
+    return (*python, "-m", "sidecar")
+
+
+@pytest.mark.parametrize("events", [False, True], ids=["no events", "events"])
+def test_a_fleet_is_upgraded_and_rolled_back_under_load(stack, released, events):
+    def start(program):
+        options = event_options(1) if events else {}
+        return stack.worker(program=program, sidecar={"drain_grace_secs": 1}, step_ms=5, **options)
+
+    serving = start(released)
+    frontend = stack.frontend().wait_ready()
+    with steady_load(frontend):
+        for program in (OURS, released):
+            newcomer = start(program)
+            engine = newcomer.engine.wait_ready()
+            wait_until(lambda engine=engine: engine.state["calls"], "traffic on the newcomer")
+            serving.sidecar.signal()
+            assert serving.sidecar.exit_code() == 0
+            serving = newcomer
+
+
+def test_the_release_joins_a_fleet_that_we_began(stack, released):
+    ours = stack.worker()
+    ours.wait_for_state("serving")
+    stack.frontend().wait_for_workers([ours.engine, stack.worker(program=released).engine])
+
+
+@pytest.mark.parametrize("old_role", ["prefill", "decode"])
+def test_handoffs_pass_both_ways(stack, released, old_role):
+    prefill, decode = (
+        stack.worker(role, released if role == old_role else OURS) for role in ("prefill", "decode")
+    )
+    frontend = stack.frontend().wait_ready()
+    assert_whole_answer(frontend, 20, [11] * 100)
+    assert "session" in decode.engine.last_request["kv"]
+    wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
+
+
+@pytest.mark.parametrize("command", ["serve", "up", "doctor", "fake-engine"])
+def test_every_flag_and_variable_is_still_there(released, command):
+    def names(program):
+        wide = ["env", "COLUMNS=1000", *program, command, "--help"]
+        text = subprocess.check_output(wide, text=True)
+        return set(re.findall(r"--[a-z][\w-]+|\b[A-Z]+_[A-Z_]+\b", text))
+
+    theirs = names(released)
+    assert len(theirs) > 3
+    assert theirs - names(OURS) == set()
+
+
+def key_paths(value, prefix=""):
+    for key, child in value.items() if isinstance(value, dict) else ():
+        yield f"{prefix}{key}: {type(child).__name__}"
+        yield from key_paths(child, f"{prefix}{key}.")
+
+
+def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released):
+    old, new = (
+        stack.worker(program=program, load_metrics=True, **event_options(1))
+        for program in (released, OURS)
+    )
+    stack.frontend().wait_for_workers([old.engine, new.engine])
+
+    def series(worker):
+        wait_until(lambda: worker.metric("sidecar_load_age_seconds") is not None, "a load sample")
+        lines = http.get(f"{worker.system_url}/metrics").text.splitlines()
+        ours = (line for line in lines if re.match("sidecar_|dynamo_component_(total|gpu)", line))
+        return {re.sub(r'(worker_id|model)="[^"]*"', "", line.rpartition(" ")[0]) for line in ours}
+
+    assert len(series(old)) > 50
+    assert series(old) - series(new) == set()
+    before, after = (worker.wait_for_state("serving") for worker in (old, new))
+    assert set(key_paths(before)) - set(key_paths(after)) == set()
+    defaults = {k: v for k, v in before["settings"].items() if v["source"] == "default"}
+    assert {name: after["settings"][name] for name in defaults} == defaults
+    for path in ("/live", "/ready", "/engine/live", "/drain"):
+        theirs, ours = (http.get(worker.probe_url + path) for worker in (old, new))
+        assert (ours.status_code, ours.json().keys()) == (theirs.status_code, theirs.json().keys())

@@ -1,0 +1,155 @@
+"""A worker that discovery drops, or that its request plane no longer reaches."""
+
+import shutil
+import signal
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.kv import Place, Router, event_options, wait_subscribed, worker_id
+from tests.support.ports import free_port
+from tests.support.proxy import Proxy
+from tests.support.services import revoke_lease, start_etcd, start_nats
+from tests.support.stack import http
+from tests.support.traffic import assert_whole_answer, open_streams
+from tests.support.waiting import wait_until
+
+
+def drop_from_etcd(stack, worker):
+    revoke_lease(stack, worker_id(worker))
+
+
+def drop_from_files(stack, worker):
+    for entry in (stack.folder / "discovery").glob(f"v1/*/*{worker_id(worker):x}*"):
+        entry.unlink()
+
+
+@pytest.mark.parametrize("drop", [drop_from_etcd, drop_from_files])
+def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
+    if drop is drop_from_etcd:
+        stack.variables.update(start_etcd(stack))
+    worker = stack.worker(step_ms=10)
+    frontend = stack.frontend().wait_ready()
+    engine_id, old_id = worker.engine.state["instance_id"], worker_id(worker)
+    taints = f"{worker.system_url}/engine/update/model_taints"
+    http.post(taints, json={"taints": ["slow"]}).raise_for_status()
+    with open_streams(frontend, [worker.engine], tokens=600, count=1):
+        drop(stack, worker)
+        status = worker.wait_for_reason("discovery has dropped this worker")
+        assert (status["open_requests"], worker.probe("/ready")) == (1, 503)
+    status = worker.wait_for_state("serving")
+    assert (status["worker_id"] != old_id, status["engine"]["instance_id"]) == (True, engine_id)
+    assert_whole_answer(frontend.wait_ready())
+    if drop is drop_from_files:
+        assert stack.wait_for_card()["card_json"]["runtime_config"]["taints"] == ["slow"]
+    worker.sidecar.signal()
+    assert worker.sidecar.exit_code() == 0
+
+
+def test_a_signal_during_the_restart_ends_the_sidecar(stack):
+    worker = stack.worker(step_ms=10)
+    frontend = stack.frontend().wait_ready()
+    with open_streams(frontend, [worker.engine], tokens=400, count=1):
+        drop_from_files(stack, worker)
+        worker.wait_for_state("draining")
+        worker.sidecar.signal()
+    assert worker.sidecar.exit_code() == 0
+
+
+def test_an_instance_that_goes_missing_is_registered_again(stack):
+    worker = stack.worker()
+    frontend = stack.frontend().wait_ready()
+    (instance,) = (stack.folder / "discovery").glob("v1/instances/*generate*")
+    instance.unlink()
+    worker.sidecar.wait_for_log("now serving", count=2)
+    assert "now withdrawn: discovery does not list this worker" in worker.sidecar.log
+    frontend.wait_ready()
+
+
+def test_a_lease_that_is_lost_while_the_engine_loads(stack):
+    stack.variables.update(start_etcd(stack))
+    worker = stack.worker()
+    worker.engine.kill()
+    worker.sidecar.wait_for_log("waiting for the engine")
+    revoke_lease(stack, worker.status["worker_id"])
+    worker.engine.start()
+    worker.wait_for_state("serving")
+    stack.frontend().wait_ready()
+
+
+def test_an_etcd_that_goes_and_comes_back_empty(stack):
+    stack.variables.update(start_etcd(stack), ETCD_LEASE_TTL="6")
+    worker = stack.worker()
+    frontend = stack.frontend().wait_ready()
+    (etcd := stack.process("etcd")).kill()
+    worker.wait_for_reason("discovery has not answered for 3 s")
+    # The probes of the new process must pass, or a pod's engine would be restarted too.
+    worker.wait_for_reason("etcd cannot be reached at 127.0.0.1", timeout=60)
+    assert [worker.probe(path) for path in ("/live", "/engine/live", "/ready")] == [200, 200, 503]
+    shutil.rmtree(stack.folder / "etcd")
+    etcd.start()
+    worker.wait_for_state("serving")
+    # The frontend has lost its own lease, and needs its supervisor.
+    frontend.kill()
+    frontend.start()
+    assert_whole_answer(frontend.wait_ready())
+
+
+def test_a_worker_that_is_cut_off_from_etcd_is_unready_by_the_time_that_it_is_unlisted(stack):
+    stack.variables.update(start_etcd(stack))
+    with Proxy(urlsplit(stack.variables["ETCD_ENDPOINTS"]).port) as proxy:
+        cut_off = {"ETCD_ENDPOINTS": f"http://{proxy.address}", "ETCD_LEASE_TTL": "8"}
+        worker = stack.worker(variables=cut_off)
+        frontend = stack.frontend().wait_ready()
+        proxy.partitioned = True
+        proxy.silence()
+        wait_until(lambda: not frontend.answers(), "the lease to end")
+        wait_until(lambda: worker.probe("/ready") != 200, "the worker to notice", 5)
+        proxy.partitioned = False
+        proxy.cut()
+        frontend.wait_ready()
+        worker.wait_for_state("serving")
+
+
+@pytest.mark.parametrize("outage", ["killed", "frozen"])
+def test_a_nats_outage(stack, outage):
+    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
+    worker = stack.worker()
+    frontend = stack.frontend().wait_ready()
+    nats = stack.process("nats")
+    nats.kill() if outage == "killed" else nats.signal(signal.SIGSTOP)
+    assert worker.wait_for_reason("NATS cannot be reached at 127.0.0.1")["state"] == "withdrawn"
+    assert (worker.probe("/ready"), worker.probe("/live")) == (503, 200)
+    nats.start() if outage == "killed" else nats.signal(signal.SIGCONT)
+    worker.wait_for_state("serving")
+    assert_whole_answer(frontend.wait_ready())
+
+
+def test_nats_that_carries_only_events_is_no_reason_to_withdraw(stack):
+    stack.variables.update(start_nats(stack))
+    worker = stack.worker(step_ms=10)
+    frontend = stack.frontend().wait_ready()
+    stack.process("nats").kill()
+    assert_whole_answer(frontend, 500)
+    assert_whole_answer(frontend)
+    assert worker.state_changes == ["serving"]
+
+
+def test_a_relay_only_sidecar_that_loses_its_lease_relays_again(stack):
+    stack.variables.update(start_etcd(stack))
+    port = free_port()
+    options = {"follower_port": port, "sidecar": {"kv_events_local_only": True}}
+    leader = stack.worker(**options, **event_options())
+    relay = stack.sidecar(f"127.0.0.1:{port}", relay_only=True)
+    frontend = stack.frontend(router_mode="kv").wait_ready()
+    relay.wait_for_log("now serving")
+
+    def relays():
+        instances = http.get(f"{frontend.url}/health").json()["instances"]
+        return [one["instance_id"] for one in instances if one["endpoint"] == "kv_relay"]
+
+    revoke_lease(stack, *wait_until(relays))
+    relay.wait_for_log("now serving", count=2)
+    wait_subscribed(leader.engine)
+    router, place = Router(frontend), Place(worker_id(leader), 1)
+    router.assert_finds(router.store(place), place)

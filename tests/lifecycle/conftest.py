@@ -1,0 +1,93 @@
+"""A worker in this process, on Dynamo's real runtime with file discovery."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import pytest
+
+from sidecar.config import parse_config
+from sidecar.fake_engine import EngineOptions, FakeEngine, write_toy_model
+from sidecar.launch.loopback import loopback_variables
+from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
+from sidecar.lifecycle.model_files import prepare_model
+from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor
+from sidecar.lifecycle.registration import Registration
+from sidecar.lifecycle.runtime import open_runtime
+from sidecar.lifecycle.startup import settle_target
+from sidecar.openengine.control import Control
+from sidecar.openengine.handshake import meet_engine
+from sidecar.openengine.pool import Pool
+from sidecar.worker.dispatcher import Dispatcher
+from sidecar.worker.handler import Handler
+from sidecar.worker.roles import starter_for
+
+
+@dataclass
+class Parts:
+    engine: FakeEngine
+    health: Health
+    dispatcher: Dispatcher
+    registration: Registration
+    engine_monitor: EngineMonitor
+    target: object
+    states: list
+    restarts: list = field(default_factory=list)
+    tasks: list = field(default_factory=list)
+
+    def start_monitors(self):
+        discovery = DiscoveryMonitor(
+            self.health, self.engine_monitor, self.registration, self.restarts.append
+        )
+        self.tasks += map(asyncio.create_task, (self.engine_monitor.run(), discovery.run()))
+
+
+@pytest.fixture
+def discovery(tmp_path, monkeypatch):
+    for name, value in loopback_variables(tmp_path / "discovery").items():
+        monkeypatch.setenv(name, value)
+    # Opening the runtime sets these.
+    for name in ("ETCD", "NATS"):
+        monkeypatch.setenv(f"{name}_STARTUP_CONNECT_TIMEOUT_SECONDS", "3")
+    monkeypatch.setenv("DYN_FPM_TRACE", "0")
+    return tmp_path / "discovery/v1"
+
+
+@pytest.fixture
+async def build(tmp_path, discovery):
+    model = write_toy_model(tmp_path / "toy")
+
+    async def build_parts(**options):
+        engine = await cleanup.enter_async_context(FakeEngine(EngineOptions(**options)))
+        flags = [f"--grpc-endpoint={engine.address}", f"--model-path={model}"]
+        flags += ["--discovery-backend=file", "--event-plane=zmq", "--verify-model=false"]
+        config = parse_config([*flags, "--grpc-retry-interval-secs=0.05"], {})
+        states = []
+        health = Health(EngineHealth(Timeouts(10, 60, 1000)), lambda h, _: states.append(h.state))
+        dynamo = await open_runtime(config, health)
+        control = Control(config.grpc_endpoint, 5)
+        pool = Pool.to(config.grpc_endpoint, "builtin", 1, 5)
+        dispatcher = Dispatcher(pool, control)
+        handler = Handler(
+            dispatcher, starter_for(config, dispatcher, dynamo.metrics), dynamo.metrics
+        )
+        registration = Registration(config, dynamo, handler, lambda _: asyncio.sleep(0))
+        registration.prepare(await prepare_model(config), {})
+        monitor = EngineMonitor(config, health, control, pool, dispatcher)
+        target = settle_target(config, await meet_engine(control, "toy", 5))
+        parts = Parts(engine, health, dispatcher, registration, monitor, target, states)
+
+        async def close():
+            for task in parts.tasks:
+                task.cancel()
+            await asyncio.gather(*parts.tasks, return_exceptions=True)
+            dynamo.runtime.shutdown()
+            await asyncio.gather(*filter(None, [registration.serving]))
+            handler.close()
+            await asyncio.gather(pool.close(), control.close())
+
+        cleanup.push_async_callback(close)
+        return parts
+
+    async with AsyncExitStack() as cleanup:
+        yield build_parts

@@ -1,0 +1,58 @@
+import asyncio
+
+import pytest
+
+from sidecar.lifecycle.registration import CardConflict, RegistrationLost
+from tests.support.waiting import eventually
+
+
+def entries(discovery):
+    """How many cards and instances there are."""
+    return tuple(len(list(discovery.glob(f"{kind}/dynamo*"))) for kind in ("mdc", "instances"))
+
+
+async def test_a_withdrawn_worker_keeps_its_card_and_a_departing_one_nothing(build, discovery):
+    parts = await build()
+    registration = parts.registration
+    await registration.register(parts.target)
+    assert (entries(discovery), registration.listed) == ((1, 1), True)
+    await registration.remove_instance()
+    assert entries(discovery) == (1, 0)
+    await eventually(lambda: not registration.listed)
+    await registration.verify()
+    await registration.register(parts.target)
+    assert entries(discovery) == (1, 1)
+    await registration.remove_card()
+    await registration.remove_instance()
+    assert entries(discovery) == (0, 0)
+    await registration.verify()
+
+
+async def test_of_two_that_register_at_once_exactly_one_stays(build, discovery):
+    workers = [await build(max_seq_len=length) for length in (4096, 8192)]
+    attempts = (parts.registration.register(parts.target) for parts in workers)
+    outcomes = await asyncio.gather(*attempts, return_exceptions=True)
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["CardConflict", "NoneType"]
+    assert entries(discovery) == (1, 1)
+
+
+async def test_a_conflict_ends_with_the_peers_card(build):
+    first, second = [await build(max_seq_len=length) for length in (4096, 8192)]
+    await first.registration.register(first.target)
+    # The frontend holds on to the card of a worker that is only withdrawn.
+    await first.registration.remove_instance()
+    second.start_monitors()
+    await eventually(lambda: "8192 here and 4096 there" in second.health.reason)
+    await first.registration.remove_card()
+    await eventually(lambda: second.registration.listed)
+    with pytest.raises(CardConflict, match="4096 here and 8192 there"):
+        await first.registration.register(first.target)
+
+
+async def test_a_card_that_has_gone_is_a_lost_registration(build, discovery):
+    parts = await build()
+    await parts.registration.register(parts.target)
+    (card,) = discovery.glob("mdc/dynamo*")
+    card.unlink()
+    with pytest.raises(RegistrationLost):
+        await parts.registration.verify()
