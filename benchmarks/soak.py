@@ -34,6 +34,8 @@ from tests.support.waiting import wait_until
 CLIENTS = 64
 # The engine's gRPC library sheds calls once about 1,000 wait for it.
 BURST = 3000
+# What a burst leaves with the allocator differs by this much from one to the next.
+BURST_MB = 64
 MODELS = {"agg": "whole", "prefill": "split", "decode": "split", "lone": "lone"}
 WORKERS = ("agg 1", "agg 2", "agg 3", "prefill 1", "decode 1", "decode 2", "lone 1")
 ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
@@ -234,9 +236,8 @@ def report(soak, warm, end):
             f"{name:10}",
             *(f"{what} {warm[name][what]} -> {end[name][what]};" for what in MAX_GROWTH),
         )
-        grown = [
-            what for what, most in MAX_GROWTH.items() if end[name][what] > warm[name][what] + most
-        ]
+        limits = MAX_GROWTH | ({"MB": BURST_MB} if name == "lone 1" else {})
+        grown = [what for what in limits if end[name][what] > warm[name][what] + limits[what]]
         problems += [f"{name} grew in {what}" for what in grown]
     print("\n".join(problems) or "passed")
     return bool(problems)

@@ -11,14 +11,14 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: The engine has a fault. /status on the probe port gives the reason.
+            summary: The worker gets no requests, most often for a fault of its engine. /status on the probe port gives the reason.
         # A sidecar that has restarted beside a dead engine is waiting, not withdrawn.
         - alert: TrtllmEngineNotStarting
           expr: sidecar_state{job="trtllm-sidecar", state="waiting"} == 1
           for: 20m
           labels: {severity: critical}
           annotations:
-            summary: The engine has made no first token. Read its log, or run trtllm-sidecar doctor.
+            summary: The worker has never served. /status on the probe port gives the reason.
         - alert: TrtllmSidecarDown
           expr: up{job="trtllm-sidecar"} == 0
           for: 5m

@@ -10,12 +10,33 @@ from sidecar.cli.doctor import main
 from sidecar.config import parse_config, values
 from sidecar.doctor import basics, conformance, handoffs, kv_sources, patient
 from sidecar.doctor.examination import Examination
-from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, blocks, scheduler, validation
+from sidecar.fake_engine import (
+    EngineOptions,
+    FakeEngine,
+    Fault,
+    blocks,
+    scheduler,
+    server,
+    validation,
+)
 from sidecar.fake_engine.output import Output
 from sidecar.fake_engine.transceiver import Transceiver
+from sidecar.openengine.call import PING_INTERVAL_SECS
 from tests.support.ports import free_port
 from tests.support.stack import OURS, Stack, chosen_transport
 from tests.support.waiting import eventually
+
+
+@pytest.fixture(autouse=True)
+def quick_pings(monkeypatch):
+    """A hundred times as fast, on both sides."""
+    monkeypatch.setattr(conformance, "PING_INTERVAL_SECS", PING_INTERVAL_SECS / 100)
+    monkeypatch.setattr(server, "_SERVER_OPTIONS", with_ping_interval(100))
+
+
+def with_ping_interval(milliseconds):
+    name = "grpc.http2.min_ping_interval_without_data_ms"
+    return list({**dict(server._SERVER_OPTIONS), name: milliseconds}.items())
 
 
 def events(ranks=1):
@@ -72,6 +93,13 @@ async def test_an_older_pair_passes_with_warnings():
     found, _ = await examine({**older, **sockets}, older, flags=[flag], with_conformance=True)
     warned = "capabilities", "load", "KV events", "KV events, rank 0", "release", "bad prompts"
     assert {check: result for check, (result, _) in found.items()} == dict.fromkeys(warned, "warn")
+
+
+async def test_a_server_that_forbids_our_pings_draws_a_warning(monkeypatch):
+    monkeypatch.setattr(server, "_SERVER_OPTIONS", with_ping_interval(300_000))
+    monkeypatch.setattr(conformance, "CHECKS", [conformance.keepalive])
+    found, _ = await examine(complete(), with_conformance=True)
+    assert (found["keepalive"][0], "too_many_pings" in found["keepalive"][1]) == ("warn", True)
 
 
 def setting(**attributes):

@@ -7,6 +7,12 @@ from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 PERMITTED_SECS = 10
 
 
+def tick(keepalive, has_calls):
+    if (action := keepalive.tick(has_calls=has_calls)) is Action.PING:
+        keepalive.pinged()
+    return action
+
+
 @given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 15)), max_size=20))
 def test_pings_are_rare_and_silence_is_always_found_within_30_seconds(phases):
     keepalive, now, pings = Keepalive(), 0, []
@@ -14,17 +20,17 @@ def test_pings_are_rare_and_silence_is_always_found_within_30_seconds(phases):
         for _ in range(ticks):
             now += TICK_SECS
             keepalive.received |= talking
-            action = keepalive.tick(has_calls=has_calls)
+            action = tick(keepalive, has_calls)
             assert action in (None, Action.PING)
             if action:
                 assert not pings or now - pings[-1] > PERMITTED_SECS
                 pings.append(now)
                 keepalive.received = True
-    actions = [keepalive.tick(has_calls=False) for _ in range(30 // TICK_SECS)]
+    actions = [tick(keepalive, False) for _ in range(30 // TICK_SECS)]
     assert list(filter(None, actions))[:3] == [Action.PING, Action.RETIRE, Action.CLOSE]
 
 
 def test_a_connection_with_calls_takes_no_new_ones_after_four_seconds():
     keepalive = Keepalive()
-    actions = [keepalive.tick(has_calls=True) for _ in range(4)]
+    actions = [tick(keepalive, True) for _ in range(4)]
     assert actions == [None, Action.PING, None, Action.RETIRE]

@@ -8,9 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from sidecar.doctor.findings import Concern, expect
-from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.patient import (
+    CONTROL_SECS,
+    Patient,
+    dynamo_request,
+    new_id,
+    new_prompt,
+)
 from sidecar.doctor.replies import Reply
+from sidecar.openengine.call import PING_INTERVAL_SECS
 from sidecar.openengine.handshake import check_health
+from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from sidecar.translate.errors import Verdict
@@ -18,6 +26,9 @@ from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.stream import AnswerStream
 
 _STOP, _LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
+# A gRPC server forgives two pings that come too soon after the one before.
+_PINGS = 4
+_GOAWAY_SECS = 0.2
 _BURST = 1500
 _PROBE_SECS = 35
 
@@ -157,6 +168,28 @@ async def transport(engine: Patient) -> str:
     return "an 8 MiB request passes, with a trace context and a conversation id"
 
 
+async def keepalive(engine: Patient) -> str:
+    if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
+        raise Concern("not checked, for lack of time", "raise --timeout-secs")
+    # The link closes by itself if a ping goes unanswered.
+    link = Link(engine.control.address, CONTROL_SECS, 0)
+    try:
+        await link.settled.wait()
+        for number in range(_PINGS):
+            await asyncio.sleep(PING_INTERVAL_SECS if number else 0)
+            link.ping()
+        # A server first answers the ping that is one too many.
+        await asyncio.sleep(_GOAWAY_SECS)
+        if reason := link.multiplexer.closing_reason:
+            raise Concern(
+                f"pings every {PING_INTERVAL_SECS} s ended the connection ({reason})",
+                "permit them in any proxy before the engine, or a long prefill may be cut",
+            )
+    finally:
+        link.close("the check is over")
+    return f"it answers a ping every {PING_INTERVAL_SECS} s"
+
+
 async def burst(engine: Patient) -> str:
     replies = [engine.ask(new_prompt(4), 1) for _ in range(_BURST)]
     with suppress(asyncio.TimeoutError):
@@ -190,5 +223,6 @@ CHECKS = (
     transport,
     inference_probe,
     bad_prompts,
+    keepalive,
     burst,
 )

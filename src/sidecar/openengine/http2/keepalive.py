@@ -37,8 +37,8 @@ class Keepalive:
                 return Action.CLOSE
             return Action.RETIRE if self._secs_since_ping == _RETIRE_AFTER_SECS else None
         too_silent = self._silent_secs >= (_BUSY_SILENCE_SECS if has_calls else PING_INTERVAL_SECS)
-        if too_silent and self._secs_since_ping >= PING_INTERVAL_SECS:
-            self._awaiting_reply = True
-            self._secs_since_ping = 0
-            return Action.PING
-        return None
+        return Action.PING if too_silent and self._secs_since_ping >= PING_INTERVAL_SECS else None
+
+    def pinged(self) -> None:
+        self._awaiting_reply = True
+        self._secs_since_ping = 0

@@ -66,6 +66,11 @@ class Link(asyncio.Protocol):
         if multiplexer.spent or socket.get_write_buffer_size() > _MAX_UNWRITTEN_BYTES:
             socket.abort()
 
+    def ping(self) -> None:
+        self._keepalive.pinged()
+        self.multiplexer.ping()
+        self.flush()
+
     def close(self, reason: str) -> None:
         news = self.multiplexer.lose(reason)
         self._connecting.cancel()
@@ -91,7 +96,7 @@ class Link(asyncio.Protocol):
         multiplexer = self.multiplexer
         match self._keepalive.tick(has_calls=multiplexer.has_streams):
             case Action.PING:
-                multiplexer.ping()
+                self.ping()
             case Action.RETIRE:
                 logger.warning(
                     "replacing a silent connection to %s; unless the engine is frozen, check "
