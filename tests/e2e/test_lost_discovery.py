@@ -66,12 +66,15 @@ def test_an_instance_that_goes_missing_is_registered_again(stack):
     frontend.wait_ready()
 
 
-def test_a_lease_that_is_lost_while_the_engine_loads(stack):
-    stack.variables.update(start_etcd(stack))
+@pytest.mark.parametrize("dynamo_notices", [False, True])
+def test_a_lease_that_is_lost_while_the_engine_loads(stack, dynamo_notices):
+    stack.variables.update(start_etcd(stack), ETCD_LEASE_TTL="6" if dynamo_notices else "60")
     worker = stack.worker()
     worker.engine.kill()
     worker.sidecar.wait_for_log("waiting for the engine")
     revoke_lease(stack, worker.status["worker_id"])
+    if dynamo_notices:
+        worker.sidecar.wait_for_log("Unable to maintain lease")
     worker.engine.start()
     worker.wait_for_state("serving")
     stack.frontend().wait_ready()

@@ -15,8 +15,8 @@ from sidecar.launch.keeper import kill_families
 
 _STOP_SECS = 15
 _MAX_LINE = 65536
-# Dynamo logs this for every request, whatever DYN_LOG says.
-_PER_REQUEST_NOISE = "route request completed"
+# Dynamo logs the first for every request, whatever DYN_LOG says, and the second at every stop.
+_NOISE = re.compile("route request completed|Model discovery stream ended")
 _QUIET_DEFAULTS = {
     # That it cannot load a model is only a warning to the frontend.
     "DYN_LOG": "error,sidecar=info,dynamo_llm::discovery::controller=warn",
@@ -37,7 +37,7 @@ def say(line: str, speaker: str = "up") -> None:
 
 def _relay_log(name: str, process: "subprocess.Popen[str]") -> None:
     while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
-        if _PER_REQUEST_NOISE not in line:
+        if not _NOISE.search(line):
             say(_COLOURS_AND_CONTROLS.sub("", line), name)
 
 

@@ -17,7 +17,7 @@ from sidecar.lifecycle.card import Card, register_card
 from sidecar.lifecycle.conflicts import find_conflict, ignored_differences
 from sidecar.lifecycle.model_files import ModelFiles
 from sidecar.lifecycle.peers import CardProposer, CardWatch, Peers, Proposal
-from sidecar.lifecycle.runtime import Dynamo
+from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
 
@@ -35,7 +35,7 @@ _CARD_GAP_SECS = 1.5
 # How long the winner of a tie waits for the other worker to give way.
 _TIE_SECS = 3
 _NO_SUCH_CARD = re.compile("Could not find key|bucket is not registered")
-_NO_LEASE = re.compile("lease not found|Internal filesystem error: No such file")
+_NO_LEASE = re.compile(f"lease not found|Internal filesystem error: No such file|{RUNTIME_ENDED}")
 _TOPOLOGY_TAINTS = "dynamo.topology/"
 # One greedy token, which every role runs whole, so that no KV session is made.
 _CANARY = {

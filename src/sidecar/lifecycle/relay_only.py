@@ -14,7 +14,7 @@ from sidecar.kv_events.feed import Feed
 from sidecar.lifecycle.card import SHARED_ENGINE_KEY
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.monitor import run_together
-from sidecar.lifecycle.runtime import Dynamo
+from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, meet_follower
@@ -93,7 +93,7 @@ class RelayOnly:
                 SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS
             )
         except Exception as error:  # Dynamo raises plain ones
-            if "cancelled before it was established" in str(error):
+            if RUNTIME_ENDED in str(error):
                 self._shutdown.request_restart("Dynamo's runtime has shut down")
             if not isinstance(error, TimeoutError):
                 raise EngineNotReady(

@@ -18,6 +18,9 @@ from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 
+# In the error for a new watch, once the runtime has shut itself down for want of a lease.
+RUNTIME_ENDED = "cancelled before it was established"
+
 _CONNECT_TIMEOUT_VARIABLES = (
     "ETCD_STARTUP_CONNECT_TIMEOUT_SECONDS",
     "NATS_STARTUP_CONNECT_TIMEOUT_SECONDS",
