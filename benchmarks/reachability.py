@@ -48,10 +48,9 @@ class Reachability:
     def _watch(self, name):
         worker, answered, since = self._workers[name], None, time.monotonic()
         while not self._stop.wait(2 * PAUSE_SECS):
-            began, latest = time.monotonic(), None
+            began, ready, latest = time.monotonic(), worker.probe("/ready") == 200, answered
             with suppress(httpx.TransportError):
-                if worker.probe("/ready") == 200:
-                    latest = worker.metric("sidecar_requests_total", outcome="completed")
-            if latest is None or latest != answered:
+                latest = worker.metric("sidecar_requests_total", outcome="completed")
+            if not ready or latest != answered:
                 answered, since = latest, time.monotonic()
             self.longest_secs[name] = max(self.longest_secs[name], round(began - since, 1))

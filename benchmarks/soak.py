@@ -246,7 +246,7 @@ def report(soak, warm, end):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120, help="shortest run after warm-up")
-    parser.add_argument("--requests", type=int, default=100_000, help="fewest after warm-up")
+    parser.add_argument("--requests", type=int, default=30_000, help="fewest after warm-up")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -126,6 +126,21 @@ def test_a_nats_outage(stack, outage):
     nats.start() if outage == "killed" else nats.signal(signal.SIGCONT)
     worker.wait_for_state("serving")
     assert_whole_answer(frontend.wait_ready())
+    assert worker.state_changes == ["serving", "withdrawn", "serving"]
+
+
+def test_an_idle_worker_on_nats_finds_its_own_pings_answered(stack):
+    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
+    worker = stack.worker()
+    worker.wait_for_state("serving")
+
+    def pings():
+        return worker.metric("dynamo_component_requests_total", dynamo_endpoint="sidecar_ping")
+
+    wait_until(lambda: pings() == 2, "two pings", 60)
+    assert (worker.state_changes, worker.metric("sidecar_requests_total")) == (["serving"], 0)
+    worker.sidecar.signal()
+    assert (worker.sidecar.exit_code(), "shutdown:" in worker.sidecar.log) == (0, False)
 
 
 def test_nats_that_carries_only_events_is_no_reason_to_withdraw(stack):

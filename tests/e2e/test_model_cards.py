@@ -75,10 +75,21 @@ CONFLICTS = {
         lambda stack: {"variables": {"DYN_SYSTEM_PORT": "-1"}},
         ["special_tokens_map.json is none here", "DYN_SYSTEM_PORT"],
     ),
+    "a copy, which may hold other weights": (
+        lambda stack: {"sidecar": {"model_path": copy_of_model(stack)}},
+        ["the model path is", "use its --model-path"],
+    ),
+    "a fine-tune under its own path": (
+        lambda stack: {
+            "sidecar": {"model_path": copy_of_model(stack)},
+            "variables": {"DYN_SERVED_MODEL_NAME": ""},
+        },
+        ["serves another model, 'toy'", "--namespace"],
+    ),
     "another model": (
         lambda stack: {
             "sidecar": {
-                "model_path": copy_of_model(stack, generation_config="{}"),
+                "model_path": copy_of_model(stack),
                 "served_model_name": "other",
             }
         },
@@ -106,7 +117,6 @@ SPELLINGS = {
     "a slash": lambda stack: {"model_path": f"{stack.model}/"},
     "relative": lambda stack: {"model_path": "./toy"},
     "a link": lambda stack: {"model_path": linked(stack)},
-    "a copy": lambda stack: {"model_path": copy_of_model(stack)},
     "the defaults": lambda stack: {"context_length": 4096, "endpoint_types": "completions, CHAT"},
 }
 
@@ -158,16 +168,32 @@ def test_of_workers_that_start_together_one_kind_serves_and_then_the_other(stack
         workers.remove(winner)
 
 
-def test_a_newcomer_that_does_not_compare_cards_displaces_nobody(stack):
+def test_a_newcomer_that_does_not_compare_cards_displaces_nobody_and_keeps_nobody_out(stack):
     ours = stack.worker()
     frontend = stack.frontend().wait_ready()
-    stack.worker(program=RUST, max_seq_len=8192)
+    for _ in range(2):
+        stack.worker(program=RUST, max_seq_len=8192)
+    wait_until(lambda: len(stack.cards()) == 3, "their cards")
     frontend.wait_for_log("Rejected incompatible workers")
     ours.engine.post("condition", ready=False)
     ours.wait_for_state("withdrawn")
     ours.engine.post("condition")
     ours.wait_for_state("serving")
-    frontend.wait_for_workers([ours.engine])
+    like_ours, like_theirs = stack.worker(), stack.worker(max_seq_len=8192)
+    frontend.wait_for_workers([ours.engine, like_ours.engine])
+    assert "stop the worker that is wrong" in like_ours.wait_for_state("serving")["warnings"][0]
+    like_theirs.wait_for_reason("the peers disagree")
+
+
+def test_a_lone_prefill_warns_that_it_stops_an_aggregated_fleet(stack):
+    stack.worker()
+    frontend = stack.frontend().wait_ready()
+    prefill = stack.worker("prefill")
+    prefill.wait_for_status(lambda status: "not even from aggregated" in str(status["warnings"]))
+    assert not frontend.answers()
+    stack.worker("decode")
+    prefill.wait_for_status(lambda status: not status["warnings"])
+    frontend.wait_ready()
 
 
 def test_a_second_kind_of_decode_worker_would_stop_the_model_and_so_stays_out(stack):

@@ -1,12 +1,16 @@
-"""Connections to the engine that stay open and pass nothing, as behind a broken proxy."""
+"""Connections that stay open and pass nothing, as behind a broken proxy."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from threading import Timer
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.kv import Place, Router, wait_subscribed, worker_id
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
+from tests.support.services import start_nats
 from tests.support.stack import Stack
 from tests.support.traffic import assert_whole_answer, open_streams
 from tests.support.waiting import wait_until
@@ -35,6 +39,26 @@ def a_long_silence_of_a_healthy_engine(stack, transport):
     assert "silent" not in worker.sidecar.log
 
 
+def a_frozen_engine_within_a_raised_limit(stack, transport):
+    sidecar = {"grpc_transport": transport, "engine_freeze_timeout_secs": 60}
+    worker = stack.worker(sidecar=sidecar, step_ms=10)
+    with open_streams(stack.frontend().wait_ready(), [worker.engine], tokens=100, count=1):
+        worker.engine.signal(signal.SIGSTOP)
+        # The pause is the fault, and must outlast a ping and its usual timeout.
+        Timer(26, worker.engine.signal, [signal.SIGCONT]).start()
+
+
+def dynamos_connection_to_nats(stack, plane):
+    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE=plane)
+    with Proxy(urlsplit(stack.variables["NATS_SERVER"]).port) as proxy:
+        worker = stack.worker(variables={"NATS_SERVER": f"nats://{proxy.address}"})
+        frontend = stack.frontend().wait_ready()
+        proxy.silence()
+        worker.sidecar.wait_for_log("now draining: no request gets through NATS")
+        worker.sidecar.wait_for_log("now serving", count=2)
+        frontend.wait_ready()
+
+
 def the_kv_event_connection(stack, replay):
     port = free_port()
     with Proxy(port) as proxy:
@@ -60,6 +84,9 @@ CASES = [
     (every_grpc_connection, "grpcio"),
     (a_long_silence_of_a_healthy_engine, "builtin"),
     (a_long_silence_of_a_healthy_engine, "grpcio"),
+    (a_frozen_engine_within_a_raised_limit, "builtin"),
+    (a_frozen_engine_within_a_raised_limit, "grpcio"),
+    (dynamos_connection_to_nats, "nats"),
     (the_kv_event_connection, True),
     (the_kv_event_connection, False),
 ]

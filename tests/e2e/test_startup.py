@@ -113,6 +113,7 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
         "max_num_batched_tokens": 8192,
         "kv_event_publishing_enabled": False,
     }
+    cards[0]["card_json"]["runtime_config"]["runtime_data"]["sidecar_compares_cards"] = True
     assert cards[1] == cards[0]
 
 

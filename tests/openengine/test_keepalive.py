@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 
 # The engine's grpc.http2.min_ping_interval_without_data_ms.
@@ -15,7 +16,7 @@ def tick(keepalive, has_calls):
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 15)), max_size=20))
 def test_pings_are_rare_and_silence_is_always_found_within_30_seconds(phases):
-    keepalive, now, pings = Keepalive(), 0, []
+    keepalive, now, pings = Keepalive(PING_TIMEOUT_SECS), 0, []
     for talking, has_calls, ticks in phases:
         for _ in range(ticks):
             now += TICK_SECS
@@ -31,6 +32,6 @@ def test_pings_are_rare_and_silence_is_always_found_within_30_seconds(phases):
 
 
 def test_a_connection_with_calls_takes_no_new_ones_after_four_seconds():
-    keepalive = Keepalive()
+    keepalive = Keepalive(PING_TIMEOUT_SECS)
     actions = [tick(keepalive, True) for _ in range(4)]
     assert actions == [None, Action.PING, None, Action.RETIRE]

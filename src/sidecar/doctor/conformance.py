@@ -16,7 +16,7 @@ from sidecar.doctor.patient import (
     new_prompt,
 )
 from sidecar.doctor.replies import Reply
-from sidecar.openengine.call import PING_INTERVAL_SECS
+from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.handshake import check_health
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -172,7 +172,7 @@ async def keepalive(engine: Patient) -> str:
     if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
         raise Concern("not checked, for lack of time", "raise --timeout-secs")
     # The link closes by itself if a ping goes unanswered.
-    link = Link(engine.control.address, CONTROL_SECS, 0)
+    link = Link(engine.control.address, CONTROL_SECS, PING_TIMEOUT_SECS)
     try:
         await link.settled.wait()
         for number in range(_PINGS):

@@ -22,6 +22,8 @@ from sidecar.translate.request import Target
 DEFAULT_BLOCK_SIZE = 16
 # A leader sets this to its engine's id when relay-only sidecars are to find it.
 SHARED_ENGINE_KEY = "sidecar_shared_engine"
+# Tells peers that this worker would not have registered beside a card that came first.
+COMPARES_CARDS_KEY = "sidecar_compares_cards"
 
 _MODEL_TYPES = {"chat": ModelType.Chat, "completions": ModelType.Completions}
 # Each role's worker type, and the peers without which it cannot serve.
@@ -109,6 +111,7 @@ def _runtime_config(
     runtime.reasoning_parser = config.dyn_reasoning_parser
     runtime.exclude_tools_when_tool_choice_none = config.exclude_tools_when_tool_choice_none
     runtime.set_engine_specific("grpc_service", json.dumps("openengine.v1.Inference"))
+    runtime.set_engine_specific(COMPARES_CARDS_KEY, "true")
     if mode := config.dyn_default_thinking_mode:
         runtime.set_engine_specific("default_thinking_mode", json.dumps(mode))
     runtime.taints = taints

@@ -10,7 +10,7 @@ from posixpath import basename
 from typing import Any
 
 from sidecar.config import Config
-from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
+from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, Card
 from sidecar.role import Role
 from sidecar.text import printable
 
@@ -44,10 +44,12 @@ class CardSummary:
     other_fields: Mapping[str, object]
     # Outside the checksum. The frontend applies those of the first card to every worker.
     frontend_flags: Mapping[str, object]
+    compares_cards: bool
 
     @classmethod
     def read(cls, card: Json) -> "CardSummary":
         runtime = card.get("runtime_config") or {}
+        data = runtime.get("runtime_data") or {}
         name = card.get("display_name", "")
         types = (kind.strip().lower() for kind in str(card.get("model_type", "")).split("|"))
         return cls(
@@ -66,13 +68,12 @@ class CardSummary:
             frontend_flags={
                 "--dyn-tool-call-parser": runtime.get("tool_call_parser"),
                 "--dyn-reasoning-parser": runtime.get("reasoning_parser"),
-                "--dyn-default-thinking-mode": (runtime.get("runtime_data") or {}).get(
-                    "default_thinking_mode"
-                ),
+                "--dyn-default-thinking-mode": data.get("default_thinking_mode"),
                 "--exclude-tools-when-tool-choice-none": runtime.get(
                     "exclude_tools_when_tool_choice_none", True
                 ),
             },
+            compares_cards=data.get(COMPARES_CARDS_KEY) is True,
         )
 
     @classmethod
@@ -149,7 +150,7 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
             yield _versus(field, ours.other_fields[field], value), f"start it without {field}"
 
 
-def find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | None:
+def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | None:
     """Why we would get no request beside this peer, and the remedy."""
     if ours.model_name != peer.model_name and ours.model_path != peer.model_path:
         return (
@@ -176,7 +177,45 @@ def find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | N
     )
 
 
-def ignored_differences(ours: CardSummary, peer: CardSummary) -> Iterator[str]:
+def _sort_peers(
+    ours: CardSummary, peers: Mapping[int, CardSummary]
+) -> tuple[list[int], dict[int, str]]:
+    """Those with our card, and those in conflict with it."""
+    found = {worker: _find_conflict(ours, peer, worker) for worker, peer in peers.items()}
+    alike = [worker for worker in peers if not found[worker] and ours.serves_with(peers[worker])]
+    return alike, {worker: conflict for worker, conflict in found.items() if conflict}
+
+
+def find_conflicts(ours: CardSummary, peers: Mapping[int, CardSummary]) -> dict[int, str]:
+    """The peers that keep us out, each with the reason.
+
+    Where peers disagree, the frontend has rejected some, and does not say which. Not one that
+    compares cards, though. Among the others we go with the greater number.
+    """
+    alike, conflicts = _sort_peers(ours, peers)
+    if not alike or not conflicts:
+        return conflicts
+    theirs_vouched = any(peers[worker].compares_cards for worker in conflicts)
+    ours_vouched = any(peers[worker].compares_cards for worker in alike)
+    if not theirs_vouched and (ours_vouched or len(alike) >= len(conflicts)):
+        return {}
+    note = f"the peers disagree, and worker {min(alike)} has our card; but "
+    return {worker: note + conflict for worker, conflict in conflicts.items()}
+
+
+def find_warnings(ours: CardSummary, peers: Mapping[int, CardSummary]) -> Iterator[str]:
+    """For a worker that has joined these peers."""
+    _, conflicts = _sort_peers(ours, peers)
+    if conflicts:
+        yield (
+            f"the model card of worker {min(conflicts)} conflicts with ours and with that of "
+            "other peers, so the frontend rejects one or the other; stop the worker that is wrong"
+        )
+    for worker in peers.keys() - conflicts.keys():
+        yield from _ignored_differences(ours, peers[worker])
+
+
+def _ignored_differences(ours: CardSummary, peer: CardSummary) -> Iterator[str]:
     """Differences that the frontend accepts, although they do not do what the operator meant."""
     if not ours.serves_with(peer) or ours.worker_type == "prefill":
         return

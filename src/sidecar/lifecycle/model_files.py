@@ -67,7 +67,7 @@ async def prepare_model(config: Config) -> ModelFiles:
     types = config.endpoint_types
     # The frontend reads no file of a prefill worker.
     if not config.verify_model or config.disaggregation_mode is Role.PREFILL:
-        return ModelFiles(folder, types, await preview_card(config, folder))
+        return ModelFiles(folder, types, (await _run_trial(config, folder, "")).card)
     warnings = []
     trial = await _run_trial(config, folder, "chat" if "chat" in types else "completions")
     if not trial.card.get("tokenizer"):
@@ -92,11 +92,6 @@ async def prepare_model(config: Config) -> ModelFiles:
     for warning in warnings:
         logger.warning("%s", warning)
     return ModelFiles(folder, types, trial.card, tuple(warnings))
-
-
-async def preview_card(config: Config, folder: Path) -> dict[str, Any]:
-    """Dynamo computes a card only by registering it, so a private discovery takes this one."""
-    return (await _run_trial(config, folder, "")).card
 
 
 def _explain(config: Config, folder: Path, error: str) -> str:
@@ -164,7 +159,8 @@ def _trial_variables() -> dict[str, str]:
 
 
 async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
-    """With no `route`, the frontend is left out, and there is only the card."""
+    """Dynamo computes a card only by registering it, so a private discovery takes this one.
+    With no `route`, the frontend is left out."""
     trial = _Trial()
     variables = _trial_variables()
     with ExitStack() as cleanup:

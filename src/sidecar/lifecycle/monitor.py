@@ -12,7 +12,6 @@ from typing import Any
 from sidecar.config import Config
 from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, EngineHealth, Health, Listing, State
 from sidecar.lifecycle.registration import CannotServe, CardConflict, Registration, RegistrationLost
-from sidecar.lifecycle.servers import NatsCheck
 from sidecar.lifecycle.startup import settle_target
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import (
@@ -39,9 +38,6 @@ _TEST_TOKEN_TIMEOUT_SECS = 35
 _VERIFY_SECS = 1
 # Dynamo's default. It renews a lease half-way, so a worker that is cut off has at least half left.
 _LEASE_SECS = 30
-_NATS_POLL_SECS = 2
-# Dynamo's NATS client may wait this long before it connects again.
-_NATS_RECONNECT_SECS = 4
 _NOT_LISTED = (
     "discovery does not list this worker, so it registers again; if that lasts, look for "
     "Dynamo's errors in this log"
@@ -313,23 +309,3 @@ class DiscoveryMonitor:
                 silent_secs = 0.0
                 self._health.report(Check.DISCOVERY, None)
                 await asyncio.sleep(_VERIFY_SECS)
-
-
-async def watch_nats(health: Health, received_requests: Callable[[], int]) -> None:
-    """For a request plane on NATS. Runs until cancelled."""
-    nats = NatsCheck()
-    received = received_requests()
-    # Learns how the server greets, and who else is in its cluster.
-    await nats.problem()
-    while True:
-        await asyncio.sleep(_NATS_POLL_SECS)
-        # A request that arrives proves the plane, so a busy worker never has to ask.
-        if received == received_requests() and await nats.problem():
-            problem = await nats.problem()
-            if problem and received == received_requests():
-                health.report(Check.REQUEST_PLANE, problem)
-                while await nats.problem():
-                    await asyncio.sleep(_POLL_SECS)
-                await asyncio.sleep(_NATS_RECONNECT_SECS)
-                health.report(Check.REQUEST_PLANE, None)
-        received = received_requests()

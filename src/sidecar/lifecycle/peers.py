@@ -4,16 +4,17 @@ import asyncio
 import json
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dynamo._core import Endpoint, FpmEventSubscriber
+from dynamo._core import Client, Endpoint, FpmEventSubscriber
 
 from sidecar.config import Config
 from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
 from sidecar.lifecycle.conflicts import CardSummary
-from sidecar.lifecycle.model_files import ModelFiles, ModelUnusable, fetch_files, preview_card
+from sidecar.lifecycle.model_files import ModelFiles, ModelUnusable, fetch_files
+from sidecar.role import Role
 from sidecar.translate.request import Target
 
 # Dynamo does not say when the first listing is in. Kubernetes discovery holds it back for 0.5 s.
@@ -58,6 +59,28 @@ class CardWatch:
             self._subscriber = None
 
 
+class WorkersOfType:
+    """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
+
+    def __init__(self, endpoint: Endpoint, config: Config, role: Role) -> None:
+        self._endpoint = endpoint
+        self._role = role
+        self._cards = CardWatch(endpoint, config.discovery_backend)
+        self._instances: Client | None = None
+        self._types: dict[int, str] = {}
+
+    async def any_listed(self) -> bool:
+        self._instances = self._instances or await self._endpoint.client()
+        listed = self._instances.instance_ids()
+        found = any(self._types.get(worker) == self._role.value for worker in listed)
+        if not found and not self._types.keys() >= set(listed):
+            with closing(self._cards):
+                cards = await self._cards.read()
+            self._types = {worker: card.worker_type for worker, card in cards.items()}
+            found = any(self._types.get(worker) == self._role.value for worker in listed)
+        return found
+
+
 @dataclass(frozen=True)
 class Proposal:
     """A card, the settings that go with it, and how it will look to others."""
@@ -67,55 +90,34 @@ class Proposal:
     summary: CardSummary
 
 
-class CardProposer:
+async def propose_card(config: Config, model: ModelFiles, target: Target, peers: Peers) -> Proposal:
     """Where the operator's settings leave a choice, makes the one that our peers have made."""
-
-    def __init__(self, config: Config, model: ModelFiles) -> None:
-        self._config = config
-        self._model = model
-        self._files = CardSummary.read(model.card)
-        self._usable_paths = {config.model_path: True}
-
-    async def propose(self, target: Target, peers: Peers) -> Proposal:
-        config = self._config
-        path = config.model_path
-        name = config.model_name
-        for peer in peers.values():
-            if peer.files == self._files.files and await self._leads_to_our_files(peer.model_path):
-                path = peer.model_path
-                # A name that is merely the path follows the path's spelling.
-                if not config.served_model_name and peer.model_name == path:
-                    name = path
-                break
-        # With KV events, the router must hash prompts in the engine's own blocks. Without them
-        # the size is only a unit, and the default is the one that earlier releases can join.
-        sizes = (peer.block_size for peer in peers.values() if peer.model_name == name)
-        size = target.kv_feed.block_size if target.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
-        target = replace(target, card_block_size=size)
-        card = Card.of(target, path, name, self._model.endpoint_types)
-        return Proposal(target, card, CardSummary.expected(card, config, self._model.card))
-
-    async def _leads_to_our_files(self, path: str) -> bool:
-        if path not in self._usable_paths:
-            self._usable_paths[path] = False
-            with suppress(OSError, ValueError, ModelUnusable):
-                self._usable_paths[path] = await self._compare_files(path)
-        return self._usable_paths[path]
-
-    async def _compare_files(self, path: str) -> bool:
-        folder = self._model.folder
-        if not Path(path).is_dir():
-            # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
-            return await _snapshot_of(path, folder)
-        if folder.samefile(path):
-            return True
-        theirs = CardSummary.read(await preview_card(self._config, Path(path)))
-        return (theirs.files, theirs.further_files) == (
-            self._files.files,
-            self._files.further_files,
-        )
+    path = config.model_path
+    name = config.model_name
+    likeliest_first = sorted(peers.values(), key=lambda peer: not peer.compares_cards)
+    for peer in likeliest_first:
+        if peer.model_path == config.model_path or await _leads_to(model.folder, peer.model_path):
+            path = peer.model_path
+            # A name that is merely the path follows the path's spelling.
+            if not config.served_model_name and peer.model_name == path:
+                name = path
+            break
+    # With KV events, the router must hash prompts in the engine's own blocks. Without them the
+    # size is only a unit, and the default is the one that earlier releases can join.
+    sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
+    size = target.kv_feed.block_size if target.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
+    target = replace(target, card_block_size=size)
+    card = Card.of(target, path, name, model.endpoint_types)
+    return Proposal(target, card, CardSummary.expected(card, config, model.card))
 
 
-async def _snapshot_of(model_id: str, folder: Path) -> bool:
-    in_its_cache = f"models--{model_id.replace('/', '--')}" in folder.resolve().parts
-    return in_its_cache and folder.samefile(await fetch_files(model_id))
+async def _leads_to(folder: Path, path: str) -> bool:
+    """Only the very same folder counts. A card says nothing of the weights, so a folder with
+    equal checksums may hold a fine-tune."""
+    with suppress(OSError, ValueError, ModelUnusable):
+        if Path(path).is_dir():
+            return folder.samefile(path)
+        # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
+        if f"models--{path.replace('/', '--')}" in folder.resolve().parts:
+            return folder.samefile(await fetch_files(path))
+    return False

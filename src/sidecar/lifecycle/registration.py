@@ -14,9 +14,9 @@ from dynamo._core import Client, unregister_model, update_model_taints
 
 from sidecar.config import Config
 from sidecar.lifecycle.card import Card, register_card
-from sidecar.lifecycle.conflicts import find_conflict, ignored_differences
+from sidecar.lifecycle.conflicts import find_conflicts, find_warnings
 from sidecar.lifecycle.model_files import ModelFiles
-from sidecar.lifecycle.peers import CardProposer, CardWatch, Peers, Proposal
+from sidecar.lifecycle.peers import CardWatch, Peers, Proposal, propose_card
 from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.translate.request import Target
 from sidecar.worker.handler import Handler
@@ -106,7 +106,7 @@ class Registration:
 
     def prepare(self, model: ModelFiles, topology: dict[str, str]) -> None:
         """Call this before `register`."""
-        self._proposer = CardProposer(self._config, model)
+        self._model = model
         self._topology = topology
         self._cards.open()
 
@@ -193,7 +193,7 @@ class Registration:
             return
         cards = await self._cards.read()
         visible = cards.pop(self.worker_id, None) is not None
-        conflicts = self._conflicts(self._published, cards)
+        conflicts = find_conflicts(self._published.summary, cards)
         if not conflicts:
             self._tied_since = None
             if visible:
@@ -207,21 +207,18 @@ class Registration:
     async def _propose(self, target: Target) -> Proposal:
         if self._published and self._accepted and not self.listed_only_when_ready:
             # Our card has stayed in discovery, and keeps its place if it still fits the engine.
-            proposal = await self._proposer.propose(target, {0: self._published.summary})
+            earlier = {self.worker_id: self._published.summary}
+            proposal = await propose_card(self._config, self._model, target, earlier)
             if proposal.card == self._published.card:
                 return proposal
         self._accepted = False
         peers = await self._cards.read()
         peers.pop(self.worker_id, None)
-        proposal = await self._proposer.propose(target, peers)
+        proposal = await propose_card(self._config, self._model, target, peers)
         self._log_changes(proposal.card)
-        if conflicts := self._conflicts(proposal, peers):
+        if conflicts := find_conflicts(proposal.summary, peers):
             await self._give_way(conflicts)
         return proposal
-
-    def _conflicts(self, proposal: Proposal, peers: Peers) -> dict[int, str]:
-        found = {id_: find_conflict(proposal.summary, peer, id_) for id_, peer in peers.items()}
-        return {worker_id: conflict for worker_id, conflict in found.items() if conflict}
 
     async def _give_way(self, conflicts: dict[int, str]) -> None:
         self._tied_since = None
@@ -232,9 +229,8 @@ class Registration:
     def _accept(self, proposal: Proposal, peers: Peers) -> None:
         self._accepted = True
         self._cards.close()
-        found = (d for peer in peers.values() for d in ignored_differences(proposal.summary, peer))
         # The frontend keeps a peer's settings after that peer has gone, so these never expire.
-        for warning in dict.fromkeys(found):
+        for warning in find_warnings(proposal.summary, peers):
             if warning not in self.warnings:
                 self.warnings.append(warning)
                 logger.warning("%s", warning)
@@ -269,7 +265,7 @@ class Registration:
         await asyncio.sleep(self._card_removed_at + _CARD_GAP_SECS - time.monotonic())
         if card.model_path != config.model_path:
             logger.info(
-                "registering as '%s' from %s, which is how our peers name the same files",
+                "registering as '%s' from %s, which is how our peers name the same folder",
                 *(card.model_name, card.model_path),
             )
         # Set first, so that a call that fails half-way is undone too.

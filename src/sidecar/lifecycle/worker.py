@@ -15,11 +15,14 @@ from sidecar.config.parser import SETTINGS
 from sidecar.kv_events.collector import Collector
 from sidecar.lifecycle.health import Check, Health, State
 from sidecar.lifecycle.model_files import ModelFiles, prepare_model
-from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_together, watch_nats
+from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_together
+from sidecar.lifecycle.nats_monitor import NatsMonitor
+from sidecar.lifecycle.peers import WorkersOfType
 from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
 from sidecar.lifecycle.runtime import Dynamo
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.lifecycle.startup import announce_target, wait_for_topology
+from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.role import Role
@@ -72,7 +75,14 @@ class Worker:
         address = config.grpc_endpoint
         timeout = config.grpc_connect_attempt_timeout_secs
         control = Control(address, timeout)
-        self._pool = Pool.to(address, config.grpc_transport, config.grpc_connections, timeout)
+        self._pool = Pool.to(
+            address,
+            config.grpc_transport,
+            config.grpc_connections,
+            timeout,
+            # A frozen engine answers no ping either.
+            max(PING_TIMEOUT_SECS, config.engine_freeze_timeout_secs),
+        )
         self._dispatcher = dispatcher = Dispatcher(self._pool, control)
         self._handler = Handler(dispatcher, starter_for(config, dispatcher, metrics), metrics)
         self._collector = Collector(endpoint, control, metrics, local_indexer=config.keeps_kv_index)
@@ -124,7 +134,9 @@ class Worker:
         # The engine is watched during the drain too, so that one that dies then is noticed.
         watches = [self._engine_monitor.run(), self._stay_registered()]
         if self._config.request_plane == "nats":
-            watches.append(watch_nats(self._health, lambda: self._handler.received_requests))
+            restart = self._shutdown.request_restart
+            nats = NatsMonitor(self._config, self._dynamo, self._health, self._handler, restart)
+            watches.append(self._shutdown.until_requested(nats.run()))
         if other_role := _OTHER_LEG.get(self._config.disaggregation_mode):
             watches.append(self._watch_other_leg(other_role))
         await run_together(*watches)
@@ -147,22 +159,21 @@ class Worker:
     async def _watch_other_leg(self, role: Role) -> None:
         """Only a warning. If each leg waited for the other, Kubernetes would list neither."""
         path = replace(self._config, disaggregation_mode=role).endpoint_path
-        others = None
+        others = WorkersOfType(self._dynamo.runtime.endpoint(path), self._config, role)
         alone_secs = 0
         while True:
             await asyncio.sleep(1)
             if self._health.state is not State.SERVING:
                 continue
             with suppress(Exception):  # the discovery monitor reports what fails here
-                others = others or await self._dynamo.runtime.endpoint(path).client()
-            alone_secs = 0 if others is None or others.instance_ids() else alone_secs + 1
+                alone_secs = 0 if await others.any_listed() else alone_secs + 1
             if not alone_secs:
                 self._missing_leg_warning = None
-            elif alone_secs == _OTHER_LEG_WAIT_SECS:
+            elif alone_secs >= _OTHER_LEG_WAIT_SECS and not self._missing_leg_warning:
                 self._missing_leg_warning = (
-                    f"no {role} worker is listed at {path}, and without one in this namespace the "
-                    f"frontend answers no request for the model; start one, or check why it is not "
-                    "ready"
+                    f"no {role} worker is listed at {path}. Without one, the frontend answers no "
+                    "request for this model in this namespace, not even from aggregated workers; "
+                    "start one, or check why it is not ready"
                 )
                 logger.warning("%s", self._missing_leg_warning)
 

@@ -17,7 +17,10 @@ from sidecar.openengine.call import (
 )
 
 
-def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Channel:
+def open_channel(
+    address: Address, connect_timeout_secs: float, ping_timeout_secs: float = PING_TIMEOUT_SECS
+) -> grpc.aio.Channel:
+    ping_timeout_ms = min(int(ping_timeout_secs * 1000), 2**30)
     options = [
         # Otherwise channels with equal options share one TCP connection.
         ("grpc.use_local_subchannel_pool", 1),
@@ -35,8 +38,8 @@ def open_channel(address: Address, connect_timeout_secs: float) -> grpc.aio.Chan
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         # Releases differ in which of these two they apply.
-        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECS * 1000),
-        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECS * 1000),
+        ("grpc.keepalive_timeout_ms", ping_timeout_ms),
+        ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
     ]
     target = str(address) if address.socket_path else f"dns:///{address}"
     return grpc.aio.insecure_channel(target, options)
@@ -88,8 +91,10 @@ class _GrpcioCall:
 
 
 class GrpcioConnection:
-    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
-        self._channel = open_channel(address, connect_timeout_secs)
+    def __init__(
+        self, address: Address, connect_timeout_secs: float, ping_timeout_secs: float
+    ) -> None:
+        self._channel = open_channel(address, connect_timeout_secs, ping_timeout_secs)
         self._generate: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
         self._generate = self._channel.unary_stream(GENERATE_PATH)
         self._calls: set[_GrpcioCall] = set()

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from sidecar.openengine.address import Address
-from sidecar.openengine.call import Call, Connection, Listener, Metadata
+from sidecar.openengine.call import PING_TIMEOUT_SECS, Call, Connection, Listener, Metadata
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.http2.transport import Http2Connection
 
 logger = logging.getLogger(__name__)
 
-TRANSPORTS: dict[str, Callable[[Address, float], Connection]] = {
+TRANSPORTS: dict[str, Callable[[Address, float, float], Connection]] = {
     "builtin": Http2Connection,
     "grpcio": GrpcioConnection,
 }
@@ -32,8 +32,18 @@ class Pool:
         self.closed = False
 
     @classmethod
-    def to(cls, address: Address, transport: str, size: int, connect_timeout_secs: float) -> "Pool":
-        return cls(TRANSPORTS[transport](address, connect_timeout_secs) for _ in range(size))
+    def to(
+        cls,
+        address: Address,
+        transport: str,
+        size: int,
+        connect_timeout_secs: float,
+        ping_timeout_secs: float = PING_TIMEOUT_SECS,
+    ) -> "Pool":
+        connection = TRANSPORTS[transport]
+        return cls(
+            connection(address, connect_timeout_secs, ping_timeout_secs) for _ in range(size)
+        )
 
     def __repr__(self) -> str:
         return f"Pool(open_calls={self.loads})"

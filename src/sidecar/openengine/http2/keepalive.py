@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
+from sidecar.openengine.call import PING_INTERVAL_SECS
 
 TICK_SECS = 1
 _BUSY_SILENCE_SECS = 2
@@ -19,8 +19,9 @@ class Action(Enum):
 class Keepalive:
     """Counts ticks and not time, so that a pause of our own is not held against the peer."""
 
-    def __init__(self) -> None:
+    def __init__(self, ping_timeout_secs: float) -> None:
         self.received = False
+        self._ping_timeout_secs = ping_timeout_secs
         self._silent_secs = 0
         self._secs_since_ping = PING_INTERVAL_SECS
         self._awaiting_reply = False
@@ -33,7 +34,7 @@ class Keepalive:
             self._awaiting_reply = False
             self._silent_secs = 0
         if self._awaiting_reply:
-            if self._secs_since_ping >= PING_TIMEOUT_SECS:
+            if self._secs_since_ping >= self._ping_timeout_secs:
                 return Action.CLOSE
             return Action.RETIRE if self._secs_since_ping == _RETIRE_AFTER_SECS else None
         too_silent = self._silent_secs >= (_BUSY_SILENCE_SECS if has_calls else PING_INTERVAL_SECS)

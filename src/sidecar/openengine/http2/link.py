@@ -18,13 +18,19 @@ _NO_PING_REPLY = "the connection is silent, and a ping got no reply"
 class Link(asyncio.Protocol):
     """Streams can be opened at once. They wait for the server's first word, or fail with it."""
 
-    def __init__(self, address: Address, connect_timeout_secs: float, delay_secs: float) -> None:
+    def __init__(
+        self,
+        address: Address,
+        connect_timeout_secs: float,
+        ping_timeout_secs: float,
+        delay_secs: float = 0,
+    ) -> None:
         self.multiplexer = Multiplexer()
         # The server has greeted us, or the attempt has failed.
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
-        self._keepalive = Keepalive()
+        self._keepalive = Keepalive(ping_timeout_secs)
         self._connecting = asyncio.create_task(
             self._connect(address, connect_timeout_secs, delay_secs)
         )

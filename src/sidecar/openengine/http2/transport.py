@@ -94,7 +94,9 @@ def _ignore() -> None:
 class Http2Connection:
     """Connects when a call needs it. A link that the server is closing finishes its own calls."""
 
-    def __init__(self, address: Address, connect_timeout_secs: float) -> None:
+    def __init__(
+        self, address: Address, connect_timeout_secs: float, ping_timeout_secs: float
+    ) -> None:
         self.open_calls = 0
         self.headers = (
             (":method", "POST"),
@@ -106,14 +108,19 @@ class Http2Connection:
             ("grpc-accept-encoding", "identity"),
             ("user-agent", "trtllm-sidecar"),
         )
-        self._address, self._timeout = address, connect_timeout_secs
+        self._address = address
+        self._connect_timeout_secs = connect_timeout_secs
+        self._ping_timeout_secs = ping_timeout_secs
         self._newest: Link | None = None
         self._links: WeakSet[Link] = WeakSet()
 
     def link(self) -> Link:
         if self._newest is None or self._newest.multiplexer.closing_reason:
             failed = self._newest and not self._newest.multiplexer.greeted
-            self._newest = Link(self._address, self._timeout, _RECONNECT_SECS if failed else 0)
+            delay = _RECONNECT_SECS if failed else 0
+            self._newest = Link(
+                self._address, self._connect_timeout_secs, self._ping_timeout_secs, delay
+            )
             self._links.add(self._newest)
         return self._newest
 
