@@ -55,7 +55,7 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.cpu
-	$(INSTALL) --editable '.[cpu,dev]'
+	$(INSTALL) --editable '.[cpu,guided,dev]'
 	@touch $@
 
 # Its pins clash with ours.

@@ -48,10 +48,11 @@ STREAM_FAULTS = [
     {"kind": "error", "retryable": True},
     {"kind": "stall", "seconds": 0.2},
 ]
+# None is guided: the frontend does not migrate those, so a fault would turn their 400 into a 503.
 BAD_OPTIONS = [
     {"min_tokens": 4096, "max_tokens": None},
     {"nvext": {"agent_hints": {"priority": 1}}},
-    {"guided_regex": "a"},
+    {"prompt_logprobs": 101},
     {"allowed_token_ids": [10]},
 ]
 
@@ -224,7 +225,7 @@ def report(soak, warm, end):
     longest = soak.reachability.longest_secs
     print(f"longest ready without an answer, in seconds: {longest}")
     problems += [f"{name} was ready and unreachable" for name in longest if longest[name] > 5]
-    if "turned a call away" not in soak.workers["lone 1"].sidecar.log:
+    if "shed a call" not in soak.workers["lone 1"].sidecar.log:
         problems.append("no burst made the engine shed a call")
     for name, worker in soak.workers.items():
         changes = Counter(worker.state_changes)

@@ -40,11 +40,13 @@ class RepeatLimit:
         """A note to append to the line, or None when the line is to be left out."""
         if record.levelno < logging.WARNING or getattr(record, "always", False):
             return ""
-        place, left_out = (record.pathname, record.lineno), 0
+        place = (record.pathname, record.lineno)
+        left_out = 0
         window = self._windows.setdefault(place, _Window(record.created))
         if not 0 <= record.created - window.start < _WINDOW_SECS:
             left_out = max(0, window.lines - _LINES_PER_WINDOW)
-            window.start, window.lines = record.created, 0
+            window.start = record.created
+            window.lines = 0
         window.lines += 1
         if window.lines > _LINES_PER_WINDOW:
             return None

@@ -71,14 +71,14 @@ def test_two_requests_with_one_id_do_not_touch_each_other(engine, frontend):
 
 def test_a_stalled_reader_stalls_nobody_else_and_loses_nothing(engine, frontend):
     with frontend.raw_chat(**FLOOD) as stalled:
-        # The push-back has reached the engine when its count stands still while others finish.
+        # The backpressure has reached the engine when its count stands still while others finish.
         def pushed_back():
             before = engine.calls[0]["tokens_sent"] if engine.calls else None
             reply = frontend.complete([10], max_tokens=300)
             assert reply.choices[0].text.strip() == words(scripted_tokens([10], 300))
             return before and before == engine.calls[0]["tokens_sent"] and before
 
-        sent = wait_until(pushed_back, "push-back", timeout=120)
+        sent = wait_until(pushed_back, "backpressure", timeout=120)
         assert sent < FLOOD["max_tokens"] / 2
 
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)

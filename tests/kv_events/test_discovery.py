@@ -5,9 +5,9 @@ import pytest
 from sidecar.config import ConfigError, parse_config
 from sidecar.fake_engine import EngineOptions, identity
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.lifecycle.startup import settle_target
-from sidecar.openengine.facts import EngineFacts
+from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.handshake import EngineUnusable
+from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.v1 import kv_pb2
 
 BASE = ["--grpc-endpoint=leader:1", "--model-path=toy"]
@@ -22,7 +22,7 @@ def engine(tensor_parallel=1, sources=(), **options):
     settings = EngineOptions(**{"generation": "A", **options})
     server = identity.server_info(settings, "id")
     server.parallelism.tensor_parallel_size = tensor_parallel
-    return EngineFacts(server, identity.model_info(settings), "toy", tuple(sources))
+    return EngineInfo(server, identity.model_info(settings), "toy", tuple(sources))
 
 
 def advertised(rank, **fields):
@@ -97,9 +97,9 @@ def test_a_base_endpoint_beats_the_engine_and_only_a_wildcard_is_replaced(config
 def test_events_that_are_off_make_no_subscriber_and_fail_only_when_required(configure, settings):
     with pytest.raises(NoEvents):
         find_feed(configure(overrides=settings), engine())
-    assert settle_target(configure(overrides=settings), engine()).kv_feed is None
+    assert effective_settings(configure(overrides=settings), engine()).kv_feed is None
     with pytest.raises(EngineUnusable, match="kv_events_config"):
-        settle_target(configure("--publish-kv-events", overrides=settings), engine())
+        effective_settings(configure("--publish-kv-events", overrides=settings), engine())
 
 
 def test_an_unquoted_null_publisher_is_the_default_one(configure):

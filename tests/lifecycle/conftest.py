@@ -14,23 +14,23 @@ from sidecar.lifecycle.model_files import prepare_model
 from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor
 from sidecar.lifecycle.registration import Registration
 from sidecar.lifecycle.runtime import open_runtime
-from sidecar.lifecycle.startup import settle_target
+from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
-from sidecar.openengine.handshake import meet_engine
+from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.handler import Handler
-from sidecar.worker.roles import starter_for
+from sidecar.serving.handler import Handler
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
 
 
 @dataclass
 class Parts:
     engine: FakeEngine
     health: Health
-    dispatcher: Dispatcher
+    inflight: InFlight
     registration: Registration
     engine_monitor: EngineMonitor
-    target: object
+    settings: object
     states: list
     restarts: list = field(default_factory=list)
     tasks: list = field(default_factory=list)
@@ -67,15 +67,13 @@ async def build(tmp_path, discovery):
         dynamo = await open_runtime(config, health)
         control = Control(config.grpc_endpoint, 5)
         pool = Pool.to(config.grpc_endpoint, "builtin", 1, 5)
-        dispatcher = Dispatcher(pool, control)
-        handler = Handler(
-            dispatcher, starter_for(config, dispatcher, dynamo.metrics), dynamo.metrics
-        )
+        inflight = InFlight(pool, control)
+        handler = Handler(inflight, role_handler(config, inflight, dynamo.metrics), dynamo.metrics)
         registration = Registration(config, dynamo, handler, lambda _: asyncio.sleep(0))
         registration.prepare(await prepare_model(config), {})
-        monitor = EngineMonitor(config, health, control, pool, dispatcher)
-        target = settle_target(config, await meet_engine(control, "toy", 5))
-        parts = Parts(engine, health, dispatcher, registration, monitor, target, states)
+        monitor = EngineMonitor(config, health, control, pool, inflight)
+        settings = effective_settings(config, await handshake(control, "toy", 5))
+        parts = Parts(engine, health, inflight, registration, monitor, settings, states)
 
         async def close():
             for task in parts.tasks:

@@ -19,20 +19,20 @@ async def test_a_few_failed_calls_withdraw_nobody(parts, code, times):
         parts.engine.inject(Fault("health_status", code=code, times=times))
         await eventually(lambda: not parts.engine.control.health_faults)
         await eventually(lambda: not parts.health.engine._unavailable_replies)
-    assert (parts.states, parts.dispatcher.refusal) == ([State.SERVING], None)
+    assert (parts.states, parts.inflight.refusal) == ([State.SERVING], None)
 
 
 async def test_an_engine_that_has_gone_is_withdrawn_and_requests_are_refused(parts):
     await parts.engine.stop()
     await eventually(lambda: not parts.registration.listed)
     assert parts.health.state is State.WITHDRAWN
-    assert "cannot be reached" in str(parts.dispatcher.refusal)
+    assert "cannot be reached" in str(parts.inflight.refusal)
     assert "--grpc-endpoint" in parts.health.reason
 
 
 async def test_an_engine_that_was_replaced_unseen_gets_a_new_handshake(parts):
     parts.engine.scheduler.instance_id = "another"
-    await eventually(lambda: parts.registration.target.engine.server.instance_id == "another")
+    await eventually(lambda: parts.registration.settings.engine.server.instance_id == "another")
     await eventually(lambda: parts.health.state is State.SERVING)
     assert State.WITHDRAWN in parts.states
 
@@ -40,7 +40,7 @@ async def test_an_engine_that_was_replaced_unseen_gets_a_new_handshake(parts):
 async def test_without_a_request_plane_the_instance_leaves_and_open_streams_stay(parts):
     parts.health.report(Check.REQUEST_PLANE, "no NATS")
     await eventually(lambda: not parts.registration.listed)
-    assert parts.dispatcher.refusal is None
+    assert parts.inflight.refusal is None
     parts.health.report(Check.REQUEST_PLANE, None)
     await eventually(lambda: parts.health.state is State.SERVING)
     assert parts.registration.listed

@@ -14,13 +14,13 @@ def entries(discovery):
 async def test_a_withdrawn_worker_keeps_its_card_and_a_departing_one_nothing(build, discovery):
     parts = await build()
     registration = parts.registration
-    await registration.register(parts.target)
+    await registration.register(parts.settings)
     assert (entries(discovery), registration.listed) == ((1, 1), True)
     await registration.remove_instance()
     assert entries(discovery) == (1, 0)
     await eventually(lambda: not registration.listed)
     await registration.verify()
-    await registration.register(parts.target)
+    await registration.register(parts.settings)
     assert entries(discovery) == (1, 1)
     await registration.remove_card()
     await registration.remove_instance()
@@ -30,7 +30,7 @@ async def test_a_withdrawn_worker_keeps_its_card_and_a_departing_one_nothing(bui
 
 async def test_of_two_that_register_at_once_exactly_one_stays(build, discovery):
     workers = [await build(max_seq_len=length) for length in (4096, 8192)]
-    attempts = (parts.registration.register(parts.target) for parts in workers)
+    attempts = (parts.registration.register(parts.settings) for parts in workers)
     outcomes = await asyncio.gather(*attempts, return_exceptions=True)
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["CardConflict", "NoneType"]
     assert entries(discovery) == (1, 1)
@@ -38,7 +38,7 @@ async def test_of_two_that_register_at_once_exactly_one_stays(build, discovery):
 
 async def test_a_conflict_ends_with_the_peers_card(build):
     first, second = [await build(max_seq_len=length) for length in (4096, 8192)]
-    await first.registration.register(first.target)
+    await first.registration.register(first.settings)
     # The frontend holds on to the card of a worker that is only withdrawn.
     await first.registration.remove_instance()
     second.start_monitors()
@@ -46,12 +46,12 @@ async def test_a_conflict_ends_with_the_peers_card(build):
     await first.registration.remove_card()
     await eventually(lambda: second.registration.listed)
     with pytest.raises(CardConflict, match="4096 here and 8192 there"):
-        await first.registration.register(first.target)
+        await first.registration.register(first.settings)
 
 
 async def test_a_card_that_has_gone_is_a_lost_registration(build, discovery):
     parts = await build()
-    await parts.registration.register(parts.target)
+    await parts.registration.register(parts.settings)
     (card,) = discovery.glob("mdc/dynamo*")
     card.unlink()
     with pytest.raises(RegistrationLost):

@@ -22,13 +22,13 @@ class Rig:
         self.registration = SimpleNamespace(
             has_instance=True, remove_card=self.step("card"), remove_instance=self.step("instance")
         )
-        self.dispatcher = SimpleNamespace(
+        self.inflight = SimpleNamespace(
             idle=True, last_handoff_at=-math.inf, refusal=None, fail_all=self._abort
         )
         self.handler = SimpleNamespace(open_requests=0)
         self.health = Health(None, lambda *_: None)
         self.shutdown = Shutdown(self.health)
-        self._drain = Drain(config, self.registration, self.dispatcher, self.handler)
+        self._drain = Drain(config, self.registration, self.inflight, self.handler)
 
     def step(self, name):
         async def run():
@@ -39,7 +39,7 @@ class Rig:
         return run
 
     def _abort(self, failure):
-        self.done.append(f"abort, migrates={failure.verdict.migrates}")
+        self.done.append(f"abort, migrates={failure.kind.migrates}")
         self.handler.open_requests = 0
 
     def run(self):
@@ -84,7 +84,7 @@ async def test_a_restart_waits_neither_for_routers_nor_for_handoffs():
     patience = ("drain-grace", "drain-timeout", "prefill-drain", "kv-transfer-timeout")
     rig = Rig(*(f"--{name}-secs=3600" for name in patience))
     rig.registration.has_instance = False
-    rig.dispatcher.last_handoff_at = time.monotonic()
+    rig.inflight.last_handoff_at = time.monotonic()
     rig.shutdown.request_restart("the lease is over")
     await rig.run()
     assert (rig.done[-1], rig.shutdown.restarts) == ("runtime", True)

@@ -83,10 +83,10 @@ def outcomes(wire, count, rng):
                 messages[stream] += readers[stream].feed(b"".join(stream.inbox))
             stream.inbox.clear()
         sent(multiplexer)
-        if multiplexer.spent:
+        if multiplexer.closed:
             break
     multiplexer.lose("the end")
-    assert multiplexer.spent
+    assert multiplexer.closed
     ends = (readers[s].refusal or final_status(s, mid_message=readers[s].partial) for s in streams)
     return [(code, messages[stream]) for stream, (code, _) in zip(streams, ends, strict=True)]
 
@@ -174,5 +174,5 @@ def test_the_connections_window_is_topped_up_for_cancelled_streams_too():
 def test_a_violation_ends_the_connection_and_names_its_kind(wire, code):
     multiplexer, (stream,) = opened(b"request")
     assert list(multiplexer.receive(wire)) == [stream]
-    assert (stream.ending, multiplexer.spent) == (Ending.CONNECTION_LOST, True)
+    assert (stream.ending, multiplexer.closed) == (Ending.CONNECTION_LOST, True)
     assert sent(multiplexer)[-1] == (7, 0, 0, struct.pack(">II", 0, code))

@@ -10,7 +10,7 @@ import pytest
 
 from sidecar.openengine import pool as pool_module
 from sidecar.openengine.call import MAX_MESSAGE_BYTES
-from sidecar.translate.errors import Verdict, from_status
+from sidecar.translate.errors import ErrorKind, from_status
 from tests.support.calls import Heard, pool_to
 from tests.support.waiting import eventually
 from tests.support.wire import listening, rough_proxy
@@ -141,7 +141,7 @@ async def test_the_message_limit_is_exact_and_spares_other_calls(transport):
     async with grpc_server(sized) as server, pool_to(server.address, transport) as pool:
         over, at = (Heard(pool, b"%d" % (MAX_MESSAGE_BYTES + extra)) for extra in (1, 0))
         assert await over.outcome() == ("RESOURCE_EXHAUSTED", [b"first"])
-        assert from_status(await over.status, over.details).verdict is Verdict.REJECTED
+        assert from_status(await over.status, over.details).kind is ErrorKind.REJECTED
         assert (await at.status, len(at.messages[1])) == ("OK", MAX_MESSAGE_BYTES)
 
 

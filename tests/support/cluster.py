@@ -7,9 +7,9 @@ import threading
 import time
 
 import httpx
-from tests.support.pods import Pod
 
 from tests.support.manifests import pods_of
+from tests.support.pods import Pod
 from tests.support.ports import free_port
 from tests.support.services import program, start_etcd
 from tests.support.stack import flags, http

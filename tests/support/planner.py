@@ -44,7 +44,8 @@ def estimates_and_truth(planner, engine, since, until, summary):
 
 
 async def _listen(path):
-    from dynamo._core import DistributedRuntime, FpmEventSubscriber
+    from dynamo.llm import FpmEventSubscriber
+    from dynamo.runtime import DistributedRuntime
 
     runtime = DistributedRuntime(
         asyncio.get_running_loop(), os.environ["DYN_DISCOVERY_BACKEND"], "tcp"

@@ -4,18 +4,18 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from dynamo._core import Context
+from dynamo.runtime import Context
 
 from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
-from sidecar.lifecycle.startup import settle_target
+from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
-from sidecar.openengine.handshake import meet_engine
+from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
+from sidecar.serving.handler import Handler
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
 from sidecar.telemetry.metrics import Metrics
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.handler import Handler
-from sidecar.worker.roles import starter_for
 from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually
 
@@ -25,7 +25,7 @@ class Worker:
     engine: FakeEngine
     handler: Handler
     pool: Pool
-    dispatcher: Dispatcher
+    inflight: InFlight
     metrics: Metrics
 
     @property
@@ -45,7 +45,7 @@ class Worker:
         return asyncio.create_task(chunks())
 
     async def assert_nothing_left(self):
-        await eventually(lambda: not self.engine.open_requests and self.dispatcher.idle)
+        await eventually(lambda: not self.engine.open_requests and self.inflight.idle)
         assert self.pool.loads == [0]
 
         def ours():
@@ -62,14 +62,14 @@ async def running_worker(*flags, **options):
         config = parse_config(arguments, chosen_transport())
         address = config.grpc_endpoint
         control, pool = Control(address, 5), Pool.to(address, config.grpc_transport, 1, 5)
-        dispatcher, metrics = Dispatcher(pool, control), Metrics()
-        target = settle_target(config, await meet_engine(control, "toy", 5))
-        handler = Handler(dispatcher, starter_for(config, dispatcher, metrics), metrics)
-        handler.target = target
+        inflight, metrics = InFlight(pool, control), Metrics()
+        settings = effective_settings(config, await handshake(control, "toy", 5))
+        handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
+        handler.settings = settings
         try:
-            yield Worker(engine, handler, pool, dispatcher, metrics)
+            yield Worker(engine, handler, pool, inflight, metrics)
         finally:
             handler.close()
             await pool.close()
-            await eventually(lambda: dispatcher.idle)
+            await eventually(lambda: inflight.idle)
             await control.close()

@@ -16,7 +16,7 @@ def advance(progress, tokens, at):
 
 def test_first_tokens_that_arrive_together_are_one_prefill_step():
     ended = [call(100, 1.0, 1.5), call(300, 1.0, 1.501, cached_tokens=64), call(50, 1.1, 1.7)]
-    first, second = StepEstimator().sample([call(70), call(9, takes_over=True)], ended)
+    first, second = StepEstimator().sample([call(70), call(9, is_decode=True)], ended)
     assert first == Step(0.5, 2, 336, 64, 0, 0, 1, 70, 1, 9)
     # It queued behind the first step, which is not part of its own.
     assert (second.wall_time_secs, second.scheduled_sum_prefill_tokens) == (pytest.approx(0.2), 50)
@@ -31,7 +31,7 @@ def test_a_prefill_among_decodes_is_spread_over_the_steps_of_its_sample():
 
 
 def test_a_decode_leg_is_no_prefill_and_a_slow_step_gives_no_sample():
-    estimator, leg = StepEstimator(), call(100, 0.5, 1.0, takes_over=True)
+    estimator, leg = StepEstimator(), call(100, 0.5, 1.0, is_decode=True)
     assert estimator.sample([leg], []) == estimator.sample([leg], []) == []
     assert estimator.load == Step(0, 0, 0, 0, 1, 101)
     advance(leg, 1, at=1.7)

@@ -18,7 +18,7 @@ def test_the_manual_shows_the_table(row):
             code=f"ERROR_CODE_{code}", message=message, retryable=retryable
         )
         failure = errors.from_event(event)
-    assert failure.verdict.value == (row.dynamo_error, row.http_status, row.migrates)
+    assert failure.kind.value == (row.dynamo_error, row.http_status, row.migrates)
 
 
 def test_every_code_has_a_row():
@@ -30,7 +30,7 @@ def test_every_code_has_a_row():
 
 
 def test_a_code_from_a_later_schema_is_a_plain_failure():
-    assert errors.from_event(error_pb2.EngineError(code=99)).verdict is errors.Verdict.FAILED
+    assert errors.from_event(error_pb2.EngineError(code=99)).kind is errors.ErrorKind.FAILED
 
 
 def test_the_engines_text_is_escaped_and_bounded():

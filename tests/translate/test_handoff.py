@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff
-from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.legs import DecodeStream, Handoff, PrefillStream
 from sidecar.translate.request import Expectation
 from tests.support.messages import any_message, finished, message, tokens
@@ -121,7 +121,7 @@ def test_a_prefill_gives_one_chunk_or_a_typed_error(messages, status):
         for payload in messages:
             chunks += [] if stream.complete else stream.receive(payload)
         chunks += stream.receive_status(status, "")
-    except Failure:
+    except RequestError:
         assert chunks == []
     else:
         (chunk,) = chunks
@@ -131,9 +131,9 @@ def test_a_prefill_gives_one_chunk_or_a_typed_error(messages, status):
 def test_a_prefill_that_ends_on_length_without_a_handoff_has_failed():
     stream = PrefillStream(Expectation("id", 5, 1))
     assert stream.receive(tokens(7)) + stream.receive(finished(pb.FINISH_REASON_LENGTH)) == []
-    with pytest.raises(Failure, match="without a handoff") as caught:
+    with pytest.raises(RequestError, match="without a handoff") as caught:
         stream.receive_status("OK", "")
-    assert caught.value.verdict is Verdict.FAILED
+    assert caught.value.kind is ErrorKind.FAILED
 
 
 @pytest.mark.parametrize(

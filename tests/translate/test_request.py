@@ -10,22 +10,22 @@ from hypothesis import strategies as st
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
-from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.guided import choice_regex
 from sidecar.translate.request import draft_request, prompt_message
-from tests.support.engine_facts import target_of
+from tests.support.engine_settings import settings_of
 
-CAPABLE = target_of(multimodal=True, guided_backend="llguidance", modalities="image")
+CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image")
 
 
-def plan(target=CAPABLE, trace=None, **fields):
+def plan(settings=CAPABLE, trace=None, **fields):
     return draft_request(
-        read_request({"token_ids": [10], **fields}), "id", target, trace or {}
+        read_request({"token_ids": [10], **fields}), "id", settings, trace or {}
     ).plan()
 
 
-def sent(target=CAPABLE, **fields):
-    return pb.GenerateRequest.FromString(plan(target, **fields).payload)
+def sent(settings=CAPABLE, **fields):
+    return pb.GenerateRequest.FromString(plan(settings, **fields).payload)
 
 
 def guided(**fields):
@@ -61,9 +61,9 @@ def guided(**fields):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals_name_the_option(fields, named):
-    with pytest.raises(Failure, match=named) as caught:
+    with pytest.raises(RequestError, match=named) as caught:
         plan(**fields)
-    assert caught.value.verdict is Verdict.REJECTED
+    assert caught.value.kind is ErrorKind.REJECTED
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_refusals_name_the_option(fields, named):
     ],
 )
 def test_a_rank_is_sent_only_where_it_can_be_targeted(engine, rank, n, target):
-    planned = plan(target_of(**engine), routing={"dp_rank": rank}, sampling_options={"n": n})
+    planned = plan(settings_of(**engine), routing={"dp_rank": rank}, sampling_options={"n": n})
     assert dict(planned.metadata).get("openengine-target-dp-rank") == target
 
 
@@ -93,26 +93,26 @@ def test_packed_ids_equal_listed_ones():
 
 
 def test_unreported_capabilities_are_tried():
-    message = sent(target_of(unreported_capabilities=True), routing={"lora_name": "a"})
+    message = sent(settings_of(unreported_capabilities=True), routing={"lora_name": "a"})
     assert message.lora_name == "a"
 
 
 def test_the_adapter_is_part_of_what_a_release_must_keep():
     request = read_request({"token_ids": [10], "routing": {"lora_name": "a"}})
-    assert prompt_message(request, "id", target_of(unreported_capabilities=True)).lora_name == "a"
+    assert prompt_message(request, "id", settings_of(unreported_capabilities=True)).lora_name == "a"
 
 
 def test_an_engine_with_a_choice_mode_gets_the_choices():
-    target = target_of(guided_backend="xgrammar")
-    modes = target.engine.model.generation.guided_decoding.modes
+    settings = settings_of(guided_backend="xgrammar")
+    modes = settings.engine.model.generation.guided_decoding.modes
     modes.append(model_pb2.GUIDED_DECODING_MODE_CHOICE)
-    assert sent(target, **guided(choice=["a", "b"])).guided.choice.choices == ["a", "b"]
+    assert sent(settings, **guided(choice=["a", "b"])).guided.choice.choices == ["a", "b"]
 
 
 def test_the_default_length_respects_the_engines_output_limit():
-    target = target_of()
-    target.engine.model.max_output_tokens = 100
-    assert sent(target).stopping.max_tokens == 100
+    settings = settings_of()
+    settings.engine.model.max_output_tokens = 100
+    assert sent(settings).stopping.max_tokens == 100
 
 
 @pytest.mark.parametrize(
@@ -146,6 +146,6 @@ anything = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(
 def test_any_request_gives_a_plan_or_a_rejection(fields):
     try:
         outcome = sent(**fields).request_id
-    except Failure as failure:
-        outcome = failure.verdict
-    assert outcome in ("id", Verdict.REJECTED)
+    except RequestError as failure:
+        outcome = failure.kind
+    assert outcome in ("id", ErrorKind.REJECTED)

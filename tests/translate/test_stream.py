@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.request import Expectation
 from sidecar.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, tokens
@@ -62,7 +62,7 @@ def test_any_order_of_events_gives_a_whole_answer_or_a_typed_error(messages, sta
         for message in messages:
             chunks += [] if stream.complete else stream.receive(message)
         stream.receive_status(status, "")
-    except Failure:
+    except RequestError:
         failed = True
     ended = sorted(chunk["index"] for chunk in chunks if "finish_reason" in chunk)
     assert failed != (ended == list(range(choices)))
@@ -97,11 +97,11 @@ def test_a_held_token_goes_out_when_released_or_followed():
 def test_nothing_may_follow_the_finish_of_a_choice(late):
     stream = new_stream(choices=2)
     stream.receive(finished())
-    with pytest.raises(Failure, match="already finished") as caught:
+    with pytest.raises(RequestError, match="already finished") as caught:
         stream.receive(late)
-    assert caught.value.verdict is Verdict.FAILED
+    assert caught.value.kind is ErrorKind.FAILED
 
 
 def test_missing_prompt_logprobs_are_not_passed_over():
-    with pytest.raises(Failure, match="prompt logprobs"):
+    with pytest.raises(RequestError, match="prompt logprobs"):
         new_stream(prompt_logprobs=1).receive(finished())

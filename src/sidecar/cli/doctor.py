@@ -20,7 +20,8 @@ def parser() -> argparse.ArgumentParser:
         epilog="The sidecar's flags and variables apply, so that this sees what it would see.",
         allow_abbrev=False,
     )
-    add, address = parser.add_argument, "HOST:PORT"
+    add = parser.add_argument
+    address = "HOST:PORT"
     decode = "a decode engine, which makes the first one the prefill"
     add("--decode-endpoint", type=checked(values.grpc_endpoint), metavar=address, help=decode)
     behaviours = "also check each behaviour that the sidecar relies on; use an idle engine"

@@ -18,7 +18,8 @@ _SIGTERM_GRACE_SECS = 5
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trtllm-sidecar fake-engine", description=__doc__)
     for option in dataclasses.fields(EngineOptions):
-        flag, about = "--" + option.name.replace("_", "-"), option.metadata["about"]
+        flag = "--" + option.name.replace("_", "-")
+        about = option.metadata["about"]
         if option.default is False:
             parser.add_argument(flag, action="store_true", help=about)
             continue

@@ -53,7 +53,8 @@ def parser() -> argparse.ArgumentParser:
         epilog="GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi.",
         allow_abbrev=False,
     )
-    add, count = parser.add_argument, checked(values.integer(1, 1024))
+    add = parser.add_argument
+    count = checked(values.integer(1, 1024))
     add("model", metavar="MODEL", help="Hugging Face id or folder")
     add("--workers", type=count, default=1, metavar="N", help="aggregated or decode workers (1)")
     add("--disagg", action="store_true", help="separate prefill and decode")

@@ -110,9 +110,11 @@ def _load_yaml(text: str) -> object:
 
     class Loader(yaml.SafeLoader):
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-            node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+            node = super().compose_mapping_node(anchor)
+            lines = dict[str, int]()
             for key, _ in node.value:
-                name, line = printable(key.value, 80), key.start_mark.line + 1
+                name = printable(key.value, 80)
+                line = key.start_mark.line + 1
                 if key.tag != _MERGE_TAG and name in lines:
                     first = lines[name]
                     raise ValueError(f"line {line} repeats '{name}' of line {first}; keep one")

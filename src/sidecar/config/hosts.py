@@ -39,7 +39,8 @@ def _numbers(ranges: str) -> list[str]:
     for piece in ranges.split(","):
         if not (bounds := _RANGE.fullmatch(piece)):
             raise ValueError(_FORM)
-        first, last = int(bounds[1]), int(bounds[2] or bounds[1])
+        first = int(bounds[1])
+        last = int(bounds[2] or bounds[1])
         if not 0 <= last - first < MAX_HOSTS - len(numbers):
             raise ValueError(f"a range must rise, and name at most {MAX_HOSTS} hosts")
         numbers += (str(number).zfill(len(bounds[1])) for number in range(first, last + 1))

@@ -9,6 +9,7 @@ from typing import Any
 
 from sidecar.config.setting import Setting
 from sidecar.config.settings import Config
+from sidecar.errors import SidecarError
 from sidecar.text import printable
 
 SETTINGS: dict[str, Setting] = {
@@ -24,7 +25,7 @@ _EXCLUSIVE = (
 )
 
 
-class ConfigError(Exception):
+class ConfigError(SidecarError):
     def __init__(self, problems: Sequence[str]) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
@@ -104,11 +105,14 @@ def parse_config(
     parsed: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, setting in SETTINGS.items():
-        text, source = getattr(flags, name, None), flag_of(name)
+        text = getattr(flags, name, None)
+        source = flag_of(name)
         if text is None and setting.variable and environ.get(setting.variable, "").strip():
-            text, source = environ[setting.variable], setting.variable
+            text = environ[setting.variable]
+            source = setting.variable
         if text is None:
-            text, source = setting.default, "default"
+            text = setting.default
+            source = "default"
         sources[name] = source
         if text is None and setting.required:
             alternative = f" or set {setting.variable}" if setting.variable else ""

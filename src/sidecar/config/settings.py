@@ -7,8 +7,7 @@ from typing import Any
 from sidecar.config import engine_args, hosts, values
 from sidecar.config.engine_args import EngineArgs
 from sidecar.config.setting import setting, switch, variable_only
-from sidecar.kv_events.feed import ZmqAddress
-from sidecar.openengine.address import Address
+from sidecar.openengine.address import Address, ZmqAddress
 from sidecar.role import Role
 
 
@@ -294,7 +293,7 @@ class Config:
         return self.served_model_name or self.model_path
 
     @property
-    def engine_settings(self) -> Mapping[str, Any]:
+    def engine_config(self) -> Mapping[str, Any]:
         layers = (self.extra_engine_args, self.override_engine_args)
         return engine_args.merged(*(layer.values if layer else {} for layer in layers))
 
@@ -314,7 +313,8 @@ class Config:
 
     @property
     def endpoint_path(self) -> str:
-        namespace, suffix = self.namespace, self.namespace_suffix
+        namespace = self.namespace
+        suffix = self.namespace_suffix
         if suffix and not namespace.endswith(f"-{suffix}"):
             namespace = f"{namespace}-{suffix}"
         fixed = {Role.PREFILL: "prefill", Role.DECODE: "backend"}

@@ -10,7 +10,8 @@ from typing import Any
 from sidecar.openengine.address import Address
 from sidecar.role import Role
 
-_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+_YES = ("true", "1", "yes", "on")
+_NO = ("false", "0", "no", "off")
 _ENDPOINT_FORMS = "use HOST:PORT, [IPV6]:PORT, http://HOST:PORT or unix:PATH"
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,9}))?/?")
 _MAX_SECONDS = 10**9

@@ -4,19 +4,19 @@ import asyncio
 import time
 from dataclasses import replace
 
+from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
 from sidecar.doctor.findings import Concern, Finding, expect
-from sidecar.doctor.patient import CONTROL_SECS, Patient, dynamo_request
-from sidecar.lifecycle.startup import settle_target
+from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import ControlError
-from sidecar.openengine.facts import denies
-from sidecar.openengine.handshake import EngineNotReady, check_health, meet_engine
+from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
+from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate.stream import AnswerStream
 
 _CANCEL_SECS = 3
 
 
-async def reachability(engine: Patient) -> str:
+async def reachability(engine: EngineClient) -> str:
     began = time.monotonic()
     try:
         await engine.control.health(CONTROL_SECS)
@@ -35,16 +35,16 @@ async def reachability(engine: Patient) -> str:
     return f"{engine.control.address} answers in {(time.monotonic() - began) * 1000:.0f} ms"
 
 
-async def schema(engine: Patient) -> str:
+async def schema(engine: EngineClient) -> str:
     config = engine.config
-    engine.facts = await meet_engine(
+    engine.info = await handshake(
         engine.control, config.model_name, CONTROL_SECS, with_sources=not config.disable_kv_events
     )
-    server = engine.facts.server
+    server = engine.info.server
     return f"{server.engine_name} {server.engine_version}, revision {server.schema_revision}"
 
 
-async def health(engine: Patient) -> str:
+async def health(engine: EngineClient) -> str:
     try:
         await check_health(engine.control, CONTROL_SECS)
     except EngineNotReady as error:
@@ -52,11 +52,12 @@ async def health(engine: Patient) -> str:
     return "ready"
 
 
-async def limits(engine: Patient) -> str:
-    engine.target = target = settle_target(engine.config, engine.facts)
-    capacity, window = engine.facts.server.capacity, target.context_length
-    if 0 < (reported := engine.facts.model.max_context_length) < window:
-        engine.target = replace(target, context_length=reported)
+async def limits(engine: EngineClient) -> str:
+    engine.settings = settings = effective_settings(engine.config, engine.info)
+    capacity = engine.info.server.capacity
+    window = settings.context_length
+    if 0 < (reported := engine.info.model.max_context_length) < window:
+        engine.settings = replace(settings, context_length=reported)
         raise Concern(
             f"the context length is set to {window}, but the engine's is {reported}",
             "make --context-length and --max_seq_len equal",
@@ -65,24 +66,25 @@ async def limits(engine: Patient) -> str:
         "context": window,
         "batch": capacity.max_running_requests,
         "tokens a step": capacity.max_batched_tokens,
-        "block size": target.block_size,
-        "blocks a rank": target.blocks_per_rank,
-        "ranks": target.ranks,
+        "block size": settings.block_size,
+        "blocks a rank": settings.blocks_per_rank,
+        "ranks": settings.ranks,
     }
     known = ", ".join(f"{name} {value}" for name, value in figures.items() if value)
-    return f"'{engine.facts.model_name}': {known}"
+    return f"'{engine.info.model_name}': {known}"
 
 
-async def capabilities(engine: Patient) -> str:
-    facts, generation = engine.facts, engine.facts.model.generation
+async def capabilities(engine: EngineClient) -> str:
+    info = engine.info
+    generation = engine.info.model.generation
     offered = {
         "logprobs": generation.output_logprobs.supported,
         "prompt logprobs": generation.prompt_logprobs.supported,
         "guided decoding": generation.guided_decoding.supported,
         "cache salt": generation.supports_cache_salt,
-        "media": facts.model.supports_multimodal,
-        "handoffs": facts.server.kv_connector.enabled,
-        "rank targeting": facts.targets_ranks,
+        "media": info.model.supports_multimodal,
+        "handoffs": info.server.kv_connector.enabled,
+        "rank targeting": info.targets_ranks,
     }
     listed = ", ".join(name for name, is_offered in offered.items() if is_offered)
     if denies(generation.guided_decoding, "supported"):
@@ -93,7 +95,7 @@ async def capabilities(engine: Patient) -> str:
     return listed or "none reported, so the engine judges each request"
 
 
-async def generation(engine: Patient) -> str:
+async def generation(engine: EngineClient) -> str:
     plan = engine.draft(dynamo_request(max_tokens=8)).plan()
     reply = engine.send(plan)
     await reply.read_by(AnswerStream(plan.expectation))
@@ -102,8 +104,8 @@ async def generation(engine: Patient) -> str:
     return f"8 tokens, the first after {reply.first_event_ms:.0f} ms"
 
 
-async def logprobs(engine: Patient) -> str:
-    if denies(engine.facts.model.generation.output_logprobs, "supported"):
+async def logprobs(engine: EngineClient) -> str:
+    if denies(engine.info.model.generation.output_logprobs, "supported"):
         raise Concern("the engine has none, so such requests get a 400", "use the PyTorch backend")
     plan = engine.draft(dynamo_request(output_options={"logprobs": 2})).plan()
     chunks = await engine.send(plan).read_by(AnswerStream(plan.expectation))
@@ -112,7 +114,7 @@ async def logprobs(engine: Patient) -> str:
     return "each token has its logprob and 2 candidates"
 
 
-async def cancellation(engine: Patient) -> str:
+async def cancellation(engine: EngineClient) -> str:
     blocks = await engine.idle_blocks()
     draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
     reply = await engine.send_draft(draft).begun()
@@ -120,7 +122,8 @@ async def cancellation(engine: Patient) -> str:
         raise failure
     reply.call.cancel()
     # The engine refuses an id for as long as its request runs.
-    draft.message.stopping.max_tokens, began = 1, time.monotonic()
+    draft.message.stopping.max_tokens = 1
+    began = time.monotonic()
     while (again := await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
         if time.monotonic() - began > _CANCEL_SECS:
             await engine.control.abort(draft.message.request_id, CONTROL_SECS)
@@ -133,7 +136,7 @@ async def cancellation(engine: Patient) -> str:
     return f"the engine ends a cancelled call; {seen}"
 
 
-async def load(engine: Patient) -> str:
+async def load(engine: EngineClient) -> str:
     try:
         sample = await engine.control.load(CONTROL_SECS)
     except ControlError as error:

@@ -7,25 +7,26 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from sidecar.doctor.findings import Concern, expect
-from sidecar.doctor.patient import (
+from sidecar.doctor.client import (
     CONTROL_SECS,
-    Patient,
+    EngineClient,
     dynamo_request,
     new_id,
     new_prompt,
 )
+from sidecar.doctor.findings import Concern, expect
 from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.handshake import check_health
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
-from sidecar.translate.errors import Verdict
+from sidecar.translate.errors import ErrorKind
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.stream import AnswerStream
 
-_STOP, _LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
+_STOP = pb.FINISH_REASON_STOP
+_LENGTH = pb.FINISH_REASON_LENGTH
 # A gRPC server forgives two pings that come too soon after the one before.
 _PINGS = 4
 _GOAWAY_SECS = 0.2
@@ -35,11 +36,11 @@ _PROBE_SECS = 35
 
 def _expect_refusal(reply: Reply, what: str) -> None:
     failure = reply.failure
-    is_400 = failure and failure.verdict is Verdict.REJECTED
+    is_400 = failure and failure.kind is ErrorKind.REJECTED
     expect(is_400, f"{what} would not give the client a 400, but: {failure or 'an answer'}")
 
 
-async def event_order(engine: Patient) -> str:
+async def event_order(engine: EngineClient) -> str:
     draft = engine.draft(dynamo_request(new_prompt(9), 5))
     reply = await engine.send_draft(draft).served()
     kinds = [event.WhichOneof("event") for event in reply.events]
@@ -49,7 +50,7 @@ async def event_order(engine: Patient) -> str:
     return "tokens, then a finish of its own with the usage"
 
 
-async def stop_tokens(engine: Patient) -> str:
+async def stop_tokens(engine: EngineClient) -> str:
     # A prompt below one block is computed alike each time, so its greedy token repeats.
     prompt = new_prompt(8)
     (stop,) = (await engine.ask(prompt, 1).served()).tokens
@@ -70,7 +71,7 @@ async def stop_tokens(engine: Patient) -> str:
     return "trimmed unless kept, off with ignore_eos, and beaten by length"
 
 
-async def sampling(engine: Patient) -> str:
+async def sampling(engine: EngineClient) -> str:
     options = {"temperature": 1.0, "top_k": -1, "top_p": 0.9, "min_p": 0.01, "seed": -1, "n": 2}
     plan = engine.draft(dynamo_request(sampling_options=options)).plan()
     reply = engine.send(plan)
@@ -79,8 +80,8 @@ async def sampling(engine: Patient) -> str:
     return "top_k 0 and a large seed pass, and two choices finish one by one"
 
 
-async def prompt_logprobs(engine: Patient) -> str | None:
-    if not engine.facts.model.generation.prompt_logprobs.supported:
+async def prompt_logprobs(engine: EngineClient) -> str | None:
+    if not engine.info.model.generation.prompt_logprobs.supported:
         return None
     plan = engine.draft(dynamo_request(new_prompt(9), output_options={"prompt_logprobs": 1})).plan()
     last = (await engine.send(plan).read_by(AnswerStream(plan.expectation)))[-1]
@@ -89,8 +90,8 @@ async def prompt_logprobs(engine: Patient) -> str | None:
     return "one entry for each prompt token"
 
 
-async def guided_decoding(engine: Patient) -> str | None:
-    if not engine.facts.model.generation.guided_decoding.supported:
+async def guided_decoding(engine: EngineClient) -> str | None:
+    if not engine.info.model.generation.guided_decoding.supported:
         return None
     for guide in ({"json": {"type": "object"}}, {"choice": ["a.b", "c d"]}):
         options = {"temperature": 0.0, "guided_decoding": guide}
@@ -98,7 +99,7 @@ async def guided_decoding(engine: Patient) -> str | None:
     return "a JSON schema, and a choice as a regex, are accepted"
 
 
-async def prefix_cache(engine: Patient) -> str:
+async def prefix_cache(engine: EngineClient) -> str:
     prompt = new_prompt(engine.block_size * 2 + 1)
 
     async def cached(salt: str) -> int:
@@ -113,8 +114,9 @@ async def prefix_cache(engine: Patient) -> str:
     return f"a repeated prompt finds {again} tokens, and another salt none"
 
 
-async def bad_prompts(engine: Patient) -> str:
-    window, step = engine.facts.model.max_context_length, engine.facts.server.capacity
+async def bad_prompts(engine: EngineClient) -> str:
+    window = engine.info.model.max_context_length
+    step = engine.info.server.capacity
     prompts = {"an unknown token id": [2**31 - 1]}
     if window:
         prompts["a prompt that fills the window"] = new_prompt(window)
@@ -136,7 +138,7 @@ async def bad_prompts(engine: Patient) -> str:
     return "the error table knows the engine's words for them, and the engine lives on"
 
 
-async def abort(engine: Patient) -> str:
+async def abort(engine: EngineClient) -> str:
     draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
     request_id, running = draft.message.request_id, await engine.send_draft(draft).begun()
     twin = await engine.send_draft(draft).begun()
@@ -151,24 +153,24 @@ async def abort(engine: Patient) -> str:
     return "a live id is refused, Abort ends its request, and an unknown id does no harm"
 
 
-async def rank_targeting(engine: Patient) -> str | None:
-    if not engine.facts.targets_ranks:
+async def rank_targeting(engine: EngineClient) -> str | None:
+    if not engine.info.targets_ranks:
         return None
-    ranks = engine.target.ranks
+    ranks = engine.settings.ranks
     await asyncio.gather(*(engine.ask(routing={"dp_rank": n}).served() for n in range(ranks)))
     beyond = engine.send_draft(engine.draft(dynamo_request()), [(RANK_KEY, str(ranks))])
     _expect_refusal(await beyond.ended(), "a rank that does not exist")
     return f"each of {ranks} ranks takes a request, and no other does"
 
 
-async def transport(engine: Patient) -> str:
+async def transport(engine: EngineClient) -> str:
     draft = engine.draft(dynamo_request(agent_context={"session_id": new_id()}))
     draft.message.extra["padding"] = "x" * (8 << 20)
     await engine.send_draft(draft, [("traceparent", f"00-{'1' * 32}-{'1' * 16}-00")]).served()
     return "an 8 MiB request passes, with a trace context and a conversation id"
 
 
-async def keepalive(engine: Patient) -> str:
+async def keepalive(engine: EngineClient) -> str:
     if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
         raise Concern("not checked, for lack of time", "raise --timeout-secs")
     # The link closes by itself if a ping goes unanswered.
@@ -190,7 +192,7 @@ async def keepalive(engine: Patient) -> str:
     return f"it answers a ping every {PING_INTERVAL_SECS} s"
 
 
-async def burst(engine: Patient) -> str:
+async def burst(engine: EngineClient) -> str:
     replies = [engine.ask(new_prompt(4), 1) for _ in range(_BURST)]
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(
@@ -206,7 +208,7 @@ async def burst(engine: Patient) -> str:
     return f"{_BURST} requests at once are all served"
 
 
-async def inference_probe(engine: Patient) -> str:
+async def inference_probe(engine: EngineClient) -> str:
     await check_health(engine.control, _PROBE_SECS, with_inference=True)
     return "the engine makes its own test token"
 

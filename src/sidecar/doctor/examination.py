@@ -9,17 +9,17 @@ from google.protobuf.message import DecodeError
 
 from sidecar.config import Config
 from sidecar.doctor import basics, conformance, handoffs, kv_sources
+from sidecar.doctor.client import EngineClient
 from sidecar.doctor.findings import Finding, Row
 from sidecar.doctor.handoffs import Pair
-from sidecar.doctor.patient import Patient
 from sidecar.openengine.address import Address
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
 from sidecar.role import Role
 from sidecar.text import printable
-from sidecar.translate.errors import Failure
+from sidecar.translate.errors import RequestError
 
-Subject = TypeVar("Subject", Patient, Pair)
+Subject = TypeVar("Subject", EngineClient, Pair)
 _READ_THE_LOG = "read the engine's log, and run this again"
 _CONTACT = (basics.reachability, basics.schema, basics.health, basics.limits)
 
@@ -35,12 +35,12 @@ async def _outcome(check: Awaitable[str | None], timeout_secs: float) -> str | F
     except EngineUnusable as error:
         cause, _, remedy = str(error).rpartition("; ")
         return Finding(cause, printable(remedy))
-    except (ControlError, EngineNotReady, Failure, DecodeError) as error:
+    except (ControlError, EngineNotReady, RequestError, DecodeError) as error:
         return Finding(error, _READ_THE_LOG)
 
 
 @dataclass
-class _Chart(Generic[Subject]):
+class CheckRunner(Generic[Subject]):
     examination: "Examination"
     name: str
     subject: Subject
@@ -81,36 +81,39 @@ class Examination:
                 "decode": replace(own, disaggregation_mode=Role.DECODE, grpc_endpoint=decode),
             }
         limit = self.timeout_secs
-        charts = [_Chart(self, name, Patient(own, limit), limit) for name, own in configs.items()]
+        runners = [
+            CheckRunner(self, name, EngineClient(own, limit), limit)
+            for name, own in configs.items()
+        ]
         try:
-            usable = [await self._examine(chart) for chart in charts]
+            usable = [await self._examine(runner) for runner in runners]
             if decode and all(usable):
                 # A decode leg that is cancelled before its transfer ends leaves blocks held.
                 limit += config.kv_transfer_timeout_secs
-                pair = Pair(*(chart.subject for chart in charts))
-                await self._examine_pair(_Chart(self, "pair", pair, limit))
+                pair = Pair(*(runner.subject for runner in runners))
+                await self._examine_pair(CheckRunner(self, "pair", pair, limit))
         finally:
-            for chart in charts:
-                await chart.subject.close()
+            for runner in runners:
+                await runner.subject.close()
 
-    async def _examine(self, chart: _Chart[Patient]) -> bool:
+    async def _examine(self, runner: CheckRunner[EngineClient]) -> bool:
         """Returns whether the engine makes tokens."""
-        for vital in (*_CONTACT, basics.capabilities, basics.generation):
-            if not await chart.passes(vital):
+        for essential in (*_CONTACT, basics.capabilities, basics.generation):
+            if not await runner.passes(essential):
                 return False
         for check in (basics.logprobs, basics.cancellation, basics.load):
-            await chart.passes(check)
-        for name, of_source in kv_sources.checks_of(chart.subject).items():
-            await chart.passes(of_source, name)
+            await runner.passes(check)
+        for name, of_source in kv_sources.checks_of(runner.subject).items():
+            await runner.passes(of_source, name)
         for behaviour in conformance.CHECKS if self.with_conformance else ():
-            await chart.passes(behaviour)
+            await runner.passes(behaviour)
         return True
 
-    async def _examine_pair(self, chart: _Chart[Pair]) -> None:
+    async def _examine_pair(self, runner: CheckRunner[Pair]) -> None:
         checks = [handoffs.agreement, handoffs.handoff, handoffs.release]
         if self.with_conformance:
             checks += [handoffs.claim_after_refusal, handoffs.first_logprob]
         for check in checks:
             # Each further one could leave more blocks held.
-            if not await chart.passes(check):
+            if not await runner.passes(check):
                 return

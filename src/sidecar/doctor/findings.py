@@ -5,17 +5,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+from sidecar.errors import SidecarError
 from sidecar.text import printable
 
 REPORT_IT = "the sidecar relies on this; report it, with this output and the engine's version"
 _WIDTH = 100
 
 
-class Finding(Exception):
+class Finding(SidecarError):
     result = "fail"
 
     def __init__(self, detail: object, remedy: str = REPORT_IT) -> None:
-        self.detail, self.remedy = printable(detail, 600), remedy
+        self.detail = printable(detail, 600)
+        self.remedy = remedy
 
 
 class Concern(Finding):

@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
+from sidecar.doctor.client import EngineClient, dynamo_request, new_id, new_prompt
 from sidecar.doctor.findings import Concern, Finding, expect
-from sidecar.doctor.patient import Patient, dynamo_request, new_id, new_prompt
 from sidecar.doctor.replies import Reply
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.legs import (
@@ -22,8 +22,8 @@ _NO_RELEASES = "start the decode sidecars with --release-handoffs false, and rep
 
 @dataclass
 class Pair:
-    prefill: Patient
-    decode: Patient
+    prefill: EngineClient
+    decode: EngineClient
 
     def cancel_calls(self) -> None:
         self.prefill.cancel_calls()
@@ -38,13 +38,14 @@ class Pair:
         return read_handoff(PrefillResult(travelled)), reply
 
     async def release(self, request: DynamoRequest, received: Handoff) -> None:
-        plan = plan_release(request, new_id(), self.decode.target, received)
+        plan = plan_release(request, new_id(), self.decode.settings, received)
         reply = await self.decode.send(plan).ended()
         expect(reply.tokens, f"the release gave no token: {reply.failure}", _NO_RELEASES)
 
 
 async def agreement(pair: Pair) -> str:
-    prefill, decode = pair.prefill.target, pair.decode.target
+    prefill = pair.prefill.settings
+    decode = pair.decode.settings
     expect(
         prefill.engine.model_name == decode.engine.model_name,
         f"they serve '{prefill.engine.model_name}' and '{decode.engine.model_name}'",

@@ -6,35 +6,36 @@ from functools import partial
 
 from zmq.asyncio import Context
 
+from sidecar.doctor.client import EngineClient, new_prompt
 from sidecar.doctor.findings import Concern, Finding, expect
-from sidecar.doctor.patient import Patient, new_prompt
 from sidecar.kv_events.batch import Unreadable, check_batch
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.kv_events.feed import Source
 from sidecar.kv_events.sequence import Batch
 from sidecar.kv_events.sockets import Disconnected, Link
+from sidecar.openengine.settings import Source
 from sidecar.text import printable
 
 # The first batch can be lost while the subscription is on its way.
-_ATTEMPTS, _PATIENCE_SECS = 4, 1
+_ATTEMPTS = 4
+_PATIENCE_SECS = 1
 
 
-def checks_of(engine: Patient) -> dict[str, Callable[[Patient], Awaitable[str]]]:
-    if not (feed := engine.target.kv_feed):
+def checks_of(engine: EngineClient) -> dict[str, Callable[[EngineClient], Awaitable[str]]]:
+    if not (feed := engine.settings.kv_feed):
         return {"KV events": _explain_absence}
     return {f"KV events, rank {s.rank}": partial(_check_source, source=s) for s in feed.sources}
 
 
-async def _explain_absence(engine: Patient) -> str:
+async def _explain_absence(engine: EngineClient) -> str:
     try:
-        find_feed(engine.config, engine.facts)
+        find_feed(engine.config, engine.info)
     except NoEvents as error:
         raise Concern(
             "none, so KV routing cannot see this engine's cache", printable(error)
         ) from None
     except BadEvents as error:
         raise Finding("they are meant to flow, but cannot", printable(error)) from None
-    raise AssertionError("the target has no feed, although there is one")
+    raise AssertionError("the settings have no feed, although there is one")
 
 
 async def _connect(context: Context, source: Source) -> Link:
@@ -52,7 +53,7 @@ async def _connect(context: Context, source: Source) -> Link:
     )
 
 
-async def _provoke_store(engine: Patient, link: Link, rank: int) -> Batch | None:
+async def _provoke_store(engine: EngineClient, link: Link, rank: int) -> Batch | None:
     for _ in range(_ATTEMPTS):
         prompt = new_prompt(engine.block_size * 2 + 1)
         await engine.ask(prompt, 1, routing={"dp_rank": rank}).served()
@@ -79,7 +80,7 @@ async def _check_replay(link: Link, source: Source, batch: Batch) -> None:
     expect(first == batch, f"{source.replay} does not replay", "check that port and its firewall")
 
 
-async def _check_source(engine: Patient, source: Source) -> str:
+async def _check_source(engine: EngineClient, source: Source) -> str:
     with Context() as context, closing(await _connect(context, source)) as link:
         try:
             batch = await _provoke_store(engine, link, source.rank)
@@ -87,7 +88,7 @@ async def _check_source(engine: Patient, source: Source) -> str:
             raise Finding(f"a batch cannot be read: {error}") from None
         except Disconnected:
             raise Finding(f"{source.live} hung up", "read the engine's log") from None
-        if batch is None and engine.target.ranks > 1 and not engine.facts.targets_ranks:
+        if batch is None and engine.settings.ranks > 1 and not engine.info.targets_ranks:
             raise Concern(
                 f"{source.live} is reachable but silent; this engine chooses the rank itself",
                 "run this again under load",

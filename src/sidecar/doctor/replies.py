@@ -7,7 +7,7 @@ from sidecar.doctor.findings import expect
 from sidecar.openengine.call import Metadata
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.translate.errors import Failure, from_event, from_status
+from sidecar.translate.errors import RequestError, from_event, from_status
 from sidecar.translate.stream import AnswerStream, Chunk
 
 
@@ -17,7 +17,8 @@ class Reply:
         self.code = self.details = ""
         self.first_event_ms = 0.0
         self._sent_at = time.monotonic()
-        self._begun, self._ended = asyncio.Event(), asyncio.Event()
+        self._begun = asyncio.Event()
+        self._ended = asyncio.Event()
         self.call = pool.generate(payload, metadata, self)
 
     def on_messages(self, payloads: list[bytes]) -> None:
@@ -26,7 +27,8 @@ class Reply:
         self._begun.set()
 
     def on_status(self, code: str, details: str) -> None:
-        self.code, self.details = code, details
+        self.code = code
+        self.details = details
         self._begun.set()
         self._ended.set()
 
@@ -62,7 +64,7 @@ class Reply:
         return self.events[-1].usage if self.payloads else pb.Usage()
 
     @property
-    def failure(self) -> Failure | None:
+    def failure(self) -> RequestError | None:
         """As the sidecar's error table reads it."""
         for event in self.events:
             if event.HasField("error"):
@@ -70,7 +72,7 @@ class Reply:
         return from_status(self.code, self.details) if self.code not in ("", "OK") else None
 
     async def read_by(self, stream: AnswerStream) -> list[Chunk]:
-        """Through the sidecar's own state machine, which raises Failure at any fault."""
+        """Through the sidecar's own state machine, which raises RequestError at any fault."""
         await self.ended()
         chunks: list[Chunk] = []
         for payload in self.payloads:

@@ -55,7 +55,8 @@ def _set_condition(
 ) -> None:
     engine.control.load_is_stale = stale_load
     scheduler = engine.scheduler
-    scheduler.wedged, scheduler.ready = wedged, ready
+    scheduler.wedged = wedged
+    scheduler.ready = ready
     scheduler.wake()
     if crash:
         scheduler.crash("injected fatal error")
@@ -75,7 +76,9 @@ def _disturb_kv(
     if rank not in range(len(scheduler.kv_streams)):
         raise ValueError("that rank publishes no KV events; see --kv-events-endpoint")
     stream = scheduler.kv_streams[rank]
-    stream.lose, stream.forget, stream.garble = int(lose), int(forget), int(garble)
+    stream.lose = int(lose)
+    stream.forget = int(forget)
+    stream.garble = int(garble)
     stream.set_connected(connected)
     if frames:
         stream.send([bytes.fromhex(frame) for frame in frames])
@@ -124,7 +127,8 @@ def serve_admin(engine: FakeEngine, port: int) -> Iterator[None]:
                 answer = _answer(engine, f"{self.command} {self.path}", body)
                 status, reply = asyncio.run_coroutine_threadsafe(answer, loop).result()
             except (TypeError, ValueError, KeyError, RecursionError, OSError) as error:
-                status, reply = 400, {"error": str(error)}
+                status = 400
+                reply = {"error": str(error)}
             self.send_response(status)
             self.send_header("content-type", "application/json")
             self.end_headers()

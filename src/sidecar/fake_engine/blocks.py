@@ -23,7 +23,8 @@ def _hash_of(key: bytes) -> int:
 
 class BlockPool:
     def __init__(self, total: int, block_size: int, *, journal: bool = False) -> None:
-        self.total, self.block_size = total, block_size
+        self.total = total
+        self.block_size = block_size
         self._users: dict[bytes, int] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
         self._private = 0
@@ -51,7 +52,8 @@ class BlockPool:
 
     def store(self, lease: Lease, tokens: Sequence[int]) -> None:
         """File the full blocks of `tokens` in the prefix cache."""
-        keys, first = list(self._keys(tokens, lease.salt)), len(lease.shared)
+        keys = list(self._keys(tokens, lease.salt))
+        first = len(lease.shared)
         del keys[first + lease.private :]
         if self._journal:
             self._note_stored(keys, tokens)
@@ -69,7 +71,8 @@ class BlockPool:
                 del self._users[key]
                 self._idle[key] = None
         self._private -= lease.private
-        lease.shared, lease.private = [], 0
+        lease.shared = []
+        lease.private = 0
 
     def evict(self, count: int) -> None:
         keys = [self._idle.popitem(last=False)[0] for _ in range(min(count, len(self._idle)))]

@@ -37,7 +37,8 @@ class Control:
         self.aborts: deque[str] = deque(maxlen=RECORD_LENGTH)
         self.load_is_stale = False
         self.health_faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
-        self._scheduler, self._inference = scheduler, inference
+        self._scheduler = scheduler
+        self._inference = inference
         self._options = scheduler.options
         self._probe: asyncio.Task[bool] | None = None
 

@@ -24,7 +24,8 @@ def _penalize(logits: torch.Tensor, spec: Spec, generated: list[int]) -> None:
     sampling = spec.sampling
     if sampling.repetition_penalty not in (0, 1):
         seen = torch.tensor(sorted({*spec.prompt, *generated}))
-        scores, penalty = logits[seen], sampling.repetition_penalty
+        scores = logits[seen]
+        penalty = sampling.repetition_penalty
         logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
     if generated and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = torch.bincount(torch.tensor(generated), minlength=len(logits))
@@ -45,7 +46,9 @@ def _pick(logits: torch.Tensor, sampling: pb.SamplingParams, random: torch.Gener
 
 class _CpuSampler:
     def __init__(self, model: Any, spec: Spec, index: int, eos_id: int) -> None:
-        self._model, self._spec, self._eos_id = model, spec, eos_id
+        self._model = model
+        self._spec = spec
+        self._eos_id = eos_id
         self._cache: Any = None
         self._fed = 0
         self._random = torch.Generator()
@@ -59,7 +62,8 @@ class _CpuSampler:
         spec = self._spec
         unseen = (spec.prompt + generated)[self._fed :]
         result = self._model(torch.tensor([unseen]), past_key_values=self._cache, logits_to_keep=1)
-        self._cache, self._fed = result.past_key_values, self._fed + len(unseen)
+        self._cache = result.past_key_values
+        self._fed = self._fed + len(unseen)
         raw = result.logits[0, -1]
         logits = raw.clone()
         _penalize(logits, spec, generated)

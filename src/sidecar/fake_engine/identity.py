@@ -32,7 +32,8 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
         connector = info.kv_connector
         connector.enabled = connector.supports_remote_prefill = True
         connector.supports_decode_pull = connector.supports_abort_cleanup = False
-        connector.transfer_backend, connector.schema_version = "NIXL", 1
+        connector.transfer_backend = "NIXL"
+        connector.schema_version = 1
     if options.generation == "B":
         info.parallelism.data_parallel_size = options.dp_size
         info.extra["trtllm_supports_dp_rank_targeting"] = True

@@ -97,7 +97,8 @@ class Inference:
         return fault
 
     async def _write_events(self, stream: _Stream, fault: Fault | None) -> None:
-        job, asked = stream.job, stream.asked
+        job = stream.job
+        asked = stream.asked
         while job.events or not job.ended:
             if fault and fault.kind in _INTERRUPTING and asked.tokens_sent >= fault.after_tokens:
                 if await self._interrupt(stream, fault):
@@ -119,7 +120,8 @@ class Inference:
 
     async def _interrupt(self, stream: _Stream, fault: Fault) -> bool:
         """Carry out a fault. Returns whether it ends the stream."""
-        job, context = stream.job, stream.context
+        job = stream.job
+        context = stream.context
         if fault.kind == "stall":
             job.stalled = True
             await (asyncio.sleep(fault.seconds) if fault.seconds else asyncio.Event().wait())

@@ -17,7 +17,8 @@ _MAX_PROMPT_LOGPROBS = 1_000_000
 
 class Job:
     def __init__(self, spec: Spec, source: TokenSource, fault: Fault | None = None) -> None:
-        self.spec, self.arrived_at = spec, time.monotonic()
+        self.spec = spec
+        self.arrived_at = time.monotonic()
         self.outputs = [Output(spec, index, source) for index in range(spec.outputs)]
         self.events: deque[pb.GenerateResponse] = deque()
         self.changed = asyncio.Event()
@@ -29,7 +30,8 @@ class Job:
         self.cached_tokens = 0
         self.transfer: asyncio.Task[None] | None = None
         self.first_sample: Sample | None = None
-        self._source, self._fault = source, fault
+        self._source = source
+        self._fault = fault
         self._drawn: list[tuple[Output, Sample]] = []
         self._prompt_scores: list[Sample] | None = None
 
@@ -58,7 +60,8 @@ class Job:
         return self.spec.context_only and bool(finish and finish.reason == pb.FINISH_REASON_LENGTH)
 
     def hand_off(self, session: kv_pb2.KvSessionRef, *, send_finished: bool) -> None:
-        output, request_id = self.outputs[0], self.spec.request_id
+        output = self.outputs[0]
+        request_id = self.spec.request_id
         if (result := output.take_result()) is not None:
             self.emit(result)
         if send_finished:
@@ -96,7 +99,8 @@ class Job:
         self.changed.set()
 
     def usage(self) -> pb.Usage:
-        prompt, completion = len(self.spec.prompt), sum(output.sent for output in self.outputs)
+        prompt = len(self.spec.prompt)
+        completion = sum(output.sent for output in self.outputs)
         return pb.Usage(
             prompt_tokens=prompt,
             completion_tokens=completion,
@@ -119,7 +123,8 @@ class Job:
             self.ended = True
 
     def _tamper(self, output: Output, sample: Sample) -> Sample:
-        fault, count = self._fault, len(output.generated)
+        fault = self._fault
+        count = len(output.generated)
         if fault is None or output.index != fault.index or count < fault.after_tokens:
             return sample
         if fault.kind == "logprob":

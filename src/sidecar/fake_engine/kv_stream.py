@@ -22,12 +22,14 @@ def rank_endpoint(base: str, rank: int) -> str:
 
 class KvStream:
     def __init__(self, context: "zmq.Context[Any]", options: EngineOptions, rank: int) -> None:
-        self.rank, self.batches = rank, 0
+        self.rank = rank
+        self.batches = 0
         self.endpoint = rank_endpoint(options.kv_events_endpoint, rank)
         self.replay_endpoint = rank_endpoint(options.kv_replay_endpoint, rank)
         # Each counts down the next batches: lost on the way, never retained, or unreadable.
         self.lose = self.forget = self.garble = 0
-        self._context, self._topic = context, options.kv_topic.encode()
+        self._context = context
+        self._topic = options.kv_topic.encode()
         self._retained: deque[tuple[int, bytes]] = deque(maxlen=options.kv_buffer_steps)
         # An XPUB is a PUB that also tells of its subscribers, which tests wait for.
         self._live = self._bind(zmq.XPUB, self.endpoint, HIGH_WATER_MARK)
@@ -42,10 +44,12 @@ class KvStream:
         return self._subscribers
 
     def publish(self, events: list[dict[str, Any]]) -> None:
-        number, self.batches = self.batches, self.batches + 1
+        number = self.batches
+        self.batches = self.batches + 1
         payload = msgspec.msgpack.encode([time.time(), events, self.rank])
         if self.garble:
-            self.garble, payload = self.garble - 1, payload[:-3]
+            self.garble = self.garble - 1
+            payload = payload[:-3]
         if self.forget:
             self.forget -= 1
             return
@@ -64,7 +68,8 @@ class KvStream:
             return
         if len(frames := self._replay.recv_multipart()) != 3:
             return
-        reader, start = frames[0], int.from_bytes(frames[2], "big")
+        reader = frames[0]
+        start = int.from_bytes(frames[2], "big")
         for number, payload in self._retained:
             if number >= start:
                 reply = [reader, b"", self._topic, number.to_bytes(8, "big"), payload]
@@ -74,7 +79,8 @@ class KvStream:
     def set_connected(self, connected: bool) -> None:
         if self._live and not connected:
             self._live.close(linger=0)
-            self._live, self._subscribers = None, 0
+            self._live = None
+            self._subscribers = 0
         elif connected and not self._live:
             self._live = self._bind(zmq.XPUB, self.endpoint, HIGH_WATER_MARK)
 
@@ -82,7 +88,8 @@ class KvStream:
         if not endpoint:
             return None
         socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.sndhwm, socket.ipv6 = limit, "[" in endpoint
+        socket.sndhwm = limit
+        socket.ipv6 = "[" in endpoint
         if kind == zmq.XPUB:
             socket.setsockopt(zmq.XPUB_VERBOSER, 1)
         try:

@@ -7,7 +7,8 @@ from sidecar.fake_engine.kv_stream import HIGH_WATER_MARK, KvStream
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.openengine.v1 import kv_pb2, server_pb2
 
-LEADER, FOLLOWER = "node-0", "node-1"
+LEADER = "node-0"
+FOLLOWER = "node-1"
 
 
 def owner_of(rank: int, options: EngineOptions) -> str:
@@ -61,7 +62,9 @@ class Follower:
     """The second node's server. Every other call on it, Health included, is unimplemented."""
 
     def __init__(self, options: EngineOptions, instance_id: str, streams: list[KvStream]) -> None:
-        self._options, self._instance_id, self._streams = options, instance_id, streams
+        self._options = options
+        self._instance_id = instance_id
+        self._streams = streams
 
     def GetServerInfo(self, request: object, context: object) -> server_pb2.ServerInfo:
         options = self._options

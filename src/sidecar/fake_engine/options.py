@@ -53,7 +53,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         for name, spec in self.__dataclass_fields__.items():
-            value, choices = getattr(self, name), spec.metadata["choices"]
+            value = getattr(self, name)
+            choices = spec.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {value!r}")
             if isinstance(value, int | float) and not value >= (name in _POSITIVE):

@@ -27,7 +27,8 @@ class Output:
         self.generated: list[int] = []
         self.finish: pb.GenerationFinished | None = None
         self.sent = 0
-        self._spec, self._source = spec, source
+        self._spec = spec
+        self._source = source
         self._unsent: list[Sample] = []
         self._text = ""
         self._text_sent = 0
@@ -51,7 +52,8 @@ class Output:
 
     def take_result(self) -> pb.GenerateResponse | None:
         """The token event that is due now, if any."""
-        count, text_end = len(self._unsent), len(self._text)
+        count = len(self._unsent)
+        text_end = len(self._text)
         if self._holdback and self.finish is None:
             count = max(0, count - self._holdback)
             text_end, self._text_at_last_result = self._text_at_last_result, text_end

@@ -17,7 +17,8 @@ from sidecar.openengine.v1 import kv_pb2
 
 class Scheduler:
     def __init__(self, options: EngineOptions, source: TokenSource) -> None:
-        self.options, self.source = options, source
+        self.options = options
+        self.source = source
         self.instance_id = str(uuid.uuid4())
         journal = bool(options.kv_events_endpoint)
         self.pools = [
@@ -97,7 +98,8 @@ class Scheduler:
             uncached = sum(len(job.spec.prompt) - job.cached_tokens for job in admitted)
             duration = (self.step_ms + uncached * self.options.prefill_ms_per_token) / 1000
             # Steps keep their rhythm, but never hurry to make up for more than one.
-            began, queued = time.monotonic(), list(self.queued)
+            began = time.monotonic()
+            queued = list(self.queued)
             step_end = max(step_end + duration, began)
             await asyncio.sleep(max(0.0, step_end - time.monotonic()))
             if self.options.iteration_stats:
@@ -154,7 +156,8 @@ class Scheduler:
         self.wake()
 
     def _hand_off(self, job: Job, lease: Lease, first: Sample) -> None:
-        pool, job.lease = self.pools[job.rank], None
+        pool = self.pools[job.rank]
+        job.lease = None
 
         def free_blocks() -> None:
             pool.release(lease)

@@ -33,7 +33,9 @@ def scripted_sample(token: int, top_n: int | None, vocab_size: int) -> Sample:
 
 class _ScriptedSampler:
     def __init__(self, spec: Spec, index: int, vocab_size: int) -> None:
-        self._spec, self._index, self._vocab_size = spec, index, vocab_size
+        self._spec = spec
+        self._index = index
+        self._vocab_size = vocab_size
 
     def draw(self, generated: list[int]) -> Sample:
         prompt = self._spec.prompt

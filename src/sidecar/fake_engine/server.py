@@ -140,7 +140,8 @@ class FakeEngine:
         await self._side_ports.aclose()
 
     async def _open_side_ports(self) -> None:
-        options, streams = self.options, self.scheduler.kv_streams
+        options = self.options
+        streams = self.scheduler.kv_streams
         if options.kv_events_endpoint:
             context = zmq.Context()
             self._side_ports.callback(context.destroy, linger=0)

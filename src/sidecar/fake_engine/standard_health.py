@@ -9,7 +9,9 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from sidecar.fake_engine.scheduler import Scheduler
 
-_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_SERVING = 1
+_NOT_SERVING = 2
+_SERVICE_UNKNOWN = 3
 
 
 class StandardHealth:

@@ -21,7 +21,8 @@ _RANK_KEY = "openengine-target-dp-rank"
 class Refusal(Exception):
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(details)
-        self.code, self.details = code, details
+        self.code = code
+        self.details = details
 
 
 def _require(condition: object, details: str, code: grpc.StatusCode = INVALID) -> None:

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from sidecar.errors import SidecarError
+
 Token = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 
 
@@ -50,7 +52,7 @@ _decode_text = msgspec.msgpack.Decoder(_TextBatch).decode
 _decode_mixed = msgspec.msgpack.Decoder(_MixedBatch).decode
 
 
-class Unreadable(Exception):
+class Unreadable(SidecarError):
     pass
 
 

@@ -9,14 +9,14 @@ from contextlib import closing
 
 import zmq
 import zmq.asyncio
-from dynamo._core import Endpoint
+from dynamo.runtime import Endpoint
 
-from sidecar.kv_events.feed import Feed, Source
 from sidecar.kv_events.relay import Relay
 from sidecar.kv_events.router_sink import RouterSink
 from sidecar.kv_events.sequence import Clear
 from sidecar.kv_events.sockets import Disconnected, Link
 from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.settings import Feed, Source
 from sidecar.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ class Collector:
     def __init__(
         self, endpoint: Endpoint, control: Control, metrics: Metrics, *, local_indexer: bool
     ) -> None:
-        self._endpoint, self._control, self._metrics = endpoint, control, metrics
+        self._endpoint = endpoint
+        self._control = control
+        self._metrics = metrics
         self._local_indexer = local_indexer
         self._context = zmq.asyncio.Context()
         self._shape: object = None
@@ -92,7 +94,8 @@ class Collector:
         self._relays.clear()
 
     async def _stay_connected(self, source: Source) -> None:
-        relay, metrics = self._relays[source.rank], self._metrics.relay(source.rank)
+        relay = self._relays[source.rank]
+        metrics = self._metrics.relay(source.rank)
         give_up_at = time.monotonic() + _PATIENCE_SECS
         # ZMQ tries only a name's first address, and the engine may listen on either family.
         for ipv6 in itertools.cycle((False, True)):

@@ -7,8 +7,10 @@ from typing import Any
 from sidecar.config import Config
 from sidecar.config.engine_args import lookup
 from sidecar.config.hosts import host_list
-from sidecar.kv_events.feed import Feed, Source, ZmqAddress
-from sidecar.openengine.facts import EngineFacts
+from sidecar.errors import SidecarError
+from sidecar.openengine.address import ZmqAddress
+from sidecar.openengine.info import EngineInfo
+from sidecar.openengine.settings import Feed, Source
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.text import printable
 
@@ -16,35 +18,39 @@ _EVENTS = "kv_cache_config.kv_events_config"
 _DEFAULT_ENDPOINT = "tcp://*:5557"
 
 
-class NoEvents(Exception):
+class NoEvents(SidecarError):
     """The engine publishes none, which is fine unless they are required."""
 
 
-class BadEvents(Exception):
+class BadEvents(SidecarError):
     """Events were meant to flow, but cannot. The text names the remedy."""
 
 
-def rank_count(config: Config, engine: EngineFacts) -> int:
+def rank_count(config: Config, engine: EngineInfo) -> int:
     """An older engine does not report its attention-DP size, so its settings must tell."""
-    parallelism, settings = engine.server.parallelism, config.engine_settings
+    parallelism = engine.server.parallelism
+    settings = config.engine_config
     if parallelism.data_parallel_size or settings.get("enable_attention_dp") is not True:
         return engine.ranks
     return parallelism.tensor_parallel_size or 1
 
 
-def find_feed(config: Config, engine: EngineFacts) -> Feed:
+def find_feed(config: Config, engine: EngineInfo) -> Feed:
     if config.disable_kv_events:
         raise NoEvents(f"{config.sources['disable_kv_events']} is set")
     ranks = rank_count(config, engine)
     try:
         if base := config.kv_events_endpoint:
             first = Source(0, base, config.kv_events_replay_endpoint)
-            sources, origin = _spread(first, ranks, config), config.sources["kv_events_endpoint"]
+            sources = _spread(first, ranks, config)
+            origin = config.sources["kv_events_endpoint"]
         elif engine.kv_sources:
-            sources, origin = list(_advertised(engine.kv_sources, ranks)), "the engine"
+            sources = list(_advertised(engine.kv_sources, ranks))
+            origin = "the engine"
         else:
-            first = _configured(config.engine_settings)
-            sources, origin = _spread(first, ranks, config), "the engine's settings"
+            first = _configured(config.engine_config)
+            sources = _spread(first, ranks, config)
+            origin = "the engine's settings"
     except ValueError as error:
         raise BadEvents(printable(error)) from None
     if not (block_size := config.kv_block_size or engine.server.capacity.kv_block_size):
@@ -52,15 +58,17 @@ def find_feed(config: Config, engine: EngineFacts) -> Feed:
     return _own_share(Feed(tuple(sources), block_size, origin), ranks, config, engine)
 
 
-def _own_share(feed: Feed, ranks: int, config: Config, engine: EngineFacts) -> Feed:
-    wanted, node = set(range(ranks)), engine.node
+def _own_share(feed: Feed, ranks: int, config: Config, engine: EngineInfo) -> Feed:
+    wanted = set(range(ranks))
+    node = engine.node
     if config.relay_only or config.kv_events_local_only:
         if node is None:
             raise BadEvents(
                 "the engine does not say which node owns which rank; leave out --relay-only and "
                 "--kv-events-local-only, so that the leader collects every rank"
             )
-        wanted, feed = set(node.local_ranks), replace(feed, shared_as=node.engine_id)
+        wanted = set(node.local_ranks)
+        feed = replace(feed, shared_as=node.engine_id)
     if missing := sorted(wanted - {source.rank for source in feed.sources}):
         raise BadEvents(
             f"rank {printable(', '.join(map(str, missing)), 200)} has no KV event source; "
@@ -72,7 +80,8 @@ def _own_share(feed: Feed, ranks: int, config: Config, engine: EngineFacts) -> F
 def _advertised(sources: Sequence[kv_pb2.KvEventSource], ranks: int) -> Iterator[Source]:
     seen: set[int] = set()
     for source in sources:
-        rank, address = source.data_parallel_rank, source.endpoint_addr
+        rank = source.data_parallel_rank
+        address = source.endpoint_addr
         form = source.transport, source.encoding or "msgpack", source.schema_version or 1
         if form != ("zmq", "msgpack", 1):
             raise ValueError(f"rank {rank} publishes KV events as {form}; upgrade trtllm-sidecar")
@@ -137,7 +146,7 @@ def _spread(first: Source, ranks: int, config: Config) -> list[Source]:
 
 def _hosts(ranks: int, config: Config, own_host: str) -> list[str]:
     """Each rank's host. Without attention DP only rank 0 publishes, and it is on the leader."""
-    per_node = config.gpus_per_node or config.engine_settings.get("gpus_per_node")
+    per_node = config.gpus_per_node or config.engine_config.get("gpus_per_node")
     if per_node is not None and not (isinstance(per_node, int) and per_node > 0):
         raise ValueError("gpus_per_node must be a whole number above 0")
     nodes = config.kv_event_hosts

@@ -41,7 +41,10 @@ class Relay:
         send: Callable[[bytes], Awaitable[None]],
         metrics: RelayMetrics,
     ) -> None:
-        self._rank, self._block_size, self._send, self._metrics = rank, block_size, send, metrics
+        self._rank = rank
+        self._block_size = block_size
+        self._send = send
+        self._metrics = metrics
         self._sequence = Sequence()
         # A step leaves only once it is sent, so that a cancelled task loses none.
         self._unsent: deque[Clear | Batch] = deque()
@@ -73,7 +76,8 @@ class Relay:
 
     async def _catch_up(self, upstream: Upstream, until: Batch | None = None) -> None:
         """A reply can lose its middle or its end, so ask again while that brings anything."""
-        sequence, first_missing = self._sequence, self._sequence.expected
+        sequence = self._sequence
+        first_missing = self._sequence.expected
         for _ in range(_REPLAY_ROUNDS):
             asked = sequence.expected
             async with aclosing(upstream.replay(asked, unless_live=until is None)) as batches:
@@ -99,7 +103,7 @@ class Relay:
 
     async def _clear(self, cause: Clear, detail: str = "") -> None:
         await self._send(clearing_batch(self._rank))
-        self._metrics.clears[cause].inc()
+        self._metrics.clears[cause.value].inc()
         level = logging.INFO if cause in (Clear.LATE_START, Clear.RESTART) else logging.WARNING
         text = _CLEAR_CAUSES[cause] + detail
         logger.log(level, "rank %d is cleared at the router: %s", self._rank, text)

@@ -8,7 +8,8 @@ import asyncio
 from itertools import count
 
 import zmq
-from dynamo._core import Endpoint, KvEventPublisher
+from dynamo.llm import KvEventPublisher
+from dynamo.runtime import Endpoint
 
 _RETRY_SECS = 0.01
 

@@ -35,7 +35,8 @@ class Sequence:
 
     def meet(self, engine_id: str) -> list[Clear]:
         """Call on each new connection. Numbers alone can hide a restart whose start was lost."""
-        before, self._engine_id = self._engine_id, engine_id
+        before = self._engine_id
+        self._engine_id = engine_id
         return [] if before in (None, engine_id) else self.start_over(Clear.RESTART)
 
     def notice_rewind(self, batch: Batch) -> list[Clear]:

@@ -6,8 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 import zmq
 from zmq.asyncio import Context, Poller, Socket
 
-from sidecar.kv_events.feed import Source, ZmqAddress
+from sidecar.errors import SidecarError
 from sidecar.kv_events.sequence import Batch
+from sidecar.openengine.address import ZmqAddress
+from sidecar.openengine.settings import Source
 
 # ZMQ drops the connection on a larger one, which leaves a gap.
 MAX_BATCH_BYTES = 64 << 20
@@ -21,19 +23,23 @@ _END_OF_REPLAY = b"\xff" * 8
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
-class Disconnected(Exception):
+class Disconnected(SidecarError):
     pass
 
 
 def _open(context: Context, kind: int, address: ZmqAddress, ipv6: bool) -> Socket:
     socket = context.socket(kind)
-    socket.linger, socket.ipv6 = 0, ipv6 or ":" in address.host
-    socket.rcvhwm, socket.maxmsgsize = _MAX_WAITING_BATCHES, MAX_BATCH_BYTES
+    socket.linger = 0
+    socket.ipv6 = ipv6 or ":" in address.host
+    socket.rcvhwm = _MAX_WAITING_BATCHES
+    socket.maxmsgsize = MAX_BATCH_BYTES
     # One socket must never span two engines, so we do the reconnecting.
     socket.reconnect_ivl = -1
     # Without these, a host that vanishes would look like an idle one.
-    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 10
-    socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 5, 3
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = 10
+    socket.tcp_keepalive_intvl = 5
+    socket.tcp_keepalive_cnt = 3
     return socket
 
 

@@ -19,7 +19,8 @@ from sidecar.role import Role
 
 ENGINE_PROGRAM = "trtllm-serve"
 KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"
-LOAD_FLAG, METRICS_FLAG = "--openengine-enable-load-metrics", "--openengine-metrics-port"
+LOAD_FLAG = "--openengine-enable-load-metrics"
+METRICS_FLAG = "--openengine-metrics-port"
 # They came one by one. An engine with neither is taken for TensorRT-LLM 1.3.
 RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
 _OURSELVES = (sys.executable, "-m", "sidecar")
@@ -139,7 +140,8 @@ class StackPlan:
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
 
     def _fake_engine(self, worker: Worker) -> Command:
-        get, events = worker.settings.get, worker.settings.events_asked_by
+        get = worker.settings.get
+        events = worker.settings.events_asked_by
         flags = {
             "--source": self.launch.engine,
             "--generation": "B" if self.engine_flags else "A",
@@ -165,7 +167,8 @@ class StackPlan:
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
 
     def _sidecar(self, worker: Worker) -> Command:
-        launch, config = self.launch, self.launch.config
+        launch = self.launch
+        config = self.launch.config
         timeout_ms = worker.settings.get("cache_transceiver_config.kv_transfer_timeout_ms")
         metrics_url = f"http://{_LOOPBACK}:{worker.metrics_port}/prometheus/metrics"
         flags = {

@@ -66,10 +66,11 @@ class EngineConfig:
     """Raises LaunchError when a value of the user's defeats something that was asked for."""
 
     def __init__(self, launch: Launch, events_port: int = 0, replay_port: int = 0) -> None:
-        self._launch, config = launch, launch.config
+        self._launch = launch
+        config = launch.config
         given = (config.extra_engine_args, config.override_engine_args)
         self._user_layers = [_Layer(args.origin, args.values) for args in given if args]
-        self._chosen = config.engine_settings
+        self._chosen = config.engine_config
         self._default_layers = list(self._defaults(events_port, replay_port))
         defaults: Values = {}
         for layer in self._default_layers:
@@ -87,7 +88,8 @@ class EngineConfig:
 
     @property
     def events_asked_by(self) -> str | None:
-        config, key = self._launch.config, f"{EVENTS}.enable_kv_cache_events"
+        config = self._launch.config
+        key = f"{EVENTS}.enable_kv_cache_events"
         if self._launch.kv_routing:
             return "--kv-routing"
         if config.publish_kv_events:
@@ -106,7 +108,8 @@ class EngineConfig:
             yield f"{key} = {_shown(key, value)} ({printable(sources[path], 200)})"
 
     def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
-        launch, config = self._launch, self._launch.config
+        launch = self._launch
+        config = self._launch.config
         # Dynamo sends a required or named tool_choice as a JSON schema.
         always = {"max_seq_len": DEFAULT_WINDOW, "guided_decoding_backend": "xgrammar"}
         yield _Layer("default", always)
@@ -148,10 +151,12 @@ class EngineConfig:
         return f"{key} is {value} in {origin}, which {asker} cannot work with; {remedy}"
 
     def _problems(self) -> Iterator[str]:
-        launch, config = self._launch, self._launch.config
+        launch = self._launch
+        config = self._launch.config
         for layer in self._user_layers:
             for dotted in (key for key in layer.values if "." in str(key)):
-                origin, name = printable(layer.source, 200), printable(dotted, 200)
+                origin = printable(layer.source, 200)
+                name = printable(dotted, 200)
                 yield f"{name} in {origin} is one key to the engine; nest it, in place of the dots"
         for key in ("max_seq_len", *_PARALLELISM):
             if type(number := self.get(key, 1)) is not int or not 0 < number < 2**31:

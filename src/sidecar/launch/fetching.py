@@ -6,13 +6,14 @@ from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 
+from sidecar.errors import SidecarError
 from sidecar.text import printable
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _UNUSABLE = (OSError, HTTPException, TypeError, ValueError)
 
 
-class FetchFailed(Exception):
+class FetchFailed(SidecarError):
     def __init__(self, reason: object, status: int | None = None) -> None:
         super().__init__(printable(reason))
         self.status = status

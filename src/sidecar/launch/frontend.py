@@ -9,8 +9,7 @@ import os
 import signal
 
 import uvloop
-from dynamo._core import (
-    DistributedRuntime,
+from dynamo.llm import (
     EngineType,
     EntrypointArgs,
     KvRouterConfig,
@@ -19,6 +18,7 @@ from dynamo._core import (
     make_engine,
     run_input,
 )
+from dynamo.runtime import DistributedRuntime
 
 _ROUTER_MODES = {"round-robin": RouterMode.RoundRobin, "kv": RouterMode.KV}
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from sidecar.config import Config
+from sidecar.errors import SidecarError
 from sidecar.role import Role
 
 
-class LaunchError(Exception):
+class LaunchError(SidecarError):
     """Each argument is one problem, with its remedy."""
 
 

@@ -43,7 +43,8 @@ class Preflight:
     """A dry run asks nothing of the host, and assumes TensorRT-LLM 1.4 and enough GPUs."""
 
     def __init__(self, launch: Launch, *, dry_run: bool) -> None:
-        self._launch, self._dry_run = launch, dry_run
+        self._launch = launch
+        self._dry_run = dry_run
         self._problems: list[str] = []
 
     def plan(self, folder: Path) -> StackPlan:
@@ -70,7 +71,8 @@ class Preflight:
         named = [name.strip() for name in (visible or "").split(",") if name.strip()]
         if self._dry_run and not named:
             return [str(number) for number in range(needed)]
-        gpus, where = named, "in CUDA_VISIBLE_DEVICES"
+        gpus = named
+        where = "in CUDA_VISIBLE_DEVICES"
         if not self._dry_run:
             present = re.findall(r"^GPU (\d+):", _run("nvidia-smi", "-L").stdout, re.MULTILINE)
             # A name that is no number is a UUID or a MIG slice.

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sidecar.errors import SidecarError
 from sidecar.launch.commands import Command, Stage
 from sidecar.launch.keeper import kill_families
 
@@ -25,7 +26,7 @@ _QUIET_DEFAULTS = {
 _COLOURS_AND_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
-class ProcessDied(Exception):
+class ProcessDied(SidecarError):
     pass
 
 
@@ -46,7 +47,8 @@ class ProcessGroup:
     KeyboardInterrupt after one, and a second cuts the stopping short."""
 
     def __init__(self, folder: Path, drain_secs: float) -> None:
-        self._folder, self._drain_secs = folder, drain_secs
+        self._folder = folder
+        self._drain_secs = drain_secs
         self._running: list[tuple[Command, subprocess.Popen[str]]] = []
         self._relays: list[threading.Thread] = []
         self._signals = 0

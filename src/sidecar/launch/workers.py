@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sidecar.kv_events.feed import ZmqAddress
 from sidecar.launch.engine_config import EVENTS, EngineConfig
 from sidecar.launch.options import Launch, LaunchError
+from sidecar.openengine.address import ZmqAddress
 from sidecar.role import Role
 
 # gRPC, the sidecar's metrics, its probes and the engine's metrics. KV events and replays follow.
@@ -41,7 +41,8 @@ def ports_needed(launch: Launch) -> int:
 def lay_out(launch: Launch, base_port: int, gpus: Sequence[str]) -> list[Worker]:
     if base_port + (needed := ports_needed(launch)) > 65536:
         raise LaunchError(f"{needed} ports from {base_port} pass 65535; use a lower --base-port")
-    workers, ranks = [], EngineConfig(launch).gpus
+    workers = []
+    ranks = EngineConfig(launch).gpus
     for number, role in enumerate(launch.roles):
         first = base_port + number * needed // len(launch.roles)
         name = f"{role}-{launch.roles[:number].count(role)}"

@@ -5,18 +5,12 @@ import json
 import operator
 from dataclasses import dataclass
 
-from dynamo._core import (
-    Endpoint,
-    ModelInput,
-    ModelRuntimeConfig,
-    ModelType,
-    WorkerType,
-    register_model,
-)
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.runtime import Endpoint
 
 from sidecar.config import Config
+from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
-from sidecar.translate.request import Target
 
 # What Dynamo puts in a card that names none, as those of the Rust sidecar 1.6.1 do.
 DEFAULT_BLOCK_SIZE = 16
@@ -51,17 +45,19 @@ class Card:
     shared_as: str | None
 
     @classmethod
-    def of(cls, target: Target, path: str, name: str, endpoint_types: tuple[str, ...]) -> "Card":
-        capacity = target.engine.server.capacity
-        feed = target.kv_feed
+    def of(
+        cls, settings: EngineSettings, path: str, name: str, endpoint_types: tuple[str, ...]
+    ) -> "Card":
+        capacity = settings.engine.server.capacity
+        feed = settings.kv_feed
         return cls(
             model_path=path,
             model_name=name,
             endpoint_types=endpoint_types,
-            context_length=target.context_length,
-            block_size=target.card_block_size or DEFAULT_BLOCK_SIZE,
-            blocks_per_rank=target.in_card_blocks(target.blocks_per_rank or 0) or None,
-            ranks=target.ranks,
+            context_length=settings.context_length,
+            block_size=settings.card_block_size or DEFAULT_BLOCK_SIZE,
+            blocks_per_rank=settings.in_card_blocks(settings.blocks_per_rank or 0) or None,
+            ranks=settings.ranks,
             max_requests=capacity.max_running_requests or None,
             max_batch_tokens=capacity.max_batched_tokens or None,
             has_kv_events=feed is not None,

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dynamo._core import fetch_model
+from dynamo.llm import fetch_model
 
 from sidecar.config import Config
+from sidecar.errors import SidecarError
 from sidecar.role import Role
 from sidecar.text import printable
 
@@ -40,7 +41,7 @@ _TRIAL_VARIABLES = {
 }
 
 
-class ModelUnusable(Exception):
+class ModelUnusable(SidecarError):
     """The text names the file and the remedy."""
 
 

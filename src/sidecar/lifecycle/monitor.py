@@ -12,19 +12,19 @@ from typing import Any
 from sidecar.config import Config
 from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, EngineHealth, Health, Listing, State
 from sidecar.lifecycle.registration import CannotServe, CardConflict, Registration, RegistrationLost
-from sidecar.lifecycle.startup import settle_target
+from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,
     EngineUnusable,
     check_health,
-    meet_engine,
+    handshake,
 )
 from sidecar.openengine.pool import Pool
+from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.inflight import InFlight
 from sidecar.text import printable
-from sidecar.translate.errors import Failure, Verdict
-from sidecar.translate.request import Target
-from sidecar.worker.dispatcher import Dispatcher
+from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -60,14 +60,14 @@ async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 class EngineMonitor:
     """Asks the engine and keeps time, on the event loop. It owns the engine's part of the health,
-    and tells the dispatcher when to refuse requests and when to give up on open ones."""
+    and tells the inflight when to refuse requests and when to give up on open ones."""
 
     def __init__(
-        self, config: Config, health: Health, control: Control, pool: Pool, dispatcher: Dispatcher
+        self, config: Config, health: Health, control: Control, pool: Pool, inflight: InFlight
     ) -> None:
         assert health.engine
         # From the latest handshake.
-        self.target: Target | None = None
+        self.settings: EngineSettings | None = None
         # Set after each look at the engine.
         self.updated = asyncio.Event()
         self._config = config
@@ -76,7 +76,7 @@ class EngineMonitor:
         self._control = control
         self._pool = pool
         self._was_healthy = False
-        self._dispatcher = dispatcher
+        self._inflight = inflight
         self._test_token_due = asyncio.Event()
 
     async def run(self) -> None:
@@ -93,14 +93,14 @@ class EngineMonitor:
         reason = self._engine.unhealthy_reason
         if reason and self._health.passes(Check.ENGINE):
             # The engine that comes back may be another one.
-            self.target = None
+            self.settings = None
         self._was_healthy |= reason is None
         self._health.report(Check.ENGINE, reason)
         # Discovery takes a moment to spread, and requests that still arrive must move on.
-        refusal = Failure(Verdict.ENGINE_DOWN, reason) if reason else None
-        self._dispatcher.refusal = refusal
+        refusal = RequestError(ErrorKind.ENGINE_DOWN, reason) if reason else None
+        self._inflight.refusal = refusal
         if refusal and self._engine.streams_are_lost:
-            self._dispatcher.fail_all(refusal)
+            self._inflight.fail_all(refusal)
         if self._engine.wants_test_token:
             self._test_token_due.set()
         self.updated.set()
@@ -138,17 +138,17 @@ class EngineMonitor:
     async def _ask(self) -> None:
         config = self._config
         timeout = config.grpc_connect_attempt_timeout_secs
-        unsettled = self.target is None or not self._health.passes(Check.ENGINE)
+        unsettled = self.settings is None or not self._health.passes(Check.ENGINE)
         if unsettled and self._health.state is not State.DRAINING:
-            facts = await meet_engine(
+            info = await handshake(
                 self._control, config.model_name, timeout, with_sources=not config.disable_kv_events
             )
-            target = settle_target(config, facts)
+            settings = effective_settings(config, info)
             try:
                 await asyncio.wait_for(self._pool.connect(), _CONNECT_SECS)
             except asyncio.TimeoutError:
                 raise EngineNotReady("the engine takes no connections for requests") from None
-            self.target = target
+            self.settings = settings
         await check_health(self._control, timeout)
 
     async def _request_test_tokens(self) -> None:
@@ -168,11 +168,11 @@ class EngineMonitor:
         """Behind a proxy, or between two polls, an engine can change without ever being absent."""
         while True:
             await asyncio.sleep(2 * _POLL_SECS)
-            if (target := self.target) and self._health.passes(Check.ENGINE):
+            if (settings := self.settings) and self._health.passes(Check.ENGINE):
                 with suppress(ControlError):
                     server = await self._control.server_info(_TEST_TOKEN_TIMEOUT_SECS)
-                    same = server.instance_id == target.engine.server.instance_id
-                    if not same and target is self.target:
+                    same = server.instance_id == settings.engine.server.instance_id
+                    if not same and settings is self.settings:
                         self._engine.absent("the engine has a new instance id")
                         self._update()
 
@@ -183,11 +183,11 @@ class EngineMonitor:
             await asyncio.sleep(_TICK_SECS)
             # Time for which we were paused ourselves is not held against the engine.
             seconds = min(time.monotonic() - began, 2 * _TICK_SECS)
-            if (latest := self._dispatcher.tokens_seen) != tokens:
+            if (latest := self._inflight.tokens_seen) != tokens:
                 tokens = latest
                 self._engine.progressed()
                 seconds = 0.0
-            self._engine.elapsed(seconds, self._dispatcher.longest_waiting_prompt)
+            self._engine.elapsed(seconds, self._inflight.longest_waiting_prompt)
             self._update()
 
     async def _limit_start_up(self) -> None:
@@ -266,11 +266,11 @@ class DiscoveryMonitor:
             await registration.remove_instance()
         elif health.passes(Check.REGISTRATION):
             await self._check_listing()
-        elif target := self._engine.target:
-            await registration.register(target)
+        elif settings := self._engine.settings:
+            await registration.register(settings)
             self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
             health.report(Check.LISTING, None)
-            if target is self._engine.target:
+            if settings is self._engine.settings:
                 health.report(Check.REGISTRATION, None)
 
     async def _check_listing(self) -> None:

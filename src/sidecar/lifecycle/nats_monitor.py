@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 
-from dynamo._core import Client
+from dynamo.runtime import Client
 
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.runtime import Dynamo
 from sidecar.lifecycle.servers import NatsCheck
-from sidecar.worker.handler import Handler
+from sidecar.serving.handler import Handler
 
 _POLL_SECS = 2
 # Dynamo's client may wait this long before it connects again.

@@ -8,14 +8,15 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dynamo._core import Client, Endpoint, FpmEventSubscriber
+from dynamo.llm import FpmEventSubscriber
+from dynamo.runtime import Client, Endpoint
 
 from sidecar.config import Config
 from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
 from sidecar.lifecycle.conflicts import CardSummary
 from sidecar.lifecycle.model_files import ModelFiles, ModelUnusable, fetch_files
+from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
-from sidecar.translate.request import Target
 
 # Dynamo does not say when the first listing is in. Kubernetes discovery holds it back for 0.5 s.
 _FIRST_LISTING_SECS = {"kubernetes": 1.0}
@@ -85,12 +86,14 @@ class WorkersOfType:
 class Proposal:
     """A card, the settings that go with it, and how it will look to others."""
 
-    target: Target
+    settings: EngineSettings
     card: Card
     summary: CardSummary
 
 
-async def propose_card(config: Config, model: ModelFiles, target: Target, peers: Peers) -> Proposal:
+async def propose_card(
+    config: Config, model: ModelFiles, settings: EngineSettings, peers: Peers
+) -> Proposal:
     """Where the operator's settings leave a choice, makes the one that our peers have made."""
     path = config.model_path
     name = config.model_name
@@ -105,10 +108,10 @@ async def propose_card(config: Config, model: ModelFiles, target: Target, peers:
     # With KV events, the router must hash prompts in the engine's own blocks. Without them the
     # size is only a unit, and the default is the one that earlier releases can join.
     sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
-    size = target.kv_feed.block_size if target.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
-    target = replace(target, card_block_size=size)
-    card = Card.of(target, path, name, model.endpoint_types)
-    return Proposal(target, card, CardSummary.expected(card, config, model.card))
+    size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
+    settings = replace(settings, card_block_size=size)
+    card = Card.of(settings, path, name, model.endpoint_types)
+    return Proposal(settings, card, CardSummary.expected(card, config, model.card))
 
 
 async def _leads_to(folder: Path, path: str) -> bool:

@@ -10,16 +10,18 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from dynamo._core import Client, unregister_model, update_model_taints
+from dynamo.llm import unregister_model, update_model_taints
+from dynamo.runtime import Client
 
 from sidecar.config import Config
+from sidecar.errors import SidecarError
 from sidecar.lifecycle.card import Card, register_card
 from sidecar.lifecycle.conflicts import find_conflicts, find_warnings
 from sidecar.lifecycle.model_files import ModelFiles
 from sidecar.lifecycle.peers import CardWatch, Peers, Proposal, propose_card
 from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
-from sidecar.translate.request import Target
-from sidecar.worker.handler import Handler
+from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.handler import Handler
 
 logger = logging.getLogger(__name__)
 
@@ -45,15 +47,15 @@ _CANARY = {
 }
 
 
-class CardConflict(Exception):
+class CardConflict(SidecarError):
     """The frontend would send us no request. The text names the field and the remedy."""
 
 
-class RegistrationLost(Exception):
+class RegistrationLost(SidecarError):
     """Discovery has dropped all that this process registered, and only a new one can replace it."""
 
 
-class CannotServe(Exception):
+class CannotServe(SidecarError):
     """Dynamo could not open the endpoint, and a restart would only meet the same error."""
 
 
@@ -75,11 +77,11 @@ class Registration:
         config: Config,
         dynamo: Dynamo,
         handler: Handler,
-        on_new_engine: Callable[[Target], Awaitable[None]],
+        on_new_engine: Callable[[EngineSettings], Awaitable[None]],
     ) -> None:
         self.worker_id = dynamo.endpoint.connection_id()
         # The engine that requests go to.
-        self.target: Target | None = None
+        self.settings: EngineSettings | None = None
         self.taints: set[str] = set(json.loads(os.environ.get(TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
         # Whether we have registered the instance. Whether others can see it is `listed`.
@@ -114,17 +116,17 @@ class Registration:
     def listed(self) -> bool:
         return bool(self._instances and self.worker_id in self._instances.instance_ids())
 
-    async def register(self, target: Target) -> None:
+    async def register(self, settings: EngineSettings) -> None:
         self._instances = self._instances or await _bounded(self._endpoint.client())
-        proposal = await self._propose(target)
-        known = self.target
+        proposal = await self._propose(settings)
+        known = self.settings
         if not (
             known
-            and known.engine.is_same_engine(target.engine)
-            and known.card_block_size == proposal.target.card_block_size
+            and known.engine.is_same_engine(settings.engine)
+            and known.card_block_size == proposal.settings.card_block_size
         ):
-            await self._on_new_engine(proposal.target)
-            self.target = proposal.target
+            await self._on_new_engine(proposal.settings)
+            self.settings = proposal.settings
         await self._publish_card(proposal)
         if self.listed_only_when_ready:
             await self._publish_instance()
@@ -204,17 +206,17 @@ class Registration:
         if min(conflicts) < self.worker_id or time.monotonic() > self._tied_since + _TIE_SECS:
             await self._give_way(conflicts)
 
-    async def _propose(self, target: Target) -> Proposal:
+    async def _propose(self, settings: EngineSettings) -> Proposal:
         if self._published and self._accepted and not self.listed_only_when_ready:
             # Our card has stayed in discovery, and keeps its place if it still fits the engine.
             earlier = {self.worker_id: self._published.summary}
-            proposal = await propose_card(self._config, self._model, target, earlier)
+            proposal = await propose_card(self._config, self._model, settings, earlier)
             if proposal.card == self._published.card:
                 return proposal
         self._accepted = False
         peers = await self._cards.read()
         peers.pop(self.worker_id, None)
-        proposal = await propose_card(self._config, self._model, target, peers)
+        proposal = await propose_card(self._config, self._model, settings, peers)
         self._log_changes(proposal.card)
         if conflicts := find_conflicts(proposal.summary, peers):
             await self._give_way(conflicts)

@@ -5,19 +5,19 @@ import hashlib
 import socket
 import time
 
-from dynamo._core import Client
+from dynamo.runtime import Client
 
 from sidecar.config import Config
 from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.kv_events.feed import Feed
 from sidecar.lifecycle.card import SHARED_ENGINE_KEY
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.monitor import run_together
 from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.handshake import EngineNotReady, meet_follower
+from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
+from sidecar.openengine.settings import Feed
 from sidecar.text import printable
 
 _POLL_SECS = 0.5
@@ -86,7 +86,9 @@ class RelayOnly:
         self._dynamo.runtime.shutdown()
 
     async def _attach(self, workers: Client) -> None:
-        engine = await meet_follower(self._control, self._config.grpc_connect_attempt_timeout_secs)
+        engine = await handshake_with_follower(
+            self._control, self._config.grpc_connect_attempt_timeout_secs
+        )
         feed = find_feed(self._config, engine)
         try:
             leader = await workers.wait_for_instance_by_runtime_data(

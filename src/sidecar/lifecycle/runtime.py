@@ -7,7 +7,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from dynamo._core import Context, DistributedRuntime, Endpoint
+from dynamo.runtime import Context, DistributedRuntime, Endpoint
 
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health

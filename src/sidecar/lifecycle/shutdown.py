@@ -13,10 +13,10 @@ from sidecar.config import Config
 from sidecar.lifecycle.health import Health
 from sidecar.lifecycle.registration import Registration
 from sidecar.lifecycle.send_queues import SendQueues
+from sidecar.serving.handler import Handler
+from sidecar.serving.inflight import InFlight
 from sidecar.text import printable
-from sidecar.translate.errors import Failure, Verdict
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.handler import Handler
+from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -53,11 +53,11 @@ class Drain:
     """A worker's part of the shutdown. A relay-only sidecar has no requests, and so none."""
 
     def __init__(
-        self, config: Config, registration: Registration, dispatcher: Dispatcher, handler: Handler
+        self, config: Config, registration: Registration, inflight: InFlight, handler: Handler
     ) -> None:
         self._config = config
         self._registration = registration
-        self._dispatcher = dispatcher
+        self._inflight = inflight
         self._handler = handler
 
     async def run(self, *, engine_stays: Callable[[], bool]) -> None:
@@ -80,7 +80,7 @@ class Drain:
         await asyncio.sleep(pause)
 
     def _idle(self) -> bool:
-        return self._dispatcher.idle and not self._handler.open_requests
+        return self._inflight.idle and not self._handler.open_requests
 
     async def _wait_for_requests(self, engine_stays: Callable[[], bool]) -> bool:
         config = self._config
@@ -88,8 +88,8 @@ class Drain:
         handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
         def finished() -> bool:
-            claimable = time.monotonic() < self._dispatcher.last_handoff_at + handoff_secs
-            at_risk = claimable and self._dispatcher.refusal is None and not engine_stays()
+            claimable = time.monotonic() < self._inflight.last_handoff_at + handoff_secs
+            at_risk = claimable and self._inflight.refusal is None and not engine_stays()
             return self._idle() and not at_risk
 
         return await _wait_until(finished, config.drain_timeout_secs) or self._idle()
@@ -117,10 +117,10 @@ class Drain:
             self._config.drain_timeout_secs,
             self._handler.open_requests,
         )
-        stopping = Failure(Verdict.SHUTTING_DOWN, "the worker is shutting down")
+        stopping = RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down")
 
         def abort_and_check() -> bool:
-            self._dispatcher.fail_all(stopping)
+            self._inflight.fail_all(stopping)
             return self._idle()
 
         # A client that does not read must not hold up the exit.

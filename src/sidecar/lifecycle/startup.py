@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 from sidecar.config import Config
+from sidecar.errors import SidecarError
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
-from sidecar.openengine.facts import EngineFacts
 from sidecar.openengine.handshake import EngineUnusable
+from sidecar.openengine.info import EngineInfo
+from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
 from sidecar.text import printable
-from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 _TOPOLOGY_WAIT_SECS = 30
 
 
-def settle_target(config: Config, engine: EngineFacts) -> Target:
+def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
     reported = engine.model.max_context_length
     context_length = config.context_length or reported
     if not context_length:
@@ -38,13 +39,13 @@ def settle_target(config: Config, engine: EngineFacts) -> Target:
         if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
             raise EngineUnusable(f"KV events are required, but {error}") from None
         feed = None
-    return Target(
+    return EngineSettings(
         engine, context_length, config.enable_multimodal, rank_count(config, engine), feed
     )
 
 
-def _announce_kv_events(config: Config, target: Target) -> None:
-    engine = target.engine
+def _announce_kv_events(config: Config, settings: EngineSettings) -> None:
+    engine = settings.engine
     try:
         feed = find_feed(config, engine)
     except (NoEvents, BadEvents) as error:
@@ -56,15 +57,15 @@ def _announce_kv_events(config: Config, target: Target) -> None:
         logger.warning("%s says %d, but the engine says %d", source, feed.block_size, reported)
     if config.kv_events_endpoint and engine.kv_sources:
         logger.warning("%s replaces the KV event sources that the engine advertises", feed.origin)
-    if target.ranks > 1 and not engine.targets_ranks:
+    if settings.ranks > 1 and not engine.targets_ranks:
         logger.warning(
             "the engine chooses the rank itself, so the router can choose only the worker"
         )
 
 
-def announce_target(config: Config, target: Target) -> None:
-    engine = target.engine
-    context_length = target.context_length
+def log_settings(config: Config, settings: EngineSettings) -> None:
+    engine = settings.engine
+    context_length = settings.context_length
     reported = engine.model.max_context_length
     source = config.sources["context_length"] if config.context_length else "the engine"
     server = engine.server
@@ -74,7 +75,7 @@ def announce_target(config: Config, target: Target) -> None:
     )
     if reported and reported != context_length:
         logger.warning("%s says %d, but the engine says %d", source, context_length, reported)
-    _announce_kv_events(config, target)
+    _announce_kv_events(config, settings)
     if engine.model_name != config.model_name:
         logger.info(
             "clients must ask for '%s', although the engine calls its model '%s'; "
@@ -84,7 +85,7 @@ def announce_target(config: Config, target: Target) -> None:
         )
 
 
-class TopologyMissing(Exception):
+class TopologyMissing(SidecarError):
     pass
 
 

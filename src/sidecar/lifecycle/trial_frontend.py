@@ -13,8 +13,7 @@ import sys
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
-from dynamo._core import (
-    DistributedRuntime,
+from dynamo.llm import (
     EngineType,
     EntrypointArgs,
     FpmEventSubscriber,
@@ -25,6 +24,7 @@ from dynamo._core import (
     register_model,
     run_input,
 )
+from dynamo.runtime import DistributedRuntime
 
 _POLL_SECS = 0.02
 

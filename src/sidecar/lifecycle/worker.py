@@ -21,17 +21,17 @@ from sidecar.lifecycle.peers import WorkersOfType
 from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
 from sidecar.lifecycle.runtime import Dynamo
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
-from sidecar.lifecycle.startup import announce_target, wait_for_topology
+from sidecar.lifecycle.startup import log_settings, wait_for_topology
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
+from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
+from sidecar.serving.handler import Handler
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
 from sidecar.telemetry.reporters import Reporters
 from sidecar.text import printable
-from sidecar.translate.request import Target
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.handler import Handler
-from sidecar.worker.roles import starter_for
 
 logger = logging.getLogger(__name__)
 
@@ -83,14 +83,14 @@ class Worker:
             # A frozen engine answers no ping either.
             max(PING_TIMEOUT_SECS, config.engine_freeze_timeout_secs),
         )
-        self._dispatcher = dispatcher = Dispatcher(self._pool, control)
-        self._handler = Handler(dispatcher, starter_for(config, dispatcher, metrics), metrics)
+        self._inflight = inflight = InFlight(self._pool, control)
+        self._handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
         self._collector = Collector(endpoint, control, metrics, local_indexer=config.keeps_kv_index)
-        self._reporters = Reporters(config, endpoint, control, metrics, dispatcher.open_calls)
-        dispatcher.on_call_end = self._reporters.count
+        self._reporters = Reporters(config, endpoint, control, metrics, inflight.open_calls)
+        inflight.on_call_end = self._reporters.count
         self._registration = Registration(config, dynamo, self._handler, self._on_new_engine)
-        self._engine_monitor = EngineMonitor(config, health, control, self._pool, dispatcher)
-        self.drain: Drain | None = Drain(config, self._registration, dispatcher, self._handler)
+        self._engine_monitor = EngineMonitor(config, health, control, self._pool, inflight)
+        self.drain: Drain | None = Drain(config, self._registration, inflight, self._handler)
         self.closers: dict[str, Step] = {
             "stopping the reporters": self._reporters.stop,
             "closing the KV event relay": self._collector.close,
@@ -103,27 +103,27 @@ class Worker:
     def status(self) -> dict[str, object]:
         config = self._config
         status = initial_status(config)
-        settings = status["settings"]
+        shown = status["settings"]
         warnings = [*self._registration.warnings, self._missing_leg_warning]
         if model := self._model:
             warnings += model.warnings
             if model.endpoint_types != config.endpoint_types:
-                settings["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
-        if target := self._engine_monitor.target or self._registration.target:
-            server = target.engine.server
+                shown["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
+        if settings := self._engine_monitor.settings or self._registration.settings:
+            server = settings.engine.server
             status["engine"] = {
                 "name": printable(server.engine_name),
                 "version": printable(server.engine_version),
                 "instance_id": printable(server.instance_id),
-                "model": printable(target.engine.model_name),
+                "model": printable(settings.engine.model_name),
             }
             if config.context_length is None:
-                settings["context_length"] = {"value": target.context_length, "source": "engine"}
+                shown["context_length"] = {"value": settings.context_length, "source": "engine"}
         return status | {
             "worker_id": self._registration.worker_id,
             "warnings": [warning for warning in warnings if warning],
             "open_requests": self._handler.open_requests,
-            "open_engine_calls": len(self._dispatcher.exchanges),
+            "open_engine_calls": len(self._inflight.requests),
         }
 
     def variables_for_restart(self) -> dict[str, str]:
@@ -177,12 +177,12 @@ class Worker:
                 )
                 logger.warning("%s", self._missing_leg_warning)
 
-    async def _on_new_engine(self, target: Target) -> None:
-        announce_target(self._config, target)
-        self._handler.target = target
-        self._dispatcher.last_handoff_at = -math.inf
-        await self._collector.collect(target.kv_feed, target.engine.server.instance_id)
-        await self._reporters.start(target)
+    async def _on_new_engine(self, settings: EngineSettings) -> None:
+        log_settings(self._config, settings)
+        self._handler.settings = settings
+        self._inflight.last_handoff_at = -math.inf
+        await self._collector.collect(settings.kv_feed, settings.engine.server.instance_id)
+        await self._reporters.start(settings)
 
     async def _close_runtime(self) -> None:
         self._dynamo.runtime.shutdown()

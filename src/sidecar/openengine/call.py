@@ -25,7 +25,7 @@ class Listener(Protocol):
 
 class Call(Protocol):
     def pause(self) -> None:
-        """Stop reading this call, so that the engine feels the push-back."""
+        """Stop reading this call, so that the engine feels the backpressure."""
 
     def resume(self) -> None: ...
 

@@ -11,6 +11,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
+from sidecar.errors import SidecarError
 from sidecar.openengine.address import Address
 from sidecar.openengine.grpcio_transport import open_channel
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
@@ -27,7 +28,7 @@ _SECOND_TRY_TIMEOUT_SECS = 2
 _OVERTAKEN_BY_SECS = 0.5
 
 
-class ControlError(Exception):
+class ControlError(SidecarError):
     def __init__(self, method: str, code: str, details: str, *, connected: bool = True) -> None:
         super().__init__(f"{method} gave {code}: {printable(details, 300)}")
         self.code = code

@@ -52,7 +52,8 @@ class _GrpcioCall:
         listener: Listener,
         on_close: Callable[["_GrpcioCall"], None],
     ) -> None:
-        self._call, self._on_close = call, on_close
+        self._call = call
+        self._on_close = on_close
         self._listener: Listener | None = listener
         self._flowing = asyncio.Event()
         self._flowing.set()
@@ -75,16 +76,19 @@ class _GrpcioCall:
         self._on_close(self)
 
     async def _read(self) -> None:
-        code, details = "OK", ""
+        code = "OK"
+        details = ""
         try:
             while isinstance(payload := await self._call.read(), bytes) and self._listener:
                 self._listener.on_messages([payload])
                 if not self._flowing.is_set():
                     await self._flowing.wait()
         except grpc.aio.AioRpcError as error:
-            code, details = error.code().name, error.details() or ""
+            code = error.code().name
+            details = error.details() or ""
         except asyncio.CancelledError:
-            code, details = "UNAVAILABLE", "the connection was closed"
+            code = "UNAVAILABLE"
+            details = "the connection was closed"
         if listener := self._listener:
             self._close()
             listener.on_status(code, details)

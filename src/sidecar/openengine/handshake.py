@@ -1,7 +1,8 @@
 """Finds out whether an engine is there, usable and ready."""
 
+from sidecar.errors import SidecarError
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.facts import EngineFacts, denies
+from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 from sidecar.text import printable
 
@@ -9,17 +10,17 @@ CLIENT_REVISION = 1
 _LAUNCH_FLAGS = "--grpc --grpc-protocol openengine"
 
 
-class EngineUnusable(Exception):
+class EngineUnusable(SidecarError):
     """Waiting will not help. The text names the remedy."""
 
 
-class EngineNotReady(Exception):
+class EngineNotReady(SidecarError):
     """The engine may yet become ready."""
 
 
-async def meet_engine(
+async def handshake(
     control: Control, preferred_name: str, timeout: float, *, with_sources: bool = True
-) -> EngineFacts:
+) -> EngineInfo:
     try:
         server = await control.server_info(timeout)
         _check_revision(server)
@@ -36,12 +37,12 @@ async def meet_engine(
             raise EngineUnusable(await _explain_missing_call(control, error, timeout)) from error
         raise
     sources = await _kv_sources(control, timeout) if with_sources else ()
-    return EngineFacts(server, model, name, sources)
+    return EngineInfo(server, model, name, sources)
 
 
-async def meet_follower(control: Control, timeout: float) -> EngineFacts:
+async def handshake_with_follower(control: Control, timeout: float) -> EngineInfo:
     server = await control.server_info(timeout)
-    facts = EngineFacts(server, model_pb2.ModelInfo(), "", await _kv_sources(control, timeout))
+    facts = EngineInfo(server, model_pb2.ModelInfo(), "", await _kv_sources(control, timeout))
     if facts.node and facts.node.is_leader:
         raise EngineUnusable(
             f"the server at {control.address} is the engine's leader; leave out --relay-only, "

@@ -18,9 +18,9 @@ TRANSPORTS: dict[str, Callable[[Address, float, float], Connection]] = {
     "builtin": Http2Connection,
     "grpcio": GrpcioConnection,
 }
-# With over 1,000 calls that the engine has yet to pick up, its gRPC library turns some away like
+# With over 1,000 calls that the engine has yet to pick up, its gRPC library sheds some like
 # this. The engine never sees those, and its own cancellations give a reason.
-_TURNED_AWAY = ("CANCELLED", "CANCELLED")
+_SHED = ("CANCELLED", "CANCELLED")
 RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
 
 _load = attrgetter("open_calls")
@@ -69,10 +69,12 @@ class Pool:
 
 
 class _PersistentCall:
-    """A call that is sent again when a burst made the engine turn it away."""
+    """A call that is sent again when a burst made the engine shed it."""
 
     def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
-        self._pool, self._metadata, self._listener = pool, metadata, listener
+        self._pool = pool
+        self._metadata = metadata
+        self._listener = listener
         self._unanswered: bytes | None = request
         self._delays = iter(RESEND_AFTER_SECS)
         self._timer: asyncio.TimerHandle | None = None
@@ -87,13 +89,10 @@ class _PersistentCall:
         self.on_messages(payloads)
 
     def on_status(self, code: str, details: str) -> None:
-        self._attempt, request = None, self._unanswered
-        if (
-            request is not None
-            and (code, details) == _TURNED_AWAY
-            and (delay := next(self._delays, 0))
-        ):
-            logger.warning("the engine is behind, and turned a call away; sending it again")
+        self._attempt = None
+        request = self._unanswered
+        if request is not None and (code, details) == _SHED and (delay := next(self._delays, 0)):
+            logger.warning("the engine is behind, and shed a call; sending it again")
             spread = delay * random.uniform(0.5, 1.5)
             self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
         else:

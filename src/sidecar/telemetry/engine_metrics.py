@@ -48,7 +48,8 @@ def _fetch(url: str) -> str:
 class EngineMetrics:
     def __init__(self, url: str) -> None:
         self._url = url
-        self._text, self._fetched_at = "", 0.0
+        self._text = ""
+        self._fetched_at = 0.0
 
     def render(self) -> str:
         return self._text if time.monotonic() - self._fetched_at < _STALE_SECS else ""
@@ -59,7 +60,8 @@ class EngineMetrics:
         while True:
             try:
                 self._text = await asyncio.to_thread(_fetch, self._url)
-                self._fetched_at, failing = time.monotonic(), False
+                self._fetched_at = time.monotonic()
+                failing = False
             except (OSError, http.client.HTTPException) as error:
                 if not failing:
                     logger.warning(

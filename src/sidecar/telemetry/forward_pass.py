@@ -6,11 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from dynamo._core import Endpoint, FpmDirectPublisher
+from dynamo.llm import FpmDirectPublisher
+from dynamo.runtime import Endpoint
 
+from sidecar.openengine.settings import EngineSettings
 from sidecar.telemetry.progress import Progress
 from sidecar.telemetry.steps import Step, StepEstimator
-from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
@@ -23,21 +24,24 @@ _MAX_ENDED = 16384
 class ForwardPassReporter:
     def __init__(self, endpoint: Endpoint, open_calls: Callable[[], Iterable[Progress]]) -> None:
         self.ended: deque[Progress] = deque(maxlen=_MAX_ENDED)
-        self._endpoint, self._open_calls = endpoint, open_calls
+        self._endpoint = endpoint
+        self._open_calls = open_calls
 
-    async def report(self, target: Target) -> None:
+    async def report(self, settings: EngineSettings) -> None:
         """Runs until cancelled."""
         logger.info(
             "publishing forward-pass metrics; they are estimates from the streams, since the "
             "engine exposes no statistics of its steps"
         )
-        ranks = target.ranks
+        ranks = settings.ranks
         publisher = FpmDirectPublisher(self._endpoint, str(self._endpoint.connection_id()), ranks)
-        estimators, published_at = [StepEstimator() for _ in range(ranks)], [0.0] * ranks
+        estimators = [StepEstimator() for _ in range(ranks)]
+        published_at = [0.0] * ranks
         try:
             while True:
                 await asyncio.sleep(_SAMPLE_SECS)
-                running, ended = _by_rank(self._open_calls(), ranks), _by_rank(self.ended, ranks)
+                running = _by_rank(self._open_calls(), ranks)
+                ended = _by_rank(self.ended, ranks)
                 self.ended.clear()
                 now = time.monotonic()
                 for rank, estimator in enumerate(estimators):

@@ -6,13 +6,14 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from dynamo._core import Endpoint, WorkerMetricsPublisher
+from dynamo.llm import WorkerMetricsPublisher
+from dynamo.runtime import Endpoint
 
 from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import server_pb2
 from sidecar.telemetry.metrics import Metrics
 from sidecar.telemetry.progress import Progress
-from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
@@ -39,38 +40,40 @@ class LoadReporter:
         metrics: Metrics,
         open_calls: Callable[[], Iterable[Progress]],
     ) -> None:
-        self._endpoint, self._control, self._metrics = endpoint, control, metrics
+        self._endpoint = endpoint
+        self._control = control
+        self._metrics = metrics
         self._open_calls = open_calls
         self._publisher: WorkerMetricsPublisher | None = None
         self._sampled_at: dict[int, float] = {}
 
-    async def report(self, target: Target) -> None:
+    async def report(self, settings: EngineSettings) -> None:
         """Runs until cancelled."""
-        for rank in range(target.ranks):
-            self._metrics.set_blocks(rank, None, target.blocks_per_rank)
+        for rank in range(settings.ranks):
+            self._metrics.set_blocks(rank, None, settings.blocks_per_rank)
         pause = _POLL_SECS
         try:
             while True:
-                fresh = await self._poll(target)
-                self._expire(target)
+                fresh = await self._poll(settings)
+                self._expire(settings)
                 pause = _POLL_SECS if fresh else min(pause * 2, _SLOWEST_POLL_SECS)
                 await asyncio.sleep(pause)
         finally:
-            for rank in range(target.ranks):
+            for rank in range(settings.ranks):
                 self._metrics.set_blocks(rank, None, None)
             self._metrics.load_age.clear()
 
-    async def _poll(self, target: Target) -> bool:
+    async def _poll(self, settings: EngineSettings) -> bool:
         try:
             load = await self._control.load(_SLOWEST_POLL_SECS)
         except ControlError as error:
             logger.debug("no load sample: %s", error)
             return False
-        samples = list(_used_blocks(load, target.ranks))
+        samples = list(_used_blocks(load, settings.ranks))
         for rank, used, total in samples:
             self._sampled_at[rank] = time.monotonic()
-            self._metrics.set_blocks(rank, used, total or target.blocks_per_rank)
-            await self._publish(rank, target.in_card_blocks(used))
+            self._metrics.set_blocks(rank, used, total or settings.blocks_per_rank)
+            await self._publish(rank, settings.in_card_blocks(used))
         return bool(samples)
 
     async def _publish(self, rank: int, used: int) -> None:
@@ -80,17 +83,17 @@ class LoadReporter:
             self._publisher = publisher
         self._publisher.publish(rank, kv_used_blocks=used)
 
-    def _expire(self, target: Target) -> None:
+    def _expire(self, settings: EngineSettings) -> None:
         for rank, sampled_at in self._sampled_at.items():
-            if rank >= target.ranks:
+            if rank >= settings.ranks:
                 continue
             self._metrics.load_age.labels(rank).set(age := time.monotonic() - sampled_at)
             if age > STALE_SECS and self._publisher:
-                self._metrics.set_blocks(rank, None, target.blocks_per_rank)
+                self._metrics.set_blocks(rank, None, settings.blocks_per_rank)
                 # Dynamo cannot take a value back, and a stale "busy" would shun us for good.
-                self._publisher.publish(rank, kv_used_blocks=self._estimate(rank, target))
+                self._publisher.publish(rank, kv_used_blocks=self._estimate(rank, settings))
 
-    def _estimate(self, rank: int, target: Target) -> int:
-        calls = (call for call in self._open_calls() if call.rank(target.ranks) == rank)
-        block_size = target.card_block_size or target.block_size or 1
+    def _estimate(self, rank: int, settings: EngineSettings) -> int:
+        calls = (call for call in self._open_calls() if call.rank(settings.ranks) == rank)
+        block_size = settings.card_block_size or settings.block_size or 1
         return sum(math.ceil((call.prompt_tokens + call.tokens) / block_size) for call in calls)

@@ -13,9 +13,8 @@ from prometheus_client import (
     generate_latest,
 )
 
-from sidecar.kv_events.sequence import Clear
-
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
+CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable")
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RELAY_COUNTERS = {
@@ -36,7 +35,7 @@ class RelayMetrics:
     replays: Counter
     malformed: Counter
     mismatches: Counter
-    clears: Mapping[Clear, Counter]
+    clears: Mapping[str, Counter]
     connected: Gauge
 
 
@@ -57,7 +56,7 @@ class Metrics:
     def relay(self, rank: int) -> RelayMetrics:
         return RelayMetrics(
             **{name: counter.labels(rank) for name, counter in self._relay_counters.items()},
-            clears={cause: self._clears.labels(rank, cause.value) for cause in Clear},
+            clears={cause: self._clears.labels(rank, cause) for cause in CLEAR_CAUSES},
             connected=self._connected.labels(rank),
         )
 

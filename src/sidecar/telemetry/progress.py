@@ -14,7 +14,7 @@ class Progress:
     # None when the engine chose it, and did not say.
     targeted_rank: int | None = None
     # A decode leg, whose prompt was computed elsewhere.
-    takes_over: bool = False
+    is_decode: bool = False
     started_at: float = field(default_factory=time.monotonic)
     first_token_at: float = 0.0
     last_token_at: float = 0.0

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
-from dynamo._core import Endpoint
+from dynamo.runtime import Endpoint
 
 from sidecar.config import Config
 from sidecar.openengine.control import Control
+from sidecar.openengine.settings import EngineSettings
 from sidecar.telemetry.engine_metrics import EngineMetrics
 from sidecar.telemetry.forward_pass import ForwardPassReporter
 from sidecar.telemetry.load import LoadReporter
 from sidecar.telemetry.metrics import Metrics
 from sidecar.telemetry.progress import Progress
 from sidecar.telemetry.requests import count_call
-from sidecar.translate.request import Target
 
 logger = logging.getLogger(__name__)
 
-Report = Callable[[Target], Awaitable[None]]
+Report = Callable[[EngineSettings], Awaitable[None]]
 _RESTART_SECS = 5
 
 
@@ -48,9 +48,9 @@ class Reporters:
         if self._forward_pass:
             self._forward_pass.ended.append(call)
 
-    async def start(self, target: Target) -> None:
+    async def start(self, settings: EngineSettings) -> None:
         await self.stop()
-        self._tasks = [asyncio.create_task(_keep_up(report, target)) for report in self._reports]
+        self._tasks = [asyncio.create_task(_keep_up(report, settings)) for report in self._reports]
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -58,10 +58,10 @@ class Reporters:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-async def _keep_up(report: Report, target: Target) -> None:
+async def _keep_up(report: Report, settings: EngineSettings) -> None:
     while True:
         try:
-            await report(target)
+            await report(settings)
         except Exception:
             logger.exception("a reporter failed, and starts again")
         await asyncio.sleep(_RESTART_SECS)

@@ -12,6 +12,6 @@ def count_call(metrics: Metrics, call: Progress) -> None:
     if (steps := call.tokens / call.choices - 1) >= 1:
         metrics.inter_token.observe((call.last_token_at - call.first_token_at) / steps)
     # The prefill has counted these already.
-    if not call.takes_over:
+    if not call.is_decode:
         metrics.prompt_tokens.inc(call.prompt_tokens)
         metrics.cached_tokens.inc(call.cached_tokens)

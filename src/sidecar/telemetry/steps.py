@@ -49,7 +49,7 @@ class StepEstimator:
     def sample(self, open_calls: list[Progress], ended: list[Progress]) -> list[Step]:
         """The steps since the last sample. `load` then holds the present, without a step."""
         calls = [call for call in (*open_calls, *ended) if call.tokens]
-        prefilled = [call for call in calls if call not in self._marks and not call.takes_over]
+        prefilled = [call for call in calls if call not in self._marks and not call.is_decode]
         advances = [advance for call in calls if (advance := self._advance(call))]
         decoded_before = any(call in self._marks for call in calls)
         self.load = _load_of(open_calls)
@@ -117,8 +117,8 @@ def _with_prefill(step: Step, calls: list[Progress], steps: float) -> Step:
 def _load_of(open_calls: list[Progress]) -> Step:
     decoding = [call for call in open_calls if call.tokens]
     waiting = [call for call in open_calls if not call.tokens]
-    prefills = [call.prompt_tokens for call in waiting if not call.takes_over]
-    transfers = [call.prompt_tokens for call in waiting if call.takes_over]
+    prefills = [call.prompt_tokens for call in waiting if not call.is_decode]
+    transfers = [call.prompt_tokens for call in waiting if call.is_decode]
     return Step(
         scheduled_num_decode_requests=sum(call.choices for call in decoding),
         scheduled_sum_decode_kv_tokens=sum(

@@ -3,11 +3,12 @@
 from enum import Enum
 from typing import Any
 
+from sidecar.errors import SidecarError
 from sidecar.openengine.v1 import error_pb2
 from sidecar.text import printable
 
 
-class Verdict(Enum):
+class ErrorKind(Enum):
     """Dynamo's type for an error, its HTTP status, and whether the frontend migrates it."""
 
     REJECTED = ("Backend.InvalidArgument", 400, False)
@@ -23,108 +24,115 @@ class Verdict(Enum):
     FAILED = ("Backend.Unknown", 500, False)
 
     def __init__(self, dynamo_error: str, http_status: int, migrates: bool) -> None:
-        self.dynamo_error, self.http_status, self.migrates = dynamo_error, http_status, migrates
+        self.dynamo_error = dynamo_error
+        self.http_status = http_status
+        self.migrates = migrates
 
 
-class Failure(Exception):
+class RequestError(SidecarError):
     """Ends one request. The text is safe to log, and for REJECTED to show to the client."""
 
-    def __init__(self, verdict: Verdict, message: str, *, may_be_fatal: bool = False) -> None:
+    def __init__(self, kind: ErrorKind, message: str, *, may_be_fatal: bool = False) -> None:
         super().__init__(printable(message, 1000))
-        self.verdict = verdict
+        self.kind = kind
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
 
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
         its log, and no exception class gives both the overload status and a migration."""
-        family, _, name = self.verdict.dynamo_error.rpartition(".")
+        family, _, name = self.kind.dynamo_error.rpartition(".")
         error = {"error_type": {family: name} if family else name, "message": str(self)}
-        if self.verdict is Verdict.REJECTED:
+        if self.kind is ErrorKind.REJECTED:
             error["public"] = {"type": "message", "message": str(self)}
         return {"_dynamo_annotated": True, "event": "error", "error": error}
 
 
-def rejection(message: str) -> Failure:
-    return Failure(Verdict.REJECTED, message)
+def rejection(message: str) -> RequestError:
+    return RequestError(ErrorKind.REJECTED, message)
 
 
-def violation(what: str) -> Failure:
-    return Failure(Verdict.FAILED, f"the engine broke the OpenEngine protocol: {what}")
+def violation(what: str) -> RequestError:
+    return RequestError(ErrorKind.FAILED, f"the engine broke the OpenEngine protocol: {what}")
 
 
 STATUS_VERDICTS = {
-    "INVALID_ARGUMENT": Verdict.REJECTED,
-    "UNIMPLEMENTED": Verdict.REJECTED,
-    "FAILED_PRECONDITION": Verdict.REJECTED,
-    "OUT_OF_RANGE": Verdict.REJECTED,
-    "NOT_FOUND": Verdict.REJECTED,
-    "ALREADY_EXISTS": Verdict.REJECTED,
-    "UNAVAILABLE": Verdict.UNREACHABLE,
+    "INVALID_ARGUMENT": ErrorKind.REJECTED,
+    "UNIMPLEMENTED": ErrorKind.REJECTED,
+    "FAILED_PRECONDITION": ErrorKind.REJECTED,
+    "OUT_OF_RANGE": ErrorKind.REJECTED,
+    "NOT_FOUND": ErrorKind.REJECTED,
+    "ALREADY_EXISTS": ErrorKind.REJECTED,
+    "UNAVAILABLE": ErrorKind.UNREACHABLE,
     # We never hear of our own cancellations, so this is the engine dropping the call.
-    "CANCELLED": Verdict.INCOMPLETE,
-    "ABORTED": Verdict.INCOMPLETE,
-    "DEADLINE_EXCEEDED": Verdict.TIMED_OUT,
-    "RESOURCE_EXHAUSTED": Verdict.OVERLOADED,
-    "INTERNAL": Verdict.FAILED,
-    "UNKNOWN": Verdict.FAILED,
-    "DATA_LOSS": Verdict.FAILED,
-    "PERMISSION_DENIED": Verdict.FAILED,
-    "UNAUTHENTICATED": Verdict.FAILED,
+    "CANCELLED": ErrorKind.INCOMPLETE,
+    "ABORTED": ErrorKind.INCOMPLETE,
+    "DEADLINE_EXCEEDED": ErrorKind.TIMED_OUT,
+    "RESOURCE_EXHAUSTED": ErrorKind.OVERLOADED,
+    "INTERNAL": ErrorKind.FAILED,
+    "UNKNOWN": ErrorKind.FAILED,
+    "DATA_LOSS": ErrorKind.FAILED,
+    "PERMISSION_DENIED": ErrorKind.FAILED,
+    "UNAUTHENTICATED": ErrorKind.FAILED,
 }
 
 EVENT_VERDICTS = {
-    "INVALID_ARGUMENT": Verdict.REJECTED,
-    "UNSUPPORTED_FEATURE": Verdict.REJECTED,
-    "ROLE_MISMATCH": Verdict.REJECTED,
-    "DUPLICATE_REQUEST": Verdict.REJECTED,
-    "CANCELLED": Verdict.INCOMPLETE,
-    "OVERLOADED": Verdict.OVERLOADED,
-    "MODEL_NOT_FOUND": Verdict.FAILED,
-    "REQUEST_NOT_FOUND": Verdict.FAILED,
-    "KV_SESSION_NOT_FOUND": Verdict.FAILED,
-    "KV_TRANSFER_FAILED": Verdict.FAILED,
-    "INTERNAL": Verdict.FAILED,
-    "UNSPECIFIED": Verdict.FAILED,
+    "INVALID_ARGUMENT": ErrorKind.REJECTED,
+    "UNSUPPORTED_FEATURE": ErrorKind.REJECTED,
+    "ROLE_MISMATCH": ErrorKind.REJECTED,
+    "DUPLICATE_REQUEST": ErrorKind.REJECTED,
+    "CANCELLED": ErrorKind.INCOMPLETE,
+    "OVERLOADED": ErrorKind.OVERLOADED,
+    "MODEL_NOT_FOUND": ErrorKind.FAILED,
+    "REQUEST_NOT_FOUND": ErrorKind.FAILED,
+    "KV_SESSION_NOT_FOUND": ErrorKind.FAILED,
+    "KV_TRANSFER_FAILED": ErrorKind.FAILED,
+    "INTERNAL": ErrorKind.FAILED,
+    "UNSPECIFIED": ErrorKind.FAILED,
 }
 
 _SEND_LESS = "send a smaller request, or ask for fewer logprobs"
 
-# Where the code alone misleads: (code, part of the text, verdict, remedy).
+# Where the code alone misleads: (code, part of the text, kind, remedy).
 TEXT_VERDICTS = (
-    ("INTERNAL", "Token ID out of range", Verdict.REJECTED, "use ids from the model's vocabulary"),
-    ("INTERNAL", "maximum context length is", Verdict.REJECTED, "shorten the prompt"),
+    (
+        "INTERNAL",
+        "Token ID out of range",
+        ErrorKind.REJECTED,
+        "use ids from the model's vocabulary",
+    ),
+    ("INTERNAL", "maximum context length is", ErrorKind.REJECTED, "shorten the prompt"),
     (
         "INTERNAL",
         "should not exceed max_num_tokens",
-        Verdict.REJECTED,
+        ErrorKind.REJECTED,
         "shorten the prompt, or turn on the engine's enable_chunked_prefill",
     ),
-    ("RESOURCE_EXHAUSTED", "message larger than max", Verdict.REJECTED, _SEND_LESS),
-    ("OVERLOADED", "response consumer stalled", Verdict.STALLED, "read the stream as it arrives"),
+    ("RESOURCE_EXHAUSTED", "message larger than max", ErrorKind.REJECTED, _SEND_LESS),
+    ("OVERLOADED", "response consumer stalled", ErrorKind.STALLED, "read the stream as it arrives"),
 )
 
 _EVENT_NAMES = {n: name.removeprefix("ERROR_CODE_") for name, n in error_pb2.ErrorCode.items()}
 
 
-def _failure(code: str, text: str, verdict: Verdict) -> Failure:
+def _failure(code: str, text: str, kind: ErrorKind) -> RequestError:
     shown = printable(text)
-    for special_code, phrase, special_verdict, remedy in TEXT_VERDICTS:
+    for special_code, phrase, special_kind, remedy in TEXT_VERDICTS:
         if code == special_code and phrase in text:
-            return Failure(special_verdict, f"the engine reports: {shown}; {remedy}")
-    if verdict is Verdict.REJECTED:
+            return RequestError(special_kind, f"the engine reports: {shown}; {remedy}")
+    if kind is ErrorKind.REJECTED:
         return rejection(f"the engine refused the request: {shown}")
     message = f"the engine call ended with {code}: {shown}"
-    return Failure(verdict, message, may_be_fatal=verdict is not Verdict.OVERLOADED)
+    return RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)
 
 
-def from_status(code: str, details: str) -> Failure:
-    return _failure(code, details, STATUS_VERDICTS.get(code, Verdict.FAILED))
+def from_status(code: str, details: str) -> RequestError:
+    return _failure(code, details, STATUS_VERDICTS.get(code, ErrorKind.FAILED))
 
 
-def from_event(error: error_pb2.EngineError) -> Failure:
+def from_event(error: error_pb2.EngineError) -> RequestError:
     code = _EVENT_NAMES.get(error.code, "UNSPECIFIED")
-    verdict = EVENT_VERDICTS[code]
-    if verdict is Verdict.FAILED and error.retryable:
-        verdict = Verdict.INCOMPLETE
-    return _failure(code, error.message, verdict)
+    kind = EVENT_VERDICTS[code]
+    if kind is ErrorKind.FAILED and error.retryable:
+        kind = ErrorKind.INCOMPLETE
+    return _failure(code, error.message, kind)

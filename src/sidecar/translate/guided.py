@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sidecar.openengine.facts import denies
+from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import Guided
@@ -40,10 +40,12 @@ def fill_guided(
         if guided.choice is not None:
             raise rejection("guided_choice is empty; list at least one choice")
         return
-    name, value = asked[0], getattr(guided, asked[0])
+    name = asked[0]
+    value = getattr(guided, asked[0])
     field, mode = _MODES[name]
     if name == "choice" and mode not in offered.modes:
-        (field, mode), value = _MODES["regex"], choice_regex(value)
+        (field, mode) = _MODES["regex"]
+        value = choice_regex(value)
     if denies(offered, "supported") or (offered.modes and mode not in offered.modes):
         raise rejection(
             f"the engine does not support guided decoding by {name} (guided_{name}, "

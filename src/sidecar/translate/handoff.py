@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from google.protobuf.struct_pb2 import NULL_VALUE, Value
 
+from sidecar.errors import SidecarError
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.text import printable
 
@@ -22,7 +23,7 @@ _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 _Label = Annotated[str, msgspec.Meta(max_length=1024)]
 
 
-class BadHandoff(Exception):
+class BadHandoff(SidecarError):
     pass
 
 

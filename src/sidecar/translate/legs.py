@@ -6,12 +6,13 @@ from typing import Any
 
 from google.protobuf.struct_pb2 import Value
 
+from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff, logprobs
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
-from sidecar.translate.errors import Failure, Verdict, rejection, violation
-from sidecar.translate.request import Draft, Expectation, Plan, Target, prompt_message, serialize
+from sidecar.translate.errors import ErrorKind, RequestError, rejection, violation
+from sidecar.translate.request import Draft, Expectation, Plan, prompt_message, serialize
 from sidecar.translate.stream import AnswerStream, Chunk
 
 # Only the prefill computes prompt logprobs, so they travel beside the session. This many keep
@@ -72,12 +73,12 @@ def plan_decode(draft: Draft, received: Handoff) -> Plan:
 
 
 def plan_release(
-    request: DynamoRequest, request_id: str, target: Target, received: Handoff
+    request: DynamoRequest, request_id: str, settings: EngineSettings, received: Handoff
 ) -> Plan:
     """The least request that claims a session. Decode files the blocks in its prefix cache under
     the tokens, media and salt that it is sent, so those stay exactly as they were."""
-    window = target.engine.model.max_context_length or target.context_length
-    message = prompt_message(request, request_id, replace(target, context_length=window))
+    window = settings.engine.model.max_context_length or settings.context_length
+    message = prompt_message(request, request_id, replace(settings, context_length=window))
     if (prompt_tokens := len(message.token_ids.ids)) >= window:
         raise rejection("the prompt fills the decode engine's window")
     message.stopping.max_tokens = 1
@@ -132,7 +133,9 @@ class PrefillStream(AnswerStream):
         try:
             params = handoff.to_json(session)
         except handoff.BadHandoff as error:
-            raise Failure(Verdict.FAILED, f"the engine's handoff cannot travel: {error}") from None
+            raise RequestError(
+                ErrorKind.FAILED, f"the engine's handoff cannot travel: {error}"
+            ) from None
         chunk = self._close(0, "length", response.usage)
         if carried := chunk.pop("engine_data", None):
             params[_CARRIED_KEY] = carried["prompt_logprobs"]
@@ -154,7 +157,8 @@ class DecodeStream(AnswerStream):
         if not self._first_token_due or not event.tokens:
             return super()._on_tokens(event)
         self._first_token_due = False
-        expected, token = self.expected, event.tokens[0].token_id
+        expected = self.expected
+        token = event.tokens[0].token_id
         # As in the engine, length beats a stop token.
         at_limit = expected.max_tokens == 1
         if not at_limit and (token not in expected.stop_ids or expected.ignore_eos):
@@ -165,7 +169,8 @@ class DecodeStream(AnswerStream):
         self.engine_runs_on = not at_limit
         finish = pb.GenerationFinished(output_index=0, reason=pb.FINISH_REASON_LENGTH)
         if not at_limit:
-            finish.reason, finish.stop_match.stop_token_id = pb.FINISH_REASON_STOP, token
+            finish.reason = pb.FINISH_REASON_STOP
+            finish.stop_match.stop_token_id = token
         return self._on_finished(finish, pb.Usage())
 
     def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:

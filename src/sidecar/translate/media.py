@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sidecar.openengine.facts import EngineFacts, denies
+from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.text import printable
 from sidecar.translate.dynamo_request import DynamoRequest
@@ -16,7 +16,7 @@ _MODALITIES = {
 
 
 def media_items(
-    request: DynamoRequest, engine: EngineFacts, *, enabled: bool
+    request: DynamoRequest, engine: EngineInfo, *, enabled: bool
 ) -> Iterator[pb.MediaItem]:
     # The frontend's map has no fixed order, and both legs of a handoff must agree.
     for kind, items in sorted((request.multi_modal_data or {}).items()):
@@ -31,7 +31,7 @@ def media_items(
             yield media
 
 
-def _check_kind(kind: str, engine: EngineFacts, enabled: bool) -> None:
+def _check_kind(kind: str, engine: EngineInfo, enabled: bool) -> None:
     if kind not in _MODALITIES:
         raise rejection(f"OpenEngine cannot express {printable(kind, 40)} input; leave it out")
     if not enabled:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from sidecar.openengine.facts import EngineFacts, denies
+from sidecar.openengine.info import EngineInfo, denies
 from sidecar.translate.errors import rejection
 
 RANK_KEY = "openengine-target-dp-rank"
@@ -12,7 +12,7 @@ _TRACE_VALUE = re.compile(r"[\x21-\x7e]([\x20-\x7e]{0,510}[\x21-\x7e])?")
 
 
 def rank_metadata(
-    rank: int | None, ranks: int, choices: int, engine: EngineFacts
+    rank: int | None, ranks: int, choices: int, engine: EngineInfo
 ) -> Iterator[tuple[str, str]]:
     if rank is None:
         return
@@ -26,7 +26,7 @@ def rank_metadata(
         yield RANK_KEY, str(rank)
 
 
-def priority_metadata(priority: int | None, engine: EngineFacts) -> Iterator[tuple[str, str]]:
+def priority_metadata(priority: int | None, engine: EngineInfo) -> Iterator[tuple[str, str]]:
     if not priority:
         return
     if denies(engine.model.generation, "supports_priority"):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sidecar.kv_events.feed import Feed
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
-from sidecar.openengine.facts import EngineFacts, denies
+from sidecar.openengine.info import EngineInfo, denies
+from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
 from sidecar.text import printable
@@ -24,34 +24,6 @@ _SAME_NAMED = (
     "frequency_penalty",
     "repetition_penalty",
 )
-
-
-@dataclass(frozen=True)
-class Target:
-    """The engine that requests go to, and the operator's choices about it."""
-
-    engine: EngineFacts
-    context_length: int
-    multimodal: bool = False
-    # The attention-DP ranks that the router is told of.
-    ranks: int = 1
-    kv_feed: Feed | None = None
-    # The model card may count in blocks of another size than the engine's.
-    card_block_size: int | None = None
-
-    @property
-    def block_size(self) -> int | None:
-        reported = self.engine.server.capacity.kv_block_size or None
-        return self.kv_feed.block_size if self.kv_feed else reported
-
-    @property
-    def blocks_per_rank(self) -> int | None:
-        return self.engine.server.capacity.total_kv_blocks // self.ranks or None
-
-    def in_card_blocks(self, engine_blocks: int) -> int:
-        if self.block_size and self.card_block_size:
-            return engine_blocks * self.block_size // self.card_block_size
-        return engine_blocks
 
 
 @dataclass(frozen=True)
@@ -94,16 +66,17 @@ class Draft:
 def draft_request(
     request: DynamoRequest,
     request_id: str,
-    target: Target,
+    settings: EngineSettings,
     trace_headers: Mapping[str, str],
     *,
     prefill: bool = False,
 ) -> Draft:
-    engine, routing = target.engine, request.routing
+    engine = settings.engine
+    routing = request.routing
     _refuse_inexpressible(request)
-    message = prompt_message(request, request_id, target)
+    message = prompt_message(request, request_id, settings)
     _fill_sampling(message.sampling, request.sampling_options, engine)
-    _fill_length(message.stopping, request, len(message.token_ids.ids), target, prefill)
+    _fill_length(message.stopping, request, len(message.token_ids.ids), settings, prefill)
     _fill_stops(message.stopping, request, engine)
     _fill_logprobs(message, request, engine.model.generation)
     if guided := request.sampling_options.guided_decoding:
@@ -114,29 +87,31 @@ def draft_request(
     if prefill and routing.prefill_dp_rank is not None:
         rank = routing.prefill_dp_rank
     metadata = (
-        *rank_metadata(rank, target.ranks, message.sampling.num_sequences, engine),
+        *rank_metadata(rank, settings.ranks, message.sampling.num_sequences, engine),
         *priority_metadata(routing.priority, engine),
         *trace_metadata(trace_headers),
     )
     return Draft(message, metadata, _expectation(request, message))
 
 
-def prompt_message(request: DynamoRequest, request_id: str, target: Target) -> pb.GenerateRequest:
+def prompt_message(
+    request: DynamoRequest, request_id: str, settings: EngineSettings
+) -> pb.GenerateRequest:
     """A request with all that identifies its KV blocks: tokens, media, salt and adapter."""
-    engine = target.engine
+    engine = settings.engine
     message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
     ids = prompt_ids(request.token_ids)
-    if len(ids) + (request.stop_conditions.max_tokens != 0) > target.context_length:
+    if len(ids) + (request.stop_conditions.max_tokens != 0) > settings.context_length:
         raise rejection(
             f"the prompt has {len(ids)} tokens and the context length is "
-            f"{target.context_length}, which leaves no room for an answer; shorten the prompt"
+            f"{settings.context_length}, which leaves no room for an answer; shorten the prompt"
         )
     try:
         message.token_ids.ids.extend(ids)
     except (TypeError, ValueError):
         raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
     if request.multi_modal_data:
-        message.media.extend(media_items(request, engine, enabled=target.multimodal))
+        message.media.extend(media_items(request, engine, enabled=settings.multimodal))
     if salt := request.routing.cache_salt:
         if denies(engine.model.generation, "supports_cache_salt"):
             raise rejection("the engine does not support cache_salt; leave it out")
@@ -180,7 +155,7 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         raise rejection(f"OpenEngine cannot express {', '.join(names)}; leave it out")
 
 
-def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineFacts) -> None:
+def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineInfo) -> None:
     for name in _SAME_NAMED:
         if (value := getattr(sampling, name)) is not None:
             setattr(params, name, value)
@@ -200,13 +175,13 @@ def _fill_length(
     stopping: pb.StoppingOptions,
     request: DynamoRequest,
     prompt_tokens: int,
-    target: Target,
+    settings: EngineSettings,
     prefill: bool,
 ) -> None:
     conditions = request.stop_conditions
-    room = target.context_length - prompt_tokens
+    room = settings.context_length - prompt_tokens
     if conditions.max_tokens is None:
-        stopping.max_tokens = min(room, target.engine.model.max_output_tokens or room)
+        stopping.max_tokens = min(room, settings.engine.model.max_output_tokens or room)
     else:
         # The engine clamps only to its own window, which may be wider than --context-length.
         stopping.max_tokens = min(room, conditions.max_tokens)
@@ -220,7 +195,7 @@ def _fill_length(
         stopping.min_tokens = conditions.min_tokens
 
 
-def _fill_stops(stopping: pb.StoppingOptions, request: DynamoRequest, engine: EngineFacts) -> None:
+def _fill_stops(stopping: pb.StoppingOptions, request: DynamoRequest, engine: EngineInfo) -> None:
     conditions = request.stop_conditions
     for text in conditions.stop or ():
         if text:

@@ -3,7 +3,7 @@
 Each choice is open until its `finished`, and the stream is complete when none is open. A token
 that the frontend would stop on is held for that `finished`: sent alone, it would make the frontend
 stop reading, and the usage would be lost. The caller bounds the wait with `release_held`.
-Anything else that ends the stream raises Failure.
+Anything else that ends the stream raises RequestError.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate import logprobs
-from sidecar.translate.errors import Failure, Verdict, from_event, from_status, violation
+from sidecar.translate.errors import ErrorKind, RequestError, from_event, from_status, violation
 from sidecar.translate.lone_token import LoneTokenReader
 from sidecar.translate.request import Expectation
 
@@ -35,12 +35,12 @@ class AnswerStream:
         self._open = dict.fromkeys(range(expected.choices), 0)
         self._lone_tokens = LoneTokenReader(expected.request_id)
         # Whether choice 0 is under way, and its next token needs no more than counting.
-        self._cruising = False
+        self._fast_path = False
         self._prompt_seen = False
         self._prompt_logprobs: list[dict[str, Any] | None] | None = None
 
     def receive(self, payload: bytes) -> list[Chunk]:
-        if self._cruising:
+        if self._fast_path:
             token = self._lone_tokens.read(payload)
             if token is not None and token not in self.expected.stop_ids:
                 self.tokens_seen += 1
@@ -48,7 +48,7 @@ class AnswerStream:
                 return [{"token_ids": [token], "index": 0}]
         chunks = self._receive_any(payload)
         if self.expected.logprobs is None:
-            self._cruising = bool(self._open.get(0)) and not self.held
+            self._fast_path = bool(self._open.get(0)) and not self.held
         return chunks
 
     def _receive_any(self, payload: bytes) -> list[Chunk]:
@@ -78,7 +78,9 @@ class AnswerStream:
             return []
         if code != "OK":
             raise from_status(code, details)
-        raise Failure(Verdict.INCOMPLETE, "the engine ended the stream before the answer's end")
+        raise RequestError(
+            ErrorKind.INCOMPLETE, "the engine ended the stream before the answer's end"
+        )
 
     @property
     def has_every_token(self) -> bool:
@@ -147,7 +149,9 @@ class AnswerStream:
     def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
         index = self._open_index(event)
         if event.reason == pb.FINISH_REASON_CANCELLED:
-            raise Failure(Verdict.INCOMPLETE, "the engine aborted the request", may_be_fatal=True)
+            raise RequestError(
+                ErrorKind.INCOMPLETE, "the engine aborted the request", may_be_fatal=True
+            )
         if event.reason not in _FINISH_REASONS:
             raise violation("a finish has no known reason")
         if self.expected.prompt_logprobs is not None and self._prompt_logprobs is None:
@@ -160,7 +164,7 @@ class AnswerStream:
         return [chunk]
 
     def _close(self, index: int, finish_reason: str, usage: pb.Usage) -> Chunk:
-        self._cruising = False
+        self._fast_path = False
         chunk = self.held.pop(index, None) or {"token_ids": [], "index": index}
         chunk["finish_reason"] = finish_reason
         # The frontend adds up the choices, so each reports its own count, not the engine's total.

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from struct import Struct
 
+from sidecar.errors import SidecarError
+
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # The protocol's default, which we never raise.
 MAX_FRAME_BYTES = 16384
@@ -11,7 +13,9 @@ MAX_FRAME_BYTES = 16384
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS = range(5)
 PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(5, 10)
 END_STREAM = ACK = 0x1
-END_HEADERS, PADDED, HAS_PRIORITY = 0x4, 0x8, 0x20
+END_HEADERS = 0x4
+PADDED = 0x8
+HAS_PRIORITY = 0x20
 MAX_31_BITS = 2**31 - 1
 
 # Kind, flags, stream id, payload.
@@ -34,7 +38,7 @@ class Code(IntEnum):
     INADEQUATE_SECURITY = 12
 
 
-class Violation(Exception):
+class Violation(SidecarError):
     """The peer broke HTTP/2, and the connection cannot go on."""
 
     def __init__(self, what: str, code: Code = Code.PROTOCOL_ERROR) -> None:
@@ -83,7 +87,9 @@ class FrameReader:
 
     def feed(self, data: bytes) -> list[Frame]:
         data = self._partial + data
-        frames, start, size = [], 0, len(data)
+        frames = []
+        start = 0
+        size = len(data)
         while (body := start + _HEAD_BYTES) <= size:
             length_and_kind, flags, stream_id = _HEAD.unpack_from(data, start)
             if (length := length_and_kind >> 8) > MAX_FRAME_BYTES:

@@ -26,7 +26,7 @@ class Link(asyncio.Protocol):
         delay_secs: float = 0,
     ) -> None:
         self.multiplexer = Multiplexer()
-        # The server has greeted us, or the attempt has failed.
+        # The server's settings have come, or the attempt has failed.
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
@@ -43,7 +43,7 @@ class Link(asyncio.Protocol):
         self._keepalive.received = True
         multiplexer = self.multiplexer
         for stream in multiplexer.receive(data):
-            stream.on_news()
+            stream.on_event()
         if multiplexer.outbox.pieces or multiplexer.outbox.uploading or multiplexer.closing_reason:
             self.flush()
 
@@ -61,7 +61,7 @@ class Link(asyncio.Protocol):
 
     def flush(self) -> None:
         multiplexer = self.multiplexer
-        if multiplexer.greeted or multiplexer.closing_reason:
+        if multiplexer.settings_received or multiplexer.closing_reason:
             self.settled.set()
         if not (socket := self._socket):
             return
@@ -69,7 +69,7 @@ class Link(asyncio.Protocol):
             data := multiplexer.outbox.take(with_bodies=not self._socket_full)
         ):
             socket.write(data)
-        if multiplexer.spent or socket.get_write_buffer_size() > _MAX_UNWRITTEN_BYTES:
+        if multiplexer.closed or socket.get_write_buffer_size() > _MAX_UNWRITTEN_BYTES:
             socket.abort()
 
     def ping(self) -> None:
@@ -82,7 +82,7 @@ class Link(asyncio.Protocol):
         self._connecting.cancel()
         self.flush()
         for stream in news:
-            stream.on_news()
+            stream.on_event()
 
     async def _connect(self, address: Address, timeout: float, delay_secs: float) -> None:
         await asyncio.sleep(delay_secs)

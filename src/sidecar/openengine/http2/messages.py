@@ -62,9 +62,12 @@ class MessageReader:
             self.partial += data
             if len(self.partial) < self._awaited_bytes:
                 return []
-            data, self.partial, self._awaited_bytes = bytes(self.partial), bytearray(), 0
+            data = bytes(self.partial)
+            self.partial = bytearray()
+            self._awaited_bytes = 0
         messages: list[bytes] = []
-        start, size = 0, len(data)
+        start = 0
+        size = len(data)
         while (body := start + _PREFIX_BYTES) <= size:
             compressed, length = _PREFIX.unpack_from(data, start)
             if compressed or length > MAX_MESSAGE_BYTES:
@@ -90,7 +93,8 @@ def _refusal(compressed: int, length: int) -> Status:
 def foreign_reply(stream: Stream) -> Status | None:
     """The status for a reply that is not gRPC, such as a proxy's error page."""
     headers = stream.headers or {}
-    http_status, kind = headers.get(b":status", b""), headers.get(b"content-type", b"")
+    http_status = headers.get(b":status", b"")
+    kind = headers.get(b"content-type", b"")
     if http_status == b"200" and kind.startswith(b"application/grpc"):
         return None
     details = f"the reply is not gRPC: HTTP status {http_status!r}, content type {kind!r}"

@@ -19,21 +19,25 @@ Streams = dict[Stream, None]
 
 _ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(2, 7)
 _OUR_SETTINGS = {_ENABLE_PUSH: 0, _STREAM_WINDOW: RECEIVE_WINDOW, _MAX_HEADERS: MAX_METADATA_BYTES}
-_SETTING, _NUMBER, _TWO_NUMBERS = Struct(">HI"), Struct(">I"), Struct(">II")
+_SETTING = Struct(">HI")
+_NUMBER = Struct(">I")
+_TWO_NUMBERS = Struct(">II")
 _CREDIT_AFTER_BYTES = 1 << 24
 
 
 class Multiplexer:
     def __init__(self, first_id: int = 1) -> None:
         self.outbox = Outbox()
-        self.greeted = False
+        self.settings_received = False
         # Once set, no stream can be opened here.
         self.closing_reason = ""
-        self._reader, self._header_blocks = frames.FrameReader(), HeaderBlocks()
+        self._reader = frames.FrameReader()
+        self._header_blocks = HeaderBlocks()
         self._open: dict[int, Stream] = {}
         self._queued: Streams = {}
         self._news: Streams = {}
-        self._next_id, self._max_streams = first_id, 0
+        self._next_id = first_id
+        self._max_streams = 0
         self._bytes_to_credit = 0
         self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
             frames.RST_STREAM: self._on_reset,
@@ -54,7 +58,7 @@ class Multiplexer:
         return bool(self._open or self._queued)
 
     @property
-    def spent(self) -> bool:
+    def closed(self) -> bool:
         return bool(self.closing_reason) and not self.has_streams
 
     def ping(self) -> None:
@@ -92,23 +96,28 @@ class Multiplexer:
         except Violation as violation:
             self.outbox.put(frames.GOAWAY, 0, 0, _TWO_NUMBERS.pack(0, violation.code))
             broke = f"the engine broke HTTP/2: {violation}"
-            return self.lose(broke if self.greeted else "the peer does not speak plaintext HTTP/2")
+            return self.lose(
+                broke if self.settings_received else "the peer does not speak plaintext HTTP/2"
+            )
         if self._queued:
             self._admit()
-        news, self._news = self._news, {}
+        news = self._news
+        self._news = {}
         return news
 
     def lose(self, reason: str) -> Streams:
         self.closing_reason = reason
         for stream in (*self._open.values(), *self._queued):
             self._end(stream, Ending.CONNECTION_LOST, reason)
-        news, self._news = self._news, {}
+        news = self._news
+        self._news = {}
         return news
 
     def _admit(self) -> None:
         while self._queued and len(self._open) < self._max_streams:
             del self._queued[stream := next(iter(self._queued))]
-            stream.id, self._next_id = self._next_id, self._next_id + 2
+            stream.id = self._next_id
+            self._next_id = self._next_id + 2
             self._open[stream.id] = stream
             self.outbox.start(stream)
 
@@ -118,7 +127,8 @@ class Multiplexer:
             if stream.unsent and ending is Ending.COMPLETE:
                 self.outbox.put_number(frames.RST_STREAM, stream.id, Code.NO_ERROR)
             self.outbox.stop(stream)
-        stream.ending, stream.reason = ending, reason
+        stream.ending = ending
+        stream.reason = reason
         self._news[stream] = None
 
     def _stream(self, stream_id: int) -> Stream | None:
@@ -146,7 +156,7 @@ class Multiplexer:
             self._end(stream, Ending.COMPLETE)
 
     def _on_other(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
-        if not self.greeted and (kind != frames.SETTINGS or flags & frames.ACK):
+        if not self.settings_received and (kind != frames.SETTINGS or flags & frames.ACK):
             raise Violation("the first frame is not SETTINGS")
         if self._header_blocks.unfinished or kind in (frames.HEADERS, frames.CONTINUATION):
             self._on_headers(kind, flags, stream_id, payload)
@@ -160,7 +170,8 @@ class Multiplexer:
         if headers is None or not (stream := self._stream(stream_id)):
             return
         if self._header_blocks.ends_stream:
-            stream.headers, stream.trailers = stream.headers or headers, headers
+            stream.headers = stream.headers or headers
+            stream.trailers = headers
             self._end(stream, Ending.COMPLETE)
         elif stream.headers is not None:
             raise Violation("trailers do not end their stream")
@@ -180,8 +191,9 @@ class Multiplexer:
             raise Violation("SETTINGS has the wrong length", Code.FRAME_SIZE_ERROR)
         if flags & frames.ACK:
             return
-        if not self.greeted:
-            self.greeted, self._max_streams = True, MAX_31_BITS
+        if not self.settings_received:
+            self.settings_received = True
+            self._max_streams = MAX_31_BITS
         for name, value in _SETTING.iter_unpack(payload):
             self._apply(name, value)
         self.outbox.put(frames.SETTINGS, frames.ACK, 0)
@@ -194,7 +206,7 @@ class Multiplexer:
             if value > MAX_31_BITS:
                 raise Violation("the initial window is too large", Code.FLOW_CONTROL_ERROR)
             for stream in self._open.values():
-                outbox.widen(stream, value - outbox.stream_window)
+                outbox.increment_window(stream, value - outbox.stream_window)
             outbox.stream_window = value
         elif name == _MAX_FRAME:
             if not frames.MAX_FRAME_BYTES <= value < 1 << 24:
@@ -222,6 +234,6 @@ class Multiplexer:
         if not (amount := frames.fields(_NUMBER, payload)[0] & MAX_31_BITS):
             raise Violation("a window grew by nothing")
         if not stream_id:
-            self.outbox.widen(None, amount)
+            self.outbox.increment_window(None, amount)
         elif stream := self._stream(stream_id):
-            self.outbox.widen(stream, amount)
+            self.outbox.increment_window(stream, amount)

@@ -49,7 +49,7 @@ class Outbox:
             stream.unsent = b""
             self.uploading.remove(stream)
 
-    def widen(self, stream: Stream | None, amount: int) -> None:
+    def increment_window(self, stream: Stream | None, amount: int) -> None:
         """A stream's window, or else the connection's. A change of settings can narrow one."""
         if stream:
             window = stream.send_window = stream.send_window + amount

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 Headers = dict[bytes, bytes]
 
-# What a stream that is not read may hold. The engine feels push-back beyond it.
+# What a stream that is not read may hold. The engine feels backpressure beyond it.
 RECEIVE_WINDOW = 256 << 10
 
 
@@ -23,7 +23,7 @@ class Stream:
     request_headers: Sequence[tuple[str, str]]
     unsent: bytes | memoryview
     # For the multiplexer's owner to call, when it is told that this stream has news.
-    on_news: Callable[[], None]
+    on_event: Callable[[], None]
     # 0 until the server's stream limit lets it open.
     id: int = 0
     send_window: int = 0

@@ -18,7 +18,8 @@ class _Http2Call:
     def __init__(
         self, connection: "Http2Connection", request: bytes, metadata: Metadata, listener: Listener
     ) -> None:
-        self._connection, self._listener = connection, listener
+        self._connection = connection
+        self._listener = listener
         self._headers = (*connection.headers, *metadata)
         # Kept until the server answers, in case it must be sent again.
         self._body = prefixed(request)
@@ -39,7 +40,7 @@ class _Http2Call:
             self._closed = True
             self._connection.open_calls -= 1
             # Without the cycle, a call is freed at once and leaves no work for the collector.
-            self._stream.on_news = _ignore
+            self._stream.on_event = _ignore
             self._link.multiplexer.cancel(self._stream)
             self._link.flush()
 
@@ -50,7 +51,7 @@ class _Http2Call:
         self._link.flush()
 
     def _catch_up(self) -> None:
-        self._stream.on_news()
+        self._stream.on_event()
         self._link.flush()
 
     def _on_news(self) -> None:
@@ -76,7 +77,7 @@ class _Http2Call:
     def _on_ending(self, stream: Stream) -> None:
         if stream.ending is Ending.UNPROCESSED and self._resends < _MAX_RESENDS:
             self._resends += 1
-            stream.on_news = _ignore
+            stream.on_event = _ignore
             self._send()
         else:
             self._finish(*final_status(stream, mid_message=bool(self._reader.partial)))
@@ -116,7 +117,7 @@ class Http2Connection:
 
     def link(self) -> Link:
         if self._newest is None or self._newest.multiplexer.closing_reason:
-            failed = self._newest and not self._newest.multiplexer.greeted
+            failed = self._newest and not self._newest.multiplexer.settings_received
             delay = _RECONNECT_SECS if failed else 0
             self._newest = Link(
                 self._address, self._connect_timeout_secs, self._ping_timeout_secs, delay
@@ -133,7 +134,7 @@ class Http2Connection:
             await (link := self.link()).settled.wait()
             if not link.multiplexer.closing_reason:
                 return
-            await asyncio.sleep(_RECONNECT_SECS if link.multiplexer.greeted else 0)
+            await asyncio.sleep(_RECONNECT_SECS if link.multiplexer.settings_received else 0)
 
     async def close(self) -> None:
         for link in list(self._links):

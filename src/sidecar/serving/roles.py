@@ -9,28 +9,29 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from sidecar.config import Config
+from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
+from sidecar.serving.egress import ResponseSink
+from sidecar.serving.handoffs import Claim, Handoffs
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request
-from sidecar.translate.errors import Failure, rejection
+from sidecar.translate.errors import RequestError, rejection
 from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
-from sidecar.translate.request import Draft, Plan, Target, draft_request
+from sidecar.translate.request import Draft, Plan, draft_request
 from sidecar.translate.stream import AnswerStream
-from sidecar.worker.claims import Claim, Claims
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.egress import Outlet
-from sidecar.worker.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Arrival:
+class IncomingRequest:
     raw: Any
     request_id: str
-    target: Target
+    settings: EngineSettings
     trace_headers: Mapping[str, str]
-    outlet: Outlet
+    outlet: ResponseSink
     already_stopped: bool
 
     @cached_property
@@ -43,7 +44,7 @@ class Arrival:
 
     def draft(self, *, prefill: bool = False) -> Draft:
         return draft_request(
-            self.request, self.request_id, self.target, self.trace_headers, prefill=prefill
+            self.request, self.request_id, self.settings, self.trace_headers, prefill=prefill
         )
 
     def refuse_handoff(self) -> None:
@@ -51,42 +52,45 @@ class Arrival:
             raise rejection("prefill_result reached a worker that is not in decode mode")
 
 
-class Starter(Protocol):
-    def start(self, arrival: Arrival) -> Exchange:
-        """The request's exchange. Raises Failure to refuse it."""
+class RoleHandler(Protocol):
+    def start(self, arrival: IncomingRequest) -> Request:
+        """The request's exchange. Raises RequestError to refuse it."""
 
 
-def _start(dispatcher: Dispatcher, arrival: Arrival, plan: Plan, stream: AnswerStream) -> Exchange:
-    exchange = Exchange(stream, arrival.outlet)
+def _start(
+    inflight: InFlight, arrival: IncomingRequest, plan: Plan, stream: AnswerStream
+) -> Request:
+    exchange = Request(stream, arrival.outlet)
     if plan.expectation.max_tokens == 0:
         # A request that migrates after its last token has nothing left to make.
         exchange.finish_unstarted()
     elif not arrival.already_stopped:
-        dispatcher.dispatch(exchange, plan)
+        inflight.dispatch(exchange, plan)
     return exchange
 
 
 class Aggregated:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, inflight: InFlight) -> None:
+        self._inflight = inflight
 
-    def start(self, arrival: Arrival) -> Exchange:
+    def start(self, arrival: IncomingRequest) -> Request:
         arrival.refuse_handoff()
         plan = arrival.draft().plan()
-        return _start(self._dispatcher, arrival, plan, AnswerStream(plan.expectation))
+        return _start(self._inflight, arrival, plan, AnswerStream(plan.expectation))
 
 
 class Prefill:
-    def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._dispatcher, self._counters = dispatcher, metrics.handoffs
+    def __init__(self, inflight: InFlight, metrics: Metrics) -> None:
+        self._inflight = inflight
+        self._counters = metrics.handoffs
 
-    def start(self, arrival: Arrival) -> Exchange:
+    def start(self, arrival: IncomingRequest) -> Request:
         if arrival.has("_HEALTH_CHECK"):
-            return Aggregated(self._dispatcher).start(arrival)
+            return Aggregated(self._inflight).start(arrival)
         arrival.refuse_handoff()
         plan = plan_prefill(arrival.draft(prefill=True))
         stream = PrefillStream(plan.expectation)
-        exchange = _start(self._dispatcher, arrival, plan, stream)
+        exchange = _start(self._inflight, arrival, plan, stream)
 
         def count(_: asyncio.Future[None]) -> None:
             if stream.handoff_received and (exchange.failure or exchange.undelivered):
@@ -95,42 +99,44 @@ class Prefill:
                 logger.warning("request %s: its handoff is lost: %s", arrival.request_id, reason)
             elif stream.handoff_received:
                 self._counters["issued"].inc()
-                self._dispatcher.last_handoff_at = time.monotonic()
+                self._inflight.last_handoff_at = time.monotonic()
 
         exchange.over.add_done_callback(count)
         return exchange
 
 
 class Decode:
-    def __init__(self, dispatcher: Dispatcher, claims: Claims) -> None:
-        self._whole, self._claims = Aggregated(dispatcher), claims
+    def __init__(self, inflight: InFlight, claims: Handoffs) -> None:
+        self._whole = Aggregated(inflight)
+        self._claims = claims
 
-    def start(self, arrival: Arrival) -> Exchange:
+    def start(self, arrival: IncomingRequest) -> Request:
         if not arrival.has("prefill_result"):
             return self._whole.start(arrival)
         try:
             handoff = read_handoff(arrival.request.prefill_result or PrefillResult())
-        except Failure as failure:
+        except RequestError as failure:
             self._claims.abandon(arrival.request_id, str(failure))
             raise
-        claim = Claim(arrival.request, arrival.request_id, arrival.target, handoff)
+        claim = Claim(arrival.request, arrival.request_id, arrival.settings, handoff)
         try:
             plan = plan_decode(arrival.draft(), handoff)
-        except Failure:
+        except RequestError:
             self._claims.release(claim)
             raise
         if plan.expectation.max_tokens:
             return self._claims.run(claim, plan, arrival.outlet)
         self._claims.release(claim)
-        exchange = Exchange(AnswerStream(plan.expectation), arrival.outlet)
+        exchange = Request(AnswerStream(plan.expectation), arrival.outlet)
         exchange.finish_unstarted()
         return exchange
 
 
-def starter_for(config: Config, dispatcher: Dispatcher, metrics: Metrics) -> Starter:
+def role_handler(config: Config, inflight: InFlight, metrics: Metrics) -> RoleHandler:
     if config.disaggregation_mode is Role.PREFILL:
-        return Prefill(dispatcher, metrics)
+        return Prefill(inflight, metrics)
     if config.disaggregation_mode is Role.DECODE:
-        limit_secs, releasing = config.kv_transfer_timeout_secs, config.release_handoffs
-        return Decode(dispatcher, Claims(dispatcher, metrics, limit_secs, releasing=releasing))
-    return Aggregated(dispatcher)
+        limit_secs = config.kv_transfer_timeout_secs
+        releasing = config.release_handoffs
+        return Decode(inflight, Handoffs(inflight, metrics, limit_secs, releasing=releasing))
+    return Aggregated(inflight)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
+from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
-from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
 from sidecar.translate.stream import AnswerStream, Chunk
-from sidecar.worker.egress import Outlet
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +23,11 @@ HOLD_SECS = 0.25
 MAX_BACKLOG = 256
 
 
-class Exchange:
-    def __init__(self, stream: AnswerStream, outlet: Outlet) -> None:
+class Request:
+    def __init__(self, stream: AnswerStream, outlet: ResponseSink) -> None:
         self.stream = stream
         self.progress = Progress(stream.expected.prompt_tokens, stream.expected.choices)
-        self.failure: Failure | None = None
+        self.failure: RequestError | None = None
         self.status: str | None = None
         self.cancelled = False
         self.undelivered = False
@@ -54,7 +54,8 @@ class Exchange:
         self._exit()
 
     def on_messages(self, payloads: list[bytes]) -> None:
-        stream, failure = self.stream, None
+        stream = self.stream
+        failure = None
         if stream.complete:
             return
         chunks: list[Chunk] = []
@@ -63,16 +64,19 @@ class Exchange:
                 chunks += stream.receive(payload)
                 if stream.complete:
                     break
-        except Failure as error:
+        except RequestError as error:
             failure = error
         except Exception as error:
             logger.exception("request %s: cannot read a message", stream.expected.request_id)
-            failure = Failure(Verdict.FAILED, f"the sidecar failed with {type(error).__name__}")
+            failure = RequestError(
+                ErrorKind.FAILED, f"the sidecar failed with {type(error).__name__}"
+            )
         for chunk in merged(chunks) if len(chunks) > 1 else chunks:
             if self._outlet.put(chunk) >= MAX_BACKLOG and not self._paused:
                 self._pause()
         if (progress := self.progress).tokens != stream.tokens_seen:
-            progress.tokens, progress.last_token_at = stream.tokens_seen, time.monotonic()
+            progress.tokens = stream.tokens_seen
+            progress.last_token_at = time.monotonic()
             progress.first_token_at = progress.first_token_at or progress.last_token_at
         if failure:
             self.fail(failure)
@@ -85,7 +89,7 @@ class Exchange:
         self.needs_abort = code == "UNAVAILABLE"
         try:
             self._put_all(self.stream.receive_status(code, details))
-        except Failure as failure:
+        except RequestError as failure:
             self.fail(failure)
         else:
             self._exit()
@@ -100,9 +104,9 @@ class Exchange:
         self.answered.set()
         self._stop_engine()
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: RequestError) -> None:
         if not self.over.done() and not self.stream.complete:
-            if failure.verdict.migrates and self.stream.has_every_token:
+            if failure.kind.migrates and self.stream.has_every_token:
                 # Only the terminal message is missing, and a retry would find no room to run.
                 self._put_all(self.stream.end("length"))
             else:
@@ -167,5 +171,5 @@ class Exchange:
         if isinstance(error, RuntimeError):  # how Dynamo says that the client has gone
             self.cancel()
         else:
-            self.failure = Failure(Verdict.FAILED, f"Dynamo refused a chunk: {error}")
+            self.failure = RequestError(ErrorKind.FAILED, f"Dynamo refused a chunk: {error}")
             self._exit()

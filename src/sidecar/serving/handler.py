@@ -6,31 +6,33 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from dynamo._core import Context
+from dynamo.runtime import Context
 
+from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.egress import Egress, ResponseSink, Sender
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.request import Request
+from sidecar.serving.roles import IncomingRequest, RoleHandler
+from sidecar.serving.yielding import YieldingOutlet
 from sidecar.telemetry.metrics import Metrics
 from sidecar.text import printable
-from sidecar.translate.errors import Failure, Verdict
-from sidecar.translate.request import Target
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.stream import Chunk
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.egress import Egress, Outlet, Sender
-from sidecar.worker.exchange import Exchange
-from sidecar.worker.roles import Arrival, Starter
-from sidecar.worker.yielding import YieldingOutlet
 
 logger = logging.getLogger(__name__)
 
 
 class Handler:
     # Set before the endpoint is served, and again for each new engine.
-    target: Target
+    settings: EngineSettings
 
-    def __init__(self, dispatcher: Dispatcher, role: Starter, metrics: Metrics) -> None:
+    def __init__(self, inflight: InFlight, role: RoleHandler, metrics: Metrics) -> None:
         self.open_requests = 0
         self.received_requests = 0
-        self._dispatcher, self._role = dispatcher, role
-        self._outcomes, self._egress = metrics.requests, Egress()
+        self._inflight = inflight
+        self._role = role
+        self._outcomes = metrics.requests
+        self._egress = Egress()
 
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
@@ -49,14 +51,14 @@ class Handler:
     def close(self) -> None:
         self._egress.close()
 
-    async def _answer(self, request: Any, context: Context, outlet: Outlet) -> None:
+    async def _answer(self, request: Any, context: Context, outlet: ResponseSink) -> None:
         self.open_requests += 1
         outcome = "cancelled"
         try:
             ending = await self._run(request, context, outlet)
             outcome = (
                 await self._report(ending, context, outlet)
-                if isinstance(ending, Failure)
+                if isinstance(ending, RequestError)
                 else ending
             )
             delivered = asyncio.Event()
@@ -66,11 +68,11 @@ class Handler:
             self.open_requests -= 1
             self._outcomes[outcome].inc()
 
-    async def _run(self, raw: Any, context: Context, outlet: Outlet) -> Failure | str:
+    async def _run(self, raw: Any, context: Context, outlet: ResponseSink) -> RequestError | str:
         """What went wrong, or else the outcome."""
         try:
             exchange = self._start(raw, context, outlet)
-        except Failure as failure:
+        except RequestError as failure:
             return failure
         stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: exchange.cancel(killed=context.is_killed()))
@@ -81,19 +83,22 @@ class Handler:
             exchange.cancel()
         return "cancelled" if exchange.cancelled else exchange.failure or "completed"
 
-    def _start(self, raw: Any, context: Context, outlet: Outlet) -> Exchange:
-        request_id, trace = self._dispatcher.unused_id(context.id()), context.trace_headers() or {}
-        arrival = Arrival(raw, request_id, self.target, trace, outlet, context.is_stopped())
+    def _start(self, raw: Any, context: Context, outlet: ResponseSink) -> Request:
+        request_id = self._inflight.unused_id(context.id())
+        trace = context.trace_headers() or {}
+        arrival = IncomingRequest(
+            raw, request_id, self.settings, trace, outlet, context.is_stopped()
+        )
         exchange = self._role.start(arrival)
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
         raw.clear()
         return exchange
 
-    async def _report(self, failure: Failure, context: Context, outlet: Outlet) -> str:
-        if failure.may_be_fatal and await self._dispatcher.engine_is_down():
-            failure = Failure(Verdict.ENGINE_DOWN, f"the engine is down: {failure}")
-        refused = failure.verdict is Verdict.REJECTED
+    async def _report(self, failure: RequestError, context: Context, outlet: ResponseSink) -> str:
+        if failure.may_be_fatal and await self._inflight.engine_is_down():
+            failure = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {failure}")
+        refused = failure.kind is ErrorKind.REJECTED
         level = logging.DEBUG if refused else logging.WARNING
         logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
         outlet.put(failure.as_chunk())
-        return "refused" if refused else "interrupted" if failure.verdict.migrates else "failed"
+        return "refused" if refused else "interrupted" if failure.kind.migrates else "failed"

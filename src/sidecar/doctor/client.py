@@ -10,10 +10,11 @@ from sidecar.config import Config
 from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import Metadata
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.facts import EngineFacts
+from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.pool import Pool
+from sidecar.openengine.settings import EngineSettings
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
-from sidecar.translate.request import Draft, Plan, Target, draft_request
+from sidecar.translate.request import Draft, Plan, draft_request
 
 CONTROL_SECS = 10
 FREED_WITHIN_SECS = 5
@@ -39,29 +40,30 @@ def dynamo_request(
     return read_request({**usual, "stop_conditions": stopping, **parts})
 
 
-class Patient:
+class EngineClient:
     # The first checks fill these in.
-    facts: EngineFacts
-    target: Target
+    info: EngineInfo
+    settings: EngineSettings
 
     def __init__(self, config: Config, timeout_secs: float) -> None:
         self.timeout_secs = timeout_secs
-        self.config, address = config, config.grpc_endpoint
+        self.config = config
+        address = config.grpc_endpoint
         self.control = Control(address, CONTROL_SECS)
         self._pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
         self._replies: list[Reply] = []
 
     @property
     def block_size(self) -> int:
-        return self.target.block_size or 32
+        return self.settings.block_size or 32
 
     @property
     def long_answer(self) -> int:
         """Tokens that take a real engine many seconds."""
-        return min(self.target.context_length - 16, 16384)
+        return min(self.settings.context_length - 16, 16384)
 
     def draft(self, request: DynamoRequest, *, prefill: bool = False) -> Draft:
-        return draft_request(request, new_id(), self.target, {}, prefill=prefill)
+        return draft_request(request, new_id(), self.settings, {}, prefill=prefill)
 
     def send(self, plan: Plan) -> Reply:
         self._replies.append(reply := Reply(self._pool, plan.payload, plan.metadata))
@@ -88,7 +90,8 @@ class Patient:
 
     async def frees_blocks(self, down_to: int) -> bool | None:
         """None when other work hides the answer."""
-        deadline, samples = time.monotonic() + FREED_WITHIN_SECS, []
+        deadline = time.monotonic() + FREED_WITHIN_SECS
+        samples = []
         while time.monotonic() < deadline:
             if (used := await self.idle_blocks()) is not None and used <= down_to:
                 return True

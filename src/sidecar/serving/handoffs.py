@@ -9,15 +9,16 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.egress import ResponseSink
+from sidecar.serving.inflight import InFlight
+from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest
-from sidecar.translate.errors import Failure
+from sidecar.translate.errors import RequestError
 from sidecar.translate.legs import DecodeStream, Handoff, plan_release
-from sidecar.translate.request import Plan, Target
+from sidecar.translate.request import Plan
 from sidecar.translate.stream import Chunk
-from sidecar.worker.dispatcher import Dispatcher
-from sidecar.worker.egress import Outlet
-from sidecar.worker.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,15 @@ _UNTOUCHED = ("INVALID_ARGUMENT", "UNIMPLEMENTED")
 _REMEMBERED_SESSIONS = 4096
 
 
-class ClaimingExchange(Exchange):
+class ClaimingExchange(Request):
     """A cancellation waits for the first event. Before it, the transfer would be cut or never
     start, and the prefill's blocks would stay held until its timeout."""
 
     stream: DecodeStream
 
-    def __init__(self, stream: DecodeStream, outlet: Outlet, limit_secs: float) -> None:
+    def __init__(self, stream: DecodeStream, outlet: ResponseSink, limit_secs: float) -> None:
         super().__init__(stream, outlet)
-        self.progress.takes_over = True
+        self.progress.is_decode = True
         self._limit_secs = limit_secs
         self._heard = False
 
@@ -74,21 +75,23 @@ class _Nowhere:
 class Claim:
     request: DynamoRequest
     request_id: str
-    target: Target
+    settings: EngineSettings
     handoff: Handoff
     received_at: float = field(default_factory=lambda: time.monotonic())
 
 
-class Claims:
+class Handoffs:
     def __init__(
-        self, dispatcher: Dispatcher, metrics: Metrics, limit_secs: float, *, releasing: bool
+        self, inflight: InFlight, metrics: Metrics, limit_secs: float, *, releasing: bool
     ) -> None:
-        self._dispatcher, self._counters = dispatcher, metrics.handoffs
-        self._limit_secs, self._releasing = limit_secs, releasing
+        self._inflight = inflight
+        self._counters = metrics.handoffs
+        self._limit_secs = limit_secs
+        self._releasing = releasing
         self._open_releases = 0
         self._spent: OrderedDict[bytes, None] = OrderedDict()
 
-    def run(self, claim: Claim, plan: Plan, outlet: Outlet) -> Exchange:
+    def run(self, claim: Claim, plan: Plan, outlet: ResponseSink) -> Request:
         exchange = self._start(claim, plan, outlet)
 
         def settle(_: asyncio.Future[None]) -> None:
@@ -108,8 +111,8 @@ class Claims:
             return
         release_id = f"release-{secrets.token_hex(16)}"
         try:
-            plan = plan_release(claim.request, release_id, claim.target, claim.handoff)
-        except Failure as failure:
+            plan = plan_release(claim.request, release_id, claim.settings, claim.handoff)
+        except RequestError as failure:
             self.abandon(claim.request_id, f"no request can claim it: {failure}")
             return
         exchange = self._start(claim, plan, _Nowhere())
@@ -130,10 +133,10 @@ class Claims:
             reason,
         )
 
-    def _start(self, claim: Claim, plan: Plan, outlet: Outlet) -> ClaimingExchange:
+    def _start(self, claim: Claim, plan: Plan, outlet: ResponseSink) -> ClaimingExchange:
         stream = DecodeStream(plan.expectation, claim.handoff)
         exchange = ClaimingExchange(stream, outlet, self._limit_secs)
-        self._dispatcher.dispatch(exchange, plan)
+        self._inflight.dispatch(exchange, plan)
         return exchange
 
     def _count(self, claim: Claim, exchange: ClaimingExchange, success: str) -> None:

@@ -26,7 +26,7 @@ class Sender(Protocol):
     def close(self) -> None: ...
 
 
-class Outlet(Protocol):
+class ResponseSink(Protocol):
     """One request's way back to the frontend."""
 
     # Called, with the cause, when chunks can no longer be delivered.
@@ -42,7 +42,8 @@ class Outlet(Protocol):
 class PushOutlet:
     def __init__(self, egress: "Egress", sender: Sender) -> None:
         self.on_broken: Callable[[Exception], None] = lambda _: None
-        self._egress, self._send = egress, sender.send
+        self._egress = egress
+        self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
         self._direct_sends_left = _DIRECT_SENDS
@@ -147,7 +148,8 @@ class Egress:
                 threading.Thread(target=self._send_until_idle, name="egress", daemon=True).start()
 
     def _send_until_idle(self) -> None:
-        ready, keep_going = self._ready, True
+        ready = self._ready
+        keep_going = True
         while keep_going:
             while ready:
                 self._taken += 1

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidecar.serving.request import Request
+from sidecar.serving.yielding import YieldingOutlet
 from sidecar.translate.legs import PrefillStream
 from sidecar.translate.merging import MAX_MERGED_TOKENS
 from sidecar.translate.request import Expectation
 from sidecar.translate.stream import AnswerStream
-from sidecar.worker.exchange import Exchange
-from sidecar.worker.yielding import YieldingOutlet
 from tests.support.messages import any_message, finished, message, tokens
 
 
@@ -23,7 +23,7 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
 
     monkeypatch.setattr(loop, "call_later", recording)
     expected = Expectation("id", 1, 9, choices=2, stop_ids=frozenset({2}))
-    exchange = Exchange(AnswerStream(expected), YieldingOutlet())
+    exchange = Request(AnswerStream(expected), YieldingOutlet())
     for payload in (tokens(2), finished(), tokens(2, index=1)):
         exchange.on_messages([payload])
     assert [timer.cancelled() for timer in timers] == [True, False]
@@ -34,7 +34,7 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
 @pytest.mark.parametrize("ending", ["cancel", "lost connection", "error event"])
 async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
     outlet = YieldingOutlet()
-    exchange = Exchange(PrefillStream(Expectation("id", 1, 1)), outlet)
+    exchange = Request(PrefillStream(Expectation("id", 1, 1)), outlet)
     exchange.on_messages([message(prefill_ready={"kv_session": {"session_id": "7"}})])
     if ending == "cancel":
         exchange.cancel(killed=False)
@@ -53,7 +53,7 @@ class Collecting(list):
 
 def chunks_from(batches, **fields):
     async def run():
-        exchange = Exchange(AnswerStream(Expectation("id", 1, 999, **fields)), outlet)
+        exchange = Request(AnswerStream(Expectation("id", 1, 999, **fields)), outlet)
         for batch in batches:
             if not exchange.over.done():
                 exchange.on_messages(batch)

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from sidecar.worker.egress import Egress
+from sidecar.serving.egress import Egress
 from tests.support.waiting import eventually
 
 

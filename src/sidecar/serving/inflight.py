@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
+from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
-from sidecar.translate.errors import Failure
+from sidecar.translate.errors import RequestError
 from sidecar.translate.request import Plan
-from sidecar.worker.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
@@ -22,55 +22,56 @@ _HEALTH_TIMEOUT_SECS = 1
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
 
 
-class Dispatcher:
+class InFlight:
     def __init__(self, pool: Pool, control: Control) -> None:
-        self.exchanges: dict[str, Exchange] = {}
+        self.requests: dict[str, Request] = {}
         # While set, no call is started, and each request ends with this instead.
-        self.refusal: Failure | None = None
+        self.refusal: RequestError | None = None
         self.last_handoff_at = -math.inf
         self.on_call_end: Callable[[Progress], None] = lambda _: None
         self._tokens_of_past_calls = 0
         self._health_check: asyncio.Task[bool] | None = None
-        self._pool, self._control = pool, control
+        self._pool = pool
+        self._control = control
         self._aborts: dict[str, asyncio.Task[None]] = {}
 
     @property
     def idle(self) -> bool:
-        return not self.exchanges and not self._aborts
+        return not self.requests and not self._aborts
 
     @property
     def tokens_seen(self) -> int:
-        streams = (exchange.stream for exchange in self.exchanges.values())
+        streams = (exchange.stream for exchange in self.requests.values())
         return self._tokens_of_past_calls + sum(stream.tokens_seen for stream in streams)
 
     @property
     def longest_waiting_prompt(self) -> int:
-        streams = (exchange.stream for exchange in self.exchanges.values())
+        streams = (exchange.stream for exchange in self.requests.values())
         return max((s.expected.prompt_tokens for s in streams if not s.tokens_seen), default=0)
 
     def open_calls(self) -> Iterator[Progress]:
-        return (exchange.progress for exchange in self.exchanges.values())
+        return (exchange.progress for exchange in self.requests.values())
 
     def unused_id(self, wanted: str) -> str:
         """`wanted`, unless it is taken: a client or a migration can repeat an id, and an Abort
         for one request must never reach another."""
         if not _USABLE_ID.fullmatch(wanted):
             return secrets.token_hex(16)
-        if wanted in self.exchanges or wanted in self._aborts:
+        if wanted in self.requests or wanted in self._aborts:
             return f"{wanted}-{secrets.token_hex(4)}"
         return wanted
 
-    def dispatch(self, exchange: Exchange, plan: Plan) -> None:
+    def dispatch(self, exchange: Request, plan: Plan) -> None:
         if self.refusal:
             exchange.fail(self.refusal)
             return
         request_id = plan.expectation.request_id
         exchange.start(self._pool, plan)
-        self.exchanges[request_id] = exchange
+        self.requests[request_id] = exchange
         exchange.over.add_done_callback(lambda _: self._forget(request_id))
 
-    def fail_all(self, failure: Failure) -> None:
-        for exchange in list(self.exchanges.values()):
+    def fail_all(self, failure: RequestError) -> None:
+        for exchange in list(self.requests.values()):
             exchange.fail(failure)
 
     async def engine_is_down(self) -> bool:
@@ -89,7 +90,7 @@ class Dispatcher:
         return False
 
     def _forget(self, request_id: str) -> None:
-        exchange = self.exchanges.pop(request_id)
+        exchange = self.requests.pop(request_id)
         self._tokens_of_past_calls += exchange.stream.tokens_seen
         self.on_call_end(exchange.progress)
         if exchange.needs_abort:

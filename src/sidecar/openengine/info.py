@@ -23,14 +23,14 @@ class Node:
 
 
 @dataclass(frozen=True)
-class EngineFacts:
+class EngineInfo:
     server: server_pb2.ServerInfo
     model: model_pb2.ModelInfo
     # The name to put in requests.
     model_name: str
     kv_sources: tuple[kv_pb2.KvEventSource, ...] = ()
 
-    def is_same_engine(self, other: "EngineFacts") -> bool:
+    def is_same_engine(self, other: "EngineInfo") -> bool:
         return (self.server.instance_id, self.model) == (other.server.instance_id, other.model)
 
     @cached_property

@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from dynamo._core import Context
+from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault, scripted_tokens
-from sidecar.translate.errors import Failure, Verdict
+from sidecar.translate.errors import ErrorKind, RequestError
 from tests.support.waiting import eventually
 from tests.support.worker import running_worker
 
@@ -71,7 +71,7 @@ async def test_an_engine_that_stops_mid_stream_gives_an_error_that_migrates():
         await eventually(lambda: worker.engine.open_requests)
         await worker.engine.stop()
         migrating = [
-            Failure(v, "").as_chunk()["error"]["error_type"] for v in Verdict if v.migrates
+            RequestError(v, "").as_chunk()["error"]["error_type"] for v in ErrorKind if v.migrates
         ]
         assert (await asking)[-1]["error"]["error_type"] in migrating
         await worker.assert_nothing_left()

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
-from dynamo._core import Context
+from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
-from sidecar.worker import claims
+from sidecar.serving import handoffs
 from tests.support.waiting import eventually
 from tests.support.worker import running_worker
 
@@ -67,7 +67,7 @@ async def test_a_release_is_minimal_and_keeps_tokens_salt_and_media():
 async def test_the_client_is_answered_before_the_release_is_through():
     async with pair(prefill_options={"transfer_ms": 10**6}) as (prefill, decode):
         (chunk,) = await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
-        assert ("error" in chunk, held(prefill), decode.dispatcher.idle) == (True, 1, False)
+        assert ("error" in chunk, held(prefill), decode.inflight.idle) == (True, 1, False)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ async def test_only_a_refusal_by_validation_is_followed_by_a_release(fault, call
 )
 async def test_no_release_is_sent(monkeypatch, flags, options, limits):
     for name, value in limits.items():
-        monkeypatch.setattr(claims, name, value)
+        monkeypatch.setattr(handoffs, name, value)
     async with pair(*flags, **options) as (prefill, decode):
         await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
         assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])

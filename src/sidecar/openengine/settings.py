@@ -1,0 +1,54 @@
+"""The effective settings of an engine, once flags and its own report are put together."""
+
+from dataclasses import dataclass
+
+from sidecar.openengine.address import ZmqAddress
+from sidecar.openengine.info import EngineInfo
+
+
+@dataclass(frozen=True)
+class Source:
+    rank: int
+    live: ZmqAddress
+    replay: ZmqAddress | None = None
+    topic: str = ""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The KV event sources that this process collects."""
+
+    sources: tuple[Source, ...]
+    block_size: int
+    # Who named the sources, for the log.
+    origin: str
+    # Set when other nodes' sidecars collect the remaining ranks: the engine id that they share.
+    shared_as: str | None = None
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine that requests go to, and the operator's choices about it."""
+
+    engine: EngineInfo
+    context_length: int
+    multimodal: bool = False
+    # The attention-DP ranks that the router is told of.
+    ranks: int = 1
+    kv_feed: Feed | None = None
+    # The model card may count in blocks of another size than the engine's.
+    card_block_size: int | None = None
+
+    @property
+    def block_size(self) -> int | None:
+        reported = self.engine.server.capacity.kv_block_size or None
+        return self.kv_feed.block_size if self.kv_feed else reported
+
+    @property
+    def blocks_per_rank(self) -> int | None:
+        return self.engine.server.capacity.total_kv_blocks // self.ranks or None
+
+    def in_card_blocks(self, engine_blocks: int) -> int:
+        if self.block_size and self.card_block_size:
+            return engine_blocks * self.block_size // self.card_block_size
+        return engine_blocks
