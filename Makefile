@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+NIGHTLY_VERSION := 1.7.0.dev20261026
+NIGHTLY := $(abspath $(VENV))/dynamo-$(NIGHTLY_VERSION)
 DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
 	--ask 'What is the capital of France?' $(ARGS)
 
-.PHONY: demo demo-disagg test test-grpcio soak bench bench-kv bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg test test-grpcio test-nightly soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -19,6 +21,9 @@ test: lint
 
 test-grpcio:
 	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test
+
+test-nightly: $(VENV)/.dev $(NIGHTLY)
+	PYTHONPATH=$(NIGHTLY) $(BIN)/pytest --numprocesses 3 --dist loadfile tests/e2e $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
 	$(BIN)/python -m benchmarks.compare --aiperf $(abspath $(VENV))/aiperf/bin/aiperf $(ARGS)
@@ -57,6 +62,11 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.cpu
 	$(INSTALL) --editable '.[cpu,guided,dev]'
 	@touch $@
+
+# Beside the pinned runtime, for the processes that put it first on their path.
+$(NIGHTLY): | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ \
+		ai-dynamo-runtime==$(NIGHTLY_VERSION)
 
 # Its pins clash with ours.
 $(VENV)/aiperf/bin/aiperf: | $(BIN)/python

@@ -8,7 +8,7 @@ import pytest
 
 from sidecar.cli.doctor import main
 from sidecar.config import parse_config, values
-from sidecar.doctor import basics, conformance, handoffs, kv_sources, patient
+from sidecar.doctor import basics, client, conformance, handoffs, kv_sources
 from sidecar.doctor.examination import Examination
 from sidecar.fake_engine import (
     EngineOptions,
@@ -19,7 +19,10 @@ from sidecar.fake_engine import (
     server,
     validation,
 )
+from sidecar.fake_engine.grammar import Compiler
+from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.output import Output
+from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.fake_engine.transceiver import Transceiver
 from sidecar.openengine.call import PING_INTERVAL_SECS
 from tests.support.ports import free_port
@@ -179,7 +182,7 @@ async def test_engines_that_do_not_fit(decode, check, result):
 
 
 async def test_an_engine_that_works_on_after_a_cancellation(monkeypatch):
-    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
+    monkeypatch.setattr(client, "FREED_WITHIN_SECS", 0.1)
 
     def carry_on(engine):
         remove = engine.scheduler.remove
@@ -190,7 +193,7 @@ async def test_an_engine_that_works_on_after_a_cancellation(monkeypatch):
 
 
 async def test_a_prefill_that_gets_other_work_is_not_blamed(monkeypatch):
-    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
+    monkeypatch.setattr(client, "FREED_WITHIN_SECS", 0.1)
     release = handoffs.Pair.release
 
     async def amid_traffic(pair, *arguments):
@@ -211,7 +214,7 @@ async def test_a_slow_engine_draws_only_a_warning(monkeypatch):
 
 
 async def test_a_release_that_frees_nothing(monkeypatch):
-    monkeypatch.setattr(patient, "FREED_WITHIN_SECS", 0.1)
+    monkeypatch.setattr(client, "FREED_WITHIN_SECS", 0.1)
     monkeypatch.setattr(Transceiver, "_free", lambda *_: None)
     found, _ = await examine(complete(), complete())
     assert list(found) == ["release"]
@@ -221,11 +224,77 @@ async def test_a_release_that_frees_nothing(monkeypatch):
 async def test_an_engine_that_differs_from_its_source_fails_conformance(monkeypatch):
     acquire = blocks.BlockPool.acquire
     monkeypatch.setattr(blocks.BlockPool, "acquire", lambda p, ids, _, n: acquire(p, ids, "", n))
-    monkeypatch.setattr(Output, "_trim", lambda *_: None)
-    overflow = validation.window_overflow
-    monkeypatch.setattr(scheduler, "window_overflow", lambda *a: overflow(*a) and "other words")
+    monkeypatch.setattr(Output, "_trim", lambda output, _: output._unsent.pop())
+    monkeypatch.setattr(ScriptedSource, "detokenizer", lambda _: lambda _: "")
+    refusal = validation.executor_refusal
+    monkeypatch.setattr(scheduler, "executor_refusal", lambda *a: refusal(*a) and "other words")
+    monkeypatch.setattr(Compiler, "compile", lambda _, mode, guide: int(guide != "(a") or fail())
+    cancel = Job.cancel
+    monkeypatch.setattr(
+        Job, "cancel", lambda job: cancel(job) or job.events[-1].ClearField("usage")
+    )
     found, _ = await examine(complete(), with_conformance=True)
-    assert set(found) == {"stop tokens", "prefix cache", "bad prompts"}
+    assert {check for check, (result, _) in found.items() if result == "fail"} == {
+        "stop tokens",
+        "stop strings",
+        "prompt logprobs",
+        "guided decoding",
+        "prefix cache",
+        "abort",
+        "bad prompts",
+    }
+
+
+def fail():
+    raise RuntimeError("other words")
+
+
+async def test_a_transfer_that_fails_after_a_cancellation(monkeypatch):
+    monkeypatch.setattr(conformance, "CHECKS", [])
+    decode = complete(transfers_fail_after_cancel=True)
+    found, _ = await examine(complete(), decode, with_conformance=True)
+    assert list(found) == ["handoff after cancel"]
+
+
+async def test_speculative_decoding_draws_warnings_and_strands_nothing(monkeypatch):
+    monkeypatch.setattr(conformance, "CHECKS", conformance.CHECKS[:-2])
+    prefills = []
+    found, _ = await examine(
+        complete(), complete(draft_tokens=3), prepare=prefills.append, with_conformance=True
+    )
+    warned = "logprobs", "prompt logprobs", "first logprob"
+    assert {check: result for check, (result, _) in found.items()} == dict.fromkeys(warned, "warn")
+    assert not prefills[0].scheduler.transceiver.held
+
+
+@pytest.mark.parametrize(
+    ("prefill", "overrides", "check", "text"),
+    [
+        ({"max_beam_width": 2}, "{}", "generation", "max_beam_width to 1"),
+        ({"pipelined_transfer": True}, "{}", "handoff", "turn that setting off"),
+        ({}, '{"max_beam_width": 4}', "engine config", "max_beam_width"),
+        ({}, '{"perf_metrics_output_dir": "x"}', "engine config", "port 8001"),
+    ],
+)
+async def test_a_setting_that_breaks_serving_is_named(prefill, overrides, check, text):
+    flags = [f"--override-engine-args={overrides}"]
+    found, _ = await examine(complete(**prefill), complete(), flags=flags)
+    assert (list(found), text in found[check][1]) == ([check], True)
+
+
+async def test_every_call_is_salted(monkeypatch):
+    monkeypatch.setattr(conformance, "CHECKS", conformance.CHECKS[:-2])
+    engines = []
+    await examine(complete(dp_size=2), complete(), prepare=engines.append, with_conformance=True)
+    inference = engines[0].inference
+    assert inference.probes
+    assert all(call.request.kv.cache_salt for call in (*inference.record, *inference.probes))
+
+
+async def test_the_true_block_size_is_preferred_to_the_configured_one():
+    found, rows = await examine(complete(tokens_per_block=64, configured_block_size=32))
+    assert found == {}
+    assert "block size 64" in next(row.detail for row in rows if row.check == "limits")
 
 
 def test_the_command_exits_with_0_on_warnings_and_prints_a_table(tmp_path):

@@ -25,11 +25,10 @@ SAME = {
     "chat": CHAT,
     "streamed": {"stream": True},
     "streamed chat": {**CHAT, "stream": True, "stream_options": {"include_usage": True}},
-    "no max_tokens": {"max_tokens": None, **fault("tokens", tokens=[3], after_tokens=2)},
+    "no max_tokens": {"max_tokens": None, "stop_token_ids": [SCRIPT[2]]},
     "sampling": {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 7},
     "penalties": {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.1},
     "zeros": {"temperature": 0, "seed": 0, "min_tokens": 0, "ignore_eos": False},
-    "stop text": {"stop": [f"w{SCRIPT[3]}", "w5"]},
     "stop ids": {"stop_token_ids": [SCRIPT[3], 11]},
     "ignore_eos": {"ignore_eos": True, **fault("tokens", tokens=[2])},
     "min_tokens": {"min_tokens": 3},
@@ -60,9 +59,15 @@ DIFFERENT = {
     "`include_stop_str_in_output`": ({"stop": "x", "include_stop_str_in_output": True}, 400, 200),
     "A negative `seed`": ({"seed": -1}, 400, 200),
     "`top_k` of -1 or 0": ({"top_k": -1}, 200, 200),
-    "`max_tokens` past the window": ({"max_tokens": 5000, "stop_token_ids": SCRIPT[:1]}, 200, 200),
+    "`max_tokens` past the context length": (
+        {"max_tokens": 5000, "stop_token_ids": SCRIPT[:1]},
+        200,
+        200,
+    ),
     "`allowed_token_ids` and the like": ({"allowed_token_ids": [10]}, 200, 400),
     "A stop on the EOS token": (fault("tokens", tokens=[2], after_tokens=2), 200, 200),
+    "A stop on a further EOS token": (fault("tokens", tokens=[3], after_tokens=2), 200, 200),
+    "`stop`": ({"stop": [f"w{SCRIPT[3]}", "w5"]}, 200, 200),
     "A logprob that is not finite": ({"logprobs": 0, **fault("logprob")}, 200, 200),
     "A caller's mistake, sent as `UNIMPLEMENTED`": (
         fault("status", code="UNIMPLEMENTED"),
@@ -134,6 +139,9 @@ def observe(side, case):
     if answer and case.get("stream"):
         answer = regardless_of_merging(answer)
     received = [{**call["request"], "request_id": None} for call in engine.calls]
+    # A difference in every request, which "A stop on a further EOS token" covers.
+    for request in received:
+        request["stopping"].pop("include_stop_in_output", None)
     return {"status": reply.status_code, "answer": answer, "received": received}
 
 

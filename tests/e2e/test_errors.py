@@ -4,7 +4,7 @@ import pytest
 
 from sidecar.fake_engine import scripted_tokens
 from sidecar.fake_engine.faults import SHAPES
-from tests.support.error_rows import ROWS
+from tests.support.error_rows import KNOWN_ROWS, ROWS
 from tests.support.stack import words
 
 PROMPT = [100, 101, 102]
@@ -42,7 +42,7 @@ def ask_with_fault(engines, frontend, fault, **options):
     return frontend.post(**{"prompt": PROMPT, "max_tokens": 6, **options})
 
 
-@pytest.mark.parametrize("row", ROWS, ids=str)
+@pytest.mark.parametrize("row", ROWS + KNOWN_ROWS, ids=str)
 def test_status_without_migration(engines, parts, row):
     reply = ask_with_fault(engines, parts[1], row.fault)
     assert reply.status_code == row.http_status
@@ -90,7 +90,7 @@ def test_a_broken_response_fails_that_request_alone(engines, parts, shape):
     ("options", "reason"),
     [
         ({"prompt": [10] * 2045}, "max_num_tokens"),
-        ({"prompt": PROMPT, "n": 2, "top_k": 1}, "greedy"),
+        ({"prompt": PROMPT, "n": 2, "top_k": 1}, "set n to 1"),
     ],
 )
 def test_the_engines_own_refusals_reach_the_caller(parts, options, reason):

@@ -1,5 +1,6 @@
 """A real model on the CPU, through the whole stack."""
 
+import json
 import shlex
 import signal
 import subprocess
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.timeout(400)
 @pytest.fixture(scope="module")
 def frontend(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("real"), model=MODEL) as stack:
-        engine = stack.engine(source="cpu")
+        engine = stack.engine(source="cpu", guided_backend="xgrammar")
         stack.sidecar(engine)
         yield stack.frontend().wait_for_workers([engine])
 
@@ -58,6 +59,15 @@ def test_sampling_follows_the_seed(frontend):
 def test_a_stop_string_ends_the_answer(frontend):
     choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, stop=["Paris"]).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is ", "stop")
+
+
+def test_json_output_fits_its_schema(frontend):
+    properties = {"city": {"enum": ["Paris", "Rome"]}, "is_big": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    choice = frontend.chat(QUESTION, temperature=0, max_tokens=60, response_format=form).choices[0]
+    answer = json.loads(choice.message.content)
+    assert (answer["city"], type(answer["is_big"]), choice.finish_reason) == ("Paris", bool, "stop")
 
 
 def test_the_sidecar_downloads_no_weights(tmp_path):

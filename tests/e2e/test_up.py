@@ -259,6 +259,12 @@ def test_an_engine_that_is_missing_old_or_broken(host, program, problem):
     assert problem in up.log
 
 
+def test_a_build_that_cannot_publish_kv_events_is_explained(host):
+    host.install("trtllm-serve", "echo 'ValueError: Streaming KV events are not supported'; exit 1")
+    assert_all_gone(host, up := host.start("--kv-routing", "--trtllm-version=1.3"), 1)
+    assert "use 1.4.0rc1 or later, or leave out --kv-routing" in up.log
+
+
 def test_a_dry_run_needs_nothing_and_its_script_works(host):
     script = host.stack.folder / "stack.sh"
     to_file = ["bash", "-c", f'trtllm-sidecar up "$@" > {script}', "-"]

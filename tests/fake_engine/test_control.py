@@ -57,8 +57,8 @@ def test_event_sources_by_generation():
 
 
 def test_the_cpu_source_cannot_claim_what_it_does_not_do():
-    with pytest.raises(ValueError, match="no guided decoding"):
-        EngineOptions(source="cpu", guided_backend="xgrammar")
+    with pytest.raises(ValueError, match="only with xgrammar"):
+        EngineOptions(source="cpu", guided_backend="llguidance")
 
 
 async def test_health_before_and_after_a_fatal_error():

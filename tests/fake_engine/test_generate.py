@@ -188,3 +188,47 @@ async def test_a_consumer_that_stalls_loses_its_request():
         assert client.engine.open_requests == 0
         error = [event async for event in call][-1].error
         assert (error.message, error.retryable) == ("response consumer stalled", True)
+
+
+@pytest.mark.parametrize(("generation", "last"), [("A", "token"), ("B", "error")])
+async def test_a_stop_in_decoded_text_ends_the_call_and_not_the_executor(generation, last):
+    async with client_of(generation=generation, step_ms=1) as client:
+        stops = stop_on(str(B), max_tokens=50)
+        events = await client.events(sampling={"num_sequences": 2}, **stops)
+        assert events[-1].WhichOneof("event") == last
+        assert sum(event.HasField("finished") for event in events) == 1
+        scheduler = client.engine.scheduler
+        await eventually(lambda: not scheduler.running)
+        assert scheduler.generated_tokens > 50
+
+
+async def test_a_stop_sequence_can_begin_in_the_prompt():
+    async with client_of() as client:
+        events = await client.events(**stop_on(f"w10 w{A}"))
+        assert (batches(events), events[-1].finished.stop_match.stop_text) == ([], f"w10 w{A}")
+
+
+async def test_prompt_logprobs_of_a_cached_prefix_are_shifted_and_short():
+    async with client_of(tokens_per_block=4) as client:
+        asked = {"token_ids": {"ids": range(16, 23)}, "response": {"return_prompt_logprobs": True}}
+        cold, warm = [(await client.events(**asked))[0].prompt.tokens for _ in range(2)]
+        assert [token.token_id for token in warm] == list(range(16, 23))
+        assert [token.logprob for token in warm[1:3]] == [token.logprob for token in cold[5:]]
+        assert not any(token.HasField("logprob") for token in warm[3:])
+
+
+async def test_speculative_decoding_gives_the_same_tokens_in_fewer_steps():
+    async with client_of(draft_tokens=2) as client:
+        assert batches(await client.events()) == [[A], [B, C, D], [E]]
+
+
+async def test_a_prompt_that_the_pool_can_never_hold():
+    async with client_of(kv_blocks=1) as client:
+        (event,) = await client.events(token_ids={"ids": [10] * 33})
+        assert "The prompt of 33 tokens needs" in event.error.message
+
+
+async def test_the_engines_own_probe_kills_an_attention_dp_rank():
+    async with client_of(dp_size=2) as client:
+        await client.control.Health(lifecycle_pb2.HealthRequest(include_inference_probe=True))
+        assert client.engine.scheduler.crashed.is_set()

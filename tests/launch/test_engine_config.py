@@ -112,6 +112,10 @@ def test_a_file_as_people_save_it_equals_a_clean_one(launch_with, saved, clean):
         ("cache_transceiver_config.backend", None, ["--disagg"], "--disagg"),
         ("max_seq_len", 8192, ["--context-length=4096"], "--context-length 4096"),
         ("max_seq_len", "8k", [], "the engine"),
+        ("max_beam_width", 2, [], "the sidecar"),
+        ("skip_tokenizer_init", True, [], "the sidecar"),
+        ("cache_transceiver_config.enable_pipelined_transfer", True, ["--disagg"], "the sidecar"),
+        ("perf_metrics_output_dir", "metrics", ["--disagg"], "2 workers on one host"),
         ("tensor_parallel_size", 2, ["--tp-size=4"], "--tp-size 4"),
     ],
 )

@@ -26,14 +26,14 @@ def sender_threads():
 async def test_many_stalled_clients_block_nobody_and_their_threads_end():
     egress = Egress()
     clients = [Client(reading=number == 40) for number in range(41)]
-    outlets = [egress.outlet(client) for client in clients]
+    sinks = [egress.sink(client) for client in clients]
     for number in range(300):
-        for outlet in outlets:
-            outlet.put({"number": number})
+        for sink in sinks:
+            sink.put({"number": number})
         await asyncio.sleep(0)
     delivered = []
-    for outlet in outlets:
-        outlet.after_backlog(lambda: delivered.append(True))
+    for sink in sinks:
+        sink.after_backlog(lambda: delivered.append(True))
     await eventually(lambda: delivered)
     assert (clients[40].numbers, len(delivered)) == (list(range(300)), 1)
 

@@ -4,14 +4,17 @@ import pytest
 from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault, scripted_tokens
+from sidecar.serving import request as request_module
 from sidecar.translate.errors import ErrorKind, RequestError
+from sidecar.translate.stream import AnswerStream
 from tests.support.waiting import eventually
-from tests.support.worker import running_worker
+from tests.support.worker import Sender, running_worker
 
 
 async def test_without_a_sender_the_chunks_are_yielded_and_nothing_is_aborted():
     async with running_worker() as worker:
-        chunks = await worker.ask(stop_conditions={"max_tokens": 600})
+        request = {"token_ids": [10], "stop_conditions": {"max_tokens": 600}}
+        chunks = [chunk async for chunk in worker.handler.generate(request, Context())]
         assert [t for chunk in chunks for t in chunk["token_ids"]] == scripted_tokens([10], 600)
         await worker.assert_nothing_left()
         assert (worker.engine.requests[0].outcome, worker.engine.aborts) == ("finished", [])
@@ -81,3 +84,77 @@ async def test_a_request_that_migrates_with_a_full_window_ends_without_the_engin
     async with running_worker(max_seq_len=8) as worker:
         (chunk,) = await worker.ask(token_ids=[10] * 8, stop_conditions={"max_tokens": 0})
         assert (chunk["finish_reason"], worker.engine.requests) == ("length", [])
+
+
+class Refusing(Sender):
+    def __init__(self, after, error):
+        self.after, self.error = after, error
+
+    def send(self, chunk):
+        if len(self) >= self.after:
+            raise self.error
+        self.append(chunk)
+
+
+@pytest.mark.parametrize("after", [0, 2, 40])
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (ValueError("cannot serialize"), "failed"),
+        (RuntimeError("cannot serialize"), "failed"),
+        (RuntimeError("response stream is closed; the consumer dropped it"), "cancelled"),
+    ],
+)
+async def test_a_send_that_raises_is_an_error_unless_the_client_has_gone(after, error, outcome):
+    async with running_worker(step_ms=2) as worker:
+        sender = await worker.ask(sender=Refusing(after, error), stop_conditions={})
+        assert ("cannot serialize" in sender.ending) == (outcome == "failed")
+        assert worker.outcomes == {outcome: 1}
+        await worker.assert_nothing_left()
+
+
+async def test_a_refused_last_chunk_is_no_success():
+    async with running_worker() as worker:
+        sender = Refusing(0, ValueError("cannot serialize"))
+        await worker.ask(sender=sender, stop_conditions={"max_tokens": 0})
+        assert ("cannot serialize" in sender.ending, worker.outcomes) == (True, {"failed": 1})
+
+
+@pytest.mark.parametrize("method", ["__init__", "receive", "receive_status"])
+async def test_a_bug_of_ours_is_a_failure_that_quotes_nothing(monkeypatch, method):
+    def broken(*_):
+        raise KeyError("a prompt")
+
+    monkeypatch.setattr(AnswerStream, method, broken)
+    async with running_worker() as worker:
+        worker.engine.inject(Fault("cut", after_tokens=1))
+        last = (await worker.ask())[-1]
+        assert last["error"]["message"] == "the sidecar failed with KeyError"
+        assert worker.outcomes == {"failed": 1}
+        await worker.assert_nothing_left()
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "engine stops"])
+async def test_an_answer_that_waits_only_for_its_usage_is_never_lost(monkeypatch, ending):
+    if ending == "timeout":
+        monkeypatch.setattr(request_module, "USAGE_SECS", 0.05)
+    async with running_worker(step_ms=1) as worker:
+        worker.engine.inject(Fault("stall", after_tokens=1))
+        (first,) = scripted_tokens([10], 1)
+        context = Context("mine")
+        asking = worker.ask(context, stop_conditions={"stop": [f"w{first}"]})
+        await eventually(lambda: worker.engine.aborts)
+        if ending == "cancel":
+            context.stop_generating()
+        elif ending == "engine stops":
+            await worker.engine.stop()
+        (chunk,) = await asking
+        assert (chunk["token_ids"], chunk["finish_reason"]) == ([first], "stop")
+        assert worker.outcomes == {"completed": 1}
+        await worker.assert_nothing_left()
+
+
+async def test_a_prompt_like_the_engines_padding_is_salted():
+    async with running_worker(dp_size=2) as worker:
+        assert (await worker.ask(token_ids=[1]))[-1]["finish_reason"] == "length"
+        assert not worker.engine.scheduler.crashed.is_set()

@@ -8,6 +8,7 @@ from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
 from sidecar.serving import handoffs
+from sidecar.translate.known_errors import KNOWN_ERRORS
 from tests.support.waiting import eventually
 from tests.support.worker import running_worker
 
@@ -60,6 +61,7 @@ async def test_a_release_is_minimal_and_keeps_tokens_salt_and_media():
         (asked,) = decode.engine.requests
         sent = {field.name for field, _ in asked.request.ListFields()}
         assert sent == {"request_id", "model", "token_ids", "stopping", "kv", "media", "extra"}
+        assert asked.request.kv.cache_salt == "s"
         assert (asked.request.stopping.max_tokens, asked.request.request_id != "mine") == (1, True)
         assert not [key for key, _ in asked.metadata if key.startswith("openengine-")]
 
@@ -80,6 +82,8 @@ async def test_the_client_is_answered_before_the_release_is_through():
         (Fault("status", code="FAILED_PRECONDITION"), 1, "abandoned"),
         (Fault("status", code="UNAVAILABLE"), 1, "abandoned"),
         (Fault("status", code="INTERNAL"), 1, "abandoned"),
+        (Fault("error", message="Error in kv cache transfer"), 1, "abandoned"),
+        (Fault("error", message="Token ID out of range", after_tokens=1), 1, "claimed"),
         (Fault("error", code="INVALID_ARGUMENT"), 1, "abandoned"),
     ],
 )
@@ -89,6 +93,27 @@ async def test_only_a_refusal_by_validation_is_followed_by_a_release(fault, call
         await decode.ask(**await prefilled(prefill))
         assert (await settled(decode), len(decode.engine.requests)) == ({outcome: 1}, calls)
         assert held(prefill) == (outcome == "abandoned")
+
+
+@pytest.mark.parametrize("known", KNOWN_ERRORS, ids=lambda known: known.text)
+async def test_the_table_of_known_errors_decides_on_the_release(known):
+    kind = "error" if known.code == "INTERNAL" else "status"
+    async with pair() as (prefill, decode):
+        decode.engine.inject(Fault(kind, code=known.code, message=known.text.replace("*", "1")))
+        await decode.ask(**await prefilled(prefill))
+        outcome = "released" if known.before_transfer else "abandoned"
+        assert (await settled(decode), held(prefill)) == ({outcome: 1}, not known.before_transfer)
+
+
+@pytest.mark.parametrize("refused", [{}, REFUSED_BY_US])
+async def test_the_salt_for_prompt_logprobs_travels_with_the_handoff(refused):
+    cpp = {"transceiver": "cpp"}
+    async with pair(prefill_options=cpp, **cpp) as (prefill, decode):
+        options = {"output_options": {"prompt_logprobs": 0}, "routing": {"cache_salt": "tenant"}}
+        await decode.ask(**await prefilled(prefill, **options), **refused)
+        await settled(decode)
+        salts = {w.engine.requests[0].request.kv.cache_salt for w in (prefill, decode)}
+        assert (len(salts), "tenant" in salts, held(prefill)) == (1, False, 0)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +203,8 @@ async def test_every_other_request_cancels_at_once(who):
 
 @pytest.mark.parametrize("change", [{"token_ids": [11] * 100}, {"routing": {"cache_salt": "s"}}])
 async def test_the_fake_engine_refuses_a_claim_for_other_content(change):
-    async with pair() as (prefill, decode):
+    cpp = {"transceiver": "cpp"}
+    async with pair(prefill_options=cpp, **cpp) as (prefill, decode):
         (chunk,) = await decode.ask(**{**await prefilled(prefill), **change})
         assert ("differ from the prefill's" in chunk["error"]["message"], held(prefill)) == (
             True,

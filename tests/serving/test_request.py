@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.serving.request import Request
-from sidecar.serving.yielding import YieldingOutlet
+from sidecar.serving.egress import DiscardingSink, YieldingSink
+from sidecar.serving.request import Request, State
 from sidecar.translate.legs import PrefillStream
 from sidecar.translate.merging import MAX_MERGED_TOKENS
 from sidecar.translate.request import Expectation
@@ -23,44 +23,48 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
 
     monkeypatch.setattr(loop, "call_later", recording)
     expected = Expectation("id", 1, 9, choices=2, stop_ids=frozenset({2}))
-    exchange = Request(AnswerStream(expected), YieldingOutlet())
+    request = Request(AnswerStream(expected), YieldingSink())
     for payload in (tokens(2), finished(), tokens(2, index=1)):
-        exchange.on_messages([payload])
+        request.on_messages([payload])
     assert [timer.cancelled() for timer in timers] == [True, False]
-    exchange.cancel()
+    request.cancel()
     assert timers[1].cancelled()
 
 
 @pytest.mark.parametrize("ending", ["cancel", "lost connection", "error event"])
 async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
-    outlet = YieldingOutlet()
-    exchange = Request(PrefillStream(Expectation("id", 1, 1)), outlet)
-    exchange.on_messages([message(prefill_ready={"kv_session": {"session_id": "7"}})])
+    sink = YieldingSink()
+    request = Request(PrefillStream(Expectation("id", 1, 1)), sink)
+    request.on_messages([message(prefill_ready={"kv_session": {"session_id": "7"}})])
     if ending == "cancel":
-        exchange.cancel(killed=False)
+        request.cancel(killed=False)
     elif ending == "error event":
-        exchange.on_messages([message(error={})])
-    exchange.on_status("UNAVAILABLE", "")
-    (chunk,) = [chunk async for chunk in outlet.chunks_of(exchange.answered.wait())]
-    assert (chunk["disaggregated_params"]["session_id"], exchange.failure) == ("7", None)
+        request.on_messages([message(error={})])
+    request.on_status("UNAVAILABLE", "")
+    (chunk,) = [chunk async for chunk in sink.chunks_of(request.answered.wait())]
+    assert (chunk["disaggregated_params"]["session_id"], request.error) == ("7", None)
 
 
-class Collecting(list):
+class Collecting(DiscardingSink):
+    def __init__(self):
+        super().__init__()
+        self.chunks = []
+
     def put(self, chunk):
-        self.append(chunk)
+        self.chunks.append(chunk)
         return 0
 
 
 def chunks_from(batches, **fields):
     async def run():
-        exchange = Request(AnswerStream(Expectation("id", 1, 999, **fields)), outlet)
+        request = Request(AnswerStream(Expectation("id", 1, 999, **fields)), sink)
         for batch in batches:
-            if not exchange.over.done():
-                exchange.on_messages(batch)
-        return str(exchange.failure)
+            if not request.done.done():
+                request.on_messages(batch)
+        return str(request.error)
 
-    outlet = Collecting()
-    return outlet, asyncio.run(run())
+    sink = Collecting()
+    return sink.chunks, asyncio.run(run())
 
 
 def test_waiting_messages_share_a_chunk_up_to_a_limit_and_a_lone_one_goes_at_once():
@@ -84,3 +88,20 @@ def test_merging_changes_neither_the_answer_nor_the_failure(messages, logprobs):
         return choices, failure
 
     assert result([messages]) == result([[message] for message in messages])
+
+
+async def test_the_states_of_an_answer_that_ends_on_a_stop_token():
+    expected = Expectation("id", 1, 9, stop_ids=frozenset({2}))
+    request = Request(AnswerStream(expected), DiscardingSink())
+    states = [request.state]
+    for payload in (tokens(7), tokens(2), finished()):
+        request.on_messages([payload])
+        states.append(request.state)
+    request.on_status("OK", "")
+    assert [*states, request.state] == [
+        State.WAITING,
+        State.STREAMING,
+        State.HOLDING_STOP,
+        State.AWAITING_STATUS,
+        State.DONE,
+    ]

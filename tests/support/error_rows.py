@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 _PAGE = Path(__file__).parents[2] / "docs" / "errors.md"
@@ -36,4 +37,23 @@ def _rows():
             yield Row(fault, dynamo_error.strip("`"), int(http_status), migrates == "yes")
 
 
+def known_texts():
+    """The cells of each row under "Known texts"."""
+    lines = _PAGE.read_text().partition("| Text | Code |")[2].splitlines()[2:]
+    table = takewhile(lambda line: line.startswith("|"), lines)
+    return [[cell.strip().strip("`") for cell in line.strip("|").split("|")] for line in table]
+
+
+def _known_rows():
+    for text, code, whose, _, _ in known_texts():
+        message = text.replace("*", "1")
+        kind = "status" if code else "error"
+        fault = {"kind": kind, "code": code or "INTERNAL", "message": message, "retryable": False}
+        if whose == "client":
+            yield Row(fault, "Backend.InvalidArgument", 400, False)
+        else:
+            yield Row(fault, "Backend.Unknown", 500, False)
+
+
 ROWS = list(_rows())
+KNOWN_ROWS = list(_known_rows())

@@ -12,12 +12,26 @@ from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Handler
+from sidecar.serving.handler import Handler, role_handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import role_handler
 from sidecar.telemetry.metrics import Metrics
 from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually
+
+
+class Sender(list):
+    """Takes the place of Dynamo's, which Python cannot construct, and keeps the chunks."""
+
+    ending = None
+
+    def send(self, chunk):
+        self.append(chunk)
+
+    def close(self):
+        self.ending = self.ending or "closed"
+
+    def close_with_error(self, message):
+        self.ending = self.ending or message
 
 
 @dataclass
@@ -35,12 +49,23 @@ class Worker:
         counts = {o: value("sidecar_handoffs_total", {"outcome": o}) for o in self.metrics.handoffs}
         return {outcome: count for outcome, count in counts.items() if count}
 
-    def ask(self, context=None, **fields):
+    @property
+    def outcomes(self):
+        value = self.metrics.registry.get_sample_value
+        counts = {o: value("sidecar_requests_total", {"outcome": o}) for o in self.metrics.requests}
+        return {outcome: count for outcome, count in counts.items() if count}
+
+    def ask(self, context=None, sender=None, **fields):
         """A task that gives the chunks."""
+        sender = Sender() if sender is None else sender
 
         async def chunks():
             request = {"token_ids": [10], "stop_conditions": {"max_tokens": 3}, **fields}
-            return [chunk async for chunk in self.handler.generate(request, context or Context())]
+            yielded = [
+                c async for c in self.handler.generate(request, context or Context(), sender)
+            ]
+            assert (yielded, bool(sender.ending)) == ([], True)
+            return sender
 
         return asyncio.create_task(chunks())
 

@@ -1,13 +1,15 @@
 import grpc
 import pytest
 
+from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.openengine.v1 import error_pb2
 from sidecar.translate import errors
-from tests.support.error_rows import ROWS
+from sidecar.translate.known_errors import KNOWN_ERRORS
+from tests.support.error_rows import KNOWN_ROWS, ROWS, known_texts
 
 
 @pytest.mark.parametrize(
-    "row", [r for r in ROWS if r.fault["kind"] in ("status", "error")], ids=str
+    "row", [r for r in ROWS + KNOWN_ROWS if r.fault["kind"] in ("status", "error")], ids=str
 )
 def test_the_manual_shows_the_table(row):
     kind, code, message, retryable = row.fault.values()
@@ -37,3 +39,65 @@ def test_the_engines_text_is_escaped_and_bounded():
     text = str(errors.from_status("INTERNAL", "a\nb\x1b" + "c" * 10**6))
     assert r"a\nb\x1b" in text
     assert len(text) < 600
+
+
+def test_the_manual_lists_exactly_the_known_texts():
+    assert known_texts() == [
+        [
+            known.text,
+            known.code.removeprefix("INTERNAL"),
+            known.culprit.value,
+            "yes" if known.before_transfer else "no",
+            known.remedy,
+        ]
+        for known in KNOWN_ERRORS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "after_tokens"),
+    [
+        ("Guided decoding error: Request 7 at slot 0 failed to accept last new token: 9.", False),
+        (
+            "Guided decoding error: [10:00:00] /project/cpp/grammar_matcher.cc:9: Check failed",
+            False,
+        ),
+        ("Guided decoding error: CUDA error: out of memory", False),
+        ("Guided decoding error: LLGuidance matcher error: token does not fit", True),
+        ("illegal memory access in speculative decoding", False),
+        ("Error in kv cache transfer for generation requests", False),
+    ],
+)
+def test_an_engine_bug_stays_a_500_and_allows_no_release(text, after_tokens):
+    error = errors.from_status("INTERNAL", text, after_tokens=after_tokens)
+    assert (error.kind.http_status, error.before_transfer) == (500, False)
+
+
+def test_a_constraint_cannot_pass_for_another_error():
+    text = "Guided decoding error: /cpp/regex_converter.cc:1: Token ID out of range"
+    assert not errors.from_status("INTERNAL", text).before_transfer
+
+
+@pytest.mark.parametrize(
+    ("mode", "guide"),
+    [
+        ("json_schema", '{"type": "strng"}'),
+        ("json_schema", "{"),
+        ("json_schema", '{"$ref": "#"}'),
+        ("json_schema", '{"type": "object", "required": [1]}'),
+        ("json_schema", '{"type": "string", "pattern": "(?<=a)b"}'),
+        ("regex", "(a"),
+        ("regex", "a{3,1}"),
+        ("ebnf_grammar", "root ::= x"),
+        ("structural_tag", "{"),
+        ("structural_tag", '{"type": "structural_tag", "format": {"type": "x"}}'),
+    ],
+)
+def test_what_real_xgrammar_cannot_compile_is_a_400_without_its_source_line(mode, guide):
+    with pytest.raises(RuntimeError) as raised:
+        ScriptedSource(16).compiler.compile(mode, guide)
+    error = errors.from_status("INTERNAL", f"Guided decoding error: {raised.value}")
+    assert error.kind.http_status == 400
+    assert str(raised.value).strip()[-12:-1] in str(error)
+    assert ".cc" not in str(error)
+    assert "Check failed" not in str(error)

@@ -9,8 +9,9 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.legs import DecodeStream, Handoff, PrefillStream
-from sidecar.translate.request import Expectation
+from sidecar.translate.legs import PrefillStream
+from sidecar.translate.request import Expectation, PrefillFigures
+from sidecar.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 
 ENDPOINT = {"host": "h", "port": 1, "protocol": "tcp"}
@@ -141,12 +142,12 @@ def test_a_prefill_that_ends_on_length_without_a_handoff_has_failed():
     [
         ({"max_tokens": 1}, [7], "length"),
         ({"max_tokens": 1, "stop_ids": {7}}, [7], "length"),
-        ({"max_tokens": 9, "stop_ids": {7}}, [], "stop"),
-        ({"max_tokens": 9, "stop_ids": {7}, "keeps_stops": True}, [7], "stop"),
+        ({"max_tokens": 9, "stop_ids": {7}, "trimmed_ids": {7}}, [], "stop"),
+        ({"max_tokens": 9, "stop_ids": {7}}, [7], "stop"),
         ({"max_tokens": 9, "stop_ids": {7}, "ignore_eos": True}, [7, 8], None),
     ],
 )
 def test_decode_applies_the_rules_to_the_first_token(expected, ids, reason):
-    stream = DecodeStream(Expectation("id", 5, **expected), Handoff(None, None, None))
+    stream = AnswerStream(Expectation("id", 5, prefill=PrefillFigures(), **expected))
     (chunk,) = stream.receive(tokens(7, 8))
     assert (chunk["token_ids"], chunk.get("finish_reason")) == (ids, reason)

@@ -13,6 +13,7 @@ MAX_BYTES = 1 << 20
 # Counted with every alias written out.
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+BINDS_FIXED_PORT = "makes every engine bind port 8001, so a second one on the host fails"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -43,6 +44,18 @@ def lookup(values: Mapping[str, Any], dotted_key: str, default: Any = None) -> A
             return default
         found = found[key]
     return found
+
+
+def harmful_settings(
+    values: Mapping[str, Any], *, prefills: bool
+) -> Iterator[tuple[str, str, str]]:
+    """Each key with which the engine refuses what a sidecar sends, its harm and the remedy."""
+    if values.get("max_beam_width") not in (None, 1):
+        yield "max_beam_width", "makes the engine refuse every request", "set it to 1"
+    if values.get("skip_tokenizer_init"):
+        yield "skip_tokenizer_init", "makes the engine refuse every request", "leave it out"
+    if prefills and lookup(values, key := "cache_transceiver_config.enable_pipelined_transfer"):
+        yield key, "makes the engine refuse every prefill", "leave it out"
 
 
 def from_file(path: str) -> EngineArgs:

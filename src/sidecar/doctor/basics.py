@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings
 from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
 from sidecar.doctor.findings import Concern, Finding, expect
 from sidecar.lifecycle.startup import effective_settings
@@ -11,6 +12,7 @@ from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
 from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.role import Role
 from sidecar.translate.stream import AnswerStream
 
 _CANCEL_SECS = 3
@@ -55,15 +57,15 @@ async def health(engine: EngineClient) -> str:
 async def limits(engine: EngineClient) -> str:
     engine.settings = settings = effective_settings(engine.config, engine.info)
     capacity = engine.info.server.capacity
-    window = settings.context_length
-    if 0 < (reported := engine.info.model.max_context_length) < window:
+    limit = settings.context_length
+    if 0 < (reported := engine.info.model.max_context_length) < limit:
         engine.settings = replace(settings, context_length=reported)
         raise Concern(
-            f"the context length is set to {window}, but the engine's is {reported}",
+            f"the context length is set to {limit}, but the engine's is {reported}",
             "make --context-length and --max_seq_len equal",
         )
     figures = {
-        "context": window,
+        "context": limit,
         "batch": capacity.max_running_requests,
         "tokens a step": capacity.max_batched_tokens,
         "block size": settings.block_size,
@@ -72,6 +74,19 @@ async def limits(engine: EngineClient) -> str:
     }
     known = ", ".join(f"{name} {value}" for name, value in figures.items() if value)
     return f"'{engine.info.model_name}': {known}"
+
+
+async def engine_config(engine: EngineClient) -> str | None:
+    """Only the engine's file shows these, unless a request happens to meet one."""
+    config = engine.config
+    if not config.engine_config:
+        return None
+    prefills = config.disaggregation_mode is Role.PREFILL
+    for key, harm, remedy in harmful_settings(config.engine_config, prefills=prefills):
+        raise Finding(f"{key} {harm}", remedy)
+    if config.engine_config.get(key := "perf_metrics_output_dir"):
+        raise Concern(f"{key} {BINDS_FIXED_PORT}", "leave it out, or run one engine on each host")
+    return "no setting in the engine's file is known to break serving"
 
 
 async def capabilities(engine: EngineClient) -> str:

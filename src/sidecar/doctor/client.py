@@ -34,10 +34,10 @@ def new_prompt(length: int = 16) -> list[int]:
 def dynamo_request(
     prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any
 ) -> DynamoRequest:
-    """Greedy, and of a fixed length, unless `parts` says otherwise."""
+    """Greedy, of a fixed length and salted as a probe, unless `parts` says otherwise."""
     stopping = {"max_tokens": max_tokens, "ignore_eos": True, **parts.pop("stop_conditions", {})}
     usual = {"token_ids": prompt or new_prompt(), "sampling_options": {"temperature": 0.0}}
-    return read_request({**usual, "stop_conditions": stopping, **parts})
+    return read_request({**usual, "stop_conditions": stopping, "_HEALTH_CHECK": True, **parts})
 
 
 class EngineClient:
@@ -50,7 +50,7 @@ class EngineClient:
         self.config = config
         address = config.grpc_endpoint
         self.control = Control(address, CONTROL_SECS)
-        self._pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
+        self.pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
         self._replies: list[Reply] = []
 
     @property
@@ -66,7 +66,7 @@ class EngineClient:
         return draft_request(request, new_id(), self.settings, {}, prefill=prefill)
 
     def send(self, plan: Plan) -> Reply:
-        self._replies.append(reply := Reply(self._pool, plan.payload, plan.metadata))
+        self._replies.append(reply := Reply(self.pool, plan.payload, plan.metadata))
         return reply
 
     def send_draft(self, draft: Draft, metadata: Metadata = ()) -> Reply:
@@ -104,5 +104,5 @@ class EngineClient:
 
     async def close(self) -> None:
         self.cancel_calls()
-        await self._pool.close()
+        await self.pool.close()
         await self.control.close()

@@ -17,10 +17,10 @@ from sidecar.doctor.client import (
 from sidecar.doctor.findings import Concern, expect
 from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
-from sidecar.openengine.handshake import check_health
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
+from sidecar.serving.probe import make_test_token
 from sidecar.translate.errors import ErrorKind
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.stream import AnswerStream
@@ -31,7 +31,6 @@ _LENGTH = pb.FINISH_REASON_LENGTH
 _PINGS = 4
 _GOAWAY_SECS = 0.2
 _BURST = 1500
-_PROBE_SECS = 35
 
 
 def _expect_refusal(reply: Reply, what: str) -> None:
@@ -55,20 +54,26 @@ async def stop_tokens(engine: EngineClient) -> str:
     prompt = new_prompt(8)
     (stop,) = (await engine.ask(prompt, 1).served()).tokens
 
-    async def ending(max_tokens: int, keep: bool = False, ignore_eos: bool = False) -> Any:
+    async def ending(max_tokens: int, ignore_eos: bool = False) -> Any:
         rules = {"stop_token_ids": [stop], "ignore_eos": ignore_eos}
-        sampling = {"temperature": 0.0, "include_stop_str_in_output": keep}
-        asked = engine.ask(prompt, max_tokens, stop_conditions=rules, sampling_options=sampling)
-        reply = await asked.served()
+        reply = await engine.ask(prompt, max_tokens, stop_conditions=rules).served()
         if reply.tokens[:1] not in ([], [stop]) or reply.finish.stop_match.HasField("eos_token_id"):
             raise Concern("the test's first token changed, or is EOS", "run this again")
         return len(reply.tokens), reply.finish.reason
 
-    expect(await ending(4) == (0, _STOP), "a stop token is not trimmed, or does not stop")
-    expect(await ending(4, keep=True) == (1, _STOP), "include_stop_in_output does not keep it")
+    expect(await ending(4) == (1, _STOP), "a stop token does not stop, or is not sent")
     expect(await ending(4, ignore_eos=True) == (4, _LENGTH), "ignore_eos leaves stop tokens on")
     expect(await ending(1) == (1, _LENGTH), "length does not beat a stop token")
-    return "trimmed unless kept, off with ignore_eos, and beaten by length"
+    return "sent before the finish, off with ignore_eos, and beaten by length"
+
+
+async def stop_strings(engine: EngineClient) -> str:
+    reply = await engine.ask(max_tokens=16, stop_conditions={"stop": [new_id()]}).served()
+    events = [event.token for event in reply.events if event.HasField("token")]
+    expect(any(event.text for event in events), "the engine sends no text with its tokens")
+    # A flush at the very end would be harmless.
+    expect(all(event.tokens for event in events[:-1]), "text comes apart from its tokens")
+    return "tokens come with their text, in which the sidecar finds them"
 
 
 async def sampling(engine: EngineClient) -> str:
@@ -83,11 +88,17 @@ async def sampling(engine: EngineClient) -> str:
 async def prompt_logprobs(engine: EngineClient) -> str | None:
     if not engine.info.model.generation.prompt_logprobs.supported:
         return None
-    plan = engine.draft(dynamo_request(new_prompt(9), output_options={"prompt_logprobs": 1})).plan()
-    last = (await engine.send(plan).read_by(AnswerStream(plan.expectation)))[-1]
-    count = len(last["engine_data"]["prompt_logprobs"])
-    expect(count == 9, f"a prompt of 9 tokens has {count} entries")
-    return "one entry for each prompt token"
+    prompt = new_prompt(engine.block_size * 2 + 1)
+    await engine.ask(prompt, 1, routing={"dp_rank": 0}).served()
+    request = dynamo_request(prompt, routing={"dp_rank": 0}, output_options={"prompt_logprobs": 1})
+    for _ in range(2):
+        plan = engine.draft(request).plan()
+        reply = engine.send(plan)
+        last = (await reply.read_by(AnswerStream(plan.expectation)))[-1]
+        count = len(last["engine_data"]["prompt_logprobs"])
+        expect(count == len(prompt), f"a prompt of {len(prompt)} tokens has {count} entries")
+        expect(not reply.usage.cached_prompt_tokens, "a new cache salt does not prevent reuse")
+    return "one entry for each prompt token, also of a prompt that is in the cache"
 
 
 async def guided_decoding(engine: EngineClient) -> str | None:
@@ -96,7 +107,14 @@ async def guided_decoding(engine: EngineClient) -> str | None:
     for guide in ({"json": {"type": "object"}}, {"choice": ["a.b", "c d"]}):
         options = {"temperature": 0.0, "guided_decoding": guide}
         await engine.ask(sampling_options=options, stop_conditions={"ignore_eos": False}).served()
-    return "a JSON schema, and a choice as a regex, are accepted"
+    broken = await engine.ask(sampling_options={"guided_decoding": {"regex": "(a"}}).ended()
+    if not broken.failure:
+        raise Concern(
+            "a constraint that does not compile is served as if there were none",
+            "TensorRT-LLM may do that with speculative decoding; see the engine's log",
+        )
+    _expect_refusal(broken, "a regex that does not compile")
+    return "a JSON schema and a choice are accepted, and a broken regex gets a 400"
 
 
 async def prefix_cache(engine: EngineClient) -> str:
@@ -107,7 +125,9 @@ async def prefix_cache(engine: EngineClient) -> str:
         expect(reply.usage.HasField("cached_prompt_tokens"), "usage has no cached_prompt_tokens")
         return reply.usage.cached_prompt_tokens
 
-    _, again, other = await cached(salt := new_id()), await cached(salt), await cached(new_id())
+    await cached(salt := new_id())
+    again = await cached(salt)
+    other = await cached(new_id())
     expect(not other, f"{other} tokens were shared between two cache salts")
     if not again:
         raise Concern("a repeated prompt finds nothing", "set kv_cache_config.enable_block_reuse")
@@ -115,12 +135,12 @@ async def prefix_cache(engine: EngineClient) -> str:
 
 
 async def bad_prompts(engine: EngineClient) -> str:
-    window = engine.info.model.max_context_length
+    limit = engine.info.model.max_context_length
     step = engine.info.server.capacity
     prompts = {"an unknown token id": [2**31 - 1]}
-    if window:
-        prompts["a prompt that fills the window"] = new_prompt(window)
-    if 0 < step.max_batched_tokens < window - 2:
+    if limit:
+        prompts["a prompt that fills the context"] = new_prompt(limit)
+    if 0 < step.max_batched_tokens < limit - 2:
         prompts["a prompt above max_num_tokens"] = new_prompt(step.max_batched_tokens + 1)
     for what, prompt in prompts.items():
         draft = engine.draft(dynamo_request(max_tokens=1))
@@ -132,7 +152,7 @@ async def bad_prompts(engine: EngineClient) -> str:
     await engine.ask().served()
     if len(prompts) == 3 and reply.failure:
         raise Concern(
-            f"prompts above {step.max_batched_tokens} tokens get a 400, in a window of {window}",
+            f"prompts above {step.max_batched_tokens} tokens get a 400, in a context of {limit}",
             "set enable_chunked_prefill: true, or raise max_num_tokens",
         )
     return "the error table knows the engine's words for them, and the engine lives on"
@@ -140,17 +160,19 @@ async def bad_prompts(engine: EngineClient) -> str:
 
 async def abort(engine: EngineClient) -> str:
     draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
-    request_id, running = draft.message.request_id, await engine.send_draft(draft).begun()
+    request_id = draft.message.request_id
+    running = await engine.send_draft(draft).begun()
     twin = await engine.send_draft(draft).begun()
     if running.code == "OK":
-        raise Concern("the request ended before it could be aborted", "use a wider window")
+        raise Concern("the request ended before it could be aborted", "use a longer context")
     expect(twin.code == "ALREADY_EXISTS", f"a repeated id gives {twin.code or 'an answer'}")
     first = await engine.control.abort(request_id, CONTROL_SECS)
     expect(first.status == lifecycle_pb2.ABORT_STATUS_ABORTED, "Abort does not find the request")
     cancelled = (await running.ended()).finish.reason == pb.FINISH_REASON_CANCELLED
     expect(cancelled, "an aborted request does not finish as cancelled")
+    expect(running.usage.prompt_tokens, "an aborted request ends without its usage")
     await engine.control.abort(new_id(), CONTROL_SECS)
-    return "a live id is refused, Abort ends its request, and an unknown id does no harm"
+    return "a live id is refused, Abort ends it with usage, and an unknown id does no harm"
 
 
 async def rank_targeting(engine: EngineClient) -> str | None:
@@ -209,13 +231,14 @@ async def burst(engine: EngineClient) -> str:
 
 
 async def inference_probe(engine: EngineClient) -> str:
-    await check_health(engine.control, _PROBE_SECS, with_inference=True)
-    return "the engine makes its own test token"
+    await make_test_token(engine.pool, engine.settings, engine.timeout_secs)
+    return "the sidecar's salted test token is made"
 
 
 CHECKS = (
     event_order,
     stop_tokens,
+    stop_strings,
     sampling,
     prompt_logprobs,
     guided_decoding,

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from sidecar.config import Config
 from sidecar.doctor import basics, conformance, handoffs, kv_sources
 from sidecar.doctor.client import EngineClient
-from sidecar.doctor.findings import Finding, Row
+from sidecar.doctor.findings import Concern, Finding, Row
 from sidecar.doctor.handoffs import Pair
 from sidecar.openengine.address import Address
 from sidecar.openengine.control import ControlError
@@ -18,6 +18,7 @@ from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
 from sidecar.role import Role
 from sidecar.text import printable
 from sidecar.translate.errors import RequestError
+from sidecar.translate.known_errors import Culprit
 
 Subject = TypeVar("Subject", EngineClient, Pair)
 _READ_THE_LOG = "read the engine's log, and run this again"
@@ -35,8 +36,19 @@ async def _outcome(check: Awaitable[str | None], timeout_secs: float) -> str | F
     except EngineUnusable as error:
         cause, _, remedy = str(error).rpartition("; ")
         return Finding(cause, printable(remedy))
-    except (ControlError, EngineNotReady, RequestError, DecodeError) as error:
+    except RequestError as error:
+        return _explain(error)
+    except (ControlError, EngineNotReady, DecodeError) as error:
         return Finding(error, _READ_THE_LOG)
+
+
+def _explain(error: RequestError) -> Finding:
+    if not (known := error.known):
+        return Finding(error, _READ_THE_LOG)
+    cause = str(error).removesuffix(f"; {known.remedy}")
+    if known.culprit is Culprit.CLIENT and "speculative decoding" in known.text:
+        return Concern(f"such requests get a 400: {cause}", f"clients must {known.remedy}")
+    return Finding(cause, known.remedy if known.culprit is Culprit.OPERATOR else _READ_THE_LOG)
 
 
 @dataclass
@@ -101,7 +113,7 @@ class Examination:
         for essential in (*_CONTACT, basics.capabilities, basics.generation):
             if not await runner.passes(essential):
                 return False
-        for check in (basics.logprobs, basics.cancellation, basics.load):
+        for check in (basics.engine_config, basics.logprobs, basics.cancellation, basics.load):
             await runner.passes(check)
         for name, of_source in kv_sources.checks_of(runner.subject).items():
             await runner.passes(of_source, name)
@@ -112,7 +124,11 @@ class Examination:
     async def _examine_pair(self, runner: CheckRunner[Pair]) -> None:
         checks = [handoffs.agreement, handoffs.handoff, handoffs.release]
         if self.with_conformance:
-            checks += [handoffs.claim_after_refusal, handoffs.first_logprob]
+            checks += [
+                handoffs.claim_after_refusal,
+                handoffs.first_logprob,
+                handoffs.handoff_after_cancel,
+            ]
         for check in checks:
             # Each further one could leave more blocks held.
             if not await runner.passes(check):

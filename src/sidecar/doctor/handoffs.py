@@ -3,12 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from sidecar.doctor.client import EngineClient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request, new_id, new_prompt
 from sidecar.doctor.findings import Concern, Finding, expect
 from sidecar.doctor.replies import Reply
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.legs import (
-    DecodeStream,
     Handoff,
     PrefillStream,
     plan_decode,
@@ -16,6 +15,7 @@ from sidecar.translate.legs import (
     plan_release,
     read_handoff,
 )
+from sidecar.translate.stream import AnswerStream
 
 _NO_RELEASES = "start the decode sidecars with --release-handoffs false, and report it"
 
@@ -58,11 +58,11 @@ async def agreement(pair: Pair) -> str:
     )
     if decode.context_length < prefill.context_length:
         raise Concern(
-            f"decode's window is {decode.context_length} and prefill's {prefill.context_length}, "
-            "so a prompt between them holds its blocks until the timeout",
+            f"decode's context length is {decode.context_length} and prefill's "
+            f"{prefill.context_length}, so a prompt in between holds its blocks until the timeout",
             "give both the same --max_seq_len",
         )
-    return "the same model, and decode's window is wide enough"
+    return "the same model, and decode's context is long enough"
 
 
 async def handoff(pair: Pair) -> str:
@@ -72,7 +72,7 @@ async def handoff(pair: Pair) -> str:
     decoded = await pair.decode.send(plan).ended()
     if failure := decoded.failure:
         raise Finding(failure, "check that the engines reach each other, and read their logs")
-    await decoded.read_by(DecodeStream(plan.expectation, received))
+    await decoded.read_by(AnswerStream(plan.expectation))
     expect(len(decoded.tokens) == 6, f"decode gave {len(decoded.tokens)} tokens, of 6")
     expect(decoded.tokens[:1] == prefilled.tokens, "decode did not repeat the prefill's token")
     return f"decode went on from the prefill's token after {decoded.first_event_ms:.0f} ms"
@@ -105,8 +105,32 @@ async def claim_after_refusal(pair: Pair) -> str:
     return "a session that decode has refused can still be released"
 
 
-async def first_logprob(pair: Pair) -> str:
-    received, _ = await pair.hand_off(request := dynamo_request(output_options={"logprobs": 1}))
+async def handoff_after_cancel(pair: Pair) -> str:
+    """A client that leaves does this, and so does every stop string."""
+    request = dynamo_request(max_tokens=pair.decode.long_answer)
+    received, _ = await pair.hand_off(request)
     plan = plan_decode(pair.decode.draft(request), received)
-    await pair.decode.send(plan).read_by(DecodeStream(plan.expectation, received))
+    running = await pair.decode.send(plan).begun()
+    if failure := running.failure:
+        raise failure
+    running.call.cancel()
+    await pair.decode.control.abort(plan.expectation.request_id, CONTROL_SECS)
+    received, _ = await pair.hand_off(request := dynamo_request())
+    reply = await pair.decode.send(plan_decode(pair.decode.draft(request), received)).ended()
+    expect(
+        not reply.failure,
+        f"the transfer after a cancelled request failed: {reply.failure}",
+        "TensorRT-LLM 1.4.0rc1 has this known issue; restart both engines, and upgrade them",
+    )
+    return "a transfer works right after a decode leg was cancelled"
+
+
+async def first_logprob(pair: Pair) -> str:
+    request = dynamo_request(output_options={"logprobs": 1})
+    received, _ = await pair.hand_off(request)
+    plan = plan_decode(pair.decode.draft(request), received)
+    reply = await pair.decode.send(plan).ended()
+    if (failure := reply.failure) and failure.before_transfer:
+        await pair.release(request, received)
+    await reply.read_by(AnswerStream(plan.expectation))
     return "the first token's logprob travels with the handoff"

@@ -22,6 +22,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "instance_id": scheduler.instance_id,
         "calls": engine.inference.calls,
         "open_requests": engine.open_requests,
+        "generated_tokens": scheduler.generated_tokens,
         "queued": len(scheduler.queued),
         "running": len(scheduler.running),
         "used_blocks": sum(pool.used for pool in scheduler.pools),

@@ -1,11 +1,13 @@
 """Tokens from a real Hugging Face model, on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import tokenizers.decoders
 import torch
 import transformers
 
+from sidecar.fake_engine.grammar import Compiler, Matcher
 from sidecar.fake_engine.spec import Sample, Spec
 from sidecar.openengine.v1 import generation_pb2 as pb
 
@@ -51,6 +53,7 @@ class _CpuSampler:
         self._eos_id = eos_id
         self._cache: Any = None
         self._fed = 0
+        self._matcher: Matcher | None = None
         self._random = torch.Generator()
         if spec.sampling.HasField("seed"):
             self._random.manual_seed((spec.sampling.seed + index) % 2**63)
@@ -69,6 +72,9 @@ class _CpuSampler:
         _penalize(logits, spec, generated)
         if len(generated) < spec.min_tokens:
             logits[self._eos_id] = -torch.inf
+        if spec.grammar:
+            self._matcher = self._matcher or Matcher(spec.grammar)
+            self._matcher.mask(logits, generated)
         token = int(logits.argmax()) if spec.greedy else _pick(logits, spec.sampling, self._random)
         return _describe(raw, token, spec.output_top_n)
 
@@ -86,12 +92,19 @@ class CpuSource:
         listed = self._model.generation_config.eos_token_id
         ids = listed if isinstance(listed, list) else [listed]
         self.further_eos_ids: frozenset[int] = frozenset(ids) - {self.eos_id, None}
+        self.compiler = Compiler(
+            lambda info: info.from_huggingface(self._tokenizer, vocab_size=self.vocab_size)
+        )
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids)))
+
+    def detokenizer(self) -> Callable[[int], str]:
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer.backend_tokenizer, token) or ""
 
     def sampler(self, spec: Spec, index: int) -> _CpuSampler:
         return _CpuSampler(self._model, spec, index, self.eos_id)

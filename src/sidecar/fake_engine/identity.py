@@ -23,7 +23,7 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
             decode_context_parallel_size=1,
         ),
         capacity=server_pb2.DeploymentCapacity(
-            kv_block_size=options.tokens_per_block,
+            kv_block_size=options.configured_block_size or options.tokens_per_block,
             max_running_requests=options.max_batch_size,
             max_batched_tokens=options.max_num_tokens,
         ),

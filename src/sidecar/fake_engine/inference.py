@@ -16,6 +16,8 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 
 Context = grpc.aio.ServicerContext
 RECORD_LENGTH = 1024
+# A sidecar sends these at any time. They are served alike, but take no fault and are kept apart.
+_PROBE_PREFIX = "health-"
 _INTERRUPTING = {"stall", "cut", "status", "error", "abort", "malformed", "oversized"}
 
 
@@ -41,16 +43,22 @@ class _Stream:
 class Inference:
     def __init__(self, scheduler: Scheduler) -> None:
         self.record: deque[Asked] = deque(maxlen=RECORD_LENGTH)
+        self.probes: deque[Asked] = deque(maxlen=RECORD_LENGTH)
         self.calls = 0
         self.faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
         self.streams: dict[str, _Stream] = {}
         self._scheduler = scheduler
 
+    @property
+    def open_requests(self) -> int:
+        return sum(not name.startswith(_PROBE_PREFIX) for name in self.streams)
+
     async def generate(self, request: pb.GenerateRequest, context: "Context[Any, bytes]") -> None:
         metadata = [(key, str(value)) for key, value in context.invocation_metadata() or ()]
         asked = Asked(request, metadata, context.peer())
-        self.record.append(asked)
-        self.calls += 1
+        is_probe = request.request_id.startswith(_PROBE_PREFIX)
+        (self.probes if is_probe else self.record).append(asked)
+        self.calls += not is_probe
         try:
             if request.request_id in self.streams:
                 raise Refusal(grpc.StatusCode.ALREADY_EXISTS, "this request_id is still active")
@@ -58,7 +66,7 @@ class Inference:
         except Refusal as refusal:
             asked.outcome = "refused"
             await context.abort(refusal.code, refusal.details)
-        fault = self._next_fault()
+        fault = None if is_probe else self._next_fault()
         stream = _Stream(Job(spec, self._scheduler.source, fault), asked, context)
         self.streams[spec.request_id] = stream
         try:
@@ -69,6 +77,7 @@ class Inference:
         finally:
             if asked.outcome == "open":
                 asked.outcome = "cancelled"
+                self._scheduler.transceiver.note_cancellation(spec)
             self._free(stream)
 
     async def watch_for_stalled_consumers(self) -> None:
@@ -84,7 +93,8 @@ class Inference:
                     self._free(stream)
 
     def _free(self, stream: _Stream) -> None:
-        self._scheduler.remove(stream.job)
+        if not stream.job.orphan_steps:
+            self._scheduler.remove(stream.job)
         if self.streams.get(stream.job.spec.request_id) is stream:
             del self.streams[stream.job.spec.request_id]
 

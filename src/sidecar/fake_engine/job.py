@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections import deque
+from itertools import zip_longest
 
 from sidecar.fake_engine.blocks import Lease
 from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.output import Output, describe_token
 from sidecar.fake_engine.scripted import scripted_sample
 from sidecar.fake_engine.spec import Sample, Spec, TokenSource
@@ -25,6 +27,8 @@ class Job:
         self.ended = False
         self.stalled = False
         self.steps = 0
+        # Steps that the executor will still take, although the call has ended.
+        self.orphan_steps = 0
         self.rank = 0
         self.lease: Lease | None = None
         self.cached_tokens = 0
@@ -33,6 +37,7 @@ class Job:
         self._source = source
         self._fault = fault
         self._drawn: list[tuple[Output, Sample]] = []
+        self._unreported = list(self.outputs)
         self._prompt_scores: list[Sample] | None = None
 
     def draw(self) -> None:
@@ -42,17 +47,31 @@ class Job:
         running = [output for output in self.outputs if output.finish is None]
         self._drawn = [(output, output.sampler.draw(output.generated)) for output in running]
 
-    def advance(self, stream_interval: int) -> None:
-        if not self.steps and self.spec.prompt_top_n is not None:
-            self._emit_prompt_scores()
-        self.steps += 1
-        due = self.steps == 1 or self.steps % stream_interval == 0
+    def accept(self) -> int:
+        """Add what was drawn to the outputs. Returns the number of tokens."""
         for output, sample in self._drawn:
             sample = self._tamper(output, sample) if self._fault else sample
             self.first_sample = self.first_sample or sample
             output.append(sample)
+        return len(self._drawn)
+
+    def end_step(self, options: EngineOptions) -> None:
+        if not self.steps and self.spec.prompt_top_n is not None:
+            self._emit_prompt_scores()
+        self.steps += 1
+        due = self.steps == 1 or self.steps % options.stream_interval == 0
         if not self.must_hand_off:
-            self._report([o for o, _ in self._drawn if due or o.finish is not None])
+            self._report([o for o in self._unreported if due or o.finish is not None])
+        if any(output.stopped_in_text for output in self.outputs):
+            self._end_call_but_not_executor(options)
+
+    def _end_call_but_not_executor(self, options: EngineOptions) -> None:
+        busy = [o for o in self.outputs if o.finish is None or o.executor_runs_on]
+        self.orphan_steps = max((self.spec.max_tokens - len(o.generated) for o in busy), default=0)
+        if not self.ended and options.generation == "B":
+            self.fail("generation stream ended before all outputs finished")
+        self.ended = True
+        self.changed.set()
 
     @property
     def must_hand_off(self) -> bool:
@@ -76,13 +95,13 @@ class Job:
         """Start a decode leg: the prefill's token is streamed again, and no rule applies to it."""
         self.steps = 1
         self.outputs[0].append(first, apply_stop_rules=False)
-        self._report(self.outputs)
+        self._report(self.outputs[:1])
 
     def cancel(self) -> None:
         running = [output for output in self.outputs if output.finish is None]
         for output in running:
             output.end(pb.FINISH_REASON_CANCELLED)
-        self._report(running)
+        self._report(list(self._unreported))
 
     def fail(self, message: str, code: str = "INTERNAL", *, retryable: bool = False) -> None:
         self.emit(self.error_event(message, code, retryable=retryable))
@@ -114,6 +133,7 @@ class Job:
             if (result := output.take_result()) is not None:
                 self.emit(result)
             if output.finish is not None:
+                self._unreported.remove(output)
                 last_finish = pb.GenerateResponse(
                     request_id=self.spec.request_id, finished=output.finish
                 )
@@ -147,6 +167,9 @@ class Job:
             self.emit(self.error_event(message, "INVALID_ARGUMENT", retryable=False))
             return
         response = pb.GenerateResponse(request_id=self.spec.request_id)
-        for sample in (Sample(self.spec.prompt[0]), *self._prompt_scores):
+        # Cached tokens have no logits, and the servicer lines the rest up from the start.
+        scores = [None, *self._prompt_scores[self.cached_tokens :]]
+        for token, score in zip_longest(self.spec.prompt, scores):
+            sample = score._replace(token=token) if score else Sample(token)
             describe_token(response.prompt.tokens.add(), sample, self._source)
         self.emit(response)

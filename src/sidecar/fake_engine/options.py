@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from sidecar.fake_engine import grammar
+
 T = TypeVar("T")
 
 
@@ -25,8 +27,13 @@ class EngineOptions:
     chunked_prefill: bool = _option(False, "accept prompts longer than --max-num-tokens")
     max_batch_size: int = _option(2048, "requests that run at once; the rest queue")
     tokens_per_block: int = _option(32, "KV block size")
+    configured_block_size: int = _option(0, "report this size in the capacity, not the true one")
     kv_blocks: int = _option(65536, "KV blocks for each rank")
     dp_size: int = _option(1, "attention-DP ranks")
+    conversation_affinity: bool = _option(False, "keep each conversation on its first rank")
+    draft_tokens: int = _option(0, "speculative decoding: up to this many more tokens a step")
+    enable_penalty: bool = _option(False, "allow penalties with --draft-tokens")
+    max_beam_width: int = _option(1, "above 1, every request is refused")
     kv_events_endpoint: str = _option("", "publish KV events here, as tcp://127.0.0.1:5557")
     kv_replay_endpoint: str = _option("", "replay them here; rank r adds r to both ports")
     kv_buffer_steps: int = _option(10000, "batches that are kept for replay")
@@ -41,6 +48,8 @@ class EngineOptions:
     transceiver: str = _option("", "allow prefill and decode legs", "", "python", "cpp")
     kv_transfer_timeout_ms: float = _option(60000.0, "how long a handoff's blocks are held")
     transfer_ms: float = _option(1.0, "duration of a KV transfer from this engine")
+    pipelined_transfer: bool = _option(False, "refuse every prefill leg, as that setting does")
+    transfers_fail_after_cancel: bool = _option(False, "have that known issue of 1.4.0rc1")
     guided_backend: str = _option("", "accept guided requests", "", "xgrammar", "llguidance")
     modalities: str = _option("", "accepted media, a comma list of image, video and audio")
     single_process: bool = _option(False, "report a long prompt as that worker mode does")
@@ -63,8 +72,12 @@ class EngineOptions:
             raise ValueError("a port must be at most 65535")
         if not set(self.modality_names) <= {"image", "video", "audio"}:
             raise ValueError(f"modalities are image, video and audio, not {self.modalities!r}")
-        if self.source == "cpu" and (self.guided_backend or self.modalities):
-            raise ValueError("the cpu source has no guided decoding and reads no media")
+        if self.source == "cpu" and (self.guided_backend == "llguidance" or self.modalities):
+            raise ValueError("the cpu source guides only with xgrammar, and reads no media")
+        if self.source == "cpu" and self.guided_backend and not grammar.is_installed():
+            raise ValueError("guided decoding needs `pip install 'trtllm-sidecar[guided]'`")
+        if self.conversation_affinity and self.generation == "A":
+            raise ValueError("generation A takes no conversation id; use generation B")
         if self.modalities and self.generation == "A":
             raise ValueError("generation A accepts no media; use generation B")
         if self.generation == "A" and (self.load_metrics or self.metrics_port):
@@ -98,6 +111,7 @@ _POSITIVE = {
     "tokens_per_block",
     "kv_blocks",
     "dp_size",
+    "max_beam_width",
     "stream_interval",
     "vocab_size",
 }

@@ -27,9 +27,13 @@ class Output:
         self.generated: list[int] = []
         self.finish: pb.GenerationFinished | None = None
         self.sent = 0
+        # The servicer has found a stop in the text. The executor knows nothing of that.
+        self.stopped_in_text = False
+        self.executor_runs_on = False
         self._spec = spec
         self._source = source
         self._unsent: list[Sample] = []
+        self._detokenize = source.detokenizer() if spec.detokenize else None
         self._text = ""
         self._text_sent = 0
         self._text_at_last_result = 0
@@ -40,8 +44,8 @@ class Output:
     def append(self, sample: Sample, *, apply_stop_rules: bool = True) -> None:
         self.generated.append(sample.token)
         self._unsent.append(sample)
-        if self._spec.detokenize:
-            self._text += self._source.decode([sample.token])
+        if self._detokenize:
+            self._text += self._detokenize(sample.token)
         if apply_stop_rules:
             self._apply_stop_rules(sample.token)
 
@@ -56,7 +60,8 @@ class Output:
         text_end = len(self._text)
         if self._holdback and self.finish is None:
             count = max(0, count - self._holdback)
-            text_end, self._text_at_last_result = self._text_at_last_result, text_end
+            text_end = self._text_at_last_result
+            self._text_at_last_result = len(self._text)
         text = self._text[self._text_sent : text_end]
         if not count and not text:
             return None
@@ -84,17 +89,22 @@ class Output:
             self._match_stop_texts()
 
     def _match_stop_texts(self) -> None:
-        for text, ids in self._spec.stop_texts.items():
-            if ids and not self._spec.ignore_eos and self.generated[-len(ids) :] == ids:
+        spec = self._spec
+        for text, ids in spec.stop_texts.items():
+            # The executor's window reaches back into the prompt.
+            window = (spec.prompt[-len(ids) :] + self.generated[-len(ids) :])[-len(ids) :]
+            if exact := bool(ids) and not spec.ignore_eos and window == ids:
                 self._trim(ids)
-            elif (start := self._text.find(text)) >= 0:
-                self._text = self._text[: start + len(text) * self._spec.include_stop]
-            else:
-                continue
-            self.end(pb.FINISH_REASON_STOP, pb.StopMatch(stop_text=text))
-            return
+            if (start := self._text.find(text)) >= 0:
+                self._text = self._text[: start + len(text) * spec.include_stop]
+                self.stopped_in_text = True
+            if exact or self.stopped_in_text:
+                self.executor_runs_on = not exact
+                self.end(pb.FINISH_REASON_STOP, pb.StopMatch(stop_text=text))
+                return
 
     def _trim(self, ids: list[int]) -> None:
         if not self._spec.include_stop:
             del self._unsent[-len(ids) :]
-            self._text = self._text.removesuffix(self._source.decode(ids))
+            trimmed = self._source.decode(ids)
+            self._text = self._text.removesuffix(trimmed).removesuffix(trimmed.lstrip())

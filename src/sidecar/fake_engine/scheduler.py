@@ -3,16 +3,20 @@
 import asyncio
 import time
 import uuid
+from collections import OrderedDict
 
 from sidecar.fake_engine.blocks import BlockPool, Lease
+from sidecar.fake_engine.grammar import GuideBroken
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.spec import Sample, TokenSource
+from sidecar.fake_engine.spec import Sample, Spec, TokenSource
 from sidecar.fake_engine.statistics import Statistics
 from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
-from sidecar.fake_engine.validation import window_overflow
+from sidecar.fake_engine.validation import executor_refusal
 from sidecar.openengine.v1 import kv_pb2
+
+_REMEMBERED_CONVERSATIONS = 65536
 
 
 class Scheduler:
@@ -32,31 +36,32 @@ class Scheduler:
         self.running: dict[Job, None] = {}
         self.transceiver = Transceiver(options)
         self.step_ms = options.step_ms
+        self.generated_tokens = 0
         self.ready = True
         self.wedged = False
         self.crashed = asyncio.Event()
         self._work = asyncio.Event()
+        self._conversation_ranks: OrderedDict[str, int] = OrderedDict()
 
     def submit(self, job: Job) -> None:
         spec = job.spec
         if self.crashed.is_set():
             job.fail("the engine has stopped after a fatal error")
-        elif max(spec.prompt) >= self.source.vocab_size:
-            job.fail("Token ID out of range")
-        elif overflow := window_overflow(spec, self.options):
-            job.fail(overflow)
-        elif spec.max_tokens == 0:
-            job.fail("max_tokens must be greater than 0")
+        elif refusal := executor_refusal(spec, self.options, self.source):
+            job.fail(refusal)
         else:
             self.queued[job] = None
             self.wake()
             if (spec.context_only or spec.session) and not self.options.transceiver:
                 self.crash("kv_cache_transceiver is disabled")
+            elif self.options.dp_size > 1 and spec.prompt == [1] and not spec.salt:
+                self.crash("a request shares its blocks with attention DP's padding request")
 
     def abort(self, job: Job) -> None:
         # A queued request is dropped without an event, and its stream stays open.
         if job in self.running:
             job.cancel()
+            self.transceiver.note_cancellation(job.spec)
         self.remove(job)
 
     def remove(self, job: Job) -> None:
@@ -126,8 +131,7 @@ class Scheduler:
                 break
             if admitted and len(spec.prompt) > budget:
                 break
-            emptiest = min(range(len(self.pools)), key=lambda rank: self.pools[rank].used)
-            job.rank = emptiest if spec.rank is None else spec.rank
+            job.rank = self._rank_of(job.spec)
             new_tokens = spec.max_tokens * spec.outputs
             job.lease = self.pools[job.rank].acquire(spec.prompt, spec.salt, new_tokens)
             if job.lease is None:
@@ -141,6 +145,15 @@ class Scheduler:
             else:
                 admitted.append(job)
         return admitted
+
+    def _rank_of(self, spec: Spec) -> int:
+        emptiest = min(range(len(self.pools)), key=lambda rank: self.pools[rank].used)
+        rank = emptiest if spec.rank is None else spec.rank
+        if not self.options.conversation_affinity or not spec.conversation:
+            return rank
+        if len(self._conversation_ranks) >= _REMEMBERED_CONVERSATIONS:
+            self._conversation_ranks.popitem(last=False)
+        return self._conversation_ranks.setdefault(spec.conversation, rank)
 
     async def _receive(self, job: Job, session: kv_pb2.KvSessionRef) -> None:
         try:
@@ -168,18 +181,42 @@ class Scheduler:
 
     async def _step(self, batch: list[Job]) -> None:
         for job in batch:
-            if self.source.blocking and job in self.running:
-                await asyncio.to_thread(job.draw)
-            elif job in self.running:
-                job.draw()
-            if job not in self.running:
-                continue
-            if not job.steps and job.lease:
-                self.pools[job.rank].store(job.lease, job.spec.prompt)
-            job.advance(self.options.stream_interval)
-            if job.must_hand_off and job.lease and job.first_sample:
-                self._hand_off(job, job.lease, job.first_sample)
-            if job.ended:
+            if job.orphan_steps:
+                job.orphan_steps -= 1
+                self.generated_tokens += 1
+            elif await self._generate(job):
+                if not job.steps and job.lease:
+                    self.pools[job.rank].store(job.lease, job.spec.prompt)
+                job.end_step(self.options)
+                if job.must_hand_off and job.lease and job.first_sample:
+                    self._hand_off(job, job.lease, job.first_sample)
+            if job.ended and not job.orphan_steps:
                 self.remove(job)
                 if self.options.metrics_port:
                     self.statistics.count_request(job)
+
+    async def _generate(self, job: Job) -> bool:
+        """One step's tokens. Returns whether the job is still there."""
+        spec = job.spec
+        if guide := spec.guide:
+            spec.guide = None
+            try:
+                spec.grammar = await asyncio.to_thread(self.source.compiler.compile, *guide)
+            except RuntimeError as error:
+                job.fail(f"Guided decoding error: {error}")
+                return False
+        # The accepted share of a draft differs from step to step.
+        accepted = (job.steps + len(spec.prompt)) % (self.options.draft_tokens + 1)
+        for _ in range(1 + accepted if job.steps else 1):
+            try:
+                if self.source.blocking and job in self.running:
+                    await asyncio.to_thread(job.draw)
+                elif job in self.running:
+                    job.draw()
+            except GuideBroken as error:
+                job.fail(f"Guided decoding error: Request {spec.request_id} {error}")
+                return False
+            if job not in self.running:
+                return False
+            self.generated_tokens += job.accept()
+        return True

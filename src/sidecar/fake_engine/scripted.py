@@ -1,9 +1,10 @@
 """Deterministic tokens. Each depends only on its place and the token before it, so a request
 that migrates to another engine continues exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sidecar.fake_engine import toy_model
+from sidecar.fake_engine.grammar import Compiler
 from sidecar.fake_engine.spec import Sample, Spec
 
 
@@ -54,12 +55,26 @@ class ScriptedSource:
             raise ValueError(f"vocab_size must be above {toy_model.FIRST_PLAIN_ID}")
         self.vocab_size = vocab_size
         self._ids = {toy_model.word(token): token for token in range(vocab_size)}
+        self.compiler = Compiler(lambda info: info(list(self._ids), stop_token_ids=[self.eos_id]))
 
     def encode(self, text: str) -> list[int]:
         return [self._ids.get(word, 0) for word in text.split()]
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(f" {toy_model.word(token)}" for token in ids)
+
+    def detokenizer(self) -> Callable[[int], str]:
+        separator = ""
+
+        def add(token: int) -> str:
+            nonlocal separator
+            if token < len(toy_model.SPECIAL_WORDS):
+                return ""
+            text = separator + toy_model.word(token)
+            separator = " "
+            return text
+
+        return add
 
     def sampler(self, spec: Spec, index: int) -> _ScriptedSampler:
         return _ScriptedSampler(spec, index, self.vocab_size)

@@ -102,7 +102,7 @@ class FakeEngine:
 
     @property
     def open_requests(self) -> int:
-        return len(self.inference.streams)
+        return self.inference.open_requests
 
     def inject(self, fault: Fault) -> None:
         if fault.kind == "health_status":

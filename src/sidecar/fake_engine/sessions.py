@@ -10,9 +10,11 @@ from sidecar.fake_engine.spec import Sample, Spec
 from sidecar.openengine.v1 import kv_pb2
 
 
-def content_digest(spec: Spec) -> str:
-    """Stands in for the tensors: a claim must be for the same tokens, salt and media."""
-    return hashlib.sha256(json.dumps([spec.prompt, spec.salt, spec.media]).encode()).hexdigest()
+def content_digest(spec: Spec, options: EngineOptions) -> str:
+    """Stands in for the tensors: a claim must be for the same tokens and media. The C++
+    transceiver can look the blocks up in the prefix cache, so it needs the same salt too."""
+    salt = spec.salt if options.transceiver == "cpp" else ""
+    return hashlib.sha256(json.dumps([spec.prompt, salt, spec.media]).encode()).hexdigest()
 
 
 def new_session(

@@ -1,9 +1,10 @@
 """A request that passed validation, and the interface of a token source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from sidecar.fake_engine.grammar import Compiler
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 
@@ -27,6 +28,10 @@ class Spec:
     salt: str = ""
     media: list[str] = field(default_factory=list)
     rank: int | None = None
+    conversation: str = ""
+    # The constraint's mode and text, until it has been compiled into `grammar`.
+    guide: tuple[str, str] | None = None
+    grammar: Any = None
     context_only: bool = False
     session: kv_pb2.KvSessionRef | None = None
 
@@ -48,10 +53,14 @@ class TokenSource(Protocol):
     vocab_size: int
     eos_id: int
     further_eos_ids: frozenset[int]
+    compiler: Compiler
 
     def encode(self, text: str) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def detokenizer(self) -> Callable[[int], str]:
+        """Gives the text that each next token of an output adds. Special tokens add none."""
 
     def sampler(self, spec: Spec, index: int) -> Sampler: ...
 

@@ -32,7 +32,11 @@ class Transceiver:
         self.held: dict[str, _Held] = {}
         self.counts = Counter(issued=0, sent=0, expired=0, bad_claims=0)
         self._options = options
+        self._broken = False
         self._timeout = options.kv_transfer_timeout_ms / 1000
+
+    def note_cancellation(self, spec: Spec) -> None:
+        self._broken |= self._options.transfers_fail_after_cancel and spec.session is not None
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(self._answer_claim, "127.0.0.1", 0)
@@ -50,7 +54,7 @@ class Transceiver:
         session = sessions.new_session(self._options, self.counts["issued"], port, rank, first)
         name = session.session_id
         expiry = asyncio.get_running_loop().call_later(self._timeout, self._free, name, "expired")
-        self.held[name] = _Held(sessions.content_digest(spec), free_blocks, expiry)
+        self.held[name] = _Held(sessions.content_digest(spec, self._options), free_blocks, expiry)
         return session
 
     async def claim(self, session: kv_pb2.KvSessionRef, spec: Spec) -> Sample:
@@ -66,9 +70,12 @@ class Transceiver:
         return first
 
     async def _ask(self, session: kv_pb2.KvSessionRef, spec: Spec) -> str:
+        if self._broken:
+            return "a cancelled request has left the transceiver in a bad state"
         reader, writer = await asyncio.open_connection("127.0.0.1", sessions.prefill_port(session))
         with closing(writer):
-            writer.write(f"{session.session_id} {sessions.content_digest(spec)}\n".encode())
+            digest = sessions.content_digest(spec, self._options)
+            writer.write(f"{session.session_id} {digest}\n".encode())
             return (await reader.readline()).decode().strip()
 
     async def _answer_claim(

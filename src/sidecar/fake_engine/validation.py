@@ -1,4 +1,4 @@
-"""What TensorRT-LLM refuses with a gRPC status, before any event."""
+"""What TensorRT-LLM refuses: its servicer with a gRPC status, and its executor with an error."""
 
 import base64
 import binascii
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import grpc
 
+from sidecar.fake_engine import grammar
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.spec import Spec, TokenSource
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -52,10 +53,53 @@ def validate(
     _read_stopping(request.stopping, spec, source)
     _read_response_options(request.response, spec)
     _check_length(spec, options)
+    _require(
+        not (options.draft_tokens and spec.min_tokens),
+        "min_length is not supported with one-model speculative decoding.",
+        grpc.StatusCode.INTERNAL,
+    )
+    mode = request.guided.WhichOneof("guide")
+    if mode and options.guided_backend == "xgrammar" and grammar.is_installed():
+        spec.guide = (mode, str(getattr(request.guided, mode)))
     return spec
 
 
-def window_overflow(spec: Spec, options: EngineOptions) -> str | None:
+def executor_refusal(spec: Spec, options: EngineOptions, source: TokenSource) -> str | None:
+    """The text of an engine error that comes before the request is scheduled."""
+    if max(spec.prompt) >= source.vocab_size:
+        return "Token ID out of range"
+    if overflow := _window_overflow(spec, options):
+        return overflow
+    if spec.max_tokens == 0:
+        return "max_tokens must be greater than 0"
+    if (length := len(spec.prompt)) > (pool := options.kv_blocks * options.tokens_per_block):
+        return f"The prompt of {length} tokens needs more KV tokens than the {pool} in the pool"
+    if (width := options.max_beam_width) > 1:
+        return f"Request beam width 1 is not equal to max_beam_width {width}."
+    if options.pipelined_transfer and spec.context_only:
+        return "enable_pipelined_transfer requires schedule_style='generation_first'"
+    sampling = spec.sampling
+    if sampling.HasField("top_p") and not sampling.top_p:
+        return "Assertion failed: topP.value() > 0.f"
+    return _speculation_refusal(spec, options) if options.draft_tokens else None
+
+
+def _speculation_refusal(spec: Spec, options: EngineOptions) -> str | None:
+    sampling = spec.sampling
+    outputs = {"prompt_logprobs": spec.prompt_top_n, "logprobs": spec.output_top_n}
+    if asked := ", ".join(name for name, top_n in outputs.items() if top_n is not None):
+        return f"The following output options are not supported with speculative decoding: {asked}."
+    repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
+    penalizes = repeats or sampling.presence_penalty or sampling.frequency_penalty
+    if penalizes and not options.enable_penalty:
+        return (
+            "repetition_penalty / presence_penalty / frequency_penalty require "
+            "'enable_penalty: true' in the speculative decoding config"
+        )
+    return None
+
+
+def _window_overflow(spec: Spec, options: EngineOptions) -> str | None:
     if len(spec.prompt) < options.window:
         return None
     return (
@@ -72,7 +116,7 @@ def _check_length(spec: Spec, options: EngineOptions) -> None:
         f"({options.max_num_tokens})",
         internal,
     )
-    if options.single_process and (overflow := window_overflow(spec, options)):
+    if options.single_process and (overflow := _window_overflow(spec, options)):
         raise Refusal(internal, overflow)
 
 
@@ -100,6 +144,12 @@ def _read_extra(request: pb.GenerateRequest, spec: Spec, options: EngineOptions)
             if key in extra:
                 _require(extra[key].WhichOneof("kind") == kind, f"extra.{key} has the wrong type")
         spec.detokenize = "detokenize" not in extra or extra["detokenize"].bool_value
+        if "conversation_id" in extra:
+            spec.conversation = extra["conversation_id"].string_value
+    _require(
+        not options.conversation_affinity or spec.rank is None or spec.conversation,
+        "A stable conversation ID is required with conversation affinity and a DP-rank hint",
+    )
     if request.kv.HasField("session"):
         _check_session(request.kv.session)
         spec.session = request.kv.session
@@ -132,7 +182,7 @@ def _read_sampling(sampling: pb.SamplingParams, spec: Spec) -> None:
         spec.outputs = sampling.num_sequences
     _require(spec.outputs, "num_sequences must be at least 1")
     if spec.outputs > 1:
-        _require(not spec.greedy, "greedy decoding allows only one sequence")
+        _require(not spec.greedy, "Greedy decoding in the LLM API does not allow multiple returns.")
         _require(spec.rank is None, "a DP rank target allows only one sequence")
         _require(not (spec.context_only or spec.session), "a handoff allows only one sequence")
 

@@ -53,7 +53,7 @@ def find_feed(config: Config, engine: EngineInfo) -> Feed:
             origin = "the engine's settings"
     except ValueError as error:
         raise BadEvents(printable(error)) from None
-    if not (block_size := config.kv_block_size or engine.server.capacity.kv_block_size):
+    if not (block_size := config.kv_block_size or engine.block_size):
         raise BadEvents("the engine reports no KV block size; pass --kv-block-size")
     return _own_share(Feed(tuple(sources), block_size, origin), ranks, config, engine)
 

@@ -1,5 +1,6 @@
 """The files and commands of a whole stack. A real run and a dry run share them."""
 
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ METRICS_FLAG = "--openengine-metrics-port"
 # They came one by one. An engine with neither is taken for TensorRT-LLM 1.3.
 RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
 _OURSELVES = (sys.executable, "-m", "sidecar")
+_AFFINITY = "attention_dp_config.kv_cache_routing_conversation_affinity"
 _LOOPBACK = "127.0.0.1"
 
 
@@ -142,6 +144,10 @@ class StackPlan:
     def _fake_engine(self, worker: Worker) -> Command:
         get = worker.settings.get
         events = worker.settings.events_asked_by
+        backend = get("guided_decoding_backend")
+        # The cpu source enforces a constraint, which takes the library.
+        has_library = backend == "xgrammar" and importlib.util.find_spec("xgrammar")
+        guides = self.launch.engine == "scripted" or has_library
         flags = {
             "--source": self.launch.engine,
             "--generation": "B" if self.engine_flags else "A",
@@ -154,7 +160,10 @@ class StackPlan:
             "--max-num-tokens": get("max_num_tokens"),
             "--chunked-prefill": get("enable_chunked_prefill") is True,
             "--stream-interval": get("stream_interval"),
-            "--guided-backend": self.launch.engine == "scripted" and get("guided_decoding_backend"),
+            "--guided-backend": guides and backend,
+            "--draft-tokens": get("speculative_config.max_draft_len"),
+            "--enable-penalty": get("speculative_config.enable_penalty") is True,
+            "--conversation-affinity": get(_AFFINITY) is True and bool(self.engine_flags),
             "--transceiver": get("cache_transceiver_config.backend") and "python",
             "--kv-events-endpoint": events and get(f"{EVENTS}.endpoint"),
             "--kv-replay-endpoint": events and get(f"{EVENTS}.replay_endpoint"),

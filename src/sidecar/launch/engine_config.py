@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.config.engine_args import lookup, merged
+from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings, lookup, merged
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.text import printable
 
@@ -170,6 +170,11 @@ class EngineConfig:
                 yield self._clash(key, f"{flag} {value}", "make them equal, or leave one out")
         if launch.is_disaggregated and not self.get(key := "cache_transceiver_config.backend"):
             yield self._clash(key, "--disagg", f"set {key}: NIXL, or leave it out")
+        for key, harm, remedy in harmful_settings(self.values, prefills=launch.is_disaggregated):
+            yield self._clash(key, "the sidecar", f"it {harm}, so {remedy}")
+        if (count := len(launch.roles)) > 1 and self.get(key := "perf_metrics_output_dir"):
+            remedy = f"it {BINDS_FIXED_PORT}; leave it out"
+            yield self._clash(key, f"{count} workers on one host", remedy)
         if config.publish_metrics and self.get("return_perf_metrics") is not True:
             yield self._clash("return_perf_metrics", config.sources["publish_metrics"], _BE_TRUE)
         if asker := self.events_asked_by:

@@ -18,6 +18,10 @@ _STOP_SECS = 15
 _MAX_LINE = 65536
 # Dynamo logs the first for every request, whatever DYN_LOG says, and the second at every stop.
 _NOISE = re.compile("route request completed|Model discovery stream ended")
+_NO_KV_EVENTS = (
+    ". This build of TensorRT-LLM cannot publish KV events; use 1.4.0rc1 or later, or leave out "
+    "--kv-routing and kv_events_config"
+)
 _QUIET_DEFAULTS = {
     # That it cannot load a model is only a warning to the frontend.
     "DYN_LOG": "error,sidecar=info,dynamo_llm::discovery::controller=warn",
@@ -36,12 +40,6 @@ def say(line: str, speaker: str = "up") -> None:
         sys.stderr.flush()
 
 
-def _relay_log(name: str, process: "subprocess.Popen[str]") -> None:
-    while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
-        if not _NOISE.search(line):
-            say(_COLOURS_AND_CONTROLS.sub("", line), name)
-
-
 class ProcessGroup:
     """Stops its processes stage by stage. It takes over the stop signals: `check` raises
     KeyboardInterrupt after one, and a second cuts the stopping short."""
@@ -52,6 +50,7 @@ class ProcessGroup:
         self._running: list[tuple[Command, subprocess.Popen[str]]] = []
         self._relays: list[threading.Thread] = []
         self._signals = 0
+        self._remedy = ""
 
     def __enter__(self) -> "ProcessGroup":
         # An exception from a handler could land inside Popen and leave its lock held.
@@ -85,17 +84,25 @@ class ProcessGroup:
         self._running.append((command, process))
         if self._keeper.stdin:
             os.write(self._keeper.stdin.fileno(), b"%d\n" % process.pid)
-        relay = threading.Thread(target=_relay_log, args=(command.name, process), daemon=True)
+        relay = threading.Thread(target=self._relay_log, args=(command.name, process), daemon=True)
         relay.start()
         self._relays.append(relay)
 
     def check(self) -> None:
         if self._signals:
             raise KeyboardInterrupt
-        for command, process in self._running:
+        for number, (command, process) in enumerate(self._running):
             if (code := process.poll()) is not None:
                 ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                raise ProcessDied(f"{command.name} {ending}; its log is above")
+                self._relays[number].join(1)
+                raise ProcessDied(f"{command.name} {ending}; its log is above{self._remedy}")
+
+    def _relay_log(self, name: str, process: "subprocess.Popen[str]") -> None:
+        while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
+            if "Streaming KV events" in line and "not supported" in line:
+                self._remedy = _NO_KV_EVENTS
+            if not _NOISE.search(line):
+                say(_COLOURS_AND_CONTROLS.sub("", line), name)
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1

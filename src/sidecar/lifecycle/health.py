@@ -64,6 +64,7 @@ class EngineHealth:
         self._not_ready_reason: str | None = _NO_ANSWER_YET
         self._reachable = False
         self._made_token = False
+        self._test_token_error = ""
         self._unanswered_secs: float | None = None
         self._silent_secs = 0.0
         self._longest_prompt = 0
@@ -100,10 +101,15 @@ class EngineHealth:
         self._not_ready_reason = reason
         self._unanswered_secs = None
         self._made_token = False
+        self._test_token_error = ""
         self.stuck_secs = 0.0
+
+    def test_token_failed(self, error: str) -> None:
+        self._test_token_error = f" (the last test token failed: {error})"
 
     def progressed(self) -> None:
         self._made_token = True
+        self._test_token_error = ""
         self._silent_secs = 0.0
         self._longest_prompt = 0
         self._unanswered_secs = self._unanswered_secs and 0.0
@@ -129,11 +135,12 @@ class EngineHealth:
             )
         if self._wedged:
             return (
-                f"the engine says ready but has made no token for {self._token_timeout:.3g} s; "
+                f"the engine says ready but has made no token for {self._token_timeout:.3g} s"
+                f"{self._test_token_error}; "
                 f"{_CHECK_ENGINE} and restart it, or raise --engine-progress-timeout-secs"
             )
         if not self._not_ready_reason and not self._made_token and self._timeouts.progress_secs:
-            return "the engine has not made its first token yet"
+            return f"the engine has not made its first token yet{self._test_token_error}"
         return self._not_ready_reason
 
     @property

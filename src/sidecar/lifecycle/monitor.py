@@ -23,6 +23,7 @@ from sidecar.openengine.handshake import (
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.inflight import InFlight
+from sidecar.serving.probe import make_test_token
 from sidecar.text import printable
 from sidecar.translate.errors import ErrorKind, RequestError
 
@@ -33,7 +34,6 @@ _POLL_SECS = 0.5
 _CONFIRM_SECS = 0.2
 _CONNECT_SECS = 2
 _REMINDER_SECS = 30
-# The engine gives its own test token 30 s.
 _TEST_TOKEN_TIMEOUT_SECS = 35
 _VERIFY_SECS = 1
 # Dynamo's default. It renews a lease half-way, so a worker that is cut off has at least half left.
@@ -152,15 +152,18 @@ class EngineMonitor:
         await check_health(self._control, timeout)
 
     async def _request_test_tokens(self) -> None:
-        """When no request shows that the engine works, its own inference probe has to."""
+        """When no request shows that the engine works, one of our own has to."""
         while True:
             await self._test_token_due.wait()
             try:
-                await check_health(self._control, _TEST_TOKEN_TIMEOUT_SECS, with_inference=True)
-            except (ControlError, EngineNotReady):
+                if settings := self.settings:
+                    await make_test_token(self._pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
+                    self._engine.progressed()
+                else:
+                    await asyncio.sleep(_POLL_SECS)
+            except RequestError as error:
+                self._engine.test_token_failed(str(error))
                 await asyncio.sleep(_POLL_SECS)
-            else:
-                self._engine.progressed()
             self._test_token_due.clear()
             self._update()
 

@@ -22,6 +22,7 @@ from sidecar.lifecycle.peers import CardWatch, Peers, Proposal, propose_card
 from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.handler import Handler
+from sidecar.serving.probe import PROBE_REQUEST
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +40,6 @@ _TIE_SECS = 3
 _NO_SUCH_CARD = re.compile("Could not find key|bucket is not registered")
 _NO_LEASE = re.compile(f"lease not found|Internal filesystem error: No such file|{RUNTIME_ENDED}")
 _TOPOLOGY_TAINTS = "dynamo.topology/"
-# One greedy token, which every role runs whole, so that no KV session is made.
-_CANARY = {
-    "token_ids": [1],
-    "stop_conditions": {"max_tokens": 1},
-    "sampling_options": {"temperature": 0},
-}
 
 
 class CardConflict(SidecarError):
@@ -279,7 +274,7 @@ class Registration:
         canary = None
         # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
         if config.canary_enabled:
-            canary = {**(config.canary_payload or _CANARY), "_HEALTH_CHECK": True}
+            canary = {**(config.canary_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
         assert self._published
         logger.info("serving '%s' as %s", self._published.card.model_name, config.endpoint_path)
         serving = self._endpoint.serve_endpoint(self._handler.generate, health_check_payload=canary)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import re
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.servers import unreachable_server
 from sidecar.logs import log_is_blocked
+from sidecar.role import Role
 from sidecar.telemetry.metrics import Metrics
 from sidecar.text import printable
 
@@ -116,6 +118,18 @@ async def watch_runtime(health: Health) -> None:
             )
         hung_secs = hung_secs + _TICK_SECS if problem else 0.0
         health.report(Check.RUNTIME, problem if hung_secs >= _HUNG_AFTER_SECS else None)
+
+
+def runtime_warning(config: Config, version: str) -> str | None:
+    """Nothing reports the runtime's admission gate or turns it off, so its version must tell."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if config.disaggregation_mode is not Role.DECODE or release < (1, 7):
+        return None
+    return (
+        f"ai-dynamo-runtime {version} may drop a cancelled request before this worker sees it, and "
+        "its KV blocks then stay held until the prefill engine's timeout; run decode workers on "
+        "1.6.1, or lower the engine's kv_transfer_timeout_ms"
+    )
 
 
 def _warn_of_liveness_overrides(config: Config) -> None:

@@ -52,7 +52,7 @@ def _announce_kv_events(config: Config, settings: EngineSettings) -> None:
         level = logging.WARNING if isinstance(error, BadEvents) else logging.INFO
         logger.log(level, "serving without KV events: %s", error)
         return
-    if (reported := engine.server.capacity.kv_block_size) not in (0, feed.block_size):
+    if (reported := engine.block_size) not in (None, feed.block_size):
         source = config.sources["kv_block_size"]
         logger.warning("%s says %d, but the engine says %d", source, feed.block_size, reported)
     if config.kv_events_endpoint and engine.kv_sources:

@@ -19,7 +19,7 @@ from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_toget
 from sidecar.lifecycle.nats_monitor import NatsMonitor
 from sidecar.lifecycle.peers import WorkersOfType
 from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
-from sidecar.lifecycle.runtime import Dynamo
+from sidecar.lifecycle.runtime import Dynamo, runtime_warning
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.lifecycle.startup import log_settings, wait_for_topology
 from sidecar.openengine.call import PING_TIMEOUT_SECS
@@ -27,9 +27,8 @@ from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
-from sidecar.serving.handler import Handler
+from sidecar.serving.handler import Handler, role_handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import role_handler
 from sidecar.telemetry.reporters import Reporters
 from sidecar.text import printable
 
@@ -70,6 +69,9 @@ class Worker:
         self._shutdown = shutdown
         self._model: ModelFiles | None = None
         self._missing_leg_warning: str | None = None
+        self._runtime_warning = runtime_warning(config, version("ai-dynamo-runtime"))
+        if self._runtime_warning:
+            logger.warning("%s", self._runtime_warning)
         endpoint = dynamo.endpoint
         metrics = dynamo.metrics
         address = config.grpc_endpoint
@@ -104,7 +106,7 @@ class Worker:
         config = self._config
         status = initial_status(config)
         shown = status["settings"]
-        warnings = [*self._registration.warnings, self._missing_leg_warning]
+        warnings = [*self._registration.warnings, self._missing_leg_warning, self._runtime_warning]
         if model := self._model:
             warnings += model.warnings
             if model.endpoint_types != config.endpoint_types:
@@ -179,7 +181,8 @@ class Worker:
 
     async def _on_new_engine(self, settings: EngineSettings) -> None:
         log_settings(self._config, settings)
-        self._handler.settings = settings
+        assert self._model
+        self._handler.settings = replace(settings, special_tokens=self._model.special_tokens)
         self._inflight.last_handoff_at = -math.inf
         await self._collector.collect(settings.kv_feed, settings.engine.server.instance_id)
         await self._reporters.start(settings)

@@ -55,10 +55,8 @@ class Control:
         request = model_pb2.GetModelInfoRequest(model=model)
         return await self._call("GetModelInfo", request, model_pb2.ModelInfo, timeout)
 
-    async def health(
-        self, timeout: float, *, with_inference: bool = False
-    ) -> lifecycle_pb2.HealthResponse:
-        request = lifecycle_pb2.HealthRequest(include_inference_probe=with_inference)
+    async def health(self, timeout: float) -> lifecycle_pb2.HealthResponse:
+        request = lifecycle_pb2.HealthRequest()
         return await self._call("Health", request, lifecycle_pb2.HealthResponse, timeout)
 
     async def load(self, timeout: float) -> server_pb2.LoadInfo:

@@ -62,9 +62,9 @@ async def _kv_sources(control: Control, timeout: float) -> tuple[kv_pb2.KvEventS
         raise
 
 
-async def check_health(control: Control, timeout: float, *, with_inference: bool = False) -> None:
+async def check_health(control: Control, timeout: float) -> None:
     try:
-        health = await control.health(timeout, with_inference=with_inference)
+        health = await control.health(timeout)
     except ControlError as error:
         if error.code == "UNIMPLEMENTED":
             return

@@ -38,6 +38,15 @@ class EngineInfo:
         return self.server.parallelism.data_parallel_size or 1
 
     @cached_property
+    def block_size(self) -> int | None:
+        """The capacity may hold the configured size, which the engine is free to change."""
+        if node := self.server.extra.fields.get("trtllm_node"):
+            size = node.struct_value.fields.get("kv_block_size")
+            if size and 1 <= size.number_value < 2**31:
+                return int(size.number_value)
+        return self.server.capacity.kv_block_size or None
+
+    @cached_property
     def targets_ranks(self) -> bool:
         extra = self.server.extra.fields
         key = "trtllm_supports_dp_rank_targeting"

@@ -1,6 +1,7 @@
 """The effective settings of an engine, once flags and its own report are put together."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from sidecar.openengine.address import ZmqAddress
 from sidecar.openengine.info import EngineInfo
@@ -38,11 +39,12 @@ class EngineSettings:
     kv_feed: Feed | None = None
     # The model card may count in blocks of another size than the engine's.
     card_block_size: int | None = None
+    # The ids of the tokens that decoding leaves out of the text.
+    special_tokens: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def block_size(self) -> int | None:
-        reported = self.engine.server.capacity.kv_block_size or None
-        return self.kv_feed.block_size if self.kv_feed else reported
+        return self.kv_feed.block_size if self.kv_feed else self.engine.block_size
 
     @property
     def blocks_per_rank(self) -> int | None:

@@ -7,17 +7,20 @@ parked until that client reads or leaves.
 
 import asyncio
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
 
+from sidecar.text import printable
 from sidecar.translate.stream import Chunk
 
 _STUCK_AFTER_SECS = 0.005
 # Dynamo queues 128 frames for each request, so this many can never block.
 _DIRECT_SENDS = 32
+_CLIENT_GONE = "response stream is closed"
 
 
 class Sender(Protocol):
@@ -25,29 +28,78 @@ class Sender(Protocol):
 
     def close(self) -> None: ...
 
+    def close_with_error(self, message: str) -> None: ...
 
-class ResponseSink(Protocol):
+
+class ResponseSink(ABC):
     """One request's way back to the frontend."""
 
-    # Called, with the cause, when chunks can no longer be delivered.
-    on_broken: Callable[[Exception], None]
+    def __init__(self) -> None:
+        # Whether chunks can no longer be delivered. `on_broken` is then called, on the event loop.
+        self.broken = False
+        self.on_broken: Callable[[], None] = lambda: None
+        # Why, unless it is only that the client has gone.
+        self.error: str | None = None
 
+    @abstractmethod
     def put(self, chunk: Chunk) -> int:
         """Queue a chunk. Returns the length of the backlog."""
 
+    @abstractmethod
     def after_backlog(self, callback: Callable[[], None]) -> None:
         """Call back, on the event loop, once all that is queued now has gone out."""
 
 
-class PushOutlet:
+class DiscardingSink(ResponseSink):
+    """For a call that no client has asked for."""
+
+    def put(self, chunk: Chunk) -> int:
+        return 0
+
+    def after_backlog(self, callback: Callable[[], None]) -> None:
+        callback()
+
+
+class YieldingSink(ResponseSink):
+    """For a caller that passes no sender, as Dynamo's canary does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._backlog: asyncio.Queue[Chunk | Callable[[], None] | None] = asyncio.Queue()
+
+    def put(self, chunk: Chunk) -> int:
+        self._backlog.put_nowait(chunk)
+        return self._backlog.qsize()
+
+    def after_backlog(self, callback: Callable[[], None]) -> None:
+        self._backlog.put_nowait(callback)
+
+    async def chunks_of(self, answering: Coroutine[Any, Any, None]) -> AsyncGenerator[Chunk, None]:
+        """Run `answering`, yield what it puts here, and raise what it raises."""
+        task = asyncio.create_task(answering)
+        task.add_done_callback(lambda _: self._backlog.put_nowait(None))
+        try:
+            while (item := await self._backlog.get()) is not None:
+                if isinstance(item, dict):
+                    yield item
+                else:
+                    item()
+            await task
+        finally:
+            task.cancel()
+
+
+class PushSink(ResponseSink):
+    """The event loop fills the backlog, and one sender thread at a time empties it."""
+
     def __init__(self, egress: "Egress", sender: Sender) -> None:
-        self.on_broken: Callable[[Exception], None] = lambda _: None
+        super().__init__()
         self._egress = egress
+        self._sender = sender
         self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
         self._direct_sends_left = _DIRECT_SENDS
-        self._broken = False
 
     def put(self, chunk: Chunk) -> int:
         if self._direct_sends_left > 0:
@@ -66,6 +118,10 @@ class PushOutlet:
             self._backlog.append(callback)
             self._egress.schedule(self)
 
+    def close(self) -> None:
+        """Call once the backlog has gone out. It does nothing after a chunk was refused."""
+        self._sender.close()
+
     def drain(self) -> None:
         """Runs on a sender thread. If another has the turn, that one sees our items too."""
         backlog = self._backlog
@@ -78,20 +134,26 @@ class PushOutlet:
             self._turn.release()
 
     def _deliver(self, chunk: Chunk) -> None:
-        if self._broken:
+        if self.broken:
             return
         try:
             self._send(chunk)
         except Exception as error:
-            self._broken = True
-            cause = error.with_traceback(None)
-            self._egress.call_on_loop(lambda: self.on_broken(cause))
+            self.broken = True
+            if _CLIENT_GONE not in str(error):
+                self.error = f"Dynamo refused a chunk: {printable(error)}"
+                # Here, since this can block as a send does. A plain close would pass for success.
+                with suppress(Exception):
+                    self._sender.close_with_error(self.error)
+            self._egress.call_on_loop(lambda: self.on_broken())
 
 
 class Egress:
+    """Owns the sender threads. Only `call_on_loop` may be called from them."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._ready: deque[PushOutlet] = deque()
+        self._ready: deque[PushSink] = deque()
         self._wake_ups: SimpleQueue[bool] = SimpleQueue()
         # Held by the one thread that waits for work; any other that runs out of work exits.
         self._waiting = threading.Lock()
@@ -100,11 +162,11 @@ class Egress:
         self._taken = 0
         self._start_threads(1)
 
-    def outlet(self, sender: Sender) -> PushOutlet:
-        return PushOutlet(self, sender)
+    def sink(self, sender: Sender) -> PushSink:
+        return PushSink(self, sender)
 
-    def schedule(self, outlet: PushOutlet) -> None:
-        self._ready.append(outlet)
+    def schedule(self, sink: PushSink) -> None:
+        self._ready.append(sink)
         if not self._wake_pending:
             # One hand-off for all the chunks of this turn of the loop.
             self._wake_pending = True
@@ -154,11 +216,11 @@ class Egress:
             while ready:
                 self._taken += 1
                 try:
-                    outlet = ready.popleft()
+                    sink = ready.popleft()
                 except IndexError:  # another thread was quicker
                     break
-                outlet.drain()
-                del outlet
+                sink.drain()
+                del sink
             if not self._waiting.acquire(False):
                 return
             keep_going = self._wake_ups.get()

@@ -1,28 +1,154 @@
-"""The request handler that Dynamo calls."""
+"""The request handler that Dynamo calls, and how each role turns a request into an engine call."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 from dynamo.runtime import Context
 
+from sidecar.config import Config
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.egress import Egress, ResponseSink, Sender
+from sidecar.role import Role
+from sidecar.serving.egress import Egress, ResponseSink, Sender, YieldingSink
+from sidecar.serving.handoffs import Claim, Handoffs
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
-from sidecar.serving.roles import IncomingRequest, RoleHandler
-from sidecar.serving.yielding import YieldingOutlet
 from sidecar.telemetry.metrics import Metrics
 from sidecar.text import printable
-from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.stream import Chunk
+from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request
+from sidecar.translate.errors import ErrorKind, RequestError, internal_error, rejection
+from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
+from sidecar.translate.request import Draft, Plan, draft_request
+from sidecar.translate.stream import AnswerStream, Chunk
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class IncomingRequest:
+    raw: Any
+    request_id: str
+    settings: EngineSettings
+    trace_headers: Mapping[str, str]
+    sink: ResponseSink
+    already_stopped: bool
+
+    @cached_property
+    def parsed(self) -> DynamoRequest:
+        return read_request(self.raw)
+
+    def has(self, key: str) -> bool:
+        """Works on a malformed request too."""
+        return isinstance(self.raw, dict) and self.raw.get(key) not in (None, False)
+
+    def draft(self, *, prefill: bool = False) -> Draft:
+        return draft_request(
+            self.parsed, self.request_id, self.settings, self.trace_headers, prefill=prefill
+        )
+
+    def refuse_handoff(self) -> None:
+        if self.has("prefill_result"):
+            raise rejection("prefill_result reached a worker that is not in decode mode")
+
+
+class RoleHandler(Protocol):
+    def start(self, incoming: IncomingRequest) -> Request:
+        """Raises RequestError to refuse the request."""
+
+
+def _start(
+    inflight: InFlight, incoming: IncomingRequest, plan: Plan, stream: AnswerStream
+) -> Request:
+    request = Request(stream, incoming.sink)
+    if plan.expectation.max_tokens == 0:
+        # A request that migrates after its last token has nothing left to make.
+        request.finish()
+    elif not incoming.already_stopped:
+        inflight.start(request, plan)
+    return request
+
+
+class Aggregated:
+    def __init__(self, inflight: InFlight) -> None:
+        self._inflight = inflight
+
+    def start(self, incoming: IncomingRequest) -> Request:
+        incoming.refuse_handoff()
+        plan = incoming.draft().plan()
+        return _start(self._inflight, incoming, plan, AnswerStream(plan.expectation))
+
+
+class Prefill:
+    def __init__(self, inflight: InFlight, metrics: Metrics) -> None:
+        self._inflight = inflight
+        self._counters = metrics.handoffs
+
+    def start(self, incoming: IncomingRequest) -> Request:
+        if incoming.has("_HEALTH_CHECK"):
+            return Aggregated(self._inflight).start(incoming)
+        incoming.refuse_handoff()
+        plan = plan_prefill(incoming.draft(prefill=True))
+        stream = PrefillStream(plan.expectation)
+        request = _start(self._inflight, incoming, plan, stream)
+        sink = incoming.sink
+
+        def count(_: asyncio.Future[None]) -> None:
+            if stream.handoff_received and (request.error or sink.broken):
+                self._counters["abandoned"].inc()
+                reason = request.error or sink.error or "the frontend has gone"
+                logger.warning("request %s: its handoff is lost: %s", incoming.request_id, reason)
+            elif stream.handoff_received:
+                self._counters["issued"].inc()
+                self._inflight.last_handoff_at = time.monotonic()
+
+        request.done.add_done_callback(count)
+        return request
+
+
+class Decode:
+    def __init__(self, inflight: InFlight, handoffs: Handoffs) -> None:
+        self._inflight = inflight
+        self._handoffs = handoffs
+
+    def start(self, incoming: IncomingRequest) -> Request:
+        if not incoming.has("prefill_result"):
+            return Aggregated(self._inflight).start(incoming)
+        try:
+            handoff = read_handoff(incoming.parsed.prefill_result or PrefillResult())
+        except RequestError as error:
+            self._handoffs.abandon(incoming.request_id, str(error))
+            raise
+        claim = Claim(incoming.parsed, incoming.request_id, incoming.settings, handoff)
+        try:
+            plan = plan_decode(incoming.draft(), handoff)
+        except Exception:
+            self._handoffs.release(claim)
+            raise
+        if plan.expectation.max_tokens:
+            return self._handoffs.claim(claim, plan, incoming.sink)
+        self._handoffs.release(claim)
+        return _start(self._inflight, incoming, plan, AnswerStream(plan.expectation))
+
+
+def role_handler(config: Config, inflight: InFlight, metrics: Metrics) -> RoleHandler:
+    if config.disaggregation_mode is Role.PREFILL:
+        return Prefill(inflight, metrics)
+    if config.disaggregation_mode is Role.DECODE:
+        handoffs = Handoffs(
+            inflight, metrics, config.kv_transfer_timeout_secs, releasing=config.release_handoffs
+        )
+        return Decode(inflight, handoffs)
+    return Aggregated(inflight)
+
+
 class Handler:
+    """Sees each request to its end, and counts its outcome once. It runs on the event loop."""
+
     # Set before the endpoint is served, and again for each new engine.
     settings: EngineSettings
 
@@ -40,65 +166,66 @@ class Handler:
         """Dynamo passes a sender because of the parameter's name. Its canary passes none."""
         if response_sender is not None:
             self.received_requests += 1
-            await self._answer(request, context, self._egress.outlet(response_sender))
-            response_sender.close()
+            pushing = self._egress.sink(response_sender)
+            await self._answer(request, context, pushing)
+            pushing.close()
             return
-        outlet = YieldingOutlet()
-        async with aclosing(outlet.chunks_of(self._answer(request, context, outlet))) as chunks:
+        yielding = YieldingSink()
+        async with aclosing(yielding.chunks_of(self._answer(request, context, yielding))) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     def close(self) -> None:
         self._egress.close()
 
-    async def _answer(self, request: Any, context: Context, outlet: ResponseSink) -> None:
+    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
         self.open_requests += 1
+        # It stays so only if Dynamo cancels this task.
         outcome = "cancelled"
         try:
-            ending = await self._run(request, context, outlet)
-            outcome = (
-                await self._report(ending, context, outlet)
-                if isinstance(ending, RequestError)
-                else ending
-            )
+            try:
+                ending = await self._run(raw, context, sink)
+            except RequestError as error:
+                ending = error.with_traceback(None)
+            except Exception as error:
+                logger.exception("request %s: cannot serve it", printable(context.id(), 256))
+                ending = internal_error(error)
+            if isinstance(ending, RequestError):
+                ending = await self._report(ending, context, sink)
+            outcome = ending
             delivered = asyncio.Event()
-            outlet.after_backlog(delivered.set)
+            sink.after_backlog(delivered.set)
             await delivered.wait()
+            if sink.error:
+                logger.warning("request %s: %s", printable(context.id(), 256), sink.error)
+                outcome = "failed"
         finally:
             self.open_requests -= 1
             self._outcomes[outcome].inc()
 
-    async def _run(self, raw: Any, context: Context, outlet: ResponseSink) -> RequestError | str:
+    async def _run(self, raw: Any, context: Context, sink: ResponseSink) -> RequestError | str:
         """What went wrong, or else the outcome."""
-        try:
-            exchange = self._start(raw, context, outlet)
-        except RequestError as failure:
-            return failure
-        stopped = context.async_killed_or_stopped()
-        stopped.add_done_callback(lambda _: exchange.cancel(killed=context.is_killed()))
-        try:
-            await exchange.answered.wait()
-        finally:
-            stopped.cancel()
-            exchange.cancel()
-        return "cancelled" if exchange.cancelled else exchange.failure or "completed"
-
-    def _start(self, raw: Any, context: Context, outlet: ResponseSink) -> Request:
         request_id = self._inflight.unused_id(context.id())
         trace = context.trace_headers() or {}
-        arrival = IncomingRequest(
-            raw, request_id, self.settings, trace, outlet, context.is_stopped()
+        request = self._role.start(
+            IncomingRequest(raw, request_id, self.settings, trace, sink, context.is_stopped())
         )
-        exchange = self._role.start(arrival)
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
         raw.clear()
-        return exchange
+        stopped = context.async_killed_or_stopped()
+        stopped.add_done_callback(lambda _: request.cancel(killed=context.is_killed()))
+        try:
+            await request.answered.wait()
+        finally:
+            stopped.cancel()
+            request.cancel()
+        return "cancelled" if request.cancelled else request.error or "completed"
 
-    async def _report(self, failure: RequestError, context: Context, outlet: ResponseSink) -> str:
-        if failure.may_be_fatal and await self._inflight.engine_is_down():
-            failure = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {failure}")
-        refused = failure.kind is ErrorKind.REJECTED
+    async def _report(self, error: RequestError, context: Context, sink: ResponseSink) -> str:
+        if error.may_be_fatal and await self._inflight.engine_is_down():
+            error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
+        refused = error.kind is ErrorKind.REJECTED
         level = logging.DEBUG if refused else logging.WARNING
-        logger.log(level, "request %s: %s", printable(context.id(), 256), failure)
-        outlet.put(failure.as_chunk())
-        return "refused" if refused else "interrupted" if failure.kind.migrates else "failed"
+        logger.log(level, "request %s: %s", printable(context.id(), 256), error)
+        sink.put(error.as_chunk())
+        return "refused" if refused else "interrupted" if error.kind.migrates else "failed"

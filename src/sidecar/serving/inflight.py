@@ -23,6 +23,8 @@ _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
 
 
 class InFlight:
+    """Owns the open calls and their Aborts, by request id. It runs on the event loop."""
+
     def __init__(self, pool: Pool, control: Control) -> None:
         self.requests: dict[str, Request] = {}
         # While set, no call is started, and each request ends with this instead.
@@ -41,16 +43,16 @@ class InFlight:
 
     @property
     def tokens_seen(self) -> int:
-        streams = (exchange.stream for exchange in self.requests.values())
+        streams = (request.stream for request in self.requests.values())
         return self._tokens_of_past_calls + sum(stream.tokens_seen for stream in streams)
 
     @property
     def longest_waiting_prompt(self) -> int:
-        streams = (exchange.stream for exchange in self.requests.values())
+        streams = (request.stream for request in self.requests.values())
         return max((s.expected.prompt_tokens for s in streams if not s.tokens_seen), default=0)
 
     def open_calls(self) -> Iterator[Progress]:
-        return (exchange.progress for exchange in self.requests.values())
+        return (request.progress for request in self.requests.values())
 
     def unused_id(self, wanted: str) -> str:
         """`wanted`, unless it is taken: a client or a migration can repeat an id, and an Abort
@@ -61,18 +63,18 @@ class InFlight:
             return f"{wanted}-{secrets.token_hex(4)}"
         return wanted
 
-    def dispatch(self, exchange: Request, plan: Plan) -> None:
+    def start(self, request: Request, plan: Plan) -> None:
         if self.refusal:
-            exchange.fail(self.refusal)
+            request.fail(self.refusal)
             return
         request_id = plan.expectation.request_id
-        exchange.start(self._pool, plan)
-        self.requests[request_id] = exchange
-        exchange.over.add_done_callback(lambda _: self._forget(request_id))
+        request.start(self._pool, plan, lambda: self._send_abort(request_id))
+        self.requests[request_id] = request
+        request.done.add_done_callback(lambda _: self._forget(request_id))
 
-    def fail_all(self, failure: RequestError) -> None:
-        for exchange in list(self.requests.values()):
-            exchange.fail(failure)
+    def fail_all(self, error: RequestError) -> None:
+        for request in list(self.requests.values()):
+            request.fail(error)
 
     async def engine_is_down(self) -> bool:
         """Asks the engine now. Requests that fail together share one call."""
@@ -90,17 +92,21 @@ class InFlight:
         return False
 
     def _forget(self, request_id: str) -> None:
-        exchange = self.requests.pop(request_id)
-        self._tokens_of_past_calls += exchange.stream.tokens_seen
-        self.on_call_end(exchange.progress)
-        if exchange.needs_abort:
+        request = self.requests.pop(request_id)
+        self._tokens_of_past_calls += request.stream.tokens_seen
+        self.on_call_end(request.progress)
+        if request.needs_abort:
+            self._send_abort(request_id)
+
+    def _send_abort(self, request_id: str) -> None:
+        if request_id not in self._aborts:
             self._aborts[request_id] = asyncio.create_task(self._abort(request_id))
 
     async def _abort(self, request_id: str) -> None:
         try:
             await self._control.abort(request_id, _ABORT_TIMEOUT_SECS)
         except ControlError as error:
-            # The call is cancelled already; Abort only covers a cancellation that got lost.
+            # The call is cancelled too, at the latest when its wait for the usage is over.
             logger.debug("request %s: %s", request_id, error)
         finally:
             del self._aborts[request_id]

@@ -1,15 +1,16 @@
-"""One Generate call, from dispatch to its single exit."""
+"""One request, from its Generate call to its single exit."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
-from sidecar.translate.errors import ErrorKind, RequestError
+from sidecar.translate.errors import RequestError, internal_error
 from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
@@ -19,157 +20,196 @@ logger = logging.getLogger(__name__)
 
 # The engine sends the terminal message right behind a stop token, and the status behind that.
 HOLD_SECS = 0.25
+# It answers an Abort in its next step, which can be another request's long prefill.
+USAGE_SECS = 5
 # Chunks that may wait for a slow client before we stop reading its stream.
 MAX_BACKLOG = 256
 
 
+class State(Enum):
+    # The engine has sent nothing yet.
+    WAITING = auto()
+    STREAMING = auto()
+    # A stop token waits for the finish behind it.
+    HOLDING_STOP = auto()
+    # We have ended the answer and sent Abort. Its last chunk waits for the engine's usage.
+    AWAITING_USAGE = auto()
+    # The answer is complete. Cancelling before the status would count as a cancellation.
+    AWAITING_STATUS = auto()
+    # A decode leg that nobody reads waits for its first event. Before that, a cancellation would
+    # cut the transfer, and the prefill's blocks would stay held until its timeout.
+    MUST_ABORT = auto()
+    DONE = auto()
+
+
+_OWES_TOKENS = (State.WAITING, State.STREAMING, State.HOLDING_STOP)
+
+
 class Request:
-    def __init__(self, stream: AnswerStream, outlet: ResponseSink) -> None:
+    """Owns one engine call, its timer and its exit. Everything here runs on the event loop."""
+
+    def __init__(self, stream: AnswerStream, sink: ResponseSink, transfer_secs: float = 0) -> None:
+        """`transfer_secs` is how long a decode leg may stay in MUST_ABORT."""
+        expected = stream.expected
         self.stream = stream
-        self.progress = Progress(stream.expected.prompt_tokens, stream.expected.choices)
-        self.failure: RequestError | None = None
-        self.status: str | None = None
+        self.state = State.WAITING
+        self.progress = Progress(
+            expected.prompt_tokens, expected.choices, is_decode=expected.prefill is not None
+        )
+        self.error: RequestError | None = None
         self.cancelled = False
-        self.undelivered = False
         # Whether the engine may still be working on the request after the exit.
         self.needs_abort = False
-        self._outlet = outlet
         self._loop = asyncio.get_running_loop()
         # The client has all that it will get. The engine call may outlast that.
         self.answered = asyncio.Event()
-        self.over: asyncio.Future[None] = self._loop.create_future()
+        self.done: asyncio.Future[None] = self._loop.create_future()
+        self._sink = sink
+        self._transfer_secs = transfer_secs
         self._call: Call | None = None
+        self._abort: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         self._paused = False
-        outlet.on_broken = self._on_outlet_broken
+        sink.on_broken = self.cancel
 
-    def start(self, pool: Pool, plan: Plan) -> None:
+    def start(self, pool: Pool, plan: Plan, abort: Callable[[], None]) -> None:
         self.needs_abort = True
+        self._abort = abort
         if rank := dict(plan.metadata).get(RANK_KEY):
             self.progress.targeted_rank = int(rank)
         self._call = pool.generate(plan.payload, plan.metadata, self)
 
-    def finish_unstarted(self) -> None:
+    def finish(self) -> None:
+        """Complete the answer with what has come, which may be nothing."""
         self._put_all(self.stream.end("length"))
         self._exit()
 
     def on_messages(self, payloads: list[bytes]) -> None:
         stream = self.stream
-        failure = None
         if stream.complete:
             return
+        error = None
         chunks: list[Chunk] = []
         try:
             for payload in payloads:
                 chunks += stream.receive(payload)
                 if stream.complete:
                     break
-        except RequestError as error:
-            failure = error
-        except Exception as error:
-            logger.exception("request %s: cannot read a message", stream.expected.request_id)
-            failure = RequestError(
-                ErrorKind.FAILED, f"the sidecar failed with {type(error).__name__}"
-            )
-        for chunk in merged(chunks) if len(chunks) > 1 else chunks:
-            if self._outlet.put(chunk) >= MAX_BACKLOG and not self._paused:
-                self._pause()
+        except Exception as raised:
+            error = self._as_request_error(raised)
+        if not self.cancelled:
+            for chunk in merged(chunks) if len(chunks) > 1 else chunks:
+                if self._sink.put(chunk) >= MAX_BACKLOG and not self._paused:
+                    self._pause()
         if (progress := self.progress).tokens != stream.tokens_seen:
             progress.tokens = stream.tokens_seen
             progress.last_token_at = time.monotonic()
             progress.first_token_at = progress.first_token_at or progress.last_token_at
-        if failure:
-            self.fail(failure)
-        elif stream.complete or stream.held or self._timer:
-            self._await_ending()
+        if error:
+            self.fail(error)
+        elif (
+            self.state is not State.STREAMING
+            or stream.held
+            or stream.complete
+            or stream.lacks_usage
+        ):
+            self._follow_stream()
 
     def on_status(self, code: str, details: str) -> None:
-        self.status = code
         # Only a lost connection leaves the engine unaware that the call is over.
         self.needs_abort = code == "UNAVAILABLE"
         try:
             self._put_all(self.stream.receive_status(code, details))
-        except RequestError as failure:
-            self.fail(failure)
+        except Exception as raised:
+            self.fail(self._as_request_error(raised))
         else:
             self._exit()
 
     def cancel(self, *, killed: bool = True) -> None:
         """The client has gone, or the frontend has what it needs. After a kill, nobody reads."""
-        if self.answered.is_set() or self.stream.complete:
-            return
-        self.cancelled = True
-        if not killed:
-            self._put_all(self.stream.cancellation_notice())
-        self.answered.set()
-        self._stop_engine()
-
-    def fail(self, failure: RequestError) -> None:
-        if not self.over.done() and not self.stream.complete:
-            if failure.kind.migrates and self.stream.has_every_token:
-                # Only the terminal message is missing, and a retry would find no room to run.
-                self._put_all(self.stream.end("length"))
+        if self.state is State.AWAITING_USAGE:
+            self.finish()
+        elif self.state in _OWES_TOKENS:
+            if not killed:
+                self._put_all(self.stream.cancellation_notice())
+            self.cancelled = True
+            self.answered.set()
+            if self.state is State.WAITING and self._transfer_secs:
+                self._enter(State.MUST_ABORT, self._transfer_secs, self._exit)
             else:
-                self.failure = failure
-        self._exit()
+                self._exit()
 
-    def _await_ending(self) -> None:
+    def fail(self, error: RequestError) -> None:
         stream = self.stream
-        if stream.engine_runs_on:
+        if self.state is State.DONE:
+            return
+        # With every token here, a retry would find no room to run.
+        if (
+            stream.complete
+            or stream.lacks_usage
+            or (error.kind.migrates and stream.has_every_token)
+        ):
+            self.finish()
+        else:
+            self.error = error
+            self._exit()
+
+    def _follow_stream(self) -> None:
+        stream = self.stream
+        if self.state is State.MUST_ABORT or (stream.complete and stream.engine_runs_on):
             self._exit()
         elif stream.complete:
-            # Cancelling before the status would count as a cancellation in the engine.
-            self._set_timer(self._exit)
-        elif stream.held and self._timer is None:
-            self._set_timer(self._release_held)
-        elif self._timer and not stream.held:
-            self._timer.cancel()
-            self._timer = None
+            self._enter(State.AWAITING_STATUS, HOLD_SECS, self._exit)
+        elif stream.lacks_usage:
+            if self.state is not State.AWAITING_USAGE:
+                self._enter(State.AWAITING_USAGE, USAGE_SECS, self.finish)
+                self._abort()
+        elif not stream.held:
+            self._enter(State.STREAMING)
+        elif self.state is not State.HOLDING_STOP:
+            self._enter(State.HOLDING_STOP, HOLD_SECS, self._release_held)
 
-    def _stop_engine(self) -> None:
-        self._exit()
-
-    def _exit(self) -> None:
-        if self.stream.complete and not self.stream.engine_runs_on:
-            self.needs_abort = False
+    def _enter(
+        self, state: State, limit_secs: float = 0, on_timeout: Callable[[], None] | None = None
+    ) -> None:
+        self.state = state
         if self._timer:
             self._timer.cancel()
+        self._timer = self._loop.call_later(limit_secs, on_timeout) if on_timeout else None
+
+    def _exit(self) -> None:
+        self._enter(State.DONE)
+        self.needs_abort &= self.stream.engine_runs_on
         if self._call:
             self._call.cancel()
             self._call = None
-        if not self.over.done():
-            self.progress.cached_tokens = self.stream.cached_tokens
-            self.over.set_result(None)
+        self.progress.cached_tokens = self.stream.cached_tokens
+        if not self.done.done():
+            self.done.set_result(None)
         self.answered.set()
 
-    def _put_all(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            self._outlet.put(chunk)
+    def _as_request_error(self, raised: Exception) -> RequestError:
+        if isinstance(raised, RequestError):
+            return raised
+        request_id = self.stream.expected.request_id
+        logger.error("request %s: cannot read its stream", request_id, exc_info=raised)
+        return internal_error(raised)
 
-    def _set_timer(self, callback: Callable[[], None], seconds: float = HOLD_SECS) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._loop.call_later(seconds, callback)
+    def _put_all(self, chunks: list[Chunk]) -> None:
+        for chunk in () if self.cancelled else chunks:
+            self._sink.put(chunk)
 
     def _release_held(self) -> None:
-        self._timer = None
+        self._enter(State.STREAMING)
         self._put_all(self.stream.release_held())
 
     def _pause(self) -> None:
         if self._call:
             self._paused = True
             self._call.pause()
-            self._outlet.after_backlog(self._resume)
+            self._sink.after_backlog(self._resume)
 
     def _resume(self) -> None:
         self._paused = False
         if self._call:
             self._call.resume()
-
-    def _on_outlet_broken(self, error: Exception) -> None:
-        self.undelivered = True
-        if isinstance(error, RuntimeError):  # how Dynamo says that the client has gone
-            self.cancel()
-        else:
-            self.failure = RequestError(ErrorKind.FAILED, f"Dynamo refused a chunk: {error}")
-            self._exit()

@@ -1,21 +1,23 @@
-"""The error table: what each gRPC status and engine error becomes. docs/errors.md shows it."""
+"""What each gRPC status and engine error becomes for the client. docs/errors.md shows it."""
 
+import re
 from enum import Enum
 from typing import Any
 
 from sidecar.errors import SidecarError
 from sidecar.openengine.v1 import error_pb2
 from sidecar.text import printable
+from sidecar.translate.known_errors import Culprit, KnownError, known_error
 
 
 class ErrorKind(Enum):
     """Dynamo's type for an error, its HTTP status, and whether the frontend migrates it."""
 
     REJECTED = ("Backend.InvalidArgument", 400, False)
-    # StreamIncomplete would also migrate, but the frontend then shuns the worker for 5 s.
+    # StreamIncomplete would also migrate, but the frontend then avoids the worker for 5 s.
     INCOMPLETE = ("Backend.Disconnected", 503, True)
     UNREACHABLE = ("Backend.CannotConnect", 503, True)
-    # The frontend shuns the worker after these two, so that no retry comes back to it.
+    # The frontend avoids the worker after these two, so that no retry comes back to it.
     ENGINE_DOWN = ("CannotConnect", 503, True)
     SHUTTING_DOWN = ("Backend.EngineShutdown", 503, True)
     TIMED_OUT = ("Backend.ConnectionTimeout", 504, True)
@@ -34,6 +36,9 @@ class RequestError(SidecarError):
 
     def __init__(self, kind: ErrorKind, message: str, *, may_be_fatal: bool = False) -> None:
         super().__init__(printable(message, 1000))
+        # Whether the engine is known to have left a handoff's session untouched.
+        self.before_transfer = False
+        self.known: KnownError | None = None
         self.kind = kind
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
@@ -56,7 +61,12 @@ def violation(what: str) -> RequestError:
     return RequestError(ErrorKind.FAILED, f"the engine broke the OpenEngine protocol: {what}")
 
 
-STATUS_VERDICTS = {
+def internal_error(error: Exception) -> RequestError:
+    """For a bug of ours. Its own text could hold a prompt."""
+    return RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(error).__name__}")
+
+
+_STATUS_KINDS = {
     "INVALID_ARGUMENT": ErrorKind.REJECTED,
     "UNIMPLEMENTED": ErrorKind.REJECTED,
     "FAILED_PRECONDITION": ErrorKind.REJECTED,
@@ -76,7 +86,7 @@ STATUS_VERDICTS = {
     "UNAUTHENTICATED": ErrorKind.FAILED,
 }
 
-EVENT_VERDICTS = {
+_EVENT_KINDS = {
     "INVALID_ARGUMENT": ErrorKind.REJECTED,
     "UNSUPPORTED_FEATURE": ErrorKind.REJECTED,
     "ROLE_MISMATCH": ErrorKind.REJECTED,
@@ -91,48 +101,43 @@ EVENT_VERDICTS = {
     "UNSPECIFIED": ErrorKind.FAILED,
 }
 
-_SEND_LESS = "send a smaller request, or ask for fewer logprobs"
-
-# Where the code alone misleads: (code, part of the text, kind, remedy).
-TEXT_VERDICTS = (
-    (
-        "INTERNAL",
-        "Token ID out of range",
-        ErrorKind.REJECTED,
-        "use ids from the model's vocabulary",
-    ),
-    ("INTERNAL", "maximum context length is", ErrorKind.REJECTED, "shorten the prompt"),
-    (
-        "INTERNAL",
-        "should not exceed max_num_tokens",
-        ErrorKind.REJECTED,
-        "shorten the prompt, or turn on the engine's enable_chunked_prefill",
-    ),
-    ("RESOURCE_EXHAUSTED", "message larger than max", ErrorKind.REJECTED, _SEND_LESS),
-    ("OVERLOADED", "response consumer stalled", ErrorKind.STALLED, "read the stream as it arrives"),
+_EVENT_NAMES = {n: name.removeprefix("ERROR_CODE_") for name, n in error_pb2.ErrorCode.items()}
+# The servicer gives these statuses only while it validates a request.
+_VALIDATION_STATUSES = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "ALREADY_EXISTS")
+_STALLED = "response consumer stalled"
+# xgrammar starts its reasons with the time and a line of its own source.
+_COMPILER_LOCATION = re.compile(
+    r"\[[\d:]{8}\] \S{1,200}:\d+: (Check failed: .{1,200}? is false: )?"
 )
 
-_EVENT_NAMES = {n: name.removeprefix("ERROR_CODE_") for name, n in error_pb2.ErrorCode.items()}
 
-
-def _failure(code: str, text: str, kind: ErrorKind) -> RequestError:
-    shown = printable(text)
-    for special_code, phrase, special_kind, remedy in TEXT_VERDICTS:
-        if code == special_code and phrase in text:
-            return RequestError(special_kind, f"the engine reports: {shown}; {remedy}")
+def _request_error(code: str, text: str, kind: ErrorKind, after_tokens: bool) -> RequestError:
+    known = known_error(code, text, after_tokens=after_tokens)
+    if known and known.culprit is not Culprit.ENGINE:
+        reason = printable(_COMPILER_LOCATION.sub("", text[:2000]).strip().removesuffix("."))
+        kind = ErrorKind.REJECTED if known.culprit is Culprit.CLIENT else ErrorKind.FAILED
+        error = RequestError(kind, f"the engine reports: {reason}; {known.remedy}")
+        error.known = known
+        error.before_transfer = known.before_transfer and not after_tokens
+        return error
     if kind is ErrorKind.REJECTED:
-        return rejection(f"the engine refused the request: {shown}")
-    message = f"the engine call ended with {code}: {shown}"
+        return rejection(f"the engine refused the request: {printable(text)}")
+    if kind is ErrorKind.OVERLOADED and _STALLED in text:
+        message = f"the engine reports: {_STALLED}; read the stream as it arrives"
+        return RequestError(ErrorKind.STALLED, message)
+    message = f"the engine call ended with {code}: {printable(text)}"
     return RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)
 
 
-def from_status(code: str, details: str) -> RequestError:
-    return _failure(code, details, STATUS_VERDICTS.get(code, ErrorKind.FAILED))
+def from_status(code: str, details: str, *, after_tokens: bool = False) -> RequestError:
+    error = _request_error(code, details, _STATUS_KINDS.get(code, ErrorKind.FAILED), after_tokens)
+    error.before_transfer |= code in _VALIDATION_STATUSES and not after_tokens
+    return error
 
 
-def from_event(error: error_pb2.EngineError) -> RequestError:
+def from_event(error: error_pb2.EngineError, *, after_tokens: bool = False) -> RequestError:
     code = _EVENT_NAMES.get(error.code, "UNSPECIFIED")
-    kind = EVENT_VERDICTS[code]
+    kind = _EVENT_KINDS[code]
     if kind is ErrorKind.FAILED and error.retryable:
         kind = ErrorKind.INCOMPLETE
-    return _failure(code, error.message, kind)
+    return _request_error(code, error.message, kind, after_tokens)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from google.protobuf.struct_pb2 import Value
 
@@ -12,21 +11,36 @@ from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff, logprobs
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.errors import ErrorKind, RequestError, rejection, violation
-from sidecar.translate.request import Draft, Expectation, Plan, prompt_message, serialize
+from sidecar.translate.request import (
+    MAX_CACHE_SALT_BYTES,
+    Draft,
+    Expectation,
+    Plan,
+    PrefillFigures,
+    prompt_message,
+    serialize,
+)
 from sidecar.translate.stream import AnswerStream, Chunk
 
 # Only the prefill computes prompt logprobs, so they travel beside the session. This many keep
 # the decode request well inside Dynamo's message limit.
 MAX_CARRIED_LOGPROBS = 200_000
 _CARRIED_KEY = "prompt_logprobs"
+_SALT_KEY = "cache_salt"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
 
 @dataclass(frozen=True)
 class Handoff:
     session: kv_pb2.KvSessionRef
-    cached_tokens: int | None
-    prompt_logprobs: list[dict[str, Any] | None] | None
+    figures: PrefillFigures
+    # The prefill's salt, if that is not the one in the request.
+    salt: str | None = None
+
+    def fill(self, message: pb.GenerateRequest) -> None:
+        message.kv.session.CopyFrom(self.session)
+        if self.salt:
+            message.kv.cache_salt = self.salt
 
 
 def read_handoff(result: PrefillResult) -> Handoff:
@@ -39,7 +53,10 @@ def read_handoff(result: PrefillResult) -> Handoff:
         ) from None
     carried = result.disaggregated_params.get(_CARRIED_KEY)
     cached = (result.prompt_tokens_details or {}).get("cached_tokens")
-    return Handoff(session, cached, carried if isinstance(carried, list) else None)
+    salt = result.disaggregated_params.get(_SALT_KEY)
+    usable = isinstance(salt, str) and len(salt.encode()) <= MAX_CACHE_SALT_BYTES
+    figures = PrefillFigures(cached, carried if isinstance(carried, list) else None)
+    return Handoff(session, figures, salt if usable else None)
 
 
 def _refuse_several_choices(draft: Draft) -> None:
@@ -59,17 +76,18 @@ def plan_prefill(draft: Draft) -> Plan:
         )
     draft.message.stopping.max_tokens = 1
     draft.message.extra["request_type"] = "context_only"
-    return Plan(serialize(draft.message), draft.metadata, replace(expected, max_tokens=1))
+    return replace(draft, expectation=replace(expected, max_tokens=1, stop_strings=())).plan()
 
 
 def plan_decode(draft: Draft, received: Handoff) -> Plan:
     _refuse_several_choices(draft)
-    if draft.expectation.prompt_logprobs is not None and received.prompt_logprobs is None:
+    if draft.expectation.prompt_logprobs is not None and received.figures.prompt_logprobs is None:
         raise rejection("the prefill worker sent no prompt_logprobs; leave the option out")
     draft.message.response.ClearField("return_prompt_logprobs")
     draft.message.response.ClearField("prompt_candidates")
-    draft.message.kv.session.CopyFrom(received.session)
-    return draft.plan()
+    received.fill(draft.message)
+    expected = replace(draft.expectation, prefill=received.figures, own_salt=None)
+    return replace(draft, expectation=expected).plan()
 
 
 def plan_release(
@@ -77,13 +95,14 @@ def plan_release(
 ) -> Plan:
     """The least request that claims a session. Decode files the blocks in its prefix cache under
     the tokens, media and salt that it is sent, so those stay exactly as they were."""
-    window = settings.engine.model.max_context_length or settings.context_length
-    message = prompt_message(request, request_id, replace(settings, context_length=window))
-    if (prompt_tokens := len(message.token_ids.ids)) >= window:
-        raise rejection("the prompt fills the decode engine's window")
+    limit = settings.engine.model.max_context_length or settings.context_length
+    message = prompt_message(request, request_id, replace(settings, context_length=limit))
+    if (prompt_tokens := len(message.token_ids.ids)) >= limit:
+        raise rejection("the prompt fills the decode engine's context")
     message.stopping.max_tokens = 1
-    message.kv.session.CopyFrom(received.session)
-    return Plan(serialize(message), (), Expectation(request_id, prompt_tokens, max_tokens=1))
+    received.fill(message)
+    expected = Expectation(request_id, prompt_tokens, max_tokens=1, prefill=PrefillFigures())
+    return Plan(serialize(message), (), expected)
 
 
 def _make_finite(value: Value) -> None:
@@ -101,31 +120,36 @@ class PrefillStream(AnswerStream):
     def __init__(self, expected: Expectation) -> None:
         super().__init__(expected)
         self.handoff_received = False
-        self._withheld: list[pb.TokenInfo] = []
-        self._finish: tuple[pb.GenerationFinished, pb.Usage] | None = None
+        # A handoff may still follow these, so only the status settles what they mean.
+        self._tokens = pb.GenerateResponse(token=pb.TokenOutput(output_index=0))
+        self._finish: pb.GenerateResponse | None = None
+
+    def read(self, response: pb.GenerateResponse) -> list[Chunk]:
+        match response.WhichOneof("event"):
+            case "token":
+                self.running_index(response.token)
+                self._tokens.token.tokens.extend(response.token.tokens)
+            case "finished":
+                self.running_index(response.finished)
+                self._finish = response
+            case "prefill_ready":
+                return [self._handoff_chunk(response)]
+            case _:
+                return super().read(response)
+        self.tokens_seen = len(self._tokens.token.tokens)
+        return []
 
     def receive_status(self, code: str, details: str) -> list[Chunk]:
         if self.complete or self._finish is None or code != "OK":
             return super().receive_status(code, details)
-        if self._finish[0].reason == pb.FINISH_REASON_LENGTH:
-            raise violation("a prefill ended on its length without a handoff")
+        if self._finish.finished.reason == pb.FINISH_REASON_LENGTH or self.tokens_seen > 1:
+            raise violation("a prefill ended without a handoff, and not on a stop")
         # The first token was the end of the answer, and the engine holds nothing.
-        self._open[0] = len(self._withheld)
-        self.held[0] = self._chunk(0, self._withheld)
-        return super()._on_finished(*self._finish)
+        self.tokens_seen = 0
+        chunks = super().read(self._tokens) + super().read(self._finish)
+        return [chunks[-1] | chunks[0]]
 
-    def _on_tokens(self, event: pb.TokenOutput) -> list[Chunk]:
-        self._open_index(event)
-        self._withheld += event.tokens
-        return []
-
-    def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
-        # A handoff may still follow, so only the status settles it.
-        self._open_index(event)
-        self._finish = event, usage
-        return []
-
-    def _on_prefill_ready(self, response: pb.GenerateResponse) -> list[Chunk]:
+    def _handoff_chunk(self, response: pb.GenerateResponse) -> Chunk:
         self.handoff_received = True
         session = response.prefill_ready.kv_session
         if _FIRST_LOGPROBS in session.attributes_struct.fields:
@@ -133,54 +157,11 @@ class PrefillStream(AnswerStream):
         try:
             params = handoff.to_json(session)
         except handoff.BadHandoff as error:
-            raise RequestError(
-                ErrorKind.FAILED, f"the engine's handoff cannot travel: {error}"
-            ) from None
-        chunk = self._close(0, "length", response.usage)
+            message = f"the engine's handoff cannot travel: {error}"
+            raise RequestError(ErrorKind.FAILED, message) from None
+        chunk = self.finish_choice(0, "length", response.usage)
         if carried := chunk.pop("engine_data", None):
             params[_CARRIED_KEY] = carried["prompt_logprobs"]
-        return [{**chunk, "disaggregated_params": params}]
-
-
-class DecodeStream(AnswerStream):
-    """The engine repeats the prefill's token, and applies no stop rule or limit to it."""
-
-    def __init__(self, expected: Expectation, received: Handoff) -> None:
-        super().__init__(expected)
-        self.transferred = False
-        self._cached_tokens = received.cached_tokens
-        self._prompt_logprobs = received.prompt_logprobs
-        self._first_token_due = True
-
-    def _on_tokens(self, event: pb.TokenOutput) -> list[Chunk]:
-        self.transferred = True
-        if not self._first_token_due or not event.tokens:
-            return super()._on_tokens(event)
-        self._first_token_due = False
-        expected = self.expected
-        token = event.tokens[0].token_id
-        # As in the engine, length beats a stop token.
-        at_limit = expected.max_tokens == 1
-        if not at_limit and (token not in expected.stop_ids or expected.ignore_eos):
-            return super()._on_tokens(event)
-        if at_limit or expected.keeps_stops:
-            self._open[self._open_index(event)] = 1
-            self.held[0] = self._chunk(0, event.tokens[:1])
-        self.engine_runs_on = not at_limit
-        finish = pb.GenerationFinished(output_index=0, reason=pb.FINISH_REASON_LENGTH)
-        if not at_limit:
-            finish.reason = pb.FINISH_REASON_STOP
-            finish.stop_match.stop_token_id = token
-        return self._on_finished(finish, pb.Usage())
-
-    def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
-        # A stop text can trim every token.
-        self.transferred |= event.reason != pb.FINISH_REASON_CANCELLED
-        return super()._on_finished(event, usage)
-
-    def _usage(self, completion_tokens: int, reported: pb.Usage) -> dict[str, Any]:
-        # A decode engine counts the transferred blocks as hits.
-        usage = pb.Usage(
-            prompt_tokens=reported.prompt_tokens, cached_prompt_tokens=self._cached_tokens
-        )
-        return super()._usage(completion_tokens, usage)
+        if self.expected.own_salt:
+            params[_SALT_KEY] = self.expected.own_salt
+        return {**chunk, "disaggregated_params": params}

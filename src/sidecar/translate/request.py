@@ -1,7 +1,9 @@
 """Builds the Generate call for a Dynamo request. Each option is honoured or refused by name."""
 
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.info import EngineInfo, denies
@@ -13,9 +15,12 @@ from sidecar.translate.dynamo_request import DynamoRequest, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
 from sidecar.translate.guided import fill_guided
 from sidecar.translate.media import media_items
-from sidecar.translate.metadata import priority_metadata, rank_metadata, trace_metadata
+from sidecar.translate.metadata import RANK_KEY, priority_metadata, rank_metadata, trace_metadata
 
 MAX_CACHE_SALT_BYTES = 256
+_PROBE_SALT = "sidecar-health-check"
+# Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
+_PADDING_PROMPT = [1]
 _SAME_NAMED = (
     "temperature",
     "top_p",
@@ -27,12 +32,21 @@ _SAME_NAMED = (
 
 
 @dataclass(frozen=True)
+class PrefillFigures:
+    """What a decode leg's answer reports, and only its prefill knows."""
+
+    cached_tokens: int | None = None
+    prompt_logprobs: list[dict[str, Any] | None] | None = None
+
+
+@dataclass(frozen=True)
 class Expectation:
     """What reading the answer needs to know about the request."""
 
     request_id: str
     prompt_tokens: int
     max_tokens: int
+    min_tokens: int = 0
     choices: int = 1
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -41,7 +55,15 @@ class Expectation:
     # Stop ids that come from the model rather than the caller: they are no stop reason.
     eos_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
-    keeps_stops: bool = False
+    # The caller's stop ids, which are no part of the answer unless it asks for that.
+    trimmed_ids: frozenset[int] = frozenset()
+    # Stop ids that the caller gave as text.
+    stop_names: Mapping[int, str] = field(default_factory=dict)
+    stop_strings: tuple[str, ...] = ()
+    # It takes the place of the salt in the request.
+    own_salt: str | None = None
+    # Set on a decode leg.
+    prefill: PrefillFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,8 @@ class Draft:
     expectation: Expectation
 
     def plan(self) -> Plan:
+        if salt := self.expectation.own_salt:
+            self.message.kv.cache_salt = salt
         return Plan(serialize(self.message), self.metadata, self.expectation)
 
 
@@ -77,12 +101,11 @@ def draft_request(
     message = prompt_message(request, request_id, settings)
     _fill_sampling(message.sampling, request.sampling_options, engine)
     _fill_length(message.stopping, request, len(message.token_ids.ids), settings, prefill)
-    _fill_stops(message.stopping, request, engine)
+    stop_names = _special_stops(request, settings)
+    _fill_stops(message.stopping, request, engine, stop_names)
     _fill_logprobs(message, request, engine.model.generation)
     if guided := request.sampling_options.guided_decoding:
         fill_guided(message.guided, guided, engine.model.generation.guided_decoding)
-    if conversation := (request.agent_context.session_id or "").strip():
-        message.extra["conversation_id"] = conversation
     rank = routing.dp_rank
     if prefill and routing.prefill_dp_rank is not None:
         rank = routing.prefill_dp_rank
@@ -91,7 +114,18 @@ def draft_request(
         *priority_metadata(routing.priority, engine),
         *trace_metadata(trace_headers),
     )
-    return Draft(message, metadata, _expectation(request, message))
+    if conversation := (request.agent_context.session_id or "").strip():
+        message.extra["conversation_id"] = conversation
+    elif RANK_KEY in dict(metadata):
+        # With conversation affinity, the engine takes no rank without one.
+        message.extra["conversation_id"] = request_id
+    expectation = _expectation(request, message, stop_names)
+    if message.response.return_prompt_logprobs and _takes_salt(engine):
+        # The engine has no logits for cached tokens. No block is cached under a new salt.
+        expectation = replace(expectation, own_salt=secrets.token_hex(16))
+    if expectation.stop_strings and not prefill:
+        message.extra["detokenize"] = True
+    return Draft(message, metadata, expectation)
 
 
 def prompt_message(
@@ -113,11 +147,13 @@ def prompt_message(
     if request.multi_modal_data:
         message.media.extend(media_items(request, engine, enabled=settings.multimodal))
     if salt := request.routing.cache_salt:
-        if denies(engine.model.generation, "supports_cache_salt"):
+        if not _takes_salt(engine):
             raise rejection("the engine does not support cache_salt; leave it out")
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
             raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes; shorten it")
         message.kv.cache_salt = salt
+    elif (request.is_probe or ids == _PADDING_PROMPT) and _takes_salt(engine):
+        message.kv.cache_salt = _PROBE_SALT
     if request.routing.lora_name:
         if denies(engine.model, "supports_lora"):
             raise rejection("the engine does not support LoRA (lora_name); ask for the base model")
@@ -125,6 +161,10 @@ def prompt_message(
     # The frontend makes the text.
     message.extra["detokenize"] = False
     return message
+
+
+def _takes_salt(engine: EngineInfo) -> bool:
+    return not denies(engine.model.generation, "supports_cache_salt")
 
 
 def serialize(message: pb.GenerateRequest) -> bytes:
@@ -183,10 +223,10 @@ def _fill_length(
     if conditions.max_tokens is None:
         stopping.max_tokens = min(room, settings.engine.model.max_output_tokens or room)
     else:
-        # The engine clamps only to its own window, which may be wider than --context-length.
+        # The engine clamps only to its own limit, which may be above --context-length.
         stopping.max_tokens = min(room, conditions.max_tokens)
     if conditions.min_tokens is not None:
-        # A prefill makes one token, and the decode worker's window may be wider.
+        # A prefill makes one token, and the decode worker's context may be longer.
         if conditions.min_tokens > room and not prefill:
             raise rejection(
                 f"min_tokens is {conditions.min_tokens}, but the prompt leaves room for {room} "
@@ -195,27 +235,37 @@ def _fill_length(
         stopping.min_tokens = conditions.min_tokens
 
 
-def _fill_stops(stopping: pb.StoppingOptions, request: DynamoRequest, engine: EngineInfo) -> None:
-    conditions = request.stop_conditions
-    for text in conditions.stop or ():
-        if text:
-            stopping.conditions.add(stop_text=text)
-    for token in sorted(_stop_ids(request)):
-        stopping.conditions.add(stop_token_id=token)
-    if conditions.ignore_eos is not None:
-        stopping.ignore_eos = conditions.ignore_eos
-    # The engine keeps all stops or none. The frontend then hides those that must not show.
+def _special_stops(request: DynamoRequest, settings: EngineSettings) -> dict[int, str]:
+    """Stop strings such as <|im_end|>, by id. Decoded text never holds a special token."""
+    special = settings.special_tokens
+    texts = request.stop_conditions.stop or ()
+    return {special[text.strip()]: text for text in texts if text.strip() in special}
+
+
+def _options_that_keep_stops(request: DynamoRequest) -> list[str]:
     keeping = {
         "include_stop_str_in_output": request.sampling_options.include_stop_str_in_output,
         "no_stop_trim": request.output_options.no_stop_trim,
-        "stop_token_ids_visible": conditions.stop_token_ids_visible,
+        "stop_token_ids_visible": request.stop_conditions.stop_token_ids_visible,
     }
-    if names := [name for name, is_set in keeping.items() if is_set]:
-        if denies(engine.model.generation, "supports_stop_in_output"):
-            raise rejection(f"the engine cannot keep a stop in the output; leave out {names[0]}")
+    return [name for name, is_set in keeping.items() if is_set]
+
+
+def _fill_stops(
+    stopping: pb.StoppingOptions,
+    request: DynamoRequest,
+    engine: EngineInfo,
+    stop_names: Mapping[int, str],
+) -> None:
+    for token in sorted(_stop_ids(request).union(stop_names)):
+        stopping.conditions.add(stop_token_id=token)
+    if (ignore_eos := request.stop_conditions.ignore_eos) is not None:
+        stopping.ignore_eos = ignore_eos
+    if not denies(engine.model.generation, "supports_stop_in_output"):
+        # Otherwise the engine would trim every end token of the model but the tokenizer's own.
         stopping.include_stop_in_output = True
-    elif request.sampling_options.include_stop_str_in_output is False:
-        stopping.include_stop_in_output = False
+    elif names := _options_that_keep_stops(request):
+        raise rejection(f"the engine cannot keep a stop in the output; leave out {names[0]}")
 
 
 def _stop_ids(request: DynamoRequest) -> set[int]:
@@ -254,18 +304,24 @@ def _top_n(option: str, count: int, offered: model_pb2.LogprobCapabilities) -> i
     return min(max(count, 1), most)
 
 
-def _expectation(request: DynamoRequest, message: pb.GenerateRequest) -> Expectation:
+def _expectation(
+    request: DynamoRequest, message: pb.GenerateRequest, stop_names: Mapping[int, str]
+) -> Expectation:
+    stopping = message.stopping
     eos_ids = frozenset(request.eos_token_ids or ())
+    stop_ids = frozenset(condition.stop_token_id for condition in stopping.conditions)
     return Expectation(
         request_id=message.request_id,
         prompt_tokens=len(message.token_ids.ids),
-        max_tokens=message.stopping.max_tokens,
+        max_tokens=stopping.max_tokens,
+        min_tokens=stopping.min_tokens,
         choices=message.sampling.num_sequences,
         logprobs=request.output_options.logprobs,
         prompt_logprobs=request.output_options.prompt_logprobs,
-        stop_ids=frozenset(_stop_ids(request))
-        | (set() if message.stopping.ignore_eos else eos_ids),
+        stop_ids=stop_ids if stopping.ignore_eos else stop_ids | eos_ids,
         eos_ids=eos_ids.difference(request.stop_conditions.stop_token_ids or ()),
-        ignore_eos=message.stopping.ignore_eos,
-        keeps_stops=message.stopping.include_stop_in_output,
+        ignore_eos=stopping.ignore_eos,
+        trimmed_ids=frozenset() if _options_that_keep_stops(request) else stop_ids - eos_ids,
+        stop_names=stop_names,
+        stop_strings=tuple(filter(None, request.stop_conditions.stop or ())),
     )

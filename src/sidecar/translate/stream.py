@@ -1,9 +1,8 @@
-"""The stream state machine: engine messages in, Dynamo chunks out.
+"""Reads an answer: engine messages in, Dynamo chunks out.
 
-Each choice is open until its `finished`, and the stream is complete when none is open. A token
-that the frontend would stop on is held for that `finished`: sent alone, it would make the frontend
-stop reading, and the usage would be lost. The caller bounds the wait with `release_held`.
-Anything else that ends the stream raises RequestError.
+The frontend stops reading at a stop token or a stop string, and the usage comes only with the
+engine's last message. So a chunk that would end the answer early waits here for that message. The
+caller bounds each wait. Anything but a finish that ends the stream raises RequestError.
 """
 
 from collections.abc import Sequence
@@ -16,28 +15,38 @@ from sidecar.translate import logprobs
 from sidecar.translate.errors import ErrorKind, RequestError, from_event, from_status, violation
 from sidecar.translate.lone_token import LoneTokenReader
 from sidecar.translate.request import Expectation
+from sidecar.translate.stop_strings import StopStrings
 
 Chunk = dict[str, Any]
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_NO_USAGE = pb.Usage()
 _parse = pb.GenerateResponse.FromString
 
 
 class AnswerStream:
+    """A choice is open until the client has been given its end, and running until the engine has
+    finished it. The two differ when we end it ourselves, on a stop that the engine misses."""
+
     def __init__(self, expected: Expectation) -> None:
         self.expected = expected
         self.complete = False
-        self.tokens_seen = self.cached_tokens = 0
-        # Whether we ended the answer ourselves, before the engine did.
-        self.engine_runs_on = False
+        self.tokens_seen = 0
+        self.cached_tokens = 0
+        # For each choice, a stop token that waits for its finish.
         self.held: dict[int, Chunk] = {}
+        # The answer's last chunk, while it waits for the usage of a call that still runs.
+        self.lacks_usage: Chunk | None = None
         # Tokens so far, for each open choice.
         self._open = dict.fromkeys(range(expected.choices), 0)
+        self._running = set(self._open)
+        stops = expected.stop_strings
+        self._stop_strings = {index: StopStrings(stops) for index in self._open if stops}
         self._lone_tokens = LoneTokenReader(expected.request_id)
         # Whether choice 0 is under way, and its next token needs no more than counting.
         self._fast_path = False
         self._prompt_seen = False
-        self._prompt_logprobs: list[dict[str, Any] | None] | None = None
+        self._prompt_logprobs = expected.prefill.prompt_logprobs if expected.prefill else None
 
     def receive(self, payload: bytes) -> list[Chunk]:
         if self._fast_path:
@@ -46,41 +55,43 @@ class AnswerStream:
                 self.tokens_seen += 1
                 self._open[0] += 1
                 return [{"token_ids": [token], "index": 0}]
-        chunks = self._receive_any(payload)
-        if self.expected.logprobs is None:
-            self._fast_path = bool(self._open.get(0)) and not self.held
-        return chunks
-
-    def _receive_any(self, payload: bytes) -> list[Chunk]:
         try:
             response = _parse(payload)
         except DecodeError:
             raise violation("a message cannot be decoded") from None
         if response.request_id != self.expected.request_id and response.request_id:
             raise violation("a message belongs to another request")
+        chunks = self.read(response)
+        if self.expected.logprobs is None:
+            self._fast_path = bool(self._open.get(0)) and not self.held
+        return chunks
+
+    def read(self, response: pb.GenerateResponse) -> list[Chunk]:
         match response.WhichOneof("event"):
             case "token":
-                event = response.token
-                self.tokens_seen += len(event.tokens)
-                return self._on_tokens(event)
+                return self._on_tokens(response.token)
             case "finished":
                 return self._on_finished(response.finished, response.usage)
             case "error":
-                raise from_event(response.error)
+                raise from_event(response.error, after_tokens=bool(self.tokens_seen))
             case "prompt":
                 return self._on_prompt(response.prompt)
             case "prefill_ready":
-                return self._on_prefill_ready(response)
+                raise violation("a handoff for a request that asked for none")
         raise violation("a message has no event")
 
     def receive_status(self, code: str, details: str) -> list[Chunk]:
-        if self.complete:
-            return []
+        if not self._open:
+            return self.end("length")
         if code != "OK":
-            raise from_status(code, details)
+            raise from_status(code, details, after_tokens=bool(self.tokens_seen))
         raise RequestError(
             ErrorKind.INCOMPLETE, "the engine ended the stream before the answer's end"
         )
+
+    @property
+    def engine_runs_on(self) -> bool:
+        return bool(self._running)
 
     @property
     def has_every_token(self) -> bool:
@@ -92,40 +103,75 @@ class AnswerStream:
         return chunks
 
     def end(self, finish_reason: str) -> list[Chunk]:
-        """End every open choice on our own account."""
-        return [self._close(index, finish_reason, pb.Usage()) for index in list(self._open)]
+        """Complete the answer now, with no more from the engine."""
+        chunks = [self.lacks_usage] if self.lacks_usage else []
+        chunks += [self.finish_choice(index, finish_reason) for index in list(self._open)]
+        self.lacks_usage = None
+        self.complete = True
+        return chunks
+
+    def finish_choice(self, index: int, finish_reason: str, usage: pb.Usage = _NO_USAGE) -> Chunk:
+        """The last chunk of a choice that needs nothing more of the engine."""
+        self._running.discard(index)
+        return self._close(index, finish_reason, usage)
 
     def cancellation_notice(self) -> list[Chunk]:
         """Last chunks for a client that has cancelled. The stream itself can still be read."""
         notice = {"token_ids": [], "finish_reason": "cancelled"}
         return [
-            {**notice, "index": index, "completion_usage": self._usage(count, pb.Usage())}
+            {**notice, "index": index, "completion_usage": self._usage(count, _NO_USAGE)}
             for index, count in self._open.items()
         ]
 
-    def _open_index(self, event: pb.TokenOutput | pb.GenerationFinished) -> int:
+    def running_index(self, event: pb.TokenOutput | pb.GenerationFinished) -> int:
         index = event.output_index
         if not event.HasField("output_index"):
             raise violation("an event has no output_index")
-        if index not in self._open:
+        if index not in self._running:
             raise violation(f"output {index} was not requested, or has already finished")
         return index
 
     def _on_tokens(self, event: pb.TokenOutput) -> list[Chunk]:
-        index = self._open_index(event)
+        expected = self.expected
+        index = self.running_index(event)
         # A slice is much quicker to walk than protobuf's own container.
-        if not (tokens := event.tokens[:]):
+        tokens = event.tokens[:]
+        self.tokens_seen += len(tokens)
+        if (earlier := self._open.get(index)) is None:
             return []
-        chunk = self._chunk(index, tokens)
+        if expected.prefill and tokens and not earlier and self._ends_at_once(tokens[0].token_id):
+            return self._end_on_first_token(tokens[0])
         self._open[index] += len(tokens)
+        # The frontend looks for none in the first min_tokens. If that ends inside an event,
+        # we skip all of it: a match that the frontend does not share would cut the answer.
+        looks = self._stop_strings and earlier >= expected.min_tokens
+        stop = looks and self._stop_strings[index].match(event.text)
+        if not tokens and not stop:
+            return []
         chunks = [self.held.pop(index)] if index in self.held else []
-        if chunk["token_ids"][-1] not in self.expected.stop_ids:
-            chunks.append(chunk)
+        if stop:
+            self.held[index] = self._chunk(index, tokens)
+            return chunks + self._end_choice(index, "stop", stop, _NO_USAGE)
+        if tokens[-1].token_id not in expected.stop_ids:
+            chunks.append(self._chunk(index, tokens))
             return chunks
         if len(tokens) > 1:
             chunks.append(self._chunk(index, tokens[:-1]))
         self.held[index] = self._chunk(index, tokens[-1:])
         return chunks
+
+    def _ends_at_once(self, token: int) -> bool:
+        """A decode engine repeats the prefill's token, and applies no stop rule or limit to it."""
+        expected = self.expected
+        return expected.max_tokens == 1 or (token in expected.stop_ids and not expected.ignore_eos)
+
+    def _end_on_first_token(self, token: pb.TokenInfo) -> list[Chunk]:
+        self._open[0] = 1
+        self.held[0] = self._chunk(0, [token])
+        # As in the engine, length beats a stop token. The engine then ends a step later.
+        if self.expected.max_tokens == 1:
+            return [self.finish_choice(0, "length")]
+        return self._end_choice(0, "stop", token.token_id, _NO_USAGE)
 
     def _chunk(self, index: int, tokens: Sequence[pb.TokenInfo]) -> Chunk:
         chunk: Chunk = {"token_ids": [token.token_id for token in tokens], "index": index}
@@ -143,25 +189,48 @@ class AnswerStream:
             self._prompt_logprobs = logprobs.prompt_logprobs(prompt, self.expected.prompt_logprobs)
         return []
 
-    def _on_prefill_ready(self, response: pb.GenerateResponse) -> list[Chunk]:
-        raise violation("a handoff for a request that asked for none")
-
     def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
-        index = self._open_index(event)
+        index = self.running_index(event)
+        if index not in self._open:
+            self._running.remove(index)
+            return self._add_usage(usage)
         if event.reason == pb.FINISH_REASON_CANCELLED:
-            raise RequestError(
-                ErrorKind.INCOMPLETE, "the engine aborted the request", may_be_fatal=True
-            )
+            message = "the engine aborted the request"
+            raise RequestError(ErrorKind.INCOMPLETE, message, may_be_fatal=True)
         if event.reason not in _FINISH_REASONS:
             raise violation("a finish has no known reason")
-        if self.expected.prompt_logprobs is not None and self._prompt_logprobs is None:
+        self._running.remove(index)
+        matched = event.stop_match.WhichOneof("match")
+        stop = getattr(event.stop_match, matched) if matched else None
+        return self._end_choice(index, _FINISH_REASONS[event.reason], stop, usage)
+
+    def _end_choice(
+        self, index: int, finish_reason: str, stop: int | str | None, usage: pb.Usage
+    ) -> list[Chunk]:
+        expected = self.expected
+        if expected.prompt_logprobs is not None and self._prompt_logprobs is None:
             raise violation("the requested prompt logprobs did not come")
-        chunk = self._close(index, _FINISH_REASONS[event.reason], usage)
-        if matched := event.stop_match.WhichOneof("match"):
-            stop = getattr(event.stop_match, matched)
-            if stop not in self.expected.eos_ids:
-                chunk["stop_reason"] = stop
-        return [chunk]
+        if stop in expected.trimmed_ids and index in self.held:
+            del self.held[index]
+            self._open[index] -= 1
+        chunk = self._close(index, finish_reason, usage)
+        if isinstance(stop, str):
+            chunk["stop_reason"] = stop
+        elif stop is not None and stop not in expected.eos_ids:
+            chunk["stop_reason"] = expected.stop_names.get(stop, stop)
+        # A decode leg has the prefill's figures already.
+        if self._open or not self._running or expected.prefill:
+            return [chunk]
+        self.lacks_usage = chunk
+        self.complete = False
+        return []
+
+    def _add_usage(self, usage: pb.Usage) -> list[Chunk]:
+        if self._running or not (chunk := self.lacks_usage):
+            return []
+        count = chunk["completion_usage"]["completion_tokens"]
+        chunk["completion_usage"] = self._usage(count, usage)
+        return self.end("length")
 
     def _close(self, index: int, finish_reason: str, usage: pb.Usage) -> Chunk:
         self._fast_path = False
@@ -172,7 +241,8 @@ class AnswerStream:
         self.complete = not self._open
         # The frontend reads these only from a finish, and skips that of a choice it ended itself.
         is_first = len(self._open) == self.expected.choices - 1
-        if (is_first or self.complete) and self._prompt_logprobs is not None:
+        wanted = self.expected.prompt_logprobs is not None and (is_first or self.complete)
+        if wanted and self._prompt_logprobs is not None:
             chunk["engine_data"] = {"prompt_logprobs": self._prompt_logprobs}
         return chunk
 
@@ -184,7 +254,13 @@ class AnswerStream:
             "completion_tokens": completion_tokens,
             "total_tokens": min(prompt_tokens + completion_tokens, 2**32 - 1),
         }
-        if reported.HasField("cached_prompt_tokens"):
-            self.cached_tokens = cached = min(reported.cached_prompt_tokens, prompt_tokens)
-            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        cached = None
+        if prefill := self.expected.prefill:
+            # A decode engine counts the transferred blocks as hits.
+            cached = prefill.cached_tokens
+        elif reported.HasField("cached_prompt_tokens"):
+            cached = reported.cached_prompt_tokens
+        if cached is not None:
+            self.cached_tokens = min(cached, prompt_tokens)
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
         return usage

@@ -1,0 +1,134 @@
+"""The engine's errors that its code alone misreports, known by their text.
+
+TensorRT-LLM sends nearly all of them as INTERNAL. This table decides what the client is told,
+and whether a decode worker may release the handoff. docs/errors.md shows it.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+# Every text is known by its start. The rest can be long, and can quote the client.
+_MATCHED_CHARACTERS = 1000
+
+
+class Culprit(Enum):
+    # Another request would pass, even if another setting of the engine would help too.
+    CLIENT = "client"
+    # No request can pass until a setting changes.
+    OPERATOR = "operator"
+    ENGINE = "engine"
+
+
+@dataclass(frozen=True)
+class KnownError:
+    # In the text, * stands for anything.
+    text: str
+    culprit: Culprit
+    # On a decode leg: whether the engine has left the prefill's session untouched.
+    before_transfer: bool
+    remedy: str = ""
+    code: str = "INTERNAL"
+    # The same text after a token is a fault of the engine.
+    only_before_tokens: bool = False
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(".*?".join(map(re.escape, self.text.split("*"))))
+
+
+def _refusal(text: str, remedy: str, code: str = "INTERNAL") -> KnownError:
+    return KnownError(text, Culprit.CLIENT, True, remedy, code)
+
+
+def _misconfiguration(text: str, remedy: str, code: str = "INTERNAL") -> KnownError:
+    return KnownError(text, Culprit.OPERATOR, True, remedy, code)
+
+
+def _bad_constraint(text: str) -> KnownError:
+    remedy = "correct the constraint in response_format, tools or the guided option"
+    return KnownError(
+        f"Guided decoding error: {text}", Culprit.CLIENT, False, remedy, only_before_tokens=True
+    )
+
+
+# The first that fits applies. Guided decoding comes first, since its texts quote the client's.
+KNOWN_ERRORS = (
+    _bad_constraint("*/json_schema_converter.cc:"),
+    _bad_constraint("*/regex_converter.cc:"),
+    _bad_constraint("*/grammar_parser.cc:"),
+    _bad_constraint("*Invalid structural tag error"),
+    _bad_constraint("*Invalid JSON error"),
+    _bad_constraint('"type mismatch!'),
+    _bad_constraint("LLGuidance matcher error"),
+    KnownError(
+        "Guided decoding error: *reached a grammar state with no valid token",
+        Culprit.CLIENT,
+        False,
+        "use a constraint in response_format or the guided option that some answer can meet",
+    ),
+    KnownError("Guided decoding error", Culprit.ENGINE, False),
+    _refusal("Token ID out of range", "use ids from the model's vocabulary in the prompt"),
+    _refusal("maximum context length is", "shorten the prompt"),
+    _refusal(
+        "should not exceed max_num_tokens",
+        "shorten the prompt, or turn on the engine's enable_chunked_prefill",
+    ),
+    _refusal("The prompt of * tokens needs", "shorten the prompt"),
+    _refusal("KV cache blocks to complete the request", "lower max_tokens, or shorten the prompt"),
+    _refusal("min_length is not supported with *speculative decoding", "leave out min_tokens"),
+    _refusal("min_p requires *speculative decoding", "leave out min_p"),
+    _refusal(
+        "output options are not supported with speculative decoding",
+        "leave out logprobs and prompt_logprobs",
+    ),
+    _refusal("frequency_penalty *speculative decoding", "leave out those penalties"),
+    _refusal("Multimodal item requires", "send smaller media"),
+    _refusal("bytes of resident encoder output", "send smaller media"),
+    _refusal("remote-tail replay does not support context logits", "leave out prompt_logprobs"),
+    _refusal("remote-tail replay currently supports text prompts only", "leave out the media"),
+    _refusal(
+        "Greedy decoding in the LLM API does not allow multiple returns",
+        "set n to 1, or sample with a temperature above 0",
+        "INVALID_ARGUMENT",
+    ),
+    _refusal("media[*is temporarily unavailable", "check the media's URL", "FAILED_PRECONDITION"),
+    KnownError(
+        "message larger than max",
+        Culprit.CLIENT,
+        False,
+        "send a smaller request, or ask for fewer logprobs",
+        "RESOURCE_EXHAUSTED",
+    ),
+    _misconfiguration("is not equal to max_beam_width", "set the engine's max_beam_width to 1"),
+    _misconfiguration("enable_pipelined_transfer", "turn that setting off in the engine"),
+    _misconfiguration(
+        "no_repeat_ngram_size is not supported with *speculative decoding",
+        "take it out of the model's generation_config.json",
+    ),
+    _misconfiguration(
+        "remote-tail replay requires block reuse to be disabled",
+        "turn off the engine's kv_cache_config.enable_block_reuse",
+    ),
+    _misconfiguration(
+        "kv_cache_transceiver is disabled", "set the engine's cache_transceiver_config.backend"
+    ),
+    _misconfiguration(
+        "EndId (*) is not within acceptable range", "give the engine the model's own tokenizer"
+    ),
+    _misconfiguration(
+        "tokenizer is required to reset end_id",
+        "turn off the engine's skip_tokenizer_init",
+        "INVALID_ARGUMENT",
+    ),
+)
+
+
+def known_error(code: str, text: str, *, after_tokens: bool) -> KnownError | None:
+    start = text[:_MATCHED_CHARACTERS]
+    for known in KNOWN_ERRORS:
+        applies = known.code == code and not (after_tokens and known.only_before_tokens)
+        if applies and known.pattern.search(start):
+            return known
+    return None
