@@ -56,7 +56,12 @@ def test_what_each_leg_is_sent_and_what_the_client_gets(pair):
     )
     first, second = prefill.engine.last_request, decode.engine.last_request
     assert first["extra"]["request_type"] == "context_only"
-    assert first["stopping"] == {"max_tokens": 1, "min_tokens": 2, "ignore_eos": True}
+    assert first["stopping"] == {
+        "max_tokens": 1,
+        "min_tokens": 2,
+        "ignore_eos": True,
+        "include_stop_in_output": True,
+    }
     assert (first["guided"], first["response"]) == (second["guided"], second["response"])
     assert second["kv"]["session"]["attributes_struct"]["first_gen_tokens"] == SCRIPT[:1]
 
@@ -83,10 +88,7 @@ def test_an_end_token_in_first_place(pair, eos, decode_calls):
     prefill.engine.inject("tokens", tokens=[eos])
     reply = frontend.complete(PROMPT, logprobs=1)
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("", "stop")
-    assert (reply.usage.completion_tokens, len(decode.engine.calls)) == (
-        1 - decode_calls,
-        decode_calls,
-    )
+    assert (reply.usage.completion_tokens, len(decode.engine.calls)) == (1, decode_calls)
 
 
 def test_a_first_logprob_of_minus_infinity_still_hands_off(pair):

@@ -30,6 +30,7 @@ GUIDES = [
     {"guided_regex": "(a"},
     {"guided_json": {"type": "object"}},
     {"guided_json": {"type": "strng"}},
+    {"guided_json": {"type": "string", "minLength": -1}},
     {"guided_grammar": 'root ::= "a"'},
     {"guided_grammar": "root ::= x"},
     {"guided_choice": ["a", "b"]},
@@ -45,6 +46,7 @@ SIMPLE_OPTIONS = {
     "min_tokens": [0, 1, 2, 3, 5],
     "ignore_eos": [True, False],
     "include_stop_str_in_output": [True, False],
+    "skip_special_tokens": [False],
     "prompt_logprobs": [0, 2],
     "n": [1, 2, 3],
     "stream": [True],
@@ -134,6 +136,7 @@ def outcome(reply, streamed):
             seen["finish"] = choice.get("finish_reason") or seen.get("finish")
         if usage := event.get("usage"):
             answer["usage"] = usage["prompt_tokens"], usage["completion_tokens"]
+            answer["reports its cache"] = "cached_tokens" in usage.get("prompt_tokens_details", {})
         if scores := event.get("nvext", {}).get("prompt_logprobs"):
             answer["scores"] = scores
     return 200, answer
@@ -157,6 +160,7 @@ def test_any_request_is_served_alike_or_refused_by_name(fleet, case):
     for where, answer in answers.items():
         assert all(answer[index]["finish"] for index in range(body.get("n", 1))), where
         assert words(case.script).startswith(answer[0]["text"].strip()), where
+        assert answer["reports its cache"], where
         assert ("scores" in answer) == bool(body["nvext"]["extra_fields"]), where
         if body["temperature"] == 0:
             assert answer == answers["v14", "cold"], where

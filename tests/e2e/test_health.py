@@ -200,7 +200,7 @@ def test_the_canary_runs_whole_and_notices_a_failure(stack, role):
     wait_until(lambda: engine.calls and status_of(f"{worker.system_url}/live") == 200)
     assert "request_type" not in engine.last_request["extra"]
     assert (engine.last_request["stopping"], engine.state["sessions"]["issued"]) == (
-        {"max_tokens": 1},
+        {"max_tokens": 1, "include_stop_in_output": True},
         0,
     )
     assert "DYN_HEALTH_CHECK_ENABLED makes /live" in worker.sidecar.log

@@ -88,6 +88,31 @@ def test_a_stop_string_counts_only_after_min_tokens(fleet, min_tokens, count):
     assert (str(FIRST[2]) in reply.json()["choices"][0]["text"]) == (count == 8)
 
 
+@pytest.mark.parametrize("stop", [f" w{FIRST[0]}", "s>"])
+def test_a_stop_string_is_found_where_only_the_frontends_text_has_it(fleet, stop):
+    engines, frontend = fleet
+    engines[-1].inject("tokens", tokens=[1], after_tokens=2)
+    options = {"max_tokens": 8, "stop": stop, "skip_special_tokens": False}
+    reply = frontend.post(prompt=PROMPT, **options, **SCORES).json()
+    assert reply["usage"]["completion_tokens"] == (3 if stop == "s>" else 1)
+    assert len(reply["nvext"]["prompt_logprobs"]) == len(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("skip", "stop", "finish"),
+    [
+        (True, f"{FIRST[1]} w", "stop"),
+        (False, f"{FIRST[1]} w", "length"),
+        (True, "\n\n<s>", "length"),
+    ],
+)
+def test_a_special_token_parts_a_stop_string_only_if_it_is_shown(fleet, skip, stop, finish):
+    engines, frontend = fleet
+    engines[-1].inject("tokens", tokens=[1], after_tokens=2)
+    reply = frontend.post(prompt=PROMPT, max_tokens=8, stop=stop, skip_special_tokens=skip)
+    assert reply.json()["choices"][0]["finish_reason"] == finish
+
+
 def test_a_stop_string_never_matches_the_prompts_tail(fleet):
     stop = words([PROMPT[-1], FIRST[0]])
     choice = fleet[1].complete(PROMPT, max_tokens=8, stop=stop).choices[0]

@@ -73,7 +73,7 @@ async def stop_strings(engine: EngineClient) -> str:
     expect(any(event.text for event in events), "the engine sends no text with its tokens")
     # A flush at the very end would be harmless.
     expect(all(event.tokens for event in events[:-1]), "text comes apart from its tokens")
-    return "tokens come with their text, in which the sidecar finds them"
+    return "tokens come with their text, which the sidecar needs for a tiktoken model"
 
 
 async def sampling(engine: EngineClient) -> str:

@@ -47,7 +47,9 @@ def _explain(error: RequestError) -> Finding:
         return Finding(error, _READ_THE_LOG)
     cause = str(error).removesuffix(f"; {known.remedy}")
     if known.culprit is Culprit.CLIENT and "speculative decoding" in known.text:
-        return Concern(f"such requests get a 400: {cause}", f"clients must {known.remedy}")
+        return Concern(
+            f"this engine refuses such requests: {cause}", f"clients must {known.remedy}"
+        )
     return Finding(cause, known.remedy if known.culprit is Culprit.OPERATOR else _READ_THE_LOG)
 
 

@@ -11,11 +11,9 @@ import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from dynamo.llm import fetch_model
 
 from sidecar.config import Config
@@ -47,17 +45,6 @@ class ModelUnusable(SidecarError):
     """The text names the file and the remedy."""
 
 
-class _AddedToken(msgspec.Struct):
-    content: str
-    id: int = 0
-    special: bool = False
-
-
-class _AddedTokens(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-    added_tokens_decoder: dict[int, _AddedToken] = {}
-
-
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path
@@ -66,17 +53,6 @@ class ModelFiles:
     # A model card for these files, which holds their checksums.
     card: dict[str, Any]
     warnings: tuple[str, ...] = ()
-
-    @cached_property
-    def special_tokens(self) -> dict[str, int]:
-        """A tiktoken model lists them only in its config. The frontend reports a broken file."""
-        tokens: dict[str, int] = {}
-        for name in ("tokenizer_config.json", "tokenizer.json"):
-            with suppress(OSError, msgspec.DecodeError):
-                listed = msgspec.json.decode((self.folder / name).read_bytes(), type=_AddedTokens)
-                by_id = listed.added_tokens_decoder | {t.id: t for t in listed.added_tokens}
-                tokens |= {token.content: id for id, token in by_id.items() if token.special}
-        return tokens
 
 
 @dataclass

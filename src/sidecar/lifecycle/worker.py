@@ -31,6 +31,7 @@ from sidecar.serving.handler import Handler, role_handler
 from sidecar.serving.inflight import InFlight
 from sidecar.telemetry.reporters import Reporters
 from sidecar.text import printable
+from sidecar.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Worker:
         self._health = health
         self._shutdown = shutdown
         self._model: ModelFiles | None = None
+        self._vocabulary = Vocabulary()
         self._missing_leg_warning: str | None = None
         self._runtime_warning = runtime_warning(config, version("ai-dynamo-runtime"))
         if self._runtime_warning:
@@ -147,6 +149,7 @@ class Worker:
         config = self._config
         self._health.report(Check.START_UP, f"reading the files of the model {config.model_path}")
         self._model = await prepare_model(config)
+        self._vocabulary = await asyncio.to_thread(Vocabulary.read, self._model.folder)
         self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
         self._registration.prepare(self._model, await wait_for_topology(config))
         self._health.report(Check.START_UP, None)
@@ -181,8 +184,7 @@ class Worker:
 
     async def _on_new_engine(self, settings: EngineSettings) -> None:
         log_settings(self._config, settings)
-        assert self._model
-        self._handler.settings = replace(settings, special_tokens=self._model.special_tokens)
+        self._handler.settings = replace(settings, vocabulary=self._vocabulary)
         self._inflight.last_handoff_at = -math.inf
         await self._collector.collect(settings.kv_feed, settings.engine.server.instance_id)
         await self._reporters.start(settings)

@@ -1,10 +1,10 @@
 """The effective settings of an engine, once flags and its own report are put together."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sidecar.openengine.address import ZmqAddress
 from sidecar.openengine.info import EngineInfo
+from sidecar.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class EngineSettings:
     kv_feed: Feed | None = None
     # The model card may count in blocks of another size than the engine's.
     card_block_size: int | None = None
-    # The ids of the tokens that decoding leaves out of the text.
-    special_tokens: Mapping[str, int] = field(default_factory=dict)
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     @property
     def block_size(self) -> int | None:

@@ -57,6 +57,7 @@ class Output(msgspec.Struct, frozen=True):
     logprobs: Count | None = None
     prompt_logprobs: Count | None = None
     no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
 
 
 class Routing(msgspec.Struct, frozen=True):

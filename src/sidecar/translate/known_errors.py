@@ -60,13 +60,15 @@ KNOWN_ERRORS = (
     _bad_constraint("*/grammar_parser.cc:"),
     _bad_constraint("*Invalid structural tag error"),
     _bad_constraint("*Invalid JSON error"),
+    _bad_constraint("*Invalid repetition range"),
     _bad_constraint('"type mismatch!'),
     _bad_constraint("LLGuidance matcher error"),
     KnownError(
         "Guided decoding error: *reached a grammar state with no valid token",
         Culprit.CLIENT,
         False,
-        "use a constraint in response_format or the guided option that some answer can meet",
+        "use a constraint in response_format or the guided option that some answer can meet, "
+        "with min_tokens if that is set",
     ),
     KnownError("Guided decoding error", Culprit.ENGINE, False),
     _refusal("Token ID out of range", "use ids from the model's vocabulary in the prompt"),

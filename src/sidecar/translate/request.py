@@ -1,8 +1,9 @@
 """Builds the Generate call for a Dynamo request. Each option is honoured or refused by name."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
@@ -16,6 +17,7 @@ from sidecar.translate.errors import rejection
 from sidecar.translate.guided import fill_guided
 from sidecar.translate.media import media_items
 from sidecar.translate.metadata import RANK_KEY, priority_metadata, rank_metadata, trace_metadata
+from sidecar.vocabulary import CONTEXT_TOKENS, Detokenizer
 
 MAX_CACHE_SALT_BYTES = 256
 _PROBE_SALT = "sidecar-health-check"
@@ -60,6 +62,8 @@ class Expectation:
     # Stop ids that the caller gave as text.
     stop_names: Mapping[int, str] = field(default_factory=dict)
     stop_strings: tuple[str, ...] = ()
+    # Makes one for each choice. Without any, stop strings are sought in the engine's own text.
+    detokenizer: Callable[[], Detokenizer | None] = lambda: None
     # It takes the place of the salt in the request.
     own_salt: str | None = None
     # Set on a decode leg.
@@ -123,7 +127,12 @@ def draft_request(
     if message.response.return_prompt_logprobs and _takes_salt(engine):
         # The engine has no logits for cached tokens. No block is cached under a new salt.
         expectation = replace(expectation, own_salt=secrets.token_hex(16))
-    if expectation.stop_strings and not prefill:
+    if expectation.stop_strings and settings.vocabulary.tokenizer:
+        skip_special = request.output_options.skip_special_tokens is not False
+        tail = message.token_ids.ids[-CONTEXT_TOKENS:]
+        detokenizer = partial(settings.vocabulary.detokenizer, tail, skip_special=skip_special)
+        expectation = replace(expectation, detokenizer=detokenizer)
+    elif expectation.stop_strings and not prefill:
         message.extra["detokenize"] = True
     return Draft(message, metadata, expectation)
 
@@ -237,9 +246,9 @@ def _fill_length(
 
 def _special_stops(request: DynamoRequest, settings: EngineSettings) -> dict[int, str]:
     """Stop strings such as <|im_end|>, by id. Decoded text never holds a special token."""
-    special = settings.special_tokens
+    special = settings.vocabulary.special_ids
     texts = request.stop_conditions.stop or ()
-    return {special[text.strip()]: text for text in texts if text.strip() in special}
+    return {special[text]: text for text in texts if text in special}
 
 
 def _options_that_keep_stops(request: DynamoRequest) -> list[str]:

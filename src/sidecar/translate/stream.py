@@ -40,8 +40,11 @@ class AnswerStream:
         # Tokens so far, for each open choice.
         self._open = dict.fromkeys(range(expected.choices), 0)
         self._running = set(self._open)
-        stops = expected.stop_strings
-        self._stop_strings = {index: StopStrings(stops) for index in self._open if stops}
+        self._stop_strings = {
+            index: StopStrings(expected.stop_strings, expected.min_tokens, expected.detokenizer())
+            for index in self._open
+            if expected.stop_strings
+        }
         self._lone_tokens = LoneTokenReader(expected.request_id)
         # Whether choice 0 is under way, and its next token needs no more than counting.
         self._fast_path = False
@@ -62,7 +65,7 @@ class AnswerStream:
         if response.request_id != self.expected.request_id and response.request_id:
             raise violation("a message belongs to another request")
         chunks = self.read(response)
-        if self.expected.logprobs is None:
+        if self.expected.logprobs is None and not self._stop_strings:
             self._fast_path = bool(self._open.get(0)) and not self.held
         return chunks
 
@@ -135,17 +138,18 @@ class AnswerStream:
         expected = self.expected
         index = self.running_index(event)
         # A slice is much quicker to walk than protobuf's own container.
-        tokens = event.tokens[:]
+        tokens = list(event.tokens[:])
         self.tokens_seen += len(tokens)
         if (earlier := self._open.get(index)) is None:
             return []
         if expected.prefill and tokens and not earlier and self._ends_at_once(tokens[0].token_id):
             return self._end_on_first_token(tokens[0])
+        stop = None
+        if self._stop_strings:
+            ids = [token.token_id for token in tokens]
+            stop, count = self._stop_strings[index].find(earlier, ids, event.text)
+            del tokens[count:]
         self._open[index] += len(tokens)
-        # The frontend looks for none in the first min_tokens. If that ends inside an event,
-        # we skip all of it: a match that the frontend does not share would cut the answer.
-        looks = self._stop_strings and earlier >= expected.min_tokens
-        stop = looks and self._stop_strings[index].match(event.text)
         if not tokens and not stop:
             return []
         chunks = [self.held.pop(index)] if index in self.held else []
