@@ -51,6 +51,13 @@ class Vocabulary:
     def special_ids(self) -> dict[str, int]:
         return {token.content: id for id, token in self.added.items() if token.special}
 
+    @cached_property
+    def added_texts(self) -> frozenset[str]:
+        return frozenset(token.content for token in self.added.values())
+
+    def ends_with(self, ending: str, token: int) -> bool:
+        return self.text([token]).endswith(ending)
+
     def text(self, ids: Sequence[int]) -> str:
         """With the special tokens."""
         if self.tokenizer:

@@ -106,7 +106,7 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
         sidecar.kill()
         shutil.rmtree(stack.folder / "discovery")
     # Outside the checksum. A decode worker has no use for an index of its blocks.
-    cards[0]["card_json"]["runtime_config"]["enable_local_indexer"] = role != "decode"
+    cards[0]["card_json"]["runtime_config"]["enable_local_indexer"] = True
     cards[0]["card_json"]["runtime_config"] |= {
         "total_kv_blocks": 65536 * 32 // 16,
         "max_num_seqs": 2048,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sidecar.cli.arguments import checked, flags_of, refuse
 from sidecar.config import Config, ConfigError, parse_config, values
-from sidecar.config.parser import flag_of
+from sidecar.config.parser import flag_of, spellings
 from sidecar.launch.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
@@ -84,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     given = {flag.partition("=")[0] for flag in others}
-    if taken := [flag for flag in map(flag_of, _SET_BY_UP) if flag in given]:
+    if taken := [flag for name in _SET_BY_UP for flag in spellings(name) if flag in given]:
         raise ConfigError([f"`up` sets {flag} for each worker; leave it out" for flag in taken])
     shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
     flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]

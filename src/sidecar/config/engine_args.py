@@ -58,6 +58,31 @@ def harmful_settings(
         yield key, "makes the engine refuse every prefill", "leave it out"
 
 
+@dataclass(frozen=True)
+class Speculation:
+    # The most tokens that one step adds to the usual one.
+    draft_tokens: int
+    method: str | None
+    # The engine sends a request's tokens once in this many steps.
+    stream_interval: int
+
+
+def speculation(values: Mapping[str, Any]) -> Speculation | None:
+    """OpenEngine does not report it, so only the engine's config can tell."""
+    count = lookup(values, "speculative_config.max_draft_len")
+    if count is None:
+        count = lookup(values, "speculative_config.num_nextn_predict_layers")
+    if type(count) is not int or count < 1:
+        return None
+    method = lookup(values, "speculative_config.decoding_type")
+    interval = values.get("stream_interval")
+    return Speculation(
+        count,
+        printable(method, 80) if method else None,
+        interval if type(interval) is int and interval > 0 else 1,
+    )
+
+
 def from_file(path: str) -> EngineArgs:
     try:
         with open(Path(path).expanduser(), "rb") as file:

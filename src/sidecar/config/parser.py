@@ -5,10 +5,12 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+from sidecar.config import values
 from sidecar.config.setting import Setting
-from sidecar.config.settings import Config
+from sidecar.config.settings import ROUTER_OPTIONS, Config
 from sidecar.errors import SidecarError
 from sidecar.text import printable
 
@@ -22,7 +24,24 @@ _OTHER_COMMANDS = """other commands, each with its own --help:
 _EXCLUSIVE = (
     ("disable_kv_events", "publish_kv_events"),
     ("disable_kv_events", "relay_only"),
+    ("subagent_affinity_auth_key", "subagent_affinity_auth_key_file"),
 )
+# How Dynamo's in-process TensorRT-LLM worker spells them. Ours come first.
+OTHER_FLAGS = {
+    "model_path": "--model",
+    "context_length": "--max-seq-len",
+    "endpoint_types": "--dyn-endpoint-types",
+    "dyn_structural_tag": "--dyn-enable-structural-tag",
+}
+OTHER_VARIABLES = {
+    "model_path": "DYN_TRTLLM_MODEL",
+    "served_model_name": "DYN_TRTLLM_SERVED_MODEL_NAME",
+    "context_length": "DYN_TRTLLM_MAX_SEQ_LEN",
+    "disaggregation_mode": "DYN_TRTLLM_DISAGGREGATION_MODE",
+    "dyn_structural_tag": "DYN_ENABLE_STRUCTURAL_TAG",
+}
+# The engine's settings may hold a password, and a key may be given in place of its file.
+_NEVER_SHOWN = ("override_engine_args", "subagent_affinity_auth_key_file")
 
 
 class ConfigError(SidecarError):
@@ -33,6 +52,10 @@ class ConfigError(SidecarError):
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def spellings(name: str) -> list[str]:
+    return [flag_of(name), *filter(None, [OTHER_FLAGS.get(name)])]
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
@@ -60,13 +83,21 @@ def _argument_parser() -> argparse.ArgumentParser:
         if setting.required:
             notes.append("required")
         details = "; ".join(note for note in notes if note)
-        parser.add_argument(
-            flag_of(name),
-            nargs="?",
-            const="true" if setting.is_switch else "",
-            metavar="[true|false]" if setting.is_switch else "VALUE",
-            help=f"{setting.about} ({details})",
-        )
+        about = f"{setting.about} ({details})" if details else setting.about
+        for flag in spellings(name):
+            parser.add_argument(
+                flag,
+                dest=flag,
+                nargs="?",
+                const="true" if setting.is_switch else "",
+                metavar="[true|false]" if setting.is_switch else "VALUE",
+                help=about if flag == flag_of(name) else argparse.SUPPRESS,
+            )
+            if setting.is_switch or setting.read is values.boolean:
+                negated = flag.replace("--", "--no-", 1)
+                parser.add_argument(
+                    negated, dest=flag, action="store_const", const="false", help=argparse.SUPPRESS
+                )
     return parser
 
 
@@ -93,6 +124,25 @@ def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
             yield f"{flag_of(one)} contradicts {flag_of(other)}; leave one out"
     if parsed.get("kv_events_replay_endpoint") and parsed.get("kv_events_endpoint", True) is None:
         yield "--kv-events-replay-endpoint needs --kv-events-endpoint; pass both"
+    for name in ROUTER_OPTIONS:
+        if parsed.get(name) is not None and parsed.get("router_mode", True) is None:
+            yield (
+                f"{flag_of(name)} needs --router-mode, since a worker replaces all of the "
+                "frontend's router settings or none; pass both"
+            )
+    if parsed.get("revision") and "model_path" in parsed and Path(parsed["model_path"]).is_dir():
+        yield "--revision applies to a Hugging Face id, and the model is a folder; leave it out"
+
+
+def _given(name: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[Any, str]:
+    """A setting's text, or None, and where it comes from."""
+    for flag in spellings(name):
+        if flags.get(flag) is not None:
+            return flags[flag], flag
+    for variable in (SETTINGS[name].variable, OTHER_VARIABLES.get(name)):
+        if variable and environ.get(variable, "").strip():
+            return environ[variable], variable
+    return SETTINGS[name].default, "default"
 
 
 def parse_config(
@@ -105,14 +155,7 @@ def parse_config(
     parsed: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, setting in SETTINGS.items():
-        text = getattr(flags, name, None)
-        source = flag_of(name)
-        if text is None and setting.variable and environ.get(setting.variable, "").strip():
-            text = environ[setting.variable]
-            source = setting.variable
-        if text is None:
-            text = setting.default
-            source = "default"
+        text, source = _given(name, vars(flags), environ)
         sources[name] = source
         if text is None and setting.required:
             alternative = f" or set {setting.variable}" if setting.variable else ""
@@ -123,9 +166,9 @@ def parse_config(
             try:
                 parsed[name] = None if text is None else setting.read(text.strip())
             except ValueError as error:
-                # A URL or the engine's settings may hold a password.
+                # A URL may hold a password.
                 shown = "a value with @" if "@" in str(text) else f"'{printable(text, 80)}'"
-                shown = "the value" if name == "override_engine_args" else shown
+                shown = "the value" if name in _NEVER_SHOWN else shown
                 problems.append(f"{source}: cannot use {shown}: {error}")
     if problems := [*problems, *_conflicts(parsed)]:
         raise ConfigError(problems)

@@ -28,6 +28,10 @@ def switch(variable: str, about: str, read: Callable[[str], bool] = values.boole
     return setting(read, "false", variable, about, is_switch=True)
 
 
+def flag_only(read: Callable[[str], Any], about: str) -> Any:
+    return setting(read, None, None, about)
+
+
 def variable_only(
     read: Callable[[str], Any], default: str | None, variable: str, about: str
 ) -> Any:

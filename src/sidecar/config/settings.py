@@ -6,9 +6,19 @@ from typing import Any
 
 from sidecar.config import engine_args, hosts, values
 from sidecar.config.engine_args import EngineArgs
-from sidecar.config.setting import setting, switch, variable_only
+from sidecar.config.setting import flag_only, setting, switch, variable_only
+from sidecar.config.values import Secret
 from sidecar.openengine.address import Address, ZmqAddress
 from sidecar.role import Role
+from sidecar.router import ROUTER_MODES
+
+ROUTER_OPTIONS = (
+    "router_session_affinity_ttl_secs",
+    "router_session_affinity_mode",
+    "active_decode_blocks_threshold",
+    "active_prefill_tokens_threshold",
+    "active_prefill_tokens_threshold_frac",
+)
 
 
 @dataclass(frozen=True)
@@ -57,8 +67,20 @@ class Config:
         "Hugging Face id or folder with the tokenizer and chat template",
         required=True,
     )
+    revision: str | None = setting(
+        values.revision, None, "DYN_TRTLLM_REVISION", "branch, tag or commit of a Hugging Face id"
+    )
+    tokenizer: str | None = setting(
+        values.model_path,
+        None,
+        "DYN_SIDECAR_TOKENIZER",
+        "Hugging Face id or folder to take the tokenizer from instead",
+    )
     served_model_name: str | None = setting(
         values.name, None, "DYN_SERVED_MODEL_NAME", "name that clients ask for; else --model-path"
+    )
+    model_aliases: tuple[str, ...] | None = setting(
+        values.names, None, "DYN_SIDECAR_MODEL_ALIASES", "further names, separated by commas"
     )
     context_length: int | None = setting(
         values.integer(1, 2**32 - 1),
@@ -91,6 +113,13 @@ class Config:
         "DYN_DEFAULT_THINKING_MODE",
         "enabled or disabled, for requests that do not say",
     )
+    dyn_structural_tag: dict[str, Any] | None = setting(
+        values.structural_tags,
+        "true",
+        "DYN_STRUCTURAL_TAG",
+        "hold tool calls to their schemas: true, false or a JSON object of options",
+        is_switch=True,
+    )
     exclude_tools_when_tool_choice_none: bool = setting(
         values.boolean,
         "true",
@@ -99,6 +128,9 @@ class Config:
     )
     enable_multimodal: bool = switch(
         "DYN_TRTLLM_ENABLE_MULTIMODAL", "pass media URLs on; the engine fetches what clients name"
+    )
+    allow_remote_media: bool = variable_only(
+        values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows data URLs only"
     )
 
     # The worker's place in Dynamo
@@ -112,7 +144,9 @@ class Config:
     component: str = setting(
         values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
     )
-    endpoint: str = setting(values.path_segment, "generate", "DYN_ENDPOINT", "endpoint name")
+    endpoint: str = setting(
+        values.endpoint, "generate", "DYN_ENDPOINT", "a name, or dyn://NAMESPACE.COMPONENT.NAME"
+    )
     discovery_backend: str = setting(
         values.one_of("kubernetes", "etcd", "file", "mem"),
         "etcd",
@@ -137,6 +171,38 @@ class Config:
         "DYN_ENABLE_RL",
         "refused: OpenEngine has no calls that update weights",
         values.refused("OpenEngine has no calls that update weights; leave it off"),
+    )
+
+    # Routing. Dynamo's variables for these are the frontend's, and often shared with its workers.
+    router_mode: str | None = flag_only(
+        values.one_of(*ROUTER_MODES), "how the frontend routes to workers of this role"
+    )
+    router_session_affinity_ttl_secs: int | None = flag_only(
+        values.integer(1, 31_536_000), "keep a session on its worker until it is idle this long"
+    )
+    router_session_affinity_mode: str | None = flag_only(
+        values.one_of("hard", "soft"), "hard, or soft to make that only a preference"
+    )
+    active_decode_blocks_threshold: float | None = flag_only(
+        values.or_none(values.fraction), "a worker is busy above this share of its KV blocks"
+    )
+    active_prefill_tokens_threshold: int | None = flag_only(
+        values.or_none(values.integer(0, 2**53)), "or above this many prompt tokens in progress"
+    )
+    active_prefill_tokens_threshold_frac: float | None = flag_only(
+        values.or_none(values.ratio), "or above this multiple of the engine's max_num_tokens"
+    )
+    subagent_affinity_auth_key: Secret | None = setting(
+        Secret,
+        None,
+        "TRTLLM_SUBAGENT_AFFINITY_AUTH_KEY",
+        "the prefill engine's internal_request_auth_key",
+    )
+    subagent_affinity_auth_key_file: Secret | None = setting(
+        values.secret_file,
+        None,
+        "DYN_SIDECAR_SUBAGENT_AFFINITY_AUTH_KEY_FILE",
+        "a file with that key",
     )
 
     # Disaggregation
@@ -238,7 +304,7 @@ class Config:
     canary_enabled: bool = variable_only(
         values.boolean, "false", "DYN_HEALTH_CHECK_ENABLED", "turns on Dynamo's canary"
     )
-    canary_payload: dict[str, Any] | None = variable_only(
+    health_check_payload: dict[str, Any] | None = setting(
         values.json_object, None, "DYN_HEALTH_CHECK_PAYLOAD", "its request, as JSON or @FILE"
     )
     endpoint_health_status: str | None = variable_only(
@@ -298,9 +364,20 @@ class Config:
         return engine_args.merged(*(layer.values if layer else {} for layer in layers))
 
     @property
-    def keeps_kv_index(self) -> bool:
-        """Dynamo's local indexer, which gives a new frontend the cache's contents."""
-        return self.disaggregation_mode is not Role.DECODE
+    def aliases(self) -> list[str]:
+        return [alias for alias in self.model_aliases or () if alias != self.model_name]
+
+    @property
+    def router_options(self) -> dict[str, Any]:
+        """Those that are set, by the names that Dynamo's RouterConfig gives them."""
+        given = {name.removeprefix("router_"): getattr(self, name) for name in ROUTER_OPTIONS}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def subagent_key(self) -> Secret | None:
+        in_config = self.engine_config.get("internal_request_auth_key")
+        fallback = Secret(in_config) if in_config and isinstance(in_config, str) else None
+        return self.subagent_affinity_auth_key or self.subagent_affinity_auth_key_file or fallback
 
     @property
     def publishes_forward_passes(self) -> bool:
@@ -313,9 +390,17 @@ class Config:
 
     @property
     def endpoint_path(self) -> str:
-        namespace = self.namespace
+        namespace, component, name = self.usual_path(self.disaggregation_mode).split(".")
+        if "." in self.endpoint:
+            component = self.endpoint.split(".")[1]
+        return f"{namespace}.{component}.{name}"
+
+    def usual_path(self, role: Role) -> str:
+        """Where the workers of a role are in our namespace, unless --endpoint moves them."""
+        *outer, name = self.endpoint.split(".")
+        namespace = outer[0] if outer else self.namespace
         suffix = self.namespace_suffix
         if suffix and not namespace.endswith(f"-{suffix}"):
             namespace = f"{namespace}-{suffix}"
         fixed = {Role.PREFILL: "prefill", Role.DECODE: "backend"}
-        return f"{namespace}.{fixed.get(self.disaggregation_mode, self.component)}.{self.endpoint}"
+        return f"{namespace}.{fixed.get(role, self.component)}.{name}"

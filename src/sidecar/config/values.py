@@ -4,17 +4,43 @@ import ipaddress
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from sidecar.openengine.address import Address
 from sidecar.role import Role
+from sidecar.text import printable
 
 _YES = ("true", "1", "yes", "on")
 _NO = ("false", "0", "no", "off")
 _ENDPOINT_FORMS = "use HOST:PORT, [IPV6]:PORT, http://HOST:PORT or unix:PATH"
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,9}))?/?")
 _MAX_SECONDS = 10**9
+_MAX_KEY_BYTES = 4096
+_AGGREGATED = ("aggregated", "pd", "prefill_and_decode")
+
+
+@dataclass(frozen=True)
+class Secret:
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return "(hidden)"
+
+
+class _StructuralTags(msgspec.Struct, forbid_unknown_fields=True):
+    """Dynamo's options, with the defaults of its in-process workers."""
+
+    scope: Literal["always", "auto"] = "always"
+    schema: Literal["auto", "strict"] = "auto"
+    allow_tool_calls_with_structured_output: bool = False
+    exclude_special_tokens: bool | None = None
+    # The frontend loads no card that says "backend".
+    reasoning_boundary: Literal["auto", "structural_tag"] = "auto"
+    tool_arguments_any_order: bool = False
 
 
 def boolean(text: str) -> bool:
@@ -50,6 +76,16 @@ def fraction(text: str) -> float:
     return value
 
 
+def ratio(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]+", text):
+        raise ValueError("use a number of 0 or more, such as 1.5")
+    return float(text)
+
+
+def or_none(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() == "none" else read(text)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text not in choices:
@@ -76,10 +112,29 @@ def name(text: str) -> str:
     return text
 
 
+def names(text: str) -> tuple[str, ...]:
+    """Sorted, since their order is part of a model card's checksum."""
+    return tuple(sorted({name(part) for part in text.replace(",", " ").split() or [""]}))
+
+
+def revision(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./+-]*", text) or ".." in text:
+        raise ValueError("use the name of a branch or tag, or a commit hash")
+    return text
+
+
 def path_segment(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
         raise ValueError("use only letters, digits, - and _")
     return text
+
+
+def endpoint(text: str) -> str:
+    """A name, or NAMESPACE.COMPONENT.NAME."""
+    parts = text.removeprefix("dyn://").split(".")
+    if len(parts) != 3 and parts != [text]:
+        raise ValueError("use a name, or dyn://NAMESPACE.COMPONENT.NAME")
+    return ".".join(map(path_segment, parts))
 
 
 def existing_file(text: str) -> str:
@@ -100,6 +155,30 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def secret_file(text: str) -> Secret:
+    with open(existing_file(text), "rb") as file:
+        raw = file.read(_MAX_KEY_BYTES + 1)
+    key = raw.decode("utf-8-sig", errors="replace").strip()
+    if len(raw) > _MAX_KEY_BYTES or not key or not key.isprintable() or "\ufffd" in key:
+        raise ValueError(
+            f"save the key alone, as one line of UTF-8 of up to {_MAX_KEY_BYTES} bytes"
+        )
+    return Secret(key)
+
+
+def structural_tags(text: str) -> dict[str, Any] | None:
+    """None for off."""
+    if text.lower() in _NO:
+        return None
+    try:
+        options = msgspec.json.decode("{}" if text.lower() in _YES else text, type=_StructuralTags)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        keys = ", ".join(_StructuralTags.__struct_fields__)
+        cause = printable(error, 120)
+        raise ValueError(f"{cause}; use true, false, or a JSON object with any of {keys}") from None
+    return msgspec.structs.asdict(options)
+
+
 def model_path(text: str) -> str:
     try:
         is_folder = Path(name(text)).is_dir()
@@ -113,13 +192,15 @@ def model_path(text: str) -> str:
 def role(text: str) -> Role:
     if text == "encode":
         raise ValueError("OpenEngine cannot return an encoder's output; use agg, prefill or decode")
-    return Role(one_of("agg", "prefill", "decode")("agg" if text == "aggregated" else text))
+    return Role(one_of("agg", "prefill", "decode")("agg" if text in _AGGREGATED else text))
 
 
 def endpoint_types(text: str) -> tuple[str, ...]:
     kinds = {kind.strip().lower() for kind in text.split(",")} - {""}
+    if kinds == {"none"}:
+        return ()
     if not kinds or not kinds <= {"chat", "completions"}:
-        raise ValueError("OpenEngine only generates tokens; use chat, completions or both")
+        raise ValueError("OpenEngine only generates tokens; use chat, completions, both or none")
     return tuple(sorted(kinds))
 
 

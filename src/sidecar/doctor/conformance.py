@@ -22,7 +22,9 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from sidecar.serving.probe import make_test_token
 from sidecar.translate.errors import ErrorKind
+from sidecar.translate.guided import Constraint
 from sidecar.translate.metadata import RANK_KEY
+from sidecar.translate.reasoning import PARSERS, Block, Thinking
 from sidecar.translate.stream import AnswerStream
 
 _STOP = pb.FINISH_REASON_STOP
@@ -31,6 +33,10 @@ _LENGTH = pb.FINISH_REASON_LENGTH
 _PINGS = 4
 _GOAWAY_SECS = 0.2
 _BURST = 1500
+_SCORING: dict[str, Any] = {
+    "output_options": {"prompt_logprobs": 1},
+    "extra_args": {"nvext": {"extra_fields": ["prompt_logprobs"]}},
+}
 
 
 def _expect_refusal(reply: Reply, what: str) -> None:
@@ -90,7 +96,7 @@ async def prompt_logprobs(engine: EngineClient) -> str | None:
         return None
     prompt = new_prompt(engine.block_size * 2 + 1)
     await engine.ask(prompt, 1, routing={"dp_rank": 0}).served()
-    request = dynamo_request(prompt, routing={"dp_rank": 0}, output_options={"prompt_logprobs": 1})
+    request = dynamo_request(prompt, routing={"dp_rank": 0}, **_SCORING)
     for _ in range(2):
         plan = engine.draft(request).plan()
         reply = engine.send(plan)
@@ -115,6 +121,20 @@ async def guided_decoding(engine: EngineClient) -> str | None:
         )
     _expect_refusal(broken, "a regex that does not compile")
     return "a JSON schema and a choice are accepted, and a broken regex gets a 400"
+
+
+async def structural_tags(engine: EngineClient) -> str | None:
+    if not engine.info.has_structural_tags:
+        return None
+    for block in (Block.IS_OPEN, Block.MAY_OPEN):
+        thinking = Thinking(PARSERS["qwen3"], block, awaits_end=True)
+        for bare in (Constraint("json", {"type": "object"}), Constraint("choice", ["a", "b"])):
+            tag = bare.after(thinking)
+            assert tag
+            options = {"temperature": 0.0, "guided_decoding": {"structural_tag": tag.value}}
+            rules = {"ignore_eos": False}
+            await engine.ask(sampling_options=options, stop_conditions=rules).served()
+    return "constraints that start with a thinking block are accepted"
 
 
 async def prefix_cache(engine: EngineClient) -> str:
@@ -242,6 +262,7 @@ CHECKS = (
     sampling,
     prompt_logprobs,
     guided_decoding,
+    structural_tags,
     prefix_cache,
     abort,
     rank_targeting,

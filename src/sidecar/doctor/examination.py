@@ -124,7 +124,12 @@ class Examination:
         return True
 
     async def _examine_pair(self, runner: CheckRunner[Pair]) -> None:
-        checks = [handoffs.agreement, handoffs.handoff, handoffs.release]
+        checks = [
+            handoffs.agreement,
+            handoffs.handoff,
+            handoffs.release,
+            handoffs.subagent_affinity,
+        ]
         if self.with_conformance:
             checks += [
                 handoffs.claim_after_refusal,

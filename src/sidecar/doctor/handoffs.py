@@ -62,6 +62,12 @@ async def agreement(pair: Pair) -> str:
             f"{prefill.context_length}, so a prompt in between holds its blocks until the timeout",
             "give both the same --max_seq_len",
         )
+    if decode.engine.has_structural_tags != prefill.engine.has_structural_tags:
+        raise Concern(
+            "only one engine has structural tags, so forced tool calls fail, and the model cannot "
+            "think before a constrained answer",
+            "give both guided_decoding_backend: xgrammar",
+        )
     return "the same model, and decode's context is long enough"
 
 
@@ -134,3 +140,26 @@ async def first_logprob(pair: Pair) -> str:
         await pair.release(request, received)
     await reply.read_by(AnswerStream(plan.expectation))
     return "the first token's logprob travels with the handoff"
+
+
+async def subagent_affinity(pair: Pair) -> str | None:
+    prefill = pair.prefill
+    if not prefill.info.has_subagent_affinity:
+        return None
+    if not prefill.settings.subagent_key:
+        raise Concern(
+            "the prefill engine offers it, but no key was given",
+            "pass --subagent-affinity-auth-key-file, here and to the prefill sidecar",
+        )
+    prompt = new_prompt(prefill.block_size * 2 + 1)
+    parent = new_id()
+    for agent in ({"session_id": parent}, {"session_id": new_id(), "parent_session_id": parent}):
+        request = dynamo_request(prompt, agent_context=agent)
+        received, reply = await pair.hand_off(request)
+        await pair.release(request, received)
+    if not reply.usage.cached_prompt_tokens:
+        raise Concern(
+            "a sub-agent does not find its parent's cache",
+            "set kv_cache_config.enable_block_reuse on the prefill engine",
+        )
+    return "the signature is accepted, and a sub-agent finds its parent's cache"

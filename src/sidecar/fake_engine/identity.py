@@ -37,7 +37,9 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
     if options.generation == "B":
         info.parallelism.data_parallel_size = options.dp_size
         info.extra["trtllm_supports_dp_rank_targeting"] = True
-        info.extra["trtllm_supports_subagent_affinity"] = False
+        info.extra["trtllm_supports_subagent_affinity"] = bool(
+            options.conversation_affinity and options.auth_key
+        )
         if options.dp_size == 1 or options.advertises_events or options.load_metrics:
             info.capacity.total_kv_blocks = options.kv_blocks * options.dp_size
     return describe_node(info, options, LEADER) if options.advertises_events else info

@@ -31,6 +31,7 @@ class EngineOptions:
     kv_blocks: int = _option(65536, "KV blocks for each rank")
     dp_size: int = _option(1, "attention-DP ranks")
     conversation_affinity: bool = _option(False, "keep each conversation on its first rank")
+    auth_key: str = _option("", "with that, put a signed sub-agent on its parent's rank")
     draft_tokens: int = _option(0, "speculative decoding: up to this many more tokens a step")
     enable_penalty: bool = _option(False, "allow penalties with --draft-tokens")
     max_beam_width: int = _option(1, "above 1, every request is refused")

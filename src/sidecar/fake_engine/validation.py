@@ -2,6 +2,9 @@
 
 import base64
 import binascii
+import hashlib
+import hmac
+import json
 from collections.abc import Sequence
 
 import grpc
@@ -17,6 +20,7 @@ INVALID = grpc.StatusCode.INVALID_ARGUMENT
 UNIMPLEMENTED = grpc.StatusCode.UNIMPLEMENTED
 MAX_TOP_N = 100
 _RANK_KEY = "openengine-target-dp-rank"
+_PARENT_KEY = "x-trtllm-subagent-affinity-id"
 
 
 class Refusal(Exception):
@@ -49,6 +53,8 @@ def validate(
     spec.media = [item.url or item.data_uri or item.raw_bytes.hex() for item in request.media]
     spec.rank = _target_rank(metadata, options)
     _read_extra(request, spec, options)
+    if options.generation == "B":
+        _read_parent(request, dict(metadata), spec, options)
     _read_sampling(request.sampling, spec)
     _read_stopping(request.stopping, spec, source)
     _read_response_options(request.response, spec)
@@ -157,6 +163,37 @@ def _read_extra(request: pb.GenerateRequest, spec: Spec, options: EngineOptions)
         leg = extra["request_type"].string_value
         _require(leg in ("context_only", "context_and_generation"), f"bad request_type {leg!r}")
         spec.context_only = leg == "context_only"
+
+
+def _read_parent(
+    request: pb.GenerateRequest, metadata: dict[str, str], spec: Spec, options: EngineOptions
+) -> None:
+    parent = metadata.get(_PARENT_KEY)
+    signature = metadata.get("x-trtllm-subagent-affinity-auth")
+    if parent is None and signature is None:
+        return
+    _require(
+        options.auth_key and parent is not None and signature is not None,
+        "Subagent affinity requires a configured key and signed parent ID",
+    )
+    _require(
+        parent and parent == parent.strip(),
+        "Subagent affinity parent ID must be non-empty and trimmed",
+    )
+    _require(spec.conversation, "Subagent affinity requires a stable child conversation ID")
+    _require(spec.context_only, "Subagent affinity is supported on context requests only")
+    claim = {
+        "purpose": _PARENT_KEY,
+        "model": request.model,
+        "request_id": request.request_id,
+        "request_type": "context_only",
+        "conversation_id": spec.conversation,
+        "subagent_affinity_id": parent,
+    }
+    text = json.dumps(claim, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    digest = hmac.new(options.auth_key.encode(), text.encode(), hashlib.sha256).hexdigest()
+    _require(signature == f"sha256={digest}", "Invalid internal subagent affinity authentication")
+    spec.conversation = parent or ""
 
 
 def _check_session(session: kv_pb2.KvSessionRef) -> None:

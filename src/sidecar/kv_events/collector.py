@@ -27,13 +27,10 @@ _PATIENCE_SECS = 10
 
 
 class Collector:
-    def __init__(
-        self, endpoint: Endpoint, control: Control, metrics: Metrics, *, local_indexer: bool
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, control: Control, metrics: Metrics) -> None:
         self._endpoint = endpoint
         self._control = control
         self._metrics = metrics
-        self._local_indexer = local_indexer
         self._context = zmq.asyncio.Context()
         self._shape: object = None
         self._sinks: list[RouterSink] = []
@@ -73,7 +70,6 @@ class Collector:
             self._endpoint,
             rank,
             block_size,
-            local_indexer=self._local_indexer,
             worker_id=leader,
         )
         self._sinks.append(sink)

@@ -22,7 +22,6 @@ class RouterSink:
         rank: int,
         block_size: int,
         *,
-        local_indexer: bool,
         worker_id: int | None,
     ) -> None:
         self._socket = context.socket(zmq.XPUB)
@@ -35,7 +34,8 @@ class RouterSink:
             worker_id=worker_id,
             kv_block_size=block_size,
             dp_rank=rank,
-            enable_local_indexer=local_indexer,
+            # It gives a new frontend the cache's contents.
+            enable_local_indexer=True,
             zmq_endpoint=self._socket.getsockopt_string(zmq.LAST_ENDPOINT),
             zmq_topic="",
         )

@@ -110,7 +110,7 @@ class EngineConfig:
     def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
         launch = self._launch
         config = self._launch.config
-        # Dynamo sends a required or named tool_choice as a JSON schema.
+        # Tool calls are held to their schemas by guided decoding.
         always = {"max_seq_len": DEFAULT_WINDOW, "guided_decoding_backend": "xgrammar"}
         yield _Layer("default", always)
         if config.context_length:
@@ -122,6 +122,8 @@ class EngineConfig:
             yield _Layer(
                 "default for a window above max_num_tokens", {"enable_chunked_prefill": True}
             )
+        for key, value in self._model_sources().items():
+            yield _Layer(config.sources[key], {key: value})
         if launch.tp_size:
             yield _Layer("--tp-size", {"tensor_parallel_size": launch.tp_size})
         if launch.is_disaggregated:
@@ -140,6 +142,11 @@ class EngineConfig:
         if config.publish_metrics:
             metrics = {"return_perf_metrics": True, "enable_iter_perf_stats": True}
             yield _Layer(f"default for {config.sources['publish_metrics']}", metrics)
+
+    def _model_sources(self) -> dict[str, str]:
+        """The engine must load the same files as the sidecar, and has the same names for them."""
+        given = {key: getattr(self._launch.config, key) for key in ("revision", "tokenizer")}
+        return {key: value for key, value in given.items() if value}
 
     def _clash(self, key: str, asker: str, remedy: str) -> str:
         """Names the user's key: this one, or the section above it that is no section."""
@@ -164,6 +171,7 @@ class EngineConfig:
         flags = {
             "max_seq_len": (config.sources["context_length"], config.context_length),
             "tensor_parallel_size": ("--tp-size", launch.tp_size),
+            **{key: (config.sources[key], value) for key, value in self._model_sources().items()},
         }
         for key, (flag, value) in flags.items():
             if value and self.get(key) != value:

@@ -9,18 +9,10 @@ import os
 import signal
 
 import uvloop
-from dynamo.llm import (
-    EngineType,
-    EntrypointArgs,
-    KvRouterConfig,
-    RouterConfig,
-    RouterMode,
-    make_engine,
-    run_input,
-)
+from dynamo.llm import EngineType, EntrypointArgs, make_engine, run_input
 from dynamo.runtime import DistributedRuntime
 
-_ROUTER_MODES = {"round-robin": RouterMode.RoundRobin, "kv": RouterMode.KV}
+from sidecar.router import ROUTER_MODES, router_config
 
 
 async def _serve(arguments: argparse.Namespace) -> None:
@@ -32,11 +24,12 @@ async def _serve(arguments: argparse.Namespace) -> None:
     )
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, runtime.shutdown)
-    router = RouterConfig(
-        _ROUTER_MODES[arguments.router_mode],
-        KvRouterConfig() if arguments.router_mode == "kv" else None,
-        active_decode_blocks_threshold=arguments.active_decode_blocks_threshold,
-    )
+    options = {
+        "active_decode_blocks_threshold": arguments.active_decode_blocks_threshold,
+        "session_affinity_ttl_secs": arguments.router_session_affinity_ttl_secs,
+    }
+    conditional = arguments.router_conditional_disagg
+    router = router_config(arguments.router_mode, options, conditional_disagg_enabled=conditional)
     entrypoint = EntrypointArgs(
         EngineType.Dynamic,
         http_host=arguments.http_host,
@@ -51,7 +44,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--http-host", default="127.0.0.1")
     parser.add_argument("--http-port", type=int, default=8000)
-    parser.add_argument("--router-mode", choices=_ROUTER_MODES, default="round-robin")
+    parser.add_argument("--router-mode", choices=ROUTER_MODES, default="round-robin")
+    parser.add_argument("--router-conditional-disagg", action="store_true")
+    parser.add_argument("--router-session-affinity-ttl-secs", type=int)
     parser.add_argument("--migration-limit", type=int, default=0)
     parser.add_argument("--active-decode-blocks-threshold", type=float)
     uvloop.run(_serve(parser.parse_args()))

@@ -4,13 +4,16 @@ import functools
 import json
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import Endpoint
 
 from sidecar.config import Config
+from sidecar.config.engine_args import speculation
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
+from sidecar.router import router_config
 
 # What Dynamo puts in a card that names none, as those of the Rust sidecar 1.6.1 do.
 DEFAULT_BLOCK_SIZE = 16
@@ -18,6 +21,8 @@ DEFAULT_BLOCK_SIZE = 16
 SHARED_ENGINE_KEY = "sidecar_shared_engine"
 # Tells peers that this worker would not have registered beside a card that came first.
 COMPARES_CARDS_KEY = "sidecar_compares_cards"
+# Tells prefill workers that this one can continue a constraint that starts with thinking.
+THINKS_FIRST_KEY = "sidecar_thinks_first"
 
 _MODEL_TYPES = {"chat": ModelType.Chat, "completions": ModelType.Completions}
 # Each role's worker type, and the peers without which it cannot serve.
@@ -43,6 +48,7 @@ class Card:
     max_batch_tokens: int | None
     has_kv_events: bool
     shared_as: str | None
+    has_structural_tags: bool
 
     @classmethod
     def of(
@@ -62,14 +68,26 @@ class Card:
             max_batch_tokens=capacity.max_batched_tokens or None,
             has_kv_events=feed is not None,
             shared_as=feed.shared_as if feed else None,
+            has_structural_tags=settings.engine.has_structural_tags,
         )
+
+    def structural_tags(self, config: Config) -> dict[str, Any] | None:
+        """With these, the frontend sends a tag with every request that has tools."""
+        usable = self.has_structural_tags and config.dyn_tool_call_parser
+        return config.dyn_structural_tag if usable else None
+
+
+def worker_type(config: Config) -> WorkerType:
+    return _WORKER_TYPES[config.disaggregation_mode][0]
 
 
 async def register_card(
     endpoint: Endpoint, config: Config, card: Card, taints: set[str], topology: dict[str, str]
 ) -> None:
-    worker_type, needs = _WORKER_TYPES[config.disaggregation_mode]
-    routes = functools.reduce(operator.or_, (_MODEL_TYPES[kind] for kind in card.endpoint_types))
+    _, needs = _WORKER_TYPES[config.disaggregation_mode]
+    types = (_MODEL_TYPES[kind] for kind in card.endpoint_types)
+    routes = functools.reduce(operator.or_, types, ModelType.Empty)
+    mode = config.router_mode
     await register_model(
         ModelInput.Tokens,
         ModelType.Prefill if config.disaggregation_mode is Role.PREFILL else routes,
@@ -77,11 +95,13 @@ async def register_card(
         card.model_path,
         card.model_name,
         kv_cache_block_size=card.block_size,
-        worker_type=worker_type,
+        worker_type=worker_type(config),
         needs=needs,
         runtime_config=_runtime_config(config, card, taints, topology),
         custom_template_path=config.custom_jinja_template,
         ignore_weights=True,
+        model_aliases=config.aliases or None,
+        router_config=router_config(mode, config.router_options) if mode else None,
     )
 
 
@@ -100,16 +120,14 @@ def _runtime_config(
         if value:
             setattr(runtime, name, value)
     runtime.kv_event_publishing_enabled = card.has_kv_events
-    if card.shared_as:
-        runtime.set_engine_specific(SHARED_ENGINE_KEY, json.dumps(card.shared_as))
-    runtime.enable_local_indexer = config.keeps_kv_index
+    runtime.enable_local_indexer = True
     runtime.tool_call_parser = config.dyn_tool_call_parser
     runtime.reasoning_parser = config.dyn_reasoning_parser
     runtime.exclude_tools_when_tool_choice_none = config.exclude_tools_when_tool_choice_none
-    runtime.set_engine_specific("grpc_service", json.dumps("openengine.v1.Inference"))
-    runtime.set_engine_specific(COMPARES_CARDS_KEY, "true")
-    if mode := config.dyn_default_thinking_mode:
-        runtime.set_engine_specific("default_thinking_mode", json.dumps(mode))
+    runtime.set_structural_tag(card.structural_tags(config))
+    for key, data in _runtime_data(config, card).items():
+        if data:
+            runtime.set_engine_specific(key, json.dumps(data))
     runtime.taints = taints
     if topology:
         runtime.topology_domains = topology
@@ -117,3 +135,23 @@ def _runtime_config(
         runtime.kv_transfer_enforcement = config.kv_transfer_enforcement
         runtime.kv_transfer_preferred_weight = config.kv_transfer_preferred_weight
     return runtime
+
+
+def _runtime_data(config: Config, card: Card) -> dict[str, object]:
+    data: dict[str, object] = {
+        "grpc_service": "openengine.v1.Inference",
+        "default_thinking_mode": config.dyn_default_thinking_mode,
+        # Only the frontend can refuse a streamed request before it has sent the status 200.
+        "token_budget": {
+            "combined_limit": card.context_length,
+            "reject_prompt_overflow": True,
+            "reject_total_overflow": False,
+        },
+        COMPARES_CARDS_KEY: True,
+        SHARED_ENGINE_KEY: card.shared_as,
+        THINKS_FIRST_KEY: card.has_structural_tags and config.dyn_reasoning_parser,
+    }
+    if drafts := speculation(config.engine_config):
+        method = {"method": drafts.method} if drafts.method else {}
+        data["spec_decode"] = {"nextn": drafts.draft_tokens, "source": "backend_config", **method}
+    return data

@@ -10,7 +10,7 @@ from posixpath import basename
 from typing import Any
 
 from sidecar.config import Config
-from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, Card
+from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, THINKS_FIRST_KEY, Card
 from sidecar.role import Role
 from sidecar.text import printable
 
@@ -40,11 +40,13 @@ class CardSummary:
     # Checksums, by what the file is. The further ones are in a card only if its worker hosts them.
     files: Mapping[str, str]
     further_files: Mapping[str, str]
-    # Part of the checksum too. We set none of them.
-    other_fields: Mapping[str, object]
+    aliases: tuple[str, ...]
+    router: Json
     # Outside the checksum. The frontend applies those of the first card to every worker.
     frontend_flags: Mapping[str, object]
     compares_cards: bool
+    # The reasoning parser for which it lets the model think before a constraint.
+    thinks_first: str | None
 
     @classmethod
     def read(cls, card: Json) -> "CardSummary":
@@ -56,7 +58,7 @@ class CardSummary:
             model_path=card.get("source_path") or name,
             model_name=name,
             worker_type=card.get("worker_type") or "aggregated",
-            endpoint_types=tuple(sorted(types)),
+            endpoint_types=tuple(sorted(filter(None, types))),
             context_length=runtime.get("context_length") or card.get("context_length") or 0,
             block_size=card.get("kv_cache_block_size") or DEFAULT_BLOCK_SIZE,
             files={label: _checksum(card.get(slot)) for slot, label in _FILE_SLOTS.items()},
@@ -64,26 +66,31 @@ class CardSummary:
                 basename(file.get("path", "")): _checksum(file)
                 for file in card.get("extra_files") or ()
             },
-            other_fields={key: card.get(key) or None for key in ("aliases", "router_config")},
+            aliases=tuple(card.get("aliases") or ()),
+            router=dict(_leaves(card.get("router_config") or {})),
             frontend_flags={
                 "--dyn-tool-call-parser": runtime.get("tool_call_parser"),
                 "--dyn-reasoning-parser": runtime.get("reasoning_parser"),
                 "--dyn-default-thinking-mode": data.get("default_thinking_mode"),
+                "--dyn-structural-tag": dict(_leaves(runtime.get("structural_tag") or {})) or None,
                 "--exclude-tools-when-tool-choice-none": runtime.get(
                     "exclude_tools_when_tool_choice_none", True
                 ),
             },
             compares_cards=data.get(COMPARES_CARDS_KEY) is True,
+            thinks_first=data.get(THINKS_FIRST_KEY),
         )
 
     @classmethod
     def expected(cls, card: Card, config: Config, preview: Json) -> "CardSummary":
-        """What our peers will read, given a `preview` that has the checksums of our files."""
+        """What our peers will read, given a `preview` that has the checksums of our files, our
+        aliases and our router settings."""
         role = config.disaggregation_mode
         runtime = {
             "context_length": card.context_length,
             "tool_call_parser": config.dyn_tool_call_parser,
             "reasoning_parser": config.dyn_reasoning_parser,
+            "structural_tag": card.structural_tags(config),
             "runtime_data": {"default_thinking_mode": config.dyn_default_thinking_mode},
             "exclude_tools_when_tool_choice_none": config.exclude_tools_when_tool_choice_none,
         }
@@ -102,6 +109,14 @@ class CardSummary:
         return (self.model_name, self.worker_type) == (other.model_name, other.worker_type)
 
 
+def _leaves(section: Json) -> Iterator[tuple[str, object]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _leaves(value)
+        elif value is not None:
+            yield key, value
+
+
 def _checksum(entry: object) -> str:
     """Each kind of file nests its description in another way."""
     if not isinstance(entry, dict):
@@ -114,7 +129,7 @@ def _checksum(entry: object) -> str:
 def _versus(field: str, ours: object, theirs: object) -> str:
     def show(value: object) -> str:
         if isinstance(value, tuple):
-            return ",".join(value)
+            return printable(",".join(value), 120) or "none"
         return "unset" if value is None else printable(value, 120)
 
     return f"{printable(field, 120)} is {show(ours)} here and {show(theirs)} there"
@@ -145,9 +160,13 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
     for difference in _file_differences(ours.further_files, peer.further_files):
         unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both or on neither"
         yield difference, f"use the same files{unless}"
-    for field, value in peer.other_fields.items():
-        if value != ours.other_fields[field]:
-            yield _versus(field, ours.other_fields[field], value), f"start it without {field}"
+    if ours.aliases != peer.aliases:
+        yield _versus("the list of aliases", ours.aliases, peer.aliases), "use its --model-aliases"
+    keys = {*ours.router, *peer.router} if ours.router and peer.router else {"router_mode"}
+    for key in sorted(keys):
+        if ours.router.get(key) != peer.router.get(key):
+            difference = _versus(key, ours.router.get(key), peer.router.get(key))
+            yield difference, "use its --router-mode and the flags that go with it"
 
 
 def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | None:

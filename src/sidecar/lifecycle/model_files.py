@@ -1,7 +1,6 @@
-"""What the frontend needs of a model: fetches the files, and finds out whether it can load them."""
+"""Finds out whether the frontend can load a model's files, and what card they make."""
 
 import asyncio
-import importlib.util
 import json
 import logging
 import os
@@ -14,18 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dynamo.llm import fetch_model
-
 from sidecar.config import Config
-from sidecar.errors import SidecarError
+from sidecar.lifecycle.model_sources import ModelUnusable, locate_model
 from sidecar.role import Role
 from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 
-_NEEDED_FILE = re.compile(
-    r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
-)
 _NO_TEMPLATE = re.compile("chat_template field is required|does not contain a prompt formatter")
 # The frontend names its own copy of a file.
 _CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
@@ -41,13 +35,11 @@ _TRIAL_VARIABLES = {
 }
 
 
-class ModelUnusable(SidecarError):
-    """The text names the file and the remedy."""
-
-
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path
+    # How a model card names that folder.
+    path: str
     # The routes that the frontend can serve with them, of those that were asked for.
     endpoint_types: tuple[str, ...]
     # A model card for these files, which holds their checksums.
@@ -64,11 +56,11 @@ class _Trial:
 
 
 async def prepare_model(config: Config) -> ModelFiles:
-    folder = await fetch_files(config.model_path)
+    folder, path = await locate_model(config)
     types = config.endpoint_types
-    # The frontend reads no file of a prefill worker.
-    if not config.verify_model or config.disaggregation_mode is Role.PREFILL:
-        return ModelFiles(folder, types, (await _run_trial(config, folder, "")).card)
+    # The frontend reads no file of a prefill worker, or of one with no routes.
+    if not config.verify_model or config.disaggregation_mode is Role.PREFILL or not types:
+        return ModelFiles(folder, path, types, (await _run_trial(config, folder, "")).card)
     warnings = []
     trial = await _run_trial(config, folder, "chat" if "chat" in types else "completions")
     if not trial.card.get("tokenizer"):
@@ -92,7 +84,7 @@ async def prepare_model(config: Config) -> ModelFiles:
         )
     for warning in warnings:
         logger.warning("%s", warning)
-    return ModelFiles(folder, types, trial.card, tuple(warnings))
+    return ModelFiles(folder, path, types, trial.card, tuple(warnings))
 
 
 def _explain(config: Config, folder: Path, error: str) -> str:
@@ -112,38 +104,6 @@ def _explain(config: Config, folder: Path, error: str) -> str:
         f"the frontend cannot load the model in {folder} ({cause}); fetch or correct that file. "
         "For a frontend that reads models in another way, pass --verify-model=false"
     )
-
-
-def _fetch_with_hub_client(model: str) -> str:
-    from huggingface_hub import hf_hub_download, model_info
-
-    # Not snapshot_download, which needs a listing route that mirrors may lack.
-    names = [file.rfilename for file in model_info(model).siblings or ()]
-    paths = [hf_hub_download(model, name) for name in names if _NEEDED_FILE.fullmatch(name)]
-    if not paths:
-        raise FileNotFoundError("it has no config.json")
-    return os.path.dirname(paths[0])
-
-
-async def fetch_files(model: str) -> Path:
-    """Fills the Hugging Face cache, where registration then finds the files."""
-    if Path(model).is_dir():
-        return Path(model)
-    logger.info("fetching the tokenizer files of %s", model)
-    try:
-        try:
-            return Path(await fetch_model(model, ignore_weights=True))
-        except Exception:
-            # Dynamo's downloader fails on mirrors that send no ETag. The hub's own client copes.
-            if importlib.util.find_spec("huggingface_hub") is None:
-                raise
-            return Path(await asyncio.to_thread(_fetch_with_hub_client, model))
-    except Exception as error:
-        raise ModelUnusable(
-            f"{model} is not a folder, and fetching it from Hugging Face failed "
-            f"({printable(error, 300)}); check --model-path and HF_TOKEN, or install "
-            "huggingface_hub if you use a mirror"
-        ) from error
 
 
 def _trial_variables() -> dict[str, str]:
@@ -175,6 +135,8 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
             f"--folder={folder}",
             f"--name={config.model_name}",
             f"--template={config.custom_jinja_template or ''}",
+            f"--aliases={json.dumps(config.aliases)}",
+            f"--router={json.dumps([config.router_mode, config.router_options])}",
             f"--load={route}",
             env=variables,
             stdin=asyncio.subprocess.PIPE,

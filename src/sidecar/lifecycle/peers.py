@@ -14,7 +14,8 @@ from dynamo.runtime import Client, Endpoint
 from sidecar.config import Config
 from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
 from sidecar.lifecycle.conflicts import CardSummary
-from sidecar.lifecycle.model_files import ModelFiles, ModelUnusable, fetch_files
+from sidecar.lifecycle.model_files import ModelFiles
+from sidecar.lifecycle.model_sources import ModelUnusable, fetch_files
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
 
@@ -68,18 +69,28 @@ class WorkersOfType:
         self._role = role
         self._cards = CardWatch(endpoint, config.discovery_backend)
         self._instances: Client | None = None
-        self._types: dict[int, str] = {}
+        self._known: dict[int, CardSummary] = {}
 
     async def any_listed(self) -> bool:
+        """Also brings the cards up to date."""
         self._instances = self._instances or await self._endpoint.client()
         listed = self._instances.instance_ids()
-        found = any(self._types.get(worker) == self._role.value for worker in listed)
-        if not found and not self._types.keys() >= set(listed):
+        # A worker that comes back may have another card.
+        self._known = {worker: self._known[worker] for worker in listed if worker in self._known}
+        if len(self._known) < len(set(listed)):
             with closing(self._cards):
-                cards = await self._cards.read()
-            self._types = {worker: card.worker_type for worker, card in cards.items()}
-            found = any(self._types.get(worker) == self._role.value for worker in listed)
-        return found
+                self._known = await self._cards.read()
+        cards = (self._known[worker] for worker in listed if worker in self._known)
+        return any(card.worker_type == self._role.value for card in cards)
+
+    def thinks_first(self) -> str | None:
+        """The reasoning parser for which each of them can continue a thought, if there is one."""
+        listed = self._instances.instance_ids() if self._instances else []
+        if not all(worker in self._known for worker in listed):
+            return None
+        cards = (self._known[worker] for worker in listed)
+        parsers = {card.thinks_first for card in cards if card.worker_type == self._role.value}
+        return parsers.pop() if len(parsers) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -95,11 +106,11 @@ async def propose_card(
     config: Config, model: ModelFiles, settings: EngineSettings, peers: Peers
 ) -> Proposal:
     """Where the operator's settings leave a choice, makes the one that our peers have made."""
-    path = config.model_path
+    path = model.path
     name = config.model_name
     likeliest_first = sorted(peers.values(), key=lambda peer: not peer.compares_cards)
     for peer in likeliest_first:
-        if peer.model_path == config.model_path or await _leads_to(model.folder, peer.model_path):
+        if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
             path = peer.model_path
             # A name that is merely the path follows the path's spelling.
             if not config.served_model_name and peer.model_name == path:

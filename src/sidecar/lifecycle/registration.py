@@ -260,7 +260,7 @@ class Registration:
         if self._accepted:
             return
         await asyncio.sleep(self._card_removed_at + _CARD_GAP_SECS - time.monotonic())
-        if card.model_path != config.model_path:
+        if card.model_path != self._model.path:
             logger.info(
                 "registering as '%s' from %s, which is how our peers name the same folder",
                 *(card.model_name, card.model_path),
@@ -274,7 +274,7 @@ class Registration:
         canary = None
         # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
         if config.canary_enabled:
-            canary = {**(config.canary_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
+            canary = {**(config.health_check_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
         assert self._published
         logger.info("serving '%s' as %s", self._published.card.model_name, config.endpoint_path)
         serving = self._endpoint.serve_endpoint(self._handler.generate, health_check_payload=canary)

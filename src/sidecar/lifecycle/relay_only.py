@@ -34,9 +34,7 @@ class RelayOnly:
         self._health = health
         self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
-        self._collector = Collector(
-            dynamo.endpoint, self._control, dynamo.metrics, local_indexer=config.keeps_kv_index
-        )
+        self._collector = Collector(dynamo.endpoint, self._control, dynamo.metrics)
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         self._leader_seen_at = 0.0

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from sidecar.config import Config
@@ -39,8 +41,16 @@ def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
         if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
             raise EngineUnusable(f"KV events are required, but {error}") from None
         feed = None
+    key = config.subagent_key if engine.has_subagent_affinity else None
     return EngineSettings(
-        engine, context_length, config.enable_multimodal, rank_count(config, engine), feed
+        engine,
+        context_length,
+        config.enable_multimodal,
+        rank_count(config, engine),
+        feed,
+        allow_remote_media=config.allow_remote_media,
+        reasoning_parser=config.dyn_reasoning_parser,
+        subagent_key=os.fsencode(key.text) if key else None,
     )
 
 
@@ -63,6 +73,27 @@ def _announce_kv_events(config: Config, settings: EngineSettings) -> None:
         )
 
 
+def unmet_settings(config: Config, engine: EngineInfo) -> Iterator[str]:
+    """Warnings of what the operator has asked for, and this engine cannot give."""
+    prefills = config.disaggregation_mode is Role.PREFILL
+    tags = config.dyn_structural_tag and config.dyn_tool_call_parser
+    if (tags or config.dyn_reasoning_parser) and not engine.has_structural_tags:
+        yield (
+            "the engine has no structural tags, so the model cannot think before a constrained "
+            "answer, and optional tool calls are not held to their schemas; start it with "
+            "guided_decoding_backend: xgrammar"
+        )
+    asked = config.dyn_structural_tag and config.sources["dyn_structural_tag"] != "default"
+    if asked and not tags and not prefills:
+        yield f"{config.sources['dyn_structural_tag']} does nothing without --dyn-tool-call-parser"
+    has_key = config.subagent_affinity_auth_key or config.subagent_affinity_auth_key_file
+    if has_key and prefills and not engine.has_subagent_affinity:
+        yield (
+            "the key for sub-agent affinity is unused, since the engine does not offer that; it "
+            "needs TensorRT-LLM 1.4 with conversation affinity and internal_request_auth_key"
+        )
+
+
 def log_settings(config: Config, settings: EngineSettings) -> None:
     engine = settings.engine
     context_length = settings.context_length
@@ -76,6 +107,8 @@ def log_settings(config: Config, settings: EngineSettings) -> None:
     if reported and reported != context_length:
         logger.warning("%s says %d, but the engine says %d", source, context_length, reported)
     _announce_kv_events(config, settings)
+    for warning in unmet_settings(config, engine):
+        logger.warning("%s", warning)
     if engine.model_name != config.model_name:
         logger.info(
             "clients must ask for '%s', although the engine calls its model '%s'; "

@@ -26,6 +26,8 @@ from dynamo.llm import (
 )
 from dynamo.runtime import DistributedRuntime
 
+from sidecar.router import router_config
+
 _POLL_SECS = 0.02
 
 
@@ -39,6 +41,7 @@ def _lists_a_model(port: int) -> bool:
 async def _register_and_load(arguments: argparse.Namespace) -> None:
     runtime = DistributedRuntime(asyncio.get_running_loop(), "mem", "tcp", event_plane="zmq")
     endpoint = runtime.endpoint("trial.backend.generate")
+    mode, options = json.loads(arguments.router)
     await register_model(
         ModelInput.Tokens,
         ModelType.Chat if arguments.load == "chat" else ModelType.Completions,
@@ -47,6 +50,8 @@ async def _register_and_load(arguments: argparse.Namespace) -> None:
         arguments.name,
         worker_type=WorkerType.Aggregated,
         custom_template_path=arguments.template or None,
+        model_aliases=json.loads(arguments.aliases) or None,
+        router_config=router_config(mode, options) if mode else None,
     )
     cards = FpmEventSubscriber(endpoint)
     cards.start_tracking()
@@ -70,7 +75,7 @@ async def _register_and_load(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ("--folder", "--name", "--template", "--load"):
+    for flag in ("--folder", "--name", "--template", "--aliases", "--router", "--load"):
         parser.add_argument(flag)
     loop = asyncio.new_event_loop()
     # The input closes when the sidecar has gone.

@@ -13,6 +13,7 @@ from typing import Any
 from sidecar.config import Config
 from sidecar.config.parser import SETTINGS
 from sidecar.kv_events.collector import Collector
+from sidecar.lifecycle.card import worker_type
 from sidecar.lifecycle.health import Check, Health, State
 from sidecar.lifecycle.model_files import ModelFiles, prepare_model
 from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor, run_together
@@ -21,7 +22,7 @@ from sidecar.lifecycle.peers import WorkersOfType
 from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
 from sidecar.lifecycle.runtime import Dynamo, runtime_warning
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
-from sidecar.lifecycle.startup import log_settings, wait_for_topology
+from sidecar.lifecycle.startup import log_settings, unmet_settings, wait_for_topology
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
@@ -46,7 +47,7 @@ def initial_status(config: Config) -> dict[str, Any]:
     settings = {
         name: {"value": getattr(config, name), "source": config.sources[name]}
         for name in SETTINGS
-        if name != "canary_payload"  # it holds a prompt
+        if name != "health_check_payload"  # it holds a prompt
     }
     return {
         "version": version("trtllm-sidecar"),
@@ -88,8 +89,13 @@ class Worker:
             max(PING_TIMEOUT_SECS, config.engine_freeze_timeout_secs),
         )
         self._inflight = inflight = InFlight(self._pool, control)
-        self._handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
-        self._collector = Collector(endpoint, control, metrics, local_indexer=config.keeps_kv_index)
+        self._other_leg: WorkersOfType | None = None
+        if other_role := _OTHER_LEG.get(config.disaggregation_mode):
+            others = dynamo.runtime.endpoint(config.usual_path(other_role))
+            self._other_leg = WorkersOfType(others, config, other_role)
+        role = role_handler(config, inflight, metrics, self._decode_thinks_first)
+        self._handler = Handler(inflight, role, metrics)
+        self._collector = Collector(endpoint, control, metrics)
         self._reporters = Reporters(config, endpoint, control, metrics, inflight.open_calls)
         inflight.on_call_end = self._reporters.count
         self._registration = Registration(config, dynamo, self._handler, self._on_new_engine)
@@ -114,6 +120,7 @@ class Worker:
             if model.endpoint_types != config.endpoint_types:
                 shown["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
         if settings := self._engine_monitor.settings or self._registration.settings:
+            warnings += unmet_settings(config, settings.engine)
             server = settings.engine.server
             status["engine"] = {
                 "name": printable(server.engine_name),
@@ -141,8 +148,8 @@ class Worker:
             restart = self._shutdown.request_restart
             nats = NatsMonitor(self._config, self._dynamo, self._health, self._handler, restart)
             watches.append(self._shutdown.until_requested(nats.run()))
-        if other_role := _OTHER_LEG.get(self._config.disaggregation_mode):
-            watches.append(self._watch_other_leg(other_role))
+        if self._other_leg:
+            watches.append(self._watch_other_leg(self._other_leg))
         await run_together(*watches)
 
     async def _prepare(self) -> None:
@@ -152,6 +159,8 @@ class Worker:
         self._vocabulary = await asyncio.to_thread(Vocabulary.read, self._model.folder)
         self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
         self._registration.prepare(self._model, await wait_for_topology(config))
+        endpoint = self._dynamo.endpoint
+        self._handler.first_tokens = await endpoint.first_token_source(worker_type(config))
         self._health.report(Check.START_UP, None)
 
     async def _stay_registered(self) -> None:
@@ -161,17 +170,18 @@ class Worker:
         )
         await shutdown.until_requested(monitor.run())
 
-    async def _watch_other_leg(self, role: Role) -> None:
+    def _decode_thinks_first(self) -> str | None:
+        return self._other_leg.thinks_first() if self._other_leg else None
+
+    async def _watch_other_leg(self, others: WorkersOfType) -> None:
         """Only a warning. If each leg waited for the other, Kubernetes would list neither."""
-        path = replace(self._config, disaggregation_mode=role).endpoint_path
-        others = WorkersOfType(self._dynamo.runtime.endpoint(path), self._config, role)
+        role = _OTHER_LEG[self._config.disaggregation_mode]
+        path = self._config.usual_path(role)
         alone_secs = 0
         while True:
-            await asyncio.sleep(1)
-            if self._health.state is not State.SERVING:
-                continue
             with suppress(Exception):  # the discovery monitor reports what fails here
-                alone_secs = 0 if await others.any_listed() else alone_secs + 1
+                serving = self._health.state is State.SERVING
+                alone_secs = 0 if await others.any_listed() else alone_secs + serving
             if not alone_secs:
                 self._missing_leg_warning = None
             elif alone_secs >= _OTHER_LEG_WAIT_SECS and not self._missing_leg_warning:
@@ -181,6 +191,7 @@ class Worker:
                     "start one, or check why it is not ready"
                 )
                 logger.warning("%s", self._missing_leg_warning)
+            await asyncio.sleep(1)
 
     async def _on_new_engine(self, settings: EngineSettings) -> None:
         log_settings(self._config, settings)

@@ -48,9 +48,16 @@ class EngineInfo:
 
     @cached_property
     def targets_ranks(self) -> bool:
-        extra = self.server.extra.fields
-        key = "trtllm_supports_dp_rank_targeting"
-        return self.ranks > 1 and key in extra and extra[key].bool_value
+        return self.ranks > 1 and self._advertises("trtllm_supports_dp_rank_targeting")
+
+    @cached_property
+    def has_subagent_affinity(self) -> bool:
+        return self._advertises("trtllm_supports_subagent_affinity")
+
+    @cached_property
+    def has_structural_tags(self) -> bool:
+        modes = self.model.generation.guided_decoding.modes
+        return model_pb2.GUIDED_DECODING_MODE_STRUCTURAL_TAG in modes
 
     @cached_property
     def node(self) -> Node | None:
@@ -70,3 +77,7 @@ class EngineInfo:
         if (key := "trtllm_supported_modalities") not in extra:
             return None
         return frozenset(value.string_value for value in extra[key].list_value.values)
+
+    def _advertises(self, key: str) -> bool:
+        extra = self.server.extra.fields
+        return key in extra and extra[key].bool_value

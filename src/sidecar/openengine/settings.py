@@ -40,6 +40,10 @@ class EngineSettings:
     # The model card may count in blocks of another size than the engine's.
     card_block_size: int | None = None
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    allow_remote_media: bool = True
+    # The name of the one that the frontend applies to our answers.
+    reasoning_parser: str | None = None
+    subagent_key: bytes | None = field(default=None, repr=False)
 
     @property
     def block_size(self) -> int | None:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dynamo.runtime import Context
 
@@ -25,6 +25,10 @@ from sidecar.translate.errors import ErrorKind, RequestError, internal_error, re
 from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
 from sidecar.translate.request import Draft, Plan, draft_request
 from sidecar.translate.stream import AnswerStream, Chunk
+from sidecar.translate.unread_fields import UnknownFields
+
+if TYPE_CHECKING:
+    from dynamo._core import FirstTokenSource
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +50,10 @@ class IncomingRequest:
         """Works on a malformed request too."""
         return isinstance(self.raw, dict) and self.raw.get(key) not in (None, False)
 
-    def draft(self, *, prefill: bool = False) -> Draft:
-        return draft_request(
-            self.parsed, self.request_id, self.settings, self.trace_headers, prefill=prefill
-        )
+    def draft(self, parser: str | None = None, **leg: bool) -> Draft:
+        """`parser` is a reasoning parser that the other leg of a handoff has named."""
+        settings = replace(self.settings, reasoning_parser=parser) if parser else self.settings
+        return draft_request(self.parsed, self.request_id, settings, self.trace_headers, **leg)
 
     def refuse_handoff(self) -> None:
         if self.has("prefill_result"):
@@ -84,15 +88,21 @@ class Aggregated:
 
 
 class Prefill:
-    def __init__(self, inflight: InFlight, metrics: Metrics) -> None:
+    def __init__(
+        self, inflight: InFlight, metrics: Metrics, decode_thinks_first: Callable[[], str | None]
+    ) -> None:
         self._inflight = inflight
+        self._decode_thinks_first = decode_thinks_first
         self._counters = metrics.handoffs
 
     def start(self, incoming: IncomingRequest) -> Request:
         if incoming.has("_HEALTH_CHECK"):
             return Aggregated(self._inflight).start(incoming)
         incoming.refuse_handoff()
-        plan = plan_prefill(incoming.draft(prefill=True))
+        # A decode worker that knows only the bare constraint would fail on a token of thinking.
+        is_guided = incoming.parsed.sampling_options.guided_decoding is not None
+        parser = self._decode_thinks_first() if is_guided else None
+        plan = plan_prefill(incoming.draft(parser, prefill=True, may_think=bool(parser)))
         stream = PrefillStream(plan.expectation)
         request = _start(self._inflight, incoming, plan, stream)
         sink = incoming.sink
@@ -125,7 +135,8 @@ class Decode:
             raise
         claim = Claim(incoming.parsed, incoming.request_id, incoming.settings, handoff)
         try:
-            plan = plan_decode(incoming.draft(), handoff)
+            parser = handoff.thinks_first
+            plan = plan_decode(incoming.draft(parser, may_think=bool(parser)), handoff)
         except Exception:
             self._handoffs.release(claim)
             raise
@@ -135,9 +146,14 @@ class Decode:
         return _start(self._inflight, incoming, plan, AnswerStream(plan.expectation))
 
 
-def role_handler(config: Config, inflight: InFlight, metrics: Metrics) -> RoleHandler:
+def role_handler(
+    config: Config,
+    inflight: InFlight,
+    metrics: Metrics,
+    decode_thinks_first: Callable[[], str | None] = lambda: None,
+) -> RoleHandler:
     if config.disaggregation_mode is Role.PREFILL:
-        return Prefill(inflight, metrics)
+        return Prefill(inflight, metrics, decode_thinks_first)
     if config.disaggregation_mode is Role.DECODE:
         handoffs = Handoffs(
             inflight, metrics, config.kv_transfer_timeout_secs, releasing=config.release_handoffs
@@ -151,6 +167,8 @@ class Handler:
 
     # Set before the endpoint is served, and again for each new engine.
     settings: EngineSettings
+    # Tells the routers when a prompt has been computed. A prefill worker has none.
+    first_tokens: "FirstTokenSource | None" = None
 
     def __init__(self, inflight: InFlight, role: RoleHandler, metrics: Metrics) -> None:
         self.open_requests = 0
@@ -159,6 +177,7 @@ class Handler:
         self._role = role
         self._outcomes = metrics.requests
         self._egress = Egress()
+        self._unknown_fields = UnknownFields()
 
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
@@ -207,10 +226,17 @@ class Handler:
         """What went wrong, or else the outcome."""
         request_id = self._inflight.unused_id(context.id())
         trace = context.trace_headers() or {}
-        request = self._role.start(
-            IncomingRequest(raw, request_id, self.settings, trace, sink, context.is_stopped())
+        self._unknown_fields.report(raw)
+        incoming = IncomingRequest(
+            raw, request_id, self.settings, trace, sink, context.is_stopped()
         )
+        request = self._role.start(incoming)
+        # Only the KV router names a rank, and only it keeps count of prompts in progress.
+        if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
+            self.first_tokens.bind(context, rank)
+            request.on_first_token = context.notify_first_token
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
+        del incoming
         raw.clear()
         stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: request.cancel(killed=context.is_killed()))

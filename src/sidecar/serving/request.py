@@ -11,6 +11,7 @@ from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import RequestError, internal_error
+from sidecar.translate.markers import MarkerFilter
 from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
@@ -64,7 +65,11 @@ class Request:
         # The client has all that it will get. The engine call may outlast that.
         self.answered = asyncio.Event()
         self.done: asyncio.Future[None] = self._loop.create_future()
+        self.on_first_token: Callable[[], None] = lambda: None
         self._sink = sink
+        self._put: Callable[[Chunk], int] = sink.put
+        if expected.markers:
+            self._put = MarkerFilter(expected.markers, sink.put).put
         self._transfer_secs = transfer_secs
         self._call: Call | None = None
         self._abort: Callable[[], None] = lambda: None
@@ -99,12 +104,15 @@ class Request:
             error = self._as_request_error(raised)
         if not self.cancelled:
             for chunk in merged(chunks) if len(chunks) > 1 else chunks:
-                if self._sink.put(chunk) >= MAX_BACKLOG and not self._paused:
+                if self._put(chunk) >= MAX_BACKLOG and not self._paused:
                     self._pause()
         if (progress := self.progress).tokens != stream.tokens_seen:
             progress.tokens = stream.tokens_seen
+            progress.further_tokens = stream.further_tokens
             progress.last_token_at = time.monotonic()
-            progress.first_token_at = progress.first_token_at or progress.last_token_at
+            if not progress.first_token_at:
+                progress.first_token_at = progress.last_token_at
+                self.on_first_token()
         if error:
             self.fail(error)
         elif (
@@ -197,7 +205,7 @@ class Request:
 
     def _put_all(self, chunks: list[Chunk]) -> None:
         for chunk in () if self.cancelled else chunks:
-            self._sink.put(chunk)
+            self._put(chunk)
 
     def _release_held(self) -> None:
         self._enter(State.STREAMING)

@@ -28,11 +28,13 @@ _WANTED_LINE = re.compile(
 )
 
 
-def engine_lines(exposition: bytes) -> str:
-    return "".join(_WANTED_LINE.findall(exposition.decode(errors="replace")))
+def engine_lines(exposition: bytes, ours: str | None = None) -> str:
+    """Without the metric named `ours`, since a scrape may describe a name only once."""
+    text = "".join(_WANTED_LINE.findall(exposition.decode(errors="replace")))
+    return re.sub(rf"(?m)^(# \w+ )?{ours}[ {{].*\n", "", text) if ours else text
 
 
-def _fetch(url: str) -> str:
+def _fetch(url: str, ours: str | None) -> str:
     """With http.client, which follows neither proxy variables nor redirects."""
     parts = urlsplit(url)
     with closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECS)) as connection:
@@ -42,12 +44,13 @@ def _fetch(url: str) -> str:
             raise OSError(f"HTTP status {reply.status}")
         if len(body := reply.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise OSError(f"more than {MAX_BYTES} bytes")
-    return engine_lines(body)
+    return engine_lines(body, ours)
 
 
 class EngineMetrics:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, ours: str | None = None) -> None:
         self._url = url
+        self._ours = ours
         self._text = ""
         self._fetched_at = 0.0
 
@@ -59,7 +62,7 @@ class EngineMetrics:
         failing = False
         while True:
             try:
-                self._text = await asyncio.to_thread(_fetch, self._url)
+                self._text = await asyncio.to_thread(_fetch, self._url, self._ours)
                 self._fetched_at = time.monotonic()
                 failing = False
             except (OSError, http.client.HTTPException) as error:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable
 from dynamo.llm import FpmDirectPublisher
 from dynamo.runtime import Endpoint
 
+from sidecar.config.engine_args import Speculation
 from sidecar.openengine.settings import EngineSettings
+from sidecar.telemetry.metrics import Metrics
 from sidecar.telemetry.progress import Progress
 from sidecar.telemetry.steps import Step, StepEstimator
 
@@ -22,10 +24,18 @@ _MAX_ENDED = 16384
 
 
 class ForwardPassReporter:
-    def __init__(self, endpoint: Endpoint, open_calls: Callable[[], Iterable[Progress]]) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        open_calls: Callable[[], Iterable[Progress]],
+        metrics: Metrics,
+        speculation: Speculation | None,
+    ) -> None:
         self.ended: deque[Progress] = deque(maxlen=_MAX_ENDED)
         self._endpoint = endpoint
         self._open_calls = open_calls
+        self._metrics = metrics
+        self._speculation = speculation
 
     async def report(self, settings: EngineSettings) -> None:
         """Runs until cancelled."""
@@ -35,7 +45,8 @@ class ForwardPassReporter:
         )
         ranks = settings.ranks
         publisher = FpmDirectPublisher(self._endpoint, str(self._endpoint.connection_id()), ranks)
-        estimators = [StepEstimator() for _ in range(ranks)]
+        interval = self._speculation.stream_interval if self._speculation else None
+        estimators = [StepEstimator(interval) for _ in range(ranks)]
         published_at = [0.0] * ranks
         try:
             while True:
@@ -46,6 +57,9 @@ class ForwardPassReporter:
                 now = time.monotonic()
                 for rank, estimator in enumerate(estimators):
                     steps = estimator.sample(running[rank], ended[rank])
+                    # The planner divides the step time by this.
+                    if interval and steps and estimator.acceptance_length:
+                        self._metrics.set_acceptance_length(rank, estimator.acceptance_length)
                     if estimator.load != Step() and now - published_at[rank] > _KEEP_BUSY_SECS:
                         steps = steps or [estimator.load]
                     for step in steps:

@@ -15,6 +15,7 @@ from prometheus_client import (
 
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
 CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable")
+ACCEPTANCE_LENGTH = "trtllm_spec_decode_acceptance_length"
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RELAY_COUNTERS = {
@@ -49,6 +50,7 @@ class Metrics:
         self._add_request_metrics()
         self._add_worker_metrics()
         self._add_kv_metrics()
+        self._acceptance_length: Gauge | None = None
 
     def render(self) -> str:
         return generate_latest(self.registry).decode()
@@ -73,6 +75,13 @@ class Metrics:
             else:
                 with suppress(KeyError):
                     gauge.remove(*labels)
+
+    def set_acceptance_length(self, rank: int, tokens: float) -> None:
+        # Made on first use, since without us the engine's own metric has this name.
+        if self._acceptance_length is None:
+            names = ["dp_rank", *self._dynamo_labels]
+            self._acceptance_length = self._gauge(ACCEPTANCE_LENGTH, "Tokens a step", names)
+        self._acceptance_length.labels(rank, *self._dynamo_labels.values()).set(tokens)
 
     def _add_request_metrics(self) -> None:
         requests = self._counter("sidecar_requests", "Requests by outcome", ["outcome"])

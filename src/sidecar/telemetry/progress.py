@@ -19,6 +19,8 @@ class Progress:
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     tokens: int = 0
+    # Of those, the ones that came behind another in the same message.
+    further_tokens: int = 0
     # Known only at the end.
     cached_tokens: int = 0
     serial: int = field(default_factory=_serials.__next__)

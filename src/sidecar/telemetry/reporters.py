@@ -7,12 +7,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from dynamo.runtime import Endpoint
 
 from sidecar.config import Config
+from sidecar.config.engine_args import speculation
 from sidecar.openengine.control import Control
 from sidecar.openengine.settings import EngineSettings
 from sidecar.telemetry.engine_metrics import EngineMetrics
 from sidecar.telemetry.forward_pass import ForwardPassReporter
 from sidecar.telemetry.load import LoadReporter
-from sidecar.telemetry.metrics import Metrics
+from sidecar.telemetry.metrics import ACCEPTANCE_LENGTH, Metrics
 from sidecar.telemetry.progress import Progress
 from sidecar.telemetry.requests import count_call
 
@@ -35,11 +36,14 @@ class Reporters:
         self._reports: list[Report] = [LoadReporter(endpoint, control, metrics, open_calls).report]
         self._forward_pass: ForwardPassReporter | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        drafts = speculation(config.engine_config)
         if config.publishes_forward_passes:
-            self._forward_pass = ForwardPassReporter(endpoint, open_calls)
+            self._forward_pass = ForwardPassReporter(endpoint, open_calls, metrics, drafts)
             self._reports.append(self._forward_pass.report)
         if config.publish_metrics:
-            engine_metrics = EngineMetrics(config.metrics_url)
+            engine_metrics = EngineMetrics(
+                config.metrics_url, ACCEPTANCE_LENGTH if drafts else None
+            )
             endpoint.metrics.register_prometheus_expfmt_callback(engine_metrics.render)
             self._reports.append(engine_metrics.report)
 

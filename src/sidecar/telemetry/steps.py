@@ -2,6 +2,7 @@
 
 While requests decode, their tokens count the steps, and each sample describes the mean step since
 the last one. With nothing decoding, first tokens that arrive together make one prefill step.
+With speculative decoding a step makes several tokens, so the engine's messages count the steps.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,7 @@ class Step:
 @dataclass(frozen=True)
 class _Advance:
     steps: float
+    tokens: float
     seconds: float
     choices: int
     mean_kv_tokens: float
@@ -40,10 +42,14 @@ class _Advance:
 class StepEstimator:
     """For one rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps_per_message: int | None = None) -> None:
+        """`steps_per_message` is the stream interval of an engine with speculative decoding."""
         self.load = Step()
-        # Each call's token count and its time, at the last sample.
-        self._marks: dict[Progress, tuple[int, float]] = {}
+        # Tokens that a request gained in a step, in the last sample that had any.
+        self.acceptance_length: float | None = None
+        self._steps_per_message = steps_per_message
+        # Each call's two token counts and their time, at the last sample.
+        self._marks: dict[Progress, tuple[int, int, float]] = {}
         self._last_token_at = 0.0
 
     def sample(self, open_calls: list[Progress], ended: list[Progress]) -> list[Step]:
@@ -59,17 +65,24 @@ class StepEstimator:
             prefilled = []
         if advances:
             steps.append(self._mean_step(advances, prefilled))
-        self._marks = {c: (c.tokens, c.last_token_at) for c in open_calls if c.tokens}
+            gained = sum(advance.tokens for advance in advances)
+            self.acceptance_length = gained / sum(advance.steps for advance in advances)
+        self._marks = {
+            c: (c.tokens, c.further_tokens, c.last_token_at) for c in open_calls if c.tokens
+        }
         self._last_token_at = max([self._last_token_at, *(call.last_token_at for call in calls)])
         return steps
 
     def _advance(self, call: Progress) -> _Advance | None:
-        tokens, then = self._marks.get(call, (call.choices, call.first_token_at))
+        tokens, further, then = self._marks.get(call, (call.choices, 0, call.first_token_at))
         if call.tokens <= tokens or call.last_token_at <= then:
             return None
         kv_tokens = call.prompt_tokens * call.choices + (tokens + call.tokens - call.choices) / 2
-        steps = (call.tokens - tokens) / call.choices
-        return _Advance(steps, call.last_token_at - then, call.choices, kv_tokens)
+        steps = gained = (call.tokens - tokens) / call.choices
+        if self._steps_per_message:
+            messages = gained - (call.further_tokens - further) / call.choices
+            steps = min(gained, max(messages, 1) * self._steps_per_message)
+        return _Advance(steps, gained, call.last_token_at - then, call.choices, kv_tokens)
 
     def _mean_step(self, advances: list[_Advance], prefilled: list[Progress]) -> Step:
         steps = max(advance.steps for advance in advances)

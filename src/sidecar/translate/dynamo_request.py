@@ -70,10 +70,28 @@ class Routing(msgspec.Struct, frozen=True):
 
 class AgentContext(msgspec.Struct, frozen=True):
     session_id: str | None = None
+    parent_session_id: str | None = None
+
+
+class ParserArguments(msgspec.Struct, frozen=True):
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Extensions(msgspec.Struct, frozen=True):
+    extra_fields: list[str] | None = None
 
 
 class ExtraArgs(msgspec.Struct, frozen=True):
     sampling_options: dict[str, Any] | None = None
+    reasoning_parser_kwargs: ParserArguments | None = None
+    nvext: Extensions | None = None
+    # The chat itself, which comes only with media.
+    messages: list[dict[str, Any]] | None = None
+
+
+class MediaPlace(msgspec.Struct, frozen=True):
+    modality: str
+    index: Count
 
 
 class PrefillResult(msgspec.Struct, frozen=True):
@@ -94,6 +112,8 @@ class DynamoRequest(msgspec.Struct, frozen=True):
     prefill_result: PrefillResult | None = None
     multi_modal_data: dict[str, list[dict[str, Any]]] | None = None
     multi_modal_uuids: dict[str, list[str | None]] | None = None
+    multi_modal_order: list[MediaPlace] | None = None
+    require_reasoning: bool = False
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
     prompt_embeds: Any = None

@@ -1,14 +1,28 @@
-"""Guided decoding."""
+"""Guided decoding: a request's constraint, with room for the model to think before it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from sidecar.openengine.info import denies
+from sidecar.openengine.info import EngineInfo, denies
+from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.translate.dynamo_request import Guided
+from sidecar.translate.dynamo_request import DynamoRequest, Guided
 from sidecar.translate.errors import rejection
+from sidecar.translate.reasoning import (
+    PARSERS,
+    PASS_ALL,
+    PASS_NONE,
+    Block,
+    Thinking,
+    is_chat,
+    read_thinking,
+)
+
+Format = dict[str, Any]
 
 # Dynamo's name for each mode, then OpenEngine's field and its capability.
 _MODES = {
@@ -22,38 +36,175 @@ _MODES = {
 _REGEX_ESCAPES = str.maketrans(
     {**{mark: "\\" + mark for mark in "\\^$.|?*+()[]{}"}, "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 )
+# TensorRT-LLM's xgrammar is too old for the format `optional`.
+_NOTHING = {"type": "grammar", "grammar": 'root ::= ""'}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    # One of _MODES.
+    mode: str
+    value: Any
+
+    @classmethod
+    def read(cls, guided: Guided) -> "Constraint | None":
+        if guided.whitespace_pattern is not None:
+            raise rejection("OpenEngine cannot express guided_whitespace_pattern; leave it out")
+        asked = [name for name in _MODES if getattr(guided, name) not in (None, [])]
+        if len(asked) > 1:
+            raise rejection(f"guided decoding takes one constraint, not {' and '.join(asked)}")
+        if not asked and guided.choice is not None:
+            raise rejection("guided_choice is empty; list at least one choice")
+        return cls(asked[0], getattr(guided, asked[0])) if asked else None
+
+    @property
+    def allows_free_text(self) -> bool:
+        """As the tag for optional tool calls does. Any thinking fits such a constraint."""
+        if self.mode != "structural_tag" or not isinstance(tag := _parsed(self.value), dict):
+            return False
+        # The older form of a tag has only triggers.
+        outer = tag.get("format", {"type": "triggered_tags"})
+        kind = outer.get("type") if isinstance(outer, dict) else None
+        return kind == "any_text" or (kind == "triggered_tags" and not outer.get("at_least_one"))
+
+    def has_own_thinking(self, end_marker: str) -> bool:
+        if self.mode != "structural_tag":
+            return False
+        tag = _parsed(self.value)
+        outer = tag.get("format") if isinstance(tag, dict) else None
+        return self.allows_free_text or _ends_a_tag_with(outer, end_marker)
+
+    def after(self, thinking: Thinking) -> "Constraint | None":
+        """None if it is so malformed that the engine had better see it as it is."""
+        if (answer := self._as_format()) is None:
+            return None
+        thought = [_thought(thinking)]
+        # Models are trained to leave a blank line. It stays in `content`, so a choice gets none.
+        if self.mode in ("json", "structural_tag"):
+            thought.append(_regex(r"\n{0,2}"))
+        if thinking.block is Block.MAY_OPEN:
+            thought = [{"type": "or", "elements": [_sequence(*thought), _NOTHING]}]
+        tag = {"type": "structural_tag", "format": _sequence(*thought, answer)}
+        return Constraint("structural_tag", tag)
+
+    def fill(self, target: pb.GuidedDecoding, engine: EngineInfo) -> None:
+        offered = engine.model.generation.guided_decoding
+        value = self.value
+        field, mode = _MODES[self.mode]
+        if self.mode == "choice" and mode not in offered.modes:
+            field, mode = _MODES["regex"]
+            value = choice_regex(value)
+        if denies(offered, "supported") or (offered.modes and mode not in offered.modes):
+            raise rejection(
+                f"the engine does not support guided decoding by {self.mode} (guided_{self.mode}, "
+                "response_format or tools); start it with guided_decoding_backend: xgrammar"
+            )
+        if field == "choice":
+            target.choice.choices.extend(value)
+        else:
+            setattr(target, field, value if isinstance(value, str) else msgspec.json.encode(value))
+
+    def _as_format(self) -> Format | None:
+        if self.mode in ("choice", "regex"):
+            return _regex(choice_regex(self.value) if self.mode == "choice" else self.value)
+        if self.mode == "grammar":
+            return {"type": "grammar", "grammar": self.value}
+        value = _parsed(self.value)
+        if self.mode == "json" and isinstance(value, dict | bool):
+            return {"type": "json_schema", "json_schema": value}
+        return value.get("format") if isinstance(value, dict) else None
 
 
 def choice_regex(choices: Sequence[str]) -> str:
     return "(" + "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices) + ")"
 
 
-def fill_guided(
-    target: pb.GuidedDecoding, guided: Guided, offered: model_pb2.GuidedDecodingCapabilities
-) -> None:
-    if guided.whitespace_pattern is not None:
-        raise rejection("OpenEngine cannot express guided_whitespace_pattern; leave it out")
-    asked = [name for name in _MODES if getattr(guided, name) not in (None, [])]
-    if len(asked) > 1:
-        raise rejection(f"guided decoding takes one constraint, not {' and '.join(asked)}")
-    if not asked:
-        if guided.choice is not None:
-            raise rejection("guided_choice is empty; list at least one choice")
+def fill_constraint(
+    message: pb.GenerateRequest,
+    request: DynamoRequest,
+    settings: EngineSettings,
+    *,
+    prefill: bool,
+    may_think: bool,
+) -> tuple[str | None, str | None]:
+    """The parser for which the model may think first, or else the end marker that it lacks."""
+    guided = request.sampling_options.guided_decoding
+    if not guided or not (constraint := Constraint.read(guided)):
+        return None, None
+    engine = settings.engine
+    if prefill and not engine.has_structural_tags and constraint.allows_free_text:
+        # Decode's card asked for the tag, and it allows any first token.
+        return None, None
+    name = settings.reasoning_parser
+    prompt = message.token_ids.ids
+    thinks_first = missing_end = None
+    if (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
+        thinking = read_thinking(parser, request, prompt, settings.vocabulary)
+        can_think = may_think and engine.has_structural_tags and thinking.block is not Block.NONE
+        if can_think and (wider := constraint.after(thinking)):
+            constraint = wider
+            thinks_first = name
+        elif thinking.awaits_end:
+            missing_end = parser.start + parser.end if parser.end_looks_like_json else parser.end
+    elif name and is_chat(request, prompt, settings.vocabulary):
+        _refuse_lost_answer(name, constraint)
+    constraint.fill(message.guided, engine)
+    message.guided.backend = guided.backend or ""
+    return thinks_first, missing_end
+
+
+def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:
+    """For a chat under a parser whose markers we cannot write into a constraint."""
+    if parser in PARSERS or parser in PASS_ALL or constraint.mode == "structural_tag":
         return
-    name = asked[0]
-    value = getattr(guided, asked[0])
-    field, mode = _MODES[name]
-    if name == "choice" and mode not in offered.modes:
-        (field, mode) = _MODES["regex"]
-        value = choice_regex(value)
-    if denies(offered, "supported") or (offered.modes and mode not in offered.modes):
-        raise rejection(
-            f"the engine does not support guided decoding by {name} (guided_{name}, "
-            "response_format or a forced tool call); "
-            "start it with guided_decoding_backend: xgrammar"
-        )
-    if field == "choice":
-        target.choice.choices.extend(value)
-    else:
-        setattr(target, field, value if isinstance(value, str) else msgspec.json.encode(value))
-    target.backend = guided.backend or ""
+    remedy = "use a response_format with a JSON schema, such as an enum"
+    if parser in PASS_NONE:
+        remedy = "leave the constraint out"
+    elif constraint.mode == "json":
+        return
+    raise rejection(
+        f"the reasoning parser {parser} would not pass on an answer that is constrained by "
+        f"{constraint.mode}; {remedy}, or send a completion of plain text"
+    )
+
+
+def _parsed(value: object) -> Any:
+    try:
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _ends_a_tag_with(outer: Any, marker: str) -> bool:
+    """Looks only at a tag's first elements, since a schema further on may quote the marker."""
+    pending = [outer]
+    while pending:
+        if not isinstance(element := pending.pop(), dict):
+            continue
+        if any(marker in str(element.get(key)) for key in ("end", "value")):
+            return True
+        inner = element.get("elements")
+        pending += inner if isinstance(inner, list) else [element.get("content")]
+    return False
+
+
+def _regex(pattern: str) -> Format:
+    return {"type": "regex", "pattern": pattern}
+
+
+def _sequence(*elements: Format) -> Format:
+    return {"type": "sequence", "elements": list(elements)}
+
+
+def _thought(thinking: Thinking) -> Format:
+    parser = thinking.parser
+    rest = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": parser.end}
+    if thinking.block is not Block.IS_OPEN:
+        return rest | {"begin": parser.start}
+    # The frontend takes an answer that starts with { or [ for JSON with no thinking. And a first
+    # character that starts the end marker would hide that marker from `rest`.
+    first = _regex(r"[^ \t\r\n{\[" + parser.end[0].translate(_REGEX_ESCAPES) + "]")
+    text = _sequence(first, rest)
+    if not parser.end_looks_like_json:
+        text = {"type": "or", "elements": [{"type": "const_string", "value": parser.end}, text]}
+    return _sequence(_regex(r"[ \t\r\n]*"), text)

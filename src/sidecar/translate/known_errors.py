@@ -124,6 +124,11 @@ KNOWN_ERRORS = (
         "turn off the engine's skip_tokenizer_init",
         "INVALID_ARGUMENT",
     ),
+    _misconfiguration(
+        "Invalid internal subagent affinity authentication",
+        "give the sidecar the engine's internal_request_auth_key",
+        "INVALID_ARGUMENT",
+    ),
 )
 
 

@@ -27,6 +27,7 @@ from sidecar.translate.stream import AnswerStream, Chunk
 MAX_CARRIED_LOGPROBS = 200_000
 _CARRIED_KEY = "prompt_logprobs"
 _SALT_KEY = "cache_salt"
+_THINKS_FIRST_KEY = "thinks_first"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
 
@@ -36,6 +37,8 @@ class Handoff:
     figures: PrefillFigures
     # The prefill's salt, if that is not the one in the request.
     salt: str | None = None
+    # The first token was made under a constraint that starts with this parser's thinking block.
+    thinks_first: str | None = None
 
     def fill(self, message: pb.GenerateRequest) -> None:
         message.kv.session.CopyFrom(self.session)
@@ -56,7 +59,10 @@ def read_handoff(result: PrefillResult) -> Handoff:
     salt = result.disaggregated_params.get(_SALT_KEY)
     usable = isinstance(salt, str) and len(salt.encode()) <= MAX_CACHE_SALT_BYTES
     figures = PrefillFigures(cached, carried if isinstance(carried, list) else None)
-    return Handoff(session, figures, salt if usable else None)
+    parser = result.disaggregated_params.get(_THINKS_FIRST_KEY)
+    return Handoff(
+        session, figures, salt if usable else None, parser if isinstance(parser, str) else None
+    )
 
 
 def _refuse_several_choices(draft: Draft) -> None:
@@ -164,4 +170,6 @@ class PrefillStream(AnswerStream):
             params[_CARRIED_KEY] = carried["prompt_logprobs"]
         if self.expected.own_salt:
             params[_SALT_KEY] = self.expected.own_salt
+        if self.expected.thinks_first:
+            params[_THINKS_FIRST_KEY] = self.expected.thinks_first
         return {**chunk, "disaggregated_params": params}

@@ -1,11 +1,11 @@
 """Joins chunks that are ready at the same moment. Dynamo's cost is by the chunk, not the token."""
 
+from sidecar.translate.markers import PER_TOKEN_KEYS
 from sidecar.translate.stream import Chunk
 
 # Backlogs are counted in chunks, so this bounds what waits for a slow client. A candidate
 # counts as a token.
 MAX_MERGED_TOKENS = 32
-_PER_TOKEN = ("token_ids", "log_probs", "top_logprobs")
 
 
 def _size(chunk: Chunk) -> int:
@@ -21,7 +21,7 @@ def merged(chunks: list[Chunk]) -> list[Chunk]:
         if "finish_reason" in chunk:
             result.append(chunk)
         elif earlier and _size(earlier) + _size(chunk) <= MAX_MERGED_TOKENS:
-            for key in _PER_TOKEN:
+            for key in PER_TOKEN_KEYS:
                 if key in chunk:
                     earlier[key] += chunk[key]
         else:

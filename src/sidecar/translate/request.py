@@ -14,9 +14,17 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.text import printable
 from sidecar.translate.dynamo_request import DynamoRequest, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
-from sidecar.translate.guided import fill_guided
+from sidecar.translate.guided import fill_constraint
+from sidecar.translate.markers import Markers, markers_for
 from sidecar.translate.media import media_items
-from sidecar.translate.metadata import RANK_KEY, priority_metadata, rank_metadata, trace_metadata
+from sidecar.translate.metadata import (
+    RANK_KEY,
+    priority_metadata,
+    rank_metadata,
+    subagent_metadata,
+    trace_metadata,
+)
+from sidecar.translate.reasoning import is_chat
 from sidecar.vocabulary import CONTEXT_TOKENS, Detokenizer
 
 MAX_CACHE_SALT_BYTES = 256
@@ -66,6 +74,9 @@ class Expectation:
     detokenizer: Callable[[], Detokenizer | None] = lambda: None
     # It takes the place of the salt in the request.
     own_salt: str | None = None
+    markers: Markers | None = None
+    # The reasoning parser for which the constraint starts with a thinking block.
+    thinks_first: str | None = None
     # Set on a decode leg.
     prefill: PrefillFigures | None = None
 
@@ -98,6 +109,7 @@ def draft_request(
     trace_headers: Mapping[str, str],
     *,
     prefill: bool = False,
+    may_think: bool = True,
 ) -> Draft:
     engine = settings.engine
     routing = request.routing
@@ -108,8 +120,10 @@ def draft_request(
     stop_names = _special_stops(request, settings)
     _fill_stops(message.stopping, request, engine, stop_names)
     _fill_logprobs(message, request, engine.model.generation)
-    if guided := request.sampling_options.guided_decoding:
-        fill_guided(message.guided, guided, engine.model.generation.guided_decoding)
+    _refuse_unseen_prompt_logprobs(request, message, settings)
+    thinks_first, missing_end = fill_constraint(
+        message, request, settings, prefill=prefill, may_think=may_think
+    )
     rank = routing.dp_rank
     if prefill and routing.prefill_dp_rank is not None:
         rank = routing.prefill_dp_rank
@@ -118,12 +132,17 @@ def draft_request(
         *priority_metadata(routing.priority, engine),
         *trace_metadata(trace_headers),
     )
+    if prefill and settings.subagent_key:
+        metadata += tuple(subagent_metadata(settings.subagent_key, message, request.agent_context))
     if conversation := (request.agent_context.session_id or "").strip():
         message.extra["conversation_id"] = conversation
     elif RANK_KEY in dict(metadata):
         # With conversation affinity, the engine takes no rank without one.
         message.extra["conversation_id"] = request_id
     expectation = _expectation(request, message, stop_names)
+    if settings.reasoning_parser:
+        markers = None if prefill else markers_for(settings, missing_end)
+        expectation = replace(expectation, markers=markers, thinks_first=thinks_first)
     if message.response.return_prompt_logprobs and _takes_salt(engine):
         # The engine has no logits for cached tokens. No block is cached under a new salt.
         expectation = replace(expectation, own_salt=secrets.token_hex(16))
@@ -154,7 +173,7 @@ def prompt_message(
     except (TypeError, ValueError):
         raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
     if request.multi_modal_data:
-        message.media.extend(media_items(request, engine, enabled=settings.multimodal))
+        message.media.extend(media_items(request, settings))
     if salt := request.routing.cache_salt:
         if not _takes_salt(engine):
             raise rejection("the engine does not support cache_salt; leave it out")
@@ -298,6 +317,26 @@ def _fill_logprobs(
         top_n = _top_n("prompt_logprobs", output.prompt_logprobs, offered.prompt_logprobs)
         message.response.return_prompt_logprobs = True
         message.response.prompt_candidates.top_n = top_n
+
+
+def _refuse_unseen_prompt_logprobs(
+    request: DynamoRequest, message: pb.GenerateRequest, settings: EngineSettings
+) -> None:
+    """The frontend turns `echo` into prompt_logprobs 1, and then echoes nothing."""
+    output = request.output_options
+    nvext = request.extra_args.nvext
+    if output.prompt_logprobs is None or "prompt_logprobs" in (
+        (nvext and nvext.extra_fields) or ()
+    ):
+        return
+    # A chat that is not streamed gets them unasked.
+    may_be_echo = output.prompt_logprobs == 1 and output.logprobs is not None
+    if may_be_echo or not is_chat(request, message.token_ids.ids, settings.vocabulary):
+        raise rejection(
+            "Dynamo's frontend cannot echo a prompt, and drops its logprobs unless they are asked "
+            'for; leave out echo, and to score text send "prompt_logprobs": 0 with '
+            '"nvext": {"extra_fields": ["prompt_logprobs"]}'
+        )
 
 
 def _top_n(option: str, count: int, offered: model_pb2.LogprobCapabilities) -> int:

@@ -32,6 +32,8 @@ class AnswerStream:
         self.expected = expected
         self.complete = False
         self.tokens_seen = 0
+        # Of those, the ones that came behind another in the same message.
+        self.further_tokens = 0
         self.cached_tokens = 0
         # For each choice, a stop token that waits for its finish.
         self.held: dict[int, Chunk] = {}
@@ -140,6 +142,7 @@ class AnswerStream:
         # A slice is much quicker to walk than protobuf's own container.
         tokens = list(event.tokens[:])
         self.tokens_seen += len(tokens)
+        self.further_tokens += max(len(tokens) - 1, 0)
         if (earlier := self._open.get(index)) is None:
             return []
         if expected.prefill and tokens and not earlier and self._ends_at_once(tokens[0].token_id):

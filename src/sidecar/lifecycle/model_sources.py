@@ -1,0 +1,117 @@
+"""Brings a model's tokenizer and configuration to this host. The weights are never fetched."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from dynamo.llm import fetch_model
+
+from sidecar.config import Config
+from sidecar.errors import SidecarError
+from sidecar.text import printable
+
+logger = logging.getLogger(__name__)
+
+_NEEDED_FILE = re.compile(
+    r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
+)
+_TOKENIZER_FILE = re.compile(r".*token.*|vocab\.json|merges\.txt|chat_template\.\w+")
+
+
+class ModelUnusable(SidecarError):
+    """The text names the file and the remedy."""
+
+
+async def locate_model(config: Config) -> tuple[Path, str]:
+    """The folder with the files, and the path by which a model card names them."""
+    folder = await fetch_files(config.model_path, config.revision)
+    if config.tokenizer:
+        tokenizer = await fetch_files(config.tokenizer, flag="--tokenizer")
+        folder = await asyncio.to_thread(_combine, config, folder, tokenizer)
+    # Given an id, Dynamo would take all files from its main branch.
+    return folder, str(folder) if config.revision or config.tokenizer else config.model_path
+
+
+async def fetch_files(model: str, revision: str | None = None, flag: str = "--model-path") -> Path:
+    """Fills the Hugging Face cache, where registration then finds the files."""
+    if Path(model).is_dir():
+        return Path(model)
+    logger.info("fetching the tokenizer files of %s", model)
+    try:
+        if not revision:
+            try:
+                return Path(await fetch_model(model, ignore_weights=True))
+            except Exception as error:  # it fails on mirrors that send no ETag
+                logger.debug("Dynamo's downloader failed: %s", printable(error))
+        return await asyncio.to_thread(_fetch_with_hub_client, model, revision)
+    except Exception as error:
+        flags = f"{flag}, --revision" if revision else flag
+        raise ModelUnusable(
+            f"{model} is not a folder, and fetching it from Hugging Face failed "
+            f"({printable(error, 300)}); check {flags} and HF_TOKEN"
+        ) from error
+
+
+def _fetch_with_hub_client(model: str, revision: str | None) -> Path:
+    from huggingface_hub import constants, hf_hub_download, model_info
+
+    if constants.HF_HUB_OFFLINE:
+        config = hf_hub_download(model, "config.json", revision=revision, local_files_only=True)
+        return Path(config).parent
+    # Not snapshot_download, which needs a listing route that mirrors may lack.
+    listed = [file.rfilename for file in model_info(model, revision=revision).siblings or ()]
+    names = filter(_NEEDED_FILE.fullmatch, listed)
+    paths = [hf_hub_download(model, name, revision=revision) for name in names]
+    if not paths:
+        raise FileNotFoundError("it has no config.json")
+    return Path(paths[0]).parent
+
+
+def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
+    """A card names one folder. Ours is named by its contents, so that peers agree on the path."""
+    from huggingface_hub import constants
+
+    files = {path.name: path for path in _files_in(model) if "token" not in path.name}
+    replacements = {p.name: p for p in _files_in(tokenizer) if _TOKENIZER_FILE.fullmatch(p.name)}
+    if not any(name == "tokenizer.json" or "tiktoken" in name for name in replacements):
+        raise ModelUnusable(
+            f"{tokenizer} has no tokenizer.json or tiktoken file; correct --tokenizer"
+        )
+    files |= replacements
+    # The path stands for the weights, of which the files say nothing.
+    digest = hashlib.sha256(os.fsencode(f"{config.model_path}@{config.revision}"))
+    parent = Path(constants.HF_ASSETS_CACHE, "trtllm-sidecar")
+    try:
+        for name, path in sorted(files.items()):
+            digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
+        folder = parent / digest.hexdigest()[:16]
+        if not folder.is_dir():
+            _copy_at_once(files, folder)
+    except OSError as error:
+        raise ModelUnusable(
+            f"cannot put the model's files and those of --tokenizer together in {parent} "
+            f"({printable(error)}); set HF_HOME to a writable folder"
+        ) from error
+    return folder
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if p.is_file() and _NEEDED_FILE.fullmatch(p.name)]
+
+
+def _copy_at_once(files: dict[str, Path], folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (draft := Path(scratch, "files")).mkdir()
+        for name, path in files.items():
+            shutil.copyfile(path, draft / name)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # else another sidecar was quicker
+                raise
