@@ -51,7 +51,7 @@ STREAM_FAULTS = [
 # None is guided: the frontend does not migrate those, so a fault would turn their 400 into a 503.
 BAD_OPTIONS = [
     {"min_tokens": 4096, "max_tokens": None},
-    {"nvext": {"agent_hints": {"priority": 1}}},
+    {"nvext": {"max_thinking_tokens": 1}},
     {"prompt_logprobs": 101},
     {"allowed_token_ids": [10]},
 ]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sidecar.config import ConfigError, parse_config
-from sidecar.config.parser import SETTINGS, flag_of
+from sidecar.config.parser import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
 from tests.support.stack import OURS, RUST
 
 BASE = ["--grpc-endpoint=h:1", "--model-path=org/model"]
@@ -94,6 +94,16 @@ def test_endpoint_forms(text, address):
         ("--dyn-tool-call-parser=nope", "hermes"),
         ("--custom-jinja-template=/no/file", "check the path"),
         ("--grpc-conections=2", "did you mean --grpc-connections"),
+        ("--endpoint=dyn://a.b", "dyn://NAMESPACE.COMPONENT.NAME"),
+        ("--endpoint-types=none,chat", "both or none"),
+        ("--model-aliases=,", "not empty"),
+        ("--revision=../x", "branch or tag"),
+        ("--router-mode=fastest", "round-robin"),
+        ("--active-decode-blocks-threshold=0.5", "needs --router-mode"),
+        ('--dyn-structural-tag={"scop": "auto"}', "unknown field `scop`"),
+        ('--dyn-structural-tag={"reasoning_boundary": "backend"}', "Invalid enum value"),
+        ("--dyn-structural-tag=maybe", "use true, false, or a JSON object"),
+        ("--max-seq-len=0", "from 1 to"),
         ("stray", "not a flag"),
     ],
 )
@@ -101,6 +111,69 @@ def test_a_bad_setting_is_named_with_its_remedy(argument, remedy):
     (problem,) = problems(*BASE, argument)
     assert problem.startswith(argument.partition("=")[0])
     assert remedy in problem
+
+
+def test_the_spellings_of_the_in_process_worker():
+    flags = ["--model=a/b", "--max-seq-len=9", "--dyn-endpoint-types=chat", "--no-publish-metrics"]
+    flags += ["--no-exclude-tools-when-tool-choice-none", "--no-dyn-enable-structural-tag"]
+    environ = {"DYN_TRTLLM_DISAGGREGATION_MODE": "prefill", "DYN_TRTLLM_PUBLISH_METRICS": "1"}
+    config = parse_config([BASE[0], *flags], environ)
+    assert (config.model_path, config.context_length, config.endpoint_types) == (
+        "a/b",
+        9,
+        ("chat",),
+    )
+    assert (config.publish_metrics, config.exclude_tools_when_tool_choice_none) == (False, False)
+    assert (config.dyn_structural_tag, config.endpoint_path) == (None, "dynamo.prefill.generate")
+    assert (
+        parse_config(
+            [*BASE, "--disaggregation-mode=prefill_and_decode"], {}
+        ).disaggregation_mode.value
+        == "agg"
+    )
+    assert parse_config([*BASE, "--endpoint=dyn://a.b.c"], environ).endpoint_path == "a.b.c"
+
+
+def test_the_manual_lists_those_spellings():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    assert all(f"`{name}`" in page for name in [*OTHER_FLAGS.values(), *OTHER_VARIABLES.values()])
+
+
+def test_the_frontends_router_variables_do_not_reach_the_card():
+    environ = {"DYN_ROUTER_MODE": "kv", "DYN_ACTIVE_DECODE_BLOCKS_THRESHOLD": "0.5"}
+    config = parse_config(BASE, environ)
+    assert (config.router_mode, config.router_options) == (None, {})
+
+
+def test_options_of_structural_tags_go_over_the_defaults():
+    tags = parse_config(BASE, {"DYN_STRUCTURAL_TAG": '{"schema": "strict"}'}).dyn_structural_tag
+    assert (tags["scope"], tags["schema"]) == ("always", "strict")
+
+
+def test_a_revision_of_a_folder_is_refused(tmp_path):
+    assert "is a folder" in problems(*BASE, f"--model-path={tmp_path}", "--revision=v1")[0]
+
+
+@pytest.mark.parametrize("saved", ["kéy", "kéy\n", "\ufeffkéy\r\n", "\n kéy \n\n"])
+def test_a_key_file_as_editors_save_it(tmp_path, saved):
+    (file := tmp_path / "key").write_bytes(saved.encode())
+    config = parse_config([*BASE, f"--subagent-affinity-auth-key-file={file}"], {})
+    assert config.subagent_key.text == "kéy"
+    assert "kéy" not in repr(config)
+
+
+@pytest.mark.parametrize(
+    "saved", [b"", b"one\ntwo", "key".encode("utf-16"), b"k\xe9y", b"k" * 5000]
+)
+def test_a_key_file_that_holds_no_clear_key(tmp_path, saved):
+    (file := tmp_path / "key").write_bytes(saved)
+    assert "one line of UTF-8" in problems(*BASE, f"--subagent-affinity-auth-key-file={file}")[0]
+
+
+def test_the_key_comes_from_the_engines_config_too_and_is_never_quoted():
+    overrides = '--override-engine-args={"internal_request_auth_key": "k"}'
+    assert parse_config([*BASE, overrides], {}).subagent_key.text == "k"
+    assert "s3cret" not in str(problems(*BASE, "--subagent-affinity-auth-key-file=s3cret"))
 
 
 def test_switches_that_cannot_apply_may_be_set_to_false():

@@ -245,6 +245,19 @@ async def test_an_engine_that_differs_from_its_source_fails_conformance(monkeypa
     }
 
 
+@pytest.mark.parametrize(("key", "result"), [("k", "pass"), ("other", "fail"), (None, "warn")])
+async def test_the_key_for_subagent_affinity(key, result):
+    affinity = {"dp_size": 2, "conversation_affinity": True, "auth_key": "k"}
+    flags = [f"--subagent-affinity-auth-key={key}"] if key else []
+    _, rows = await examine(complete(**affinity), complete(), flags=flags)
+    assert [row.result for row in rows if row.check == "subagent affinity"] == [result]
+
+
+async def test_structural_tags_on_one_engine_of_a_pair_draw_a_warning():
+    found, _ = await examine(complete(), complete(guided_backend="llguidance"))
+    assert "only one engine has structural tags" in found["agreement"][1]
+
+
 def fail():
     raise RuntimeError("other words")
 

@@ -41,7 +41,6 @@ SAME = {
     "regex": {"guided_regex": "a+"},
     "grammar": {"guided_grammar": 'root ::= "a"'},
     "conversation": {"headers": {"x-dynamo-session-id": "s-1"}},
-    "priority": {"nvext": {"agent_hints": {"priority": 1}}},
     "media, not enabled": {**CHAT, "messages": [{"role": "user", "content": IMAGE}]},
     "invalid": fault("status", code="INVALID_ARGUMENT"),
     "engine error": fault("error", after_tokens=2),
@@ -53,7 +52,17 @@ SAME = {
 # For each row of the table in docs/from-rust.md: a request, Rust's status and ours.
 DIFFERENT = {
     "`n` above 1": ({"n": 2}, 400, 200),
-    "`prompt_logprobs`": ({"prompt_logprobs": 1}, 400, 200),
+    "`prompt_logprobs`": (
+        {"prompt_logprobs": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}},
+        400,
+        200,
+    ),
+    "`nvext.agent_hints.priority`": ({"nvext": {"agent_hints": {"priority": 1}}}, 400, 200),
+    "A streamed prompt past the context length": (
+        {"prompt": [10] * 5000, "stream": True},
+        200,
+        400,
+    ),
     "`nvext.cache_salt`": ({"nvext": {"cache_salt": "s"}}, 400, 200),
     "`guided_choice`": ({"guided_choice": ["a"]}, 400, 200),
     "`include_stop_str_in_output`": ({"stop": "x", "include_stop_str_in_output": True}, 400, 200),

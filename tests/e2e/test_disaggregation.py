@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sidecar.fake_engine import scripted_tokens
-from tests.support.stack import OURS, RUST, words
+from tests.support.stack import ON_NIGHTLY, OURS, RUST, words
 from tests.support.waiting import wait_until
 
 PROMPT = list(range(100, 170))
 SCRIPT = scripted_tokens(PROMPT, 6)
+SCORES = {"extra_fields": ["prompt_logprobs"]}
 
 
 def start_pair(stack, prefill=None, decode=None):
@@ -108,8 +109,7 @@ def test_a_cut_decode_migrates_through_a_new_prefill(stack):
 
 
 def test_prompt_logprobs_come_from_the_prefill(pair):
-    nvext = {"extra_fields": ["prompt_logprobs"]}
-    reply = pair[2].post(prompt=[16, 17], max_tokens=3, prompt_logprobs=1, nvext=nvext).json()
+    reply = pair[2].post(prompt=[16, 17], max_tokens=3, prompt_logprobs=1, nvext=SCORES).json()
     assert reply["nvext"]["prompt_logprobs"][1]["17"]["logprob"] == -0.125
 
 
@@ -118,7 +118,7 @@ def test_prompt_logprobs_come_from_the_prefill(pair):
     [
         ({"n": 2}, "n above 1"),
         ({"nvext": {"max_thinking_tokens": 5}}, "max_thinking_tokens"),
-        ({"prompt": [10] * 3000, "prompt_logprobs": 100}, "prompt_logprobs"),
+        ({"prompt": [10] * 3000, "prompt_logprobs": 100, "nvext": SCORES}, "a handoff carries"),
     ],
 )
 def test_prefill_refuses_up_front(pair, options, named):
@@ -156,6 +156,7 @@ def test_refused_requests_leave_no_block_held(stack, windows, refused_for):
     wait_until(lambda: decode.handoffs("claimed") + decode.handoffs("released") == issued)
 
 
+@pytest.mark.xfail(ON_NIGHTLY, reason="its runtime drops cancelled requests before we see them")
 def test_disconnects_in_every_phase_leave_no_block_held(stack):
     prefill, decode, frontend = start_pair(
         stack, {"step_ms": 40, "transfer_ms": 40}, {"step_ms": 10, "max_batch_size": 8}

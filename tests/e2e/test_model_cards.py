@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kv import event_options
-from tests.support.stack import RUST, Stack
+from tests.support.stack import ON_NIGHTLY, RUST, Stack
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -139,7 +139,7 @@ def test_equal_settings_that_are_spelt_differently_get_traffic(fleet, newcomer, 
 def test_a_difference_that_the_frontend_accepts_is_a_warning(fleet, newcomer, options, warning):
     worker = newcomer(sidecar=options)
     fleet.front.wait_for_workers([worker.engine])
-    (shown,) = worker.wait_for_state("serving")["warnings"]
+    (shown,) = (w for w in worker.wait_for_state("serving")["warnings"] if "a peer differs" in w)
     assert (warning in shown, shown in worker.sidecar.log) == (True, True)
 
 
@@ -168,6 +168,7 @@ def test_of_workers_that_start_together_one_kind_serves_and_then_the_other(stack
         workers.remove(winner)
 
 
+@pytest.mark.skipif(ON_NIGHTLY, reason="its Rust sidecar names another block size")
 def test_a_newcomer_that_does_not_compare_cards_displaces_nobody_and_keeps_nobody_out(stack):
     ours = stack.worker()
     frontend = stack.frontend().wait_ready()
@@ -201,7 +202,7 @@ def test_a_second_kind_of_decode_worker_would_stop_the_model_and_so_stays_out(st
     decode.wait_for_status(lambda status: "no prefill worker" in str(status["warnings"]))
     stack.worker("prefill")
     frontend = stack.frontend().wait_ready()
-    decode.wait_for_status(lambda status: not status["warnings"])
+    decode.wait_for_status(lambda status: "no prefill worker" not in str(status["warnings"]))
     other = stack.worker("decode", sidecar={"endpoint_types": "completions"})
     other.wait_for_reason("--endpoint-types is completions here")
     assert_whole_answer(frontend)

@@ -214,7 +214,6 @@ def test_media_urls(engine, frontend, modality):
 @pytest.mark.parametrize(
     ("option", "named"),
     [
-        ({"nvext": {"agent_hints": {"priority": 3}}}, "priority"),
         ({"nvext": {"max_thinking_tokens": 3}}, "max_thinking_tokens"),
         ({"nvext": {"cache_salt": "é" * 129}}, "cache_salt"),
         ({"best_of": 2}, "best_of"),
@@ -223,12 +222,73 @@ def test_media_urls(engine, frontend, modality):
         ({"guided_json": {}, "guided_whitespace_pattern": " "}, "guided_whitespace_pattern"),
         ({"min_tokens": 4090, "max_tokens": None}, "min_tokens"),
         ({"prompt_logprobs": 101}, "prompt_logprobs"),
+        ({"echo": True, "logprobs": 1}, "cannot echo"),
+        ({"echo": True}, "cannot echo"),
+        # As lm-eval sends it with a chat template.
+        ({"echo": True, "logprobs": 1, "prompt": [10, 1, 11]}, "cannot echo"),
+        ({"prompt_logprobs": 2}, '"extra_fields": ["prompt_logprobs"]'),
     ],
 )
 def test_refusals_name_the_option_and_spare_the_engine(engine, frontend, option, named):
     reply = frontend.post(**{"prompt": PROMPT, "max_tokens": 1, **option})
     assert (reply.status_code, engine.calls) == (400, [])
     assert named in reply.json()["message"]
+
+
+def test_a_priority_is_served_and_stays_with_the_router(engine, frontend):
+    reply = frontend.post(prompt=PROMPT, max_tokens=1, nvext={"agent_hints": {"priority": 5}})
+    assert (reply.status_code, "priority" in str(engine.calls[-1]["metadata"])) == (200, False)
+
+
+def test_a_chat_that_is_not_streamed_gets_its_prompt_logprobs_unasked(frontend):
+    reply = frontend.chat("w20 </s>", max_tokens=1, extra_body={"prompt_logprobs": 0})
+    assert len(reply.prompt_logprobs) == reply.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("length", [4096, 5000])
+def test_a_prompt_past_the_context_gets_a_400_with_both_lengths(frontend, stream, length):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        frontend.chat("w20 " * (length - 4), stream=stream)
+    details = refusal.value.response.json()["details"]
+    assert details == {"type": "context_length", "limit": 4096, "actual": length}
+
+
+def test_a_max_tokens_past_the_context_is_still_served(frontend):
+    assert frontend.complete([10] * 4090, max_tokens=9000).usage.completion_tokens == 6
+
+
+def test_media_of_several_kinds_keep_the_clients_order(engine, frontend):
+    kinds = ["video", "image", "audio", "image", "video"]
+    urls = [f"data:{kind}/x;base64,aGk{number}" for number, kind in enumerate(kinds)]
+    parts = [media(f"{kind}_url", url) for kind, url in zip(kinds, urls, strict=True)]
+    messages = [
+        {"role": "user", "content": content} for content in (parts[0] + parts[1], *parts[2:])
+    ]
+    assert frontend.post("chat/completions", messages=messages, max_tokens=1).status_code == 200
+    assert [item["data_uri"] for item in engine.last_request["media"]] == urls
+
+
+def test_the_frontend_sends_no_field_that_we_do_not_know(shared_stack, frontend):
+    hints = {"priority": 1, "osl": 5, "strict_priority": 1, "latency_sensitivity": 0.5}
+    nvext = {"agent_hints": hints, "annotations": ["token_ids"], "cache_salt": "a"}
+    headers = {"x-dynamo-session-id": "a", "x-dynamo-parent-session-id": "b"}
+    frontend.chat(
+        media("image_url", DATA_URL),
+        max_tokens=1,
+        extra_headers=headers | {"x-dynamo-session-final": "true"},
+        extra_body={"nvext": nvext, "chat_template_kwargs": {"enable_thinking": True}},
+    )
+    assert "does not know" not in shared_stack.process("sidecar").log
+
+
+def test_remote_media_can_be_turned_off(stack):
+    engine = stack.engine(modalities="image")
+    stack.sidecar(engine, variables={"DYN_MM_ALLOW_REMOTE_URLS": "0"}, enable_multimodal=True)
+    frontend = stack.frontend({"DYN_MM_ALLOW_INTERNAL": "1"}).wait_ready()
+    assert frontend.chat(media("image_url", DATA_URL), max_tokens=1).choices
+    with pytest.raises(openai.BadRequestError, match="as a data URL"):
+        frontend.chat(media("image_url", f"{frontend.url}/live"), max_tokens=1)
 
 
 def test_defaults_refuse_media_and_what_the_engine_lacks(stack):
@@ -246,9 +306,9 @@ def test_what_the_engine_does_not_report_on_is_tried(stack):
     engine = stack.engine(unreported_capabilities=True)
     stack.sidecar(engine)
     frontend = stack.frontend().wait_ready()
-    with pytest.raises(openai.BadRequestError, match="openengine-priority"):
-        frontend.chat("w20", max_tokens=1, extra_body={"nvext": {"agent_hints": {"priority": 3}}})
-    assert engine.calls[-1]["metadata"]["openengine-priority"] == "3"
+    with pytest.raises(openai.BadRequestError, match="no guided decoding backend"):
+        frontend.chat("w20", max_tokens=1, extra_body={"guided_regex": "a"})
+    assert engine.last_request["guided"] == {"regex": "a"}
 
 
 def test_generation_a_with_packed_ids_and_the_kv_router(stack):

@@ -1,6 +1,7 @@
 """A real model on the CPU, through the whole stack."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -10,10 +11,17 @@ import pytest
 
 from tests.support.host import ROOT
 from tests.support.ports import free_port
-from tests.support.real_model import MODEL, QUESTION, reference
+from tests.support.real_model import MODEL, QUESTION, THINKING_TEMPLATE, reference, reference_scores
 from tests.support.stack import Stack
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +29,64 @@ def frontend(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("real"), model=MODEL) as stack:
         engine = stack.engine(source="cpu", guided_backend="xgrammar")
         stack.sidecar(engine)
+        (template := stack.folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
+        parsers = {"dyn_reasoning_parser": "qwen3", "dyn_tool_call_parser": "qwen3_coder"}
+        names = {"namespace": "thinking", "served_model_name": "thinker"}
+        stack.sidecar(engine, custom_jinja_template=template, **parsers, **names)
         yield stack.frontend().wait_for_workers([engine])
+
+
+def after_thinking(frontend, question, **options):
+    def ask(max_tokens):
+        body = {"messages": [{"role": "user", "content": question}], "temperature": 0, **options}
+        return frontend.post("chat/completions", model="thinker", max_tokens=max_tokens, **body)
+
+    wait_until(lambda: ask(1).status_code == 200)
+    (choice,) = ask(100).json()["choices"]
+    assert choice["finish_reason"] != "length", choice
+    assert len(choice["message"]["reasoning_content"].split()) > 2
+    return choice["message"]
+
+
+def test_it_thinks_and_then_gives_an_exact_choice(frontend):
+    message = after_thinking(frontend, "Is snow white?", guided_choice=["yes", "no"])
+    assert message["content"] in ("yes", "no")
+
+
+def test_it_thinks_and_then_gives_valid_json(frontend):
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
+    message = after_thinking(frontend, QUESTION, response_format=form)
+    assert json.loads(message["content"]) == {"city": "Paris"}
+
+
+def test_it_thinks_and_then_calls_a_tool(frontend):
+    tool = {"type": "function", "function": {"name": "show_map", "parameters": CITY}}
+    options = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = after_thinking(frontend, QUESTION, **options)["tool_calls"]
+    assert call["function"]["name"] == "show_map"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
+
+
+def test_the_manuals_way_to_score_text_equals_transformers(frontend):
+    page = (ROOT / "docs" / "scoring.md").read_text()
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    names = {}
+    exec(program.replace("http://127.0.0.1:8000", frontend.url), names)
+    # Long enough to be in the prefix cache the second time.
+    text = " ".join([names["text"]] * 12)
+    for _ in range(2):
+        assert names["score"](text) == pytest.approx(reference_scores(text), abs=1e-4)
+
+
+def test_a_revision_is_fetched_by_name_or_commit_and_a_wrong_one_is_named(tmp_path):
+    with Stack(tmp_path, model=MODEL) as stack:
+        first = stack.worker(sidecar={"revision": "main"})
+        commit = stack.wait_for_card()["card_json"]["source_path"].rpartition("/snapshots/")[2]
+        second = stack.worker(sidecar={"revision": commit})
+        wrong = stack.sidecar(first.engine, revision="no-such-branch")
+        stack.frontend().wait_for_workers([first.engine, second.engine])
+        assert wrong.exit_code() == 1
+        assert "check --model-path, --revision" in wrong.log
 
 
 def test_disaggregated_answers_equal_aggregated_ones(frontend, tmp_path):

@@ -145,3 +145,22 @@ def test_under_any_other_parser_an_answer_lands_or_is_refused_with_the_remedy(fl
             assert reply.status_code == 400
             assert f"the reasoning parser {name}" in json.dumps(reply.json())
     assert served == [name in PASS_ALL, name not in PASS_NONE]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("engine", ["whole", "untagged"])
+def test_a_forced_tool_call_that_comes_as_json_is_found(fleets, engine, name):
+    fleet = fleets[engine]
+    fleet.wait_for(name)
+    tool = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+    options = {"tools": [tool], "tool_choice": "required"} | ON
+    ending = endings(name)["open"]
+    parser = PARSERS[name]
+    guided = fleet.constraint_for(name, ending, options)
+    call = '[{"name": "f", "parameters": {"n": 1}}]'
+    texts = (f"{parser.start}hm{parser.end}{call}", f"hm{parser.end}{call}", call)
+    (text,) = (text for text in texts if allows(guided, text))
+    assert (text == call) == (engine == "untagged")
+    fleet.model.dictate([fleet.engine], text)
+    (found,) = fleet.ask(name, ending, options).json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(found["function"]["arguments"]) == {"n": 1}

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.ports import free_port
-from tests.support.stack import OURS, RUST, http
+from tests.support.stack import ON_NIGHTLY, OURS, RUST, http
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,7 @@ def test_an_ipv6_engine(stack):
 
 
 @pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
+@pytest.mark.skipif(ON_NIGHTLY, reason="the fields are those of 1.6.1")
 def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
     (topology := stack.folder / "topology").mkdir()
     (topology / "zone").write_text("west\n")
@@ -105,15 +106,22 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
         cards.append({**stack.wait_for_card(), "instance_id": None})
         sidecar.kill()
         shutil.rmtree(stack.folder / "discovery")
-    # Outside the checksum. A decode worker has no use for an index of its blocks.
-    cards[0]["card_json"]["runtime_config"]["enable_local_indexer"] = True
+    # All outside the checksum.
     cards[0]["card_json"]["runtime_config"] |= {
+        "enable_local_indexer": True,
         "total_kv_blocks": 65536 * 32 // 16,
         "max_num_seqs": 2048,
         "max_num_batched_tokens": 8192,
         "kv_event_publishing_enabled": False,
     }
-    cards[0]["card_json"]["runtime_config"]["runtime_data"]["sidecar_compares_cards"] = True
+    cards[0]["card_json"]["runtime_config"]["runtime_data"] |= {
+        "sidecar_compares_cards": True,
+        "token_budget": {
+            "combined_limit": cards[0]["card_json"]["runtime_config"]["context_length"],
+            "reject_prompt_overflow": True,
+            "reject_total_overflow": False,
+        },
+    }
     assert cards[1] == cards[0]
 
 

@@ -146,6 +146,36 @@ def test_decode_estimates_are_within_a_tenth_of_the_engines_figures(stack):
     pytest.fail(f"estimates and truth: {figures}")
 
 
+def test_with_speculation_a_step_is_timed_whole_and_its_gain_is_reported_apart(stack):
+    planner = start_planner(stack)
+    config = '{"speculative_config": {"max_draft_len": 3}}'
+    options = with_engine_metrics(publish_metrics=True, override_engine_args=config)
+    worker = stack.worker(step_ms=20, draft_tokens=3, iteration_stats=True, **options)
+    labels = {"dynamo_namespace": "dynamo", "dynamo_component": "backend", "model": stack.model}
+    with steady_load(stack.frontend().wait_ready(), tokens=100, clients=4) as done:
+        wait_until(lambda: done and forward_passes(planner), "a steady state")
+        for _ in range(4):
+            since, goal = time.time(), len(done) + 8
+            wait_until(lambda goal=goal: len(done) >= goal, "two more rounds")
+            figures = estimates_and_truth(planner, worker.engine, since, time.time(), median)
+            estimate, truth = figures["wall_time"]
+            gain = worker.metric("trtllm_spec_decode_acceptance_length", **labels)
+            if estimate == pytest.approx(truth, rel=0.1) and 1.5 < gain <= 4:
+                return
+    pytest.fail(f"estimates and truth: {figures}, with a gain of {gain}")
+
+
+async def test_the_routers_hear_of_the_first_token_from_the_worker(stack, event_plane):
+    worker = stack.worker(**event_options())
+    frontend = stack.frontend(router_mode="kv").wait_ready()
+    worker.engine.inject("stall", after_tokens=1)
+    request_id = "7f1c0f0e-5f0a-4a53-9d3e-0123456789ab"
+    with frontend.raw_chat({"x-dynamo-request-id": request_id}):
+        await eventually(lambda: request_id in str(event_plane), "a notice")
+    (notice,) = (m for topic in event_plane.values() for m in topic if request_id in str(m))
+    assert "MarkPrefillCompleted" in str(notice)
+
+
 def test_requests_tokens_and_times_are_counted(stack):
     worker = stack.worker(
         step_ms=5, **event_options(1), **with_engine_metrics(publish_metrics=True)

@@ -177,3 +177,10 @@ def test_secrets_are_not_logged(launch_with):
 def test_a_mistake_is_refused_with_its_remedy(capsys, flag, message):
     assert main(["model", "--dry-run", *re.split(" (?=--)", flag)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_revision_and_a_tokenizer_reach_the_engine_too(launch_with):
+    (config,) = written(launch_with("", "--revision=v2", "--tokenizer=org/other"))
+    assert (config["revision"], config["tokenizer"]) == ("v2", "org/other")
+    with pytest.raises(LaunchError, match="--revision v2 cannot work with"):
+        written(launch_with("revision: v1", "--revision=v2"))

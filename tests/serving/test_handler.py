@@ -52,7 +52,11 @@ async def test_cancellation_leaves_nothing(phase, by):
 
 async def test_an_error_after_which_the_engine_goes_on_is_followed_by_an_abort():
     async with running_worker(max_seq_len=20000, chunked_prefill=True, step_ms=1) as worker:
-        options = {"output_options": {"prompt_logprobs": 100}, "stop_conditions": {}}
+        options = {
+            "output_options": {"prompt_logprobs": 100},
+            "stop_conditions": {},
+            "extra_args": {"nvext": {"extra_fields": ["prompt_logprobs"]}},
+        }
         (chunk,) = await worker.ask(Context("mine"), token_ids=[10] * 10001, **options)
         assert "prompt logprobs exceed" in chunk["error"]["public"]["message"]
         await worker.assert_nothing_left()

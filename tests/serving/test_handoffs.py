@@ -109,7 +109,11 @@ async def test_the_table_of_known_errors_decides_on_the_release(known):
 async def test_the_salt_for_prompt_logprobs_travels_with_the_handoff(refused):
     cpp = {"transceiver": "cpp"}
     async with pair(prefill_options=cpp, **cpp) as (prefill, decode):
-        options = {"output_options": {"prompt_logprobs": 0}, "routing": {"cache_salt": "tenant"}}
+        options = {
+            "output_options": {"prompt_logprobs": 0},
+            "routing": {"cache_salt": "tenant"},
+            "extra_args": {"nvext": {"extra_fields": ["prompt_logprobs"]}},
+        }
         await decode.ask(**await prefilled(prefill, **options), **refused)
         await settled(decode)
         salts = {w.engine.requests[0].request.kv.cache_salt for w in (prefill, decode)}

@@ -4,6 +4,14 @@ import functools
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
+# The model was not trained to think, so this shows it how. Each marker is several tokens to it.
+THINKING_TEMPLATE = (
+    "{% for question, thought, answer in [('Is ice cold?', 'Ice is frozen water.', 'yes'), "
+    "('What is 2 and 2?', 'I add them.', '4'), ('Is fire wet?', 'Fire is dry.', 'no')] %}"
+    "<|im_start|>user\n{{ question }}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n{{ thought }}\n</think>{{ answer }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>user\n{{ messages[-1].content }}<|im_end|>\n<|im_start|>assistant\n<think>\n"
+)
 
 
 @functools.cache
@@ -30,3 +38,15 @@ def reference(max_tokens):
     ids = result.sequences[0, prompt["input_ids"].shape[1] :].tolist()
     logprobs = [row[0].log_softmax(-1)[i].item() for row, i in zip(result.logits, ids, strict=True)]
     return ids, logprobs, tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def reference_scores(text):
+    """The logprob of each token of `text` after the first."""
+    import torch
+    import transformers
+
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    with torch.inference_mode():
+        rows = model(ids).logits[0, :-1].log_softmax(-1)
+    return rows.gather(1, ids[0, 1:, None]).flatten().tolist()

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import httpx
 import openai
@@ -27,6 +28,8 @@ RUST = (
     "-c",
     "import sys; from dynamo._core import backend; backend._run_trtllm_sidecar(sys.argv[1:])",
 )
+# Under `make test-nightly`, the frontend and the Rust sidecar are the nightly's too.
+ON_NIGHTLY = "dev" in version("ai-dynamo-runtime")
 # A preexec_fn could do the same, but is unsafe once the parent has threads.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL") if shutil.which("setpriv") else ()
 http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})

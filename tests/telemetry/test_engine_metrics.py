@@ -17,3 +17,8 @@ trtllm_cut_short 12"""
 
 def test_only_whole_well_formed_lines_of_the_engine_pass():
     assert engine_lines((GOOD + BAD).encode()) == GOOD
+
+
+def test_a_metric_that_we_make_ourselves_is_left_out():
+    assert engine_lines(GOOD.encode(), "trtllm_a_total") == "trtllm_b NaN 1700000000000\n"
+    assert engine_lines(GOOD.encode(), "trtllm_a") == GOOD

@@ -37,3 +37,14 @@ def test_a_decode_leg_is_no_prefill_and_a_slow_step_gives_no_sample():
     advance(leg, 1, at=1.7)
     assert estimator.sample([], [leg]) == [Step(pytest.approx(0.7), 0, 0, 0, 1, 101)]
     assert estimator.load == Step()
+
+
+@pytest.mark.parametrize(("interval", "steps"), [(None, 12), (1, 3), (2, 6), (20, 12)])
+def test_with_speculation_the_messages_count_the_steps(interval, steps):
+    estimator, stream = StepEstimator(interval), call(100, 0.5, 1.0)
+    estimator.sample([stream], [])
+    advance(stream, 12, at=1.6)
+    stream.further_tokens = 9
+    (step,) = estimator.sample([stream], [])
+    assert step.wall_time_secs == pytest.approx(0.6 / steps)
+    assert estimator.acceptance_length == 12 / steps

@@ -15,7 +15,9 @@ from sidecar.translate.guided import choice_regex
 from sidecar.translate.request import draft_request, prompt_message
 from tests.support.engine_settings import settings_of
 
-CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image")
+CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image,video")
+MIXED = {"image_url": [{"Url": "http://a"}], "video_url": [{"RawUrl": "http://b"}]}
+ORDER = [{"modality": "video_url", "index": 0}, {"modality": "image_url", "index": 0}]
 
 
 def plan(settings=CAPABLE, trace=None, **fields):
@@ -54,6 +56,9 @@ def guided(**fields):
         ({"multi_modal_data": {"image_url": [{"Url": "file:///a"}]}}, "http, https or data"),
         ({"multi_modal_data": {"image_url": [{"Decoded": {}}]}}, "media decoding"),
         ({"multi_modal_data": {"image_url": [{"Url": "data:" + "a" * 2**26}]}}, "at most 67108864"),
+        ({"multi_modal_data": {"image_url": [{"UuidOnly": "a"}]}}, "needs the URL"),
+        ({"multi_modal_data": MIXED}, "only one kind of media"),
+        ({"multi_modal_data": MIXED, "multi_modal_order": ORDER[:1]}, "only one kind of media"),
         (guided(json={}, regex="a"), "json and regex"),
         (guided(structural_tag={}), "structural_tag"),
         (guided(choice=[]), "guided_choice"),
@@ -86,6 +91,17 @@ def test_trace_context_passes_unless_grpc_cannot_carry_it():
     trace = {"traceparent": "00-ab-cd-01", "tracestate": "a=b", "request-id": "x"}
     assert dict(plan(trace=trace).metadata) == {"traceparent": "00-ab-cd-01", "tracestate": "a=b"}
     assert plan(trace={"traceparent": "a\nb", "tracestate": "a" * 513}).metadata == ()
+
+
+def test_media_follow_the_order_that_a_later_frontend_gives():
+    media = sent(multi_modal_data=MIXED, multi_modal_order=ORDER).media
+    assert [item.url for item in media] == ["http://b", "http://a"]
+
+
+def test_an_engine_with_priorities_gets_them():
+    settings = settings_of()
+    settings.engine.model.generation.supports_priority = True
+    assert plan(settings, routing={"priority": -2}).metadata == (("openengine-priority", "-2"),)
 
 
 def test_packed_ids_equal_listed_ones():

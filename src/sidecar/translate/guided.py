@@ -144,8 +144,8 @@ def fill_constraint(
         if can_think and (wider := constraint.after(thinking)):
             constraint = wider
             thinks_first = name
-        elif thinking.awaits_end:
-            missing_end = parser.start + parser.end if parser.end_looks_like_json else parser.end
+        elif thinking.awaits_end and not (parser.end_looks_like_json and constraint.mode == "json"):
+            missing_end = parser.end
     elif name and is_chat(request, prompt, settings.vocabulary):
         _refuse_lost_answer(name, constraint)
     constraint.fill(message.guided, engine)

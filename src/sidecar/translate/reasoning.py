@@ -36,7 +36,7 @@ class Parser:
 
     @property
     def end_looks_like_json(self) -> bool:
-        """Then the frontend does not find it at the very start of an answer."""
+        """Where JSON is expected, the frontend passes on an answer that starts so as it is."""
         return self.end.startswith("[")
 
 

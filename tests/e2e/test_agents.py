@@ -1,0 +1,297 @@
+"""Agents on a reasoning model, through the real clients. Each test dictates what the model says."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.byte_model import ByteModel, allows
+from tests.support.stack import RUST, Stack
+from tests.support.waiting import wait_until
+
+PARSERS = {"dyn_reasoning_parser": "qwen3", "dyn_tool_call_parser": "qwen3_coder"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+FUNCTION = {"name": "weather", "description": "Today's weather", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+NAMED = {"type": "function", "function": {"name": "weather"}}
+AS_JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": PARAMETERS}}
+YES_OR_NO = {"guided_choice": ["yes", "no"]}
+THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+QUESTION = {"role": "user", "content": "Is it warm in Paris?"}
+THOUGHT = "Let me look.</think>"
+FINAL = "It is.</think>Yes, 25 °C."
+
+
+def call_for(city):
+    arguments = f"<parameter=city>\n{city}\n</parameter>\n"
+    return f"<tool_call>\n<function=weather>\n{arguments}</function>\n</tool_call>"
+
+
+class Fleet:
+    def __init__(self, stack, *workers, markers=("<think>", "</think>"), **frontend_options):
+        """Each of `workers` is the arguments of `Stack.worker`."""
+        self.model = ByteModel(stack.folder / "bytes", markers)
+        stack.model = self.model.path
+        usual = {"guided_backend": "xgrammar", "sidecar": PARSERS}
+        self.workers = [stack.worker(**usual | options) for options in workers]
+        self.engines = [worker.engine for worker in self.workers]
+        variables = {"DYN_ENABLE_ANTHROPIC_API": "1"}
+        self.frontend = stack.frontend(variables, **frontend_options).wait_for_workers(self.engines)
+
+    def says(self, text):
+        self.model.dictate(self.engines, text)
+
+    def chat(self, **options):
+        return self.frontend.post("chat/completions", messages=[QUESTION], **options)
+
+    def message(self, text, **options):
+        """What the client gets for `text`, which each engine's constraint must allow."""
+        self.says(text)
+        reply = self.chat(**options)
+        assert reply.status_code == 200, reply.text
+        assert self.allows(text)
+        return reply.json()["choices"][0]["message"]
+
+    def allows(self, text):
+        guides = [engine.last_request["guided"] for engine in self.engines]
+        assert guides[0] == guides[-1]
+        return allows(guides[0], text)
+
+    def wait_until_it_thinks(self):
+        """A prefill worker first has to see the cards of the decode workers."""
+
+        def thinks():
+            self.chat(max_tokens=1, **YES_OR_NO)
+            return "structural_tag" in self.engines[0].last_request["guided"]
+
+        wait_until(thinks, "a constraint with a thinking block")
+        return self
+
+
+@pytest.fixture(scope="module", params=["aggregated", "disaggregated"])
+def fleet(request, tmp_path_factory):
+    # A prefill worker needs no parser flags: it follows the decode workers.
+    pair = [{"role": "prefill", "sidecar": {}}, {"role": "decode"}]
+    with Stack(tmp_path_factory.mktemp("agents")) as stack:
+        yield Fleet(stack, *[{}] if request.param == "aggregated" else pair).wait_until_it_thinks()
+
+
+def chat_loop(fleet, stream):
+    completions = fleet.frontend.client.chat.completions
+    options = {"model": fleet.frontend.model, "tools": TOOLS, "messages": [QUESTION]}
+
+    def turn():
+        if not stream:
+            return completions.create(**options).choices[0]
+        with completions.stream(**options) as events:
+            return events.get_final_completion().choices[0]
+
+    first = turn()
+    (call,) = first.message.tool_calls
+    assert first.finish_reason == "tool_calls"
+    result = yield (
+        first.message.reasoning_content,
+        call.function.name,
+        json.loads(call.function.arguments),
+    )
+    asked = {"role": "assistant", "tool_calls": [call.model_dump(exclude_none=True)]}
+    options["messages"] += [asked, {"role": "tool", "tool_call_id": call.id, "content": result}]
+    yield turn().message.content
+
+
+def responses_loop(fleet, stream):
+    responses = fleet.frontend.client.responses
+    options = {"model": fleet.frontend.model, "input": [QUESTION], "reasoning": {"summary": "auto"}}
+    options["tools"] = [{"type": "function", **FUNCTION}]
+
+    def turn():
+        if not stream:
+            return responses.create(**options)
+        with responses.stream(**options) as events:
+            return events.get_final_response()
+
+    items = {item.type: item for item in turn().output}
+    call = items["function_call"]
+    thought = "".join(
+        part.text for part in items["reasoning"].content or items["reasoning"].summary
+    )
+    result = yield thought, call.name, json.loads(call.arguments)
+    asked = call.model_dump(include={"type", "call_id", "name", "arguments"})
+    answered = {"type": "function_call_output", "call_id": call.call_id, "output": result}
+    options["input"] += [asked, answered]
+    yield turn().output_text
+
+
+def messages_loop(fleet, stream):
+    client = anthropic.Anthropic(base_url=fleet.frontend.url, api_key="unused", max_retries=0)
+    options = {"model": fleet.frontend.model, "max_tokens": 2000, "messages": [QUESTION]}
+    options["tools"] = [{"name": "weather", "input_schema": PARAMETERS}]
+    options["thinking"] = {"type": "adaptive"}
+
+    def turn():
+        if not stream:
+            return client.messages.create(**options)
+        with client.messages.stream(**options) as events:
+            return events.get_final_message()
+
+    first = turn()
+    blocks = {block.type: block for block in first.content}
+    call = blocks["tool_use"]
+    assert first.stop_reason == "tool_use"
+    result = yield blocks["thinking"].thinking, call.name, call.input
+    answered = {"type": "tool_result", "tool_use_id": call.id, "content": result}
+    options["messages"] += [
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": [answered]},
+    ]
+    yield "".join(block.text for block in turn().content if block.type == "text")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("client", [chat_loop, responses_loop, messages_loop])
+def test_a_whole_tool_loop(fleet, client, stream):
+    loop = client(fleet, stream)
+    fleet.says(THOUGHT + call_for("Paris"))
+    assert next(loop) == ("Let me look.", "weather", {"city": "Paris"})
+    assert fleet.allows(THOUGHT + call_for("Paris"))
+    fleet.says(FINAL)
+    assert loop.send("sunny and 25") == "Yes, 25 °C."
+    assert fleet.allows(FINAL)
+    assert "sunny and 25" in fleet.model.prompt_of(fleet.engines[-1])
+    assert not [worker for worker in fleet.workers if "does not know" in worker.sidecar.log]
+
+
+@pytest.mark.parametrize("choice", ["required", NAMED, "auto"], ids=["required", "named", "auto"])
+def test_a_tool_call_follows_the_thinking_and_fits_its_schema(fleet, choice):
+    message = fleet.message(THOUGHT + call_for("Rome"), tools=TOOLS, tool_choice=choice)
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
+    assert message["reasoning_content"] == "Let me look."
+    assert not fleet.allows(THOUGHT + call_for("Oslo"))
+    assert fleet.allows(FINAL) == (choice == "auto")
+
+
+@pytest.mark.parametrize("choice", ["required", NAMED], ids=["required", "named"])
+def test_a_model_that_opens_the_block_itself_thinks_before_a_forced_call(fleet, choice):
+    text = f"<think>{THOUGHT}\n\n{call_for('Rome')}"
+    fleet.says(text)
+    messages = [{"role": "system", "content": " "}, QUESTION]
+    options = {"messages": messages, "tools": TOOLS, "tool_choice": choice}
+    message = fleet.frontend.post("chat/completions", **options).json()["choices"][0]["message"]
+    assert (message["reasoning_content"], len(message["tool_calls"])) == ("Let me look.", 1)
+    assert fleet.allows(text)
+    assert not fleet.allows(f"<think>{FINAL}")
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"),
+    [
+        (YES_OR_NO, "yes"),
+        ({"guided_regex": "[0-9]+"}, "25"),
+        ({"response_format": AS_JSON}, '{"city": "Rome"}'),
+        ({"response_format": {"type": "json_object"}}, '{"a": 1}'),
+    ],
+)
+def test_free_thinking_and_then_a_constrained_answer(fleet, options, answer):
+    message = fleet.message(THOUGHT + answer, logprobs=True, **options)
+    assert (message["reasoning_content"], message["content"]) == ("Let me look.", answer)
+    assert not fleet.allows(answer)
+    assert not fleet.allows(THOUGHT + "perhaps")
+    message = fleet.message(answer, **options, **THINKING_OFF)
+    assert (message.get("reasoning_content"), message["content"]) == (None, answer)
+    assert "structural_tag" not in fleet.engines[0].last_request["guided"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"guided_regex": "(a"}, {"guided_json": {"type": "strng"}}, {"guided_grammar": "root ::= x"}],
+)
+def test_a_broken_constraint_gets_a_400_behind_a_thinking_block_too(fleet, options):
+    reply = fleet.chat(**options)
+    assert (reply.status_code, "correct the constraint" in reply.text) == (400, True)
+    assert "structural_tag" in fleet.engines[0].last_request["guided"]
+
+
+def test_a_plain_completion_is_constrained_from_its_first_token(fleet):
+    fleet.says("no")
+    assert fleet.frontend.complete("Rain?", extra_body=YES_OR_NO).choices[0].text == "no"
+    assert fleet.allows("no")
+
+
+def test_without_structural_tags_answers_still_land_and_the_operator_is_told(stack):
+    fleet = Fleet(stack, {"guided_backend": "llguidance"})
+    assert "the engine has no structural tags" in fleet.workers[0].status["warnings"][0]
+    assert fleet.message("yes", **YES_OR_NO)["content"] == "yes"
+    fleet.says("yes")
+    fleet.engines[0].inject("tokens", index=1, tokens=[*fleet.model.tokenizer.encode("no").ids, 2])
+    reply = fleet.chat(logprobs=True, **YES_OR_NO).json()
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["message"]["content"]) == (
+        4,
+        "yes",
+    )
+    reply = fleet.chat(n=2, temperature=1, max_tokens=3, **YES_OR_NO).json()
+    assert reply["choices"][1]["message"]["content"] == "no"
+    for choice, text in (("required", '[{"name": "weather", "parameters": %s}]'), (NAMED, "%s")):
+        message = fleet.message(text % '{"city": "Rome"}', tools=TOOLS, tool_choice=choice)
+        assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
+
+
+def test_with_tags_turned_off_a_forced_call_still_follows_the_thinking(stack):
+    fleet = Fleet(stack, {"variables": {"DYN_STRUCTURAL_TAG": "false"}})
+    message = fleet.message(THOUGHT + '{"city": "Rome"}', tools=TOOLS, tool_choice=NAMED)
+    assert (message["reasoning_content"], len(message["tool_calls"])) == ("Let me look.", 1)
+    fleet.chat(tools=TOOLS, max_tokens=1)
+    assert "guided" not in fleet.engines[0].last_request
+
+
+@pytest.mark.parametrize("rust_role", ["prefill", "decode"])
+def test_beside_a_leg_that_cannot_think_first_both_use_the_bare_constraint(stack, rust_role):
+    programs = [{"program": RUST} if role == rust_role else {} for role in ("prefill", "decode")]
+    fleet = Fleet(stack, {"role": "prefill", **programs[0]}, {"role": "decode", **programs[1]})
+    ours = fleet.workers[rust_role == "prefill"]
+    ours.wait_for_state("serving")
+    answer = '{"city": "Rome"}'
+    assert fleet.message(answer, response_format=AS_JSON)["content"] == answer
+    if rust_role == "prefill":
+        assert fleet.message("25", guided_regex="[0-9]+")["content"] == "25"
+
+
+def test_a_prefill_engine_without_guided_decoding_still_serves_optional_tools(stack):
+    fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, {"role": "decode"})
+    fleet.says(THOUGHT + call_for("Rome"))
+    assert fleet.chat(tools=TOOLS).json()["choices"][0]["finish_reason"] == "tool_calls"
+
+
+def test_a_marker_of_several_tokens_is_found_at_any_pace_and_the_frontend_alone_misses_it(stack):
+    fleet = Fleet(stack, {"step_ms": 5}, markers=())
+    copy = ByteModel(stack.folder / "copy", ()).path
+    engines = [fleet.engines[0], stack.engine(step_ms=5), stack.engine(stream_interval=4)]
+    stack.sidecar(engines[1], RUST, namespace="rust", model_path=copy, **PARSERS)
+    stack.sidecar(engines[2], namespace="fours", served_model_name="4", **PARSERS)
+    contents = []
+    for engine, model in zip(engines, (stack.model, copy, "4"), strict=True):
+        wait_until(lambda model=model: fleet.chat(model=model, max_tokens=1).status_code == 200)
+        fleet.model.dictate([engine], "a<<b?</think>1<2<")
+        contents.append(fleet.chat(model=model).json()["choices"][0]["message"]["content"])
+    assert contents == ["1<2<", None, "1<2<"]
+
+
+def test_thinking_goes_on_after_a_migration_and_a_constrained_request_fails_whole(stack):
+    fleet = Fleet(stack, {}, migration_limit=1)
+    (engine,) = fleet.engines
+    # The engine's own tokens are part of the thought, since the template has opened the block.
+    engine.inject("cut", after_tokens=3)
+    fleet.says(FINAL)
+    message = fleet.chat().json()["choices"][0]["message"]
+    assert (message["reasoning_content"][-6:], message["content"]) == ("It is.", "Yes, 25 °C.")
+    for options in ({"extra_body": YES_OR_NO}, {"tools": TOOLS}):
+        calls = engine.state["calls"]
+        engine.inject("cut", after_tokens=3)
+        with pytest.raises(openai.APIStatusError) as refusal:
+            fleet.frontend.chat("Warm?", **options)
+        assert (refusal.value.status_code, engine.state["calls"]) == (503, calls + 1)

@@ -1,0 +1,90 @@
+"""Every field of Dynamo's preprocessed request is served, refused, or ignored for a reason."""
+
+import mmap
+import re
+from collections import Counter
+
+import pytest
+from dynamo import _core
+
+from sidecar.translate.dynamo_request import read_request
+from sidecar.translate.errors import RequestError
+from sidecar.translate.request import draft_request
+from sidecar.translate.unread_fields import IGNORED, MAX_REPORTED, READ, UnknownFields
+from tests.support.engine_settings import settings_of
+
+SERVED = {
+    "": "token_ids eos_token_ids prefill_result require_reasoning _HEALTH_CHECK multi_modal_data "
+    "multi_modal_uuids multi_modal_order sampling_options stop_conditions output_options routing "
+    "agent_context extra_args",
+    "sampling_options.": "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "
+    "repetition_penalty include_stop_str_in_output guided_decoding",
+    "sampling_options.guided_decoding.": "json regex grammar choice structural_tag backend",
+    "stop_conditions.": "max_tokens min_tokens ignore_eos stop stop_token_ids "
+    "stop_token_ids_hidden stop_token_ids_visible",
+    "output_options.": "logprobs prompt_logprobs no_stop_trim skip_special_tokens",
+    "routing.": "dp_rank prefill_dp_rank cache_salt priority",
+    "agent_context.": "session_id parent_session_id",
+    "extra_args.": "messages nvext reasoning_parser_kwargs",
+    "prefill_result.": "disaggregated_params prompt_tokens_details",
+}
+# Each with a value that draws the refusal.
+REFUSED = {
+    "prompt_embeds": "x",
+    "encoder_result": {},
+    "mm_processor_kwargs": {"a": 1},
+    "media_io_kwargs": {"a": 1},
+    "sampling_options.best_of": 2,
+    "sampling_options.use_beam_search": True,
+    "sampling_options.length_penalty": 2,
+    "sampling_options.guided_decoding.whitespace_pattern": " ",
+    "stop_conditions.max_thinking_tokens": 5,
+    "routing.lora_name": "a",
+    "extra_args.sampling_options": {"sampling_options": 1},
+}
+STRUCTS = {
+    "PreprocessedRequest": "",
+    "SamplingOptions": "sampling_options",
+    "GuidedDecodingOptions": "sampling_options.guided_decoding",
+    "StopConditions": "stop_conditions",
+    "OutputOptions": "output_options",
+    "AgentContext": "agent_context",
+    "PrefillResult": "prefill_result",
+}
+
+
+def test_each_field_has_one_fate():
+    served = {prefix + name for prefix, names in SERVED.items() for name in names.split()}
+    assert sorted([*served, *REFUSED]) == sorted(READ)
+    assert not READ & IGNORED.keys()
+
+
+def test_the_installed_runtime_has_no_further_field():
+    """Its decoder's error texts count each structure's fields."""
+    names = {*READ, *IGNORED} - {"multi_modal_order"}  # only later frontends have it
+    ours = Counter(name.rpartition(".")[0] for name in names)
+    with (
+        open(_core.__file__, "rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code,
+    ):
+        theirs = set(re.findall(rb"struct (\w+) with (\d+) elements", code))
+    assert {(s.encode(), b"%d" % ours[part]) for s, part in STRUCTS.items()} <= theirs
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_its_field(name):
+    request = REFUSED[name]
+    for key in reversed(name.split(".")):
+        request = {key: request}
+    with pytest.raises(RequestError, match=name.rpartition(".")[2]):
+        draft_request(read_request({"token_ids": [10], **request}), "id", settings_of(), {})
+
+
+def test_a_field_that_we_have_never_seen_is_logged_once_and_without_its_value(caplog):
+    unknown = UnknownFields()
+    for _ in range(2):
+        unknown.report({"token_ids": [1], "new": "secret", "routing": {"a\nb": 1, "unset": None}})
+    assert re.findall("the field '(.*?)'", caplog.text) == ["new", r"routing.a\nb"]
+    assert "secret" not in caplog.text
+    unknown.report({f"field{number}": 1 for number in range(1000)})
+    assert len(caplog.records) == MAX_REPORTED
