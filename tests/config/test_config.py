@@ -174,6 +174,7 @@ def test_the_key_comes_from_the_engines_config_too_and_is_never_quoted():
     overrides = '--override-engine-args={"internal_request_auth_key": "k"}'
     assert parse_config([*BASE, overrides], {}).subagent_key.text == "k"
     assert "s3cret" not in str(problems(*BASE, "--subagent-affinity-auth-key-file=s3cret"))
+    assert "3cret" not in str(problems(*BASE, "--subagent-affinity-auth-key", "-s3cret"))
 
 
 def test_switches_that_cannot_apply_may_be_set_to_false():

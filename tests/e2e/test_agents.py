@@ -217,6 +217,38 @@ def test_a_broken_constraint_gets_a_400_behind_a_thinking_block_too(fleet, optio
     assert "structural_tag" in fleet.engines[0].last_request["guided"]
 
 
+@pytest.mark.parametrize("odd", [{"type": "dict"}, {"$ref": "#/components/X"}, {"enum": []}])
+def test_a_tool_whose_schema_does_not_compile_is_still_offered_but_cannot_be_forced(fleet, odd):
+    schema = {"type": "object", "properties": {"x": odd}}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "odd", "parameters": schema}}]
+    assert fleet.chat(tools=tools, max_tokens=5).json()["usage"]["completion_tokens"] == 5
+    assert "guided" not in fleet.engines[-1].last_request
+    assert fleet.chat(tools=tools, tool_choice="required").status_code == 400
+
+
+def test_with_a_stop_string_the_model_answers_at_once(fleet):
+    answer = '{"city": "Rome"}'
+    assert fleet.message(answer, response_format=AS_JSON, stop="\n\n")["content"] == answer
+
+
+def test_a_default_thinking_mode_tells_chats_from_completions_for_sure(stack):
+    parsers = {"dyn_reasoning_parser": "deepseek_r1", "dyn_tool_call_parser": "hermes"}
+    fleet = Fleet(stack, {"sidecar": parsers | {"dyn_default_thinking_mode": "enabled"}})
+    fleet.says("no")
+    assert fleet.frontend.complete("<s>AI\n<think>\n", extra_body=YES_OR_NO).choices[0].text == "no"
+    assert fleet.allows("no")
+    fleet.says("<think>hm</think>yes")
+    messages = [{"role": "system", "content": "### The assistant says: "}, QUESTION]
+    options = {"messages": messages, "logprobs": True, "prompt_logprobs": 1, **YES_OR_NO}
+    reply = fleet.frontend.post("chat/completions", **options).json()
+    assert (reply["choices"][0]["message"]["content"], "prompt_logprobs" in reply) == ("yes", True)
+    assert not fleet.allows("yes")
+    assert fleet.frontend.post(prompt="hello</s>", prompt_logprobs=0).status_code == 400
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
+    assert fleet.message(THOUGHT + call % "Rome", tools=TOOLS, tool_choice="required")["tool_calls"]
+    assert not fleet.allows(THOUGHT + call % "Oslo")
+
+
 def test_a_plain_completion_is_constrained_from_its_first_token(fleet):
     fleet.says("no")
     assert fleet.frontend.complete("Rain?", extra_body=YES_OR_NO).choices[0].text == "no"
@@ -262,7 +294,9 @@ def test_beside_a_leg_that_cannot_think_first_both_use_the_bare_constraint(stack
 
 
 def test_a_prefill_engine_without_guided_decoding_still_serves_optional_tools(stack):
-    fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, {"role": "decode"})
+    decode = {"role": "decode", "sidecar": PARSERS | {"model_aliases": "only-here"}}
+    fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, decode)
+    fleet.workers[1].wait_for_status(lambda status: "--model-aliases" in str(status["warnings"]))
     fleet.says(THOUGHT + call_for("Rome"))
     assert fleet.chat(tools=TOOLS).json()["choices"][0]["finish_reason"] == "tool_calls"
 

@@ -57,12 +57,18 @@ def test_the_release_joins_a_fleet_that_we_began(stack, released):
 
 @pytest.mark.parametrize("old_role", ["prefill", "decode"])
 def test_handoffs_pass_both_ways(stack, released, old_role):
+    options = {"guided_backend": "xgrammar", "sidecar": {"dyn_reasoning_parser": "qwen3"}}
     prefill, decode = (
-        stack.worker(role, released if role == old_role else OURS) for role in ("prefill", "decode")
+        stack.worker(role, released if role == old_role else OURS, **options)
+        for role in ("prefill", "decode")
     )
     frontend = stack.frontend().wait_ready()
     assert_whole_answer(frontend, 20, [11] * 100)
     assert "session" in decode.engine.last_request["kv"]
+    # Two of ours would let the model think first.
+    frontend.chat("w20", max_tokens=2, response_format={"type": "json_object"})
+    for worker in (prefill, decode):
+        assert list(worker.engine.last_request["guided"]) == ["json_schema"]
     wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
 
 

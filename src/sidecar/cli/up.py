@@ -86,6 +86,8 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     given = {flag.partition("=")[0] for flag in others}
     if taken := [flag for name in _SET_BY_UP for flag in spellings(name) if flag in given]:
         raise ConfigError([f"`up` sets {flag} for each worker; leave it out" for flag in taken])
+    if (key := flag_of("subagent_affinity_auth_key")) in given:
+        raise ConfigError([f"`up` would show {key} in its commands; use {key}-file"])
     shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
     flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]
     fixed = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={arguments.model}"]

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -151,7 +152,9 @@ def parse_config(
     """A flag beats a variable. An empty variable counts as unset. `further_flags` are a
     command's own, and serve only to guess at a mistyped one."""
     flags, unknown = _argument_parser().parse_known_args(argv)
-    problems = list(_unknown_arguments(unknown, further_flags))
+    # A key that starts with a dash is taken for a flag.
+    keys = {after for flag, after in pairwise(argv) if flag == "--subagent-affinity-auth-key"}
+    problems = list(_unknown_arguments([a for a in unknown if a not in keys], further_flags))
     parsed: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, setting in SETTINGS.items():
@@ -161,7 +164,7 @@ def parse_config(
             alternative = f" or set {setting.variable}" if setting.variable else ""
             problems.append(f"{flag_of(name)} is missing: pass it{alternative} ({setting.about})")
         elif text == "":
-            problems.append(f"{source} needs a value: {setting.about}")
+            problems.append(f"{source} needs a value, after = if it starts with -: {setting.about}")
         else:
             try:
                 parsed[name] = None if text is None else setting.read(text.strip())

@@ -83,6 +83,11 @@ class WorkersOfType:
         cards = (self._known[worker] for worker in listed if worker in self._known)
         return any(card.worker_type == self._role.value for card in cards)
 
+    @property
+    def aliases(self) -> set[tuple[str, ...]]:
+        cards = self._known.values()
+        return {card.aliases for card in cards if card.worker_type == self._role.value}
+
     def thinks_first(self) -> str | None:
         """The reasoning parser for which each of them can continue a thought, if there is one."""
         listed = self._instances.instance_ids() if self._instances else []

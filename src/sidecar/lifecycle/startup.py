@@ -50,6 +50,8 @@ def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
         feed,
         allow_remote_media=config.allow_remote_media,
         reasoning_parser=config.dyn_reasoning_parser,
+        chats_are_marked=bool(config.dyn_default_thinking_mode),
+        endpoint_types=config.endpoint_types,
         subagent_key=os.fsencode(key.text) if key else None,
     )
 

@@ -115,6 +115,11 @@ class Worker:
         status = initial_status(config)
         shown = status["settings"]
         warnings = [*self._registration.warnings, self._missing_leg_warning, self._runtime_warning]
+        if self._other_leg and self._other_leg.aliases - {tuple(config.aliases)}:
+            warnings.append(
+                "prefill and decode have different --model-aliases, and the frontend serves only "
+                "those that both name; give both the same"
+            )
         if model := self._model:
             warnings += model.warnings
             if model.endpoint_types != config.endpoint_types:

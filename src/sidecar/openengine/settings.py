@@ -43,6 +43,9 @@ class EngineSettings:
     allow_remote_media: bool = True
     # The name of the one that the frontend applies to our answers.
     reasoning_parser: str | None = None
+    # With a default thinking mode, the frontend adds it to every chat and to nothing else.
+    chats_are_marked: bool = False
+    endpoint_types: tuple[str, ...] = ()
     subagent_key: bytes | None = field(default=None, repr=False)
 
     @property

@@ -41,6 +41,8 @@ class IncomingRequest:
     trace_headers: Mapping[str, str]
     sink: ResponseSink
     already_stopped: bool
+    # A first attempt has shown that its optional constraint does not compile.
+    drop_optional: bool = False
 
     @cached_property
     def parsed(self) -> DynamoRequest:
@@ -53,6 +55,7 @@ class IncomingRequest:
     def draft(self, parser: str | None = None, **leg: bool) -> Draft:
         """`parser` is a reasoning parser that the other leg of a handoff has named."""
         settings = replace(self.settings, reasoning_parser=parser) if parser else self.settings
+        leg = {"drop_optional": self.drop_optional, **leg}
         return draft_request(self.parsed, self.request_id, settings, self.trace_headers, **leg)
 
     def refuse_handoff(self) -> None:
@@ -136,7 +139,8 @@ class Decode:
         claim = Claim(incoming.parsed, incoming.request_id, incoming.settings, handoff)
         try:
             parser = handoff.thinks_first
-            plan = plan_decode(incoming.draft(parser, may_think=bool(parser)), handoff)
+            leg = {"may_think": bool(parser), "drop_optional": handoff.unconstrained}
+            plan = plan_decode(incoming.draft(parser, **leg), handoff)
         except Exception:
             self._handoffs.release(claim)
             raise
@@ -222,13 +226,15 @@ class Handler:
             self.open_requests -= 1
             self._outcomes[outcome].inc()
 
-    async def _run(self, raw: Any, context: Context, sink: ResponseSink) -> RequestError | str:
+    async def _run(
+        self, raw: Any, context: Context, sink: ResponseSink, *, drop_optional: bool = False
+    ) -> RequestError | str:
         """What went wrong, or else the outcome."""
         request_id = self._inflight.unused_id(context.id())
         trace = context.trace_headers() or {}
         self._unknown_fields.report(raw)
         incoming = IncomingRequest(
-            raw, request_id, self.settings, trace, sink, context.is_stopped()
+            raw, request_id, self.settings, trace, sink, context.is_stopped(), drop_optional
         )
         request = self._role.start(incoming)
         # Only the KV router names a rank, and only it keeps count of prompts in progress.
@@ -237,6 +243,9 @@ class Handler:
             request.on_first_token = context.notify_first_token
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
         del incoming
+        expected = request.stream.expected
+        if expected.guidance.is_optional and not expected.prefill:
+            request.for_retry = dict(raw)
         raw.clear()
         stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: request.cancel(killed=context.is_killed()))
@@ -245,6 +254,11 @@ class Handler:
         finally:
             stopped.cancel()
             request.cancel()
+        error = request.error
+        if request.for_retry and error and error.known and error.known.is_bad_constraint:
+            # Agents pass on tools whose schemas they cannot correct.
+            logger.info("request %s: its tool calls are not constrained: %s", request_id, error)
+            return await self._run(request.for_retry, context, sink, drop_optional=True)
         return "cancelled" if request.cancelled else request.error or "completed"
 
     async def _report(self, error: RequestError, context: Context, sink: ResponseSink) -> str:

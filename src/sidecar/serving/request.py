@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
@@ -66,6 +67,8 @@ class Request:
         self.answered = asyncio.Event()
         self.done: asyncio.Future[None] = self._loop.create_future()
         self.on_first_token: Callable[[], None] = lambda: None
+        # What Dynamo sent, until the first token, if the handler may want to try it another way.
+        self.for_retry: dict[str, Any] | None = None
         self._sink = sink
         self._put: Callable[[Chunk], int] = sink.put
         if expected.markers:
@@ -112,6 +115,7 @@ class Request:
             progress.last_token_at = time.monotonic()
             if not progress.first_token_at:
                 progress.first_token_at = progress.last_token_at
+                self.for_retry = None
                 self.on_first_token()
         if error:
             self.fail(error)

@@ -62,8 +62,7 @@ class Constraint:
         """As the tag for optional tool calls does. Any thinking fits such a constraint."""
         if self.mode != "structural_tag" or not isinstance(tag := _parsed(self.value), dict):
             return False
-        # The older form of a tag has only triggers.
-        outer = tag.get("format", {"type": "triggered_tags"})
+        outer = tag.get("format")
         kind = outer.get("type") if isinstance(outer, dict) else None
         return kind == "any_text" or (kind == "triggered_tags" and not outer.get("at_least_one"))
 
@@ -72,7 +71,7 @@ class Constraint:
             return False
         tag = _parsed(self.value)
         outer = tag.get("format") if isinstance(tag, dict) else None
-        return self.allows_free_text or _ends_a_tag_with(outer, end_marker)
+        return _ends_a_tag_with(outer, end_marker)
 
     def after(self, thinking: Thinking) -> "Constraint | None":
         """None if it is so malformed that the engine had better see it as it is."""
@@ -119,38 +118,54 @@ def choice_regex(choices: Sequence[str]) -> str:
     return "(" + "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices) + ")"
 
 
+@dataclass(frozen=True)
+class Guidance:
+    """What became of a request's constraint."""
+
+    # The reasoning parser for which it starts with a thinking block.
+    thinks_first: str | None = None
+    # The marker that the frontend waits for, and that the constraint does not allow.
+    missing_end: str | None = None
+    # The frontend added it for optional tool calls, so the request can do without.
+    is_optional: bool = False
+    # It has had to.
+    is_dropped: bool = False
+
+
 def fill_constraint(
     message: pb.GenerateRequest,
     request: DynamoRequest,
     settings: EngineSettings,
     *,
-    prefill: bool,
     may_think: bool,
-) -> tuple[str | None, str | None]:
-    """The parser for which the model may think first, or else the end marker that it lacks."""
+    drop_optional: bool,
+) -> Guidance:
     guided = request.sampling_options.guided_decoding
     if not guided or not (constraint := Constraint.read(guided)):
-        return None, None
+        return Guidance()
     engine = settings.engine
-    if prefill and not engine.has_structural_tags and constraint.allows_free_text:
-        # Decode's card asked for the tag, and it allows any first token.
-        return None, None
     name = settings.reasoning_parser
     prompt = message.token_ids.ids
-    thinks_first = missing_end = None
-    if (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
-        thinking = read_thinking(parser, request, prompt, settings.vocabulary)
-        can_think = may_think and engine.has_structural_tags and thinking.block is not Block.NONE
-        if can_think and (wider := constraint.after(thinking)):
+    guidance = Guidance()
+    if constraint.allows_free_text:
+        # Without tags here, it was a peer's card that asked for it.
+        if drop_optional or not engine.has_structural_tags:
+            return Guidance(is_dropped=drop_optional)
+        guidance = Guidance(is_optional=True)
+    elif (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
+        thinking = read_thinking(parser, request, prompt, settings)
+        # A stop string is meant for the answer, and would end the thinking too.
+        may_think &= engine.has_structural_tags and not request.stop_conditions.stop
+        if may_think and thinking.block is not Block.NONE and (wider := constraint.after(thinking)):
             constraint = wider
-            thinks_first = name
+            guidance = Guidance(thinks_first=name)
         elif thinking.awaits_end and not (parser.end_looks_like_json and constraint.mode == "json"):
-            missing_end = parser.end
-    elif name and is_chat(request, prompt, settings.vocabulary):
+            guidance = Guidance(missing_end=parser.end)
+    elif name and is_chat(request, prompt, settings):
         _refuse_lost_answer(name, constraint)
     constraint.fill(message.guided, engine)
     message.guided.backend = guided.backend or ""
-    return thinks_first, missing_end
+    return guidance
 
 
 def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:

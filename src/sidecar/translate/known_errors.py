@@ -30,8 +30,8 @@ class KnownError:
     before_transfer: bool
     remedy: str = ""
     code: str = "INTERNAL"
-    # The same text after a token is a fault of the engine.
-    only_before_tokens: bool = False
+    # It does not compile. The same text after a token is a fault of the engine.
+    is_bad_constraint: bool = False
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -49,7 +49,7 @@ def _misconfiguration(text: str, remedy: str, code: str = "INTERNAL") -> KnownEr
 def _bad_constraint(text: str) -> KnownError:
     remedy = "correct the constraint in response_format, tools or the guided option"
     return KnownError(
-        f"Guided decoding error: {text}", Culprit.CLIENT, False, remedy, only_before_tokens=True
+        f"Guided decoding error: {text}", Culprit.CLIENT, False, remedy, is_bad_constraint=True
     )
 
 
@@ -135,7 +135,7 @@ KNOWN_ERRORS = (
 def known_error(code: str, text: str, *, after_tokens: bool) -> KnownError | None:
     start = text[:_MATCHED_CHARACTERS]
     for known in KNOWN_ERRORS:
-        applies = known.code == code and not (after_tokens and known.only_before_tokens)
+        applies = known.code == code and not (after_tokens and known.is_bad_constraint)
         if applies and known.pattern.search(start):
             return known
     return None

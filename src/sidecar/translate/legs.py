@@ -28,6 +28,7 @@ MAX_CARRIED_LOGPROBS = 200_000
 _CARRIED_KEY = "prompt_logprobs"
 _SALT_KEY = "cache_salt"
 _THINKS_FIRST_KEY = "thinks_first"
+_UNCONSTRAINED_KEY = "unconstrained"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
 
@@ -39,6 +40,8 @@ class Handoff:
     salt: str | None = None
     # The first token was made under a constraint that starts with this parser's thinking block.
     thinks_first: str | None = None
+    # The prefill has dropped an optional constraint, since it does not compile.
+    unconstrained: bool = False
 
     def fill(self, message: pb.GenerateRequest) -> None:
         message.kv.session.CopyFrom(self.session)
@@ -61,7 +64,11 @@ def read_handoff(result: PrefillResult) -> Handoff:
     figures = PrefillFigures(cached, carried if isinstance(carried, list) else None)
     parser = result.disaggregated_params.get(_THINKS_FIRST_KEY)
     return Handoff(
-        session, figures, salt if usable else None, parser if isinstance(parser, str) else None
+        session,
+        figures,
+        salt if usable else None,
+        parser if isinstance(parser, str) else None,
+        result.disaggregated_params.get(_UNCONSTRAINED_KEY) is True,
     )
 
 
@@ -170,6 +177,8 @@ class PrefillStream(AnswerStream):
             params[_CARRIED_KEY] = carried["prompt_logprobs"]
         if self.expected.own_salt:
             params[_SALT_KEY] = self.expected.own_salt
-        if self.expected.thinks_first:
-            params[_THINKS_FIRST_KEY] = self.expected.thinks_first
+        if parser := self.expected.guidance.thinks_first:
+            params[_THINKS_FIRST_KEY] = parser
+        if self.expected.guidance.is_dropped:
+            params[_UNCONSTRAINED_KEY] = True
         return {**chunk, "disaggregated_params": params}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from sidecar.openengine.settings import EngineSettings
 from sidecar.translate.dynamo_request import DynamoRequest
-from sidecar.vocabulary import Vocabulary
 
 # Enough for a marker that is spelled one byte a token.
 _TAIL_TOKENS = 32
@@ -78,19 +78,28 @@ class Thinking:
     awaits_end: bool
 
 
-def is_chat(request: DynamoRequest, prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
-    """Dynamo does not say. A completion whose prompt ends as a chat template does counts too."""
+def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | None:
+    """Dynamo does not say which route a request took. None if nothing else tells."""
     extra = request.extra_args
     if request.require_reasoning or extra.reasoning_parser_kwargs or extra.messages:
         return True
+    if len(settings.endpoint_types) == 1:
+        return settings.endpoint_types == ("chat",)
+    return False if settings.chats_are_marked else None
+
+
+def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings) -> bool:
+    """In doubt, whether the prompt ends as a chat template does."""
+    if (known := known_as_chat(request, settings)) is not None:
+        return known
     # Any prompt may start with one.
     tail = prompt[max(1, len(prompt) - _TEMPLATE_TOKENS) :]
-    added = vocabulary.added
+    added = settings.vocabulary.added
     return any(token in added and added[token].content[:1] in "<[" for token in tail)
 
 
 def read_thinking(
-    parser: Parser, request: DynamoRequest, prompt: Sequence[int], vocabulary: Vocabulary
+    parser: Parser, request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings
 ) -> Thinking:
     switch = _switch(request, parser)
     runs = {
@@ -99,9 +108,10 @@ def read_thinking(
         Runs.IF_ON: switch is True,
         Runs.WITH_EFFORT: switch is True,
     }[parser.runs]
-    tail = vocabulary.text(prompt[-_TAIL_TOKENS:]).rstrip()
+    tail = settings.vocabulary.text(prompt[-_TAIL_TOKENS:]).rstrip()
     opened = tail.endswith(parser.start.rstrip())
-    if not runs or not (opened or is_chat(request, prompt, vocabulary)):
+    in_doubt = known_as_chat(request, settings) is None
+    if not runs or not ((opened and in_doubt) or is_chat(request, prompt, settings)):
         return Thinking(parser, Block.NONE, awaits_end=False)
     awaits_end = parser.starts_inside or (opened and parser.reads_prompt)
     if opened:

@@ -14,7 +14,7 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.text import printable
 from sidecar.translate.dynamo_request import DynamoRequest, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
-from sidecar.translate.guided import fill_constraint
+from sidecar.translate.guided import Guidance, fill_constraint
 from sidecar.translate.markers import Markers, markers_for
 from sidecar.translate.media import media_items
 from sidecar.translate.metadata import (
@@ -24,7 +24,7 @@ from sidecar.translate.metadata import (
     subagent_metadata,
     trace_metadata,
 )
-from sidecar.translate.reasoning import is_chat
+from sidecar.translate.reasoning import is_chat, known_as_chat
 from sidecar.vocabulary import CONTEXT_TOKENS, Detokenizer
 
 MAX_CACHE_SALT_BYTES = 256
@@ -75,8 +75,7 @@ class Expectation:
     # It takes the place of the salt in the request.
     own_salt: str | None = None
     markers: Markers | None = None
-    # The reasoning parser for which the constraint starts with a thinking block.
-    thinks_first: str | None = None
+    guidance: Guidance = field(default_factory=Guidance)
     # Set on a decode leg.
     prefill: PrefillFigures | None = None
 
@@ -110,6 +109,7 @@ def draft_request(
     *,
     prefill: bool = False,
     may_think: bool = True,
+    drop_optional: bool = False,
 ) -> Draft:
     engine = settings.engine
     routing = request.routing
@@ -121,8 +121,8 @@ def draft_request(
     _fill_stops(message.stopping, request, engine, stop_names)
     _fill_logprobs(message, request, engine.model.generation)
     _refuse_unseen_prompt_logprobs(request, message, settings)
-    thinks_first, missing_end = fill_constraint(
-        message, request, settings, prefill=prefill, may_think=may_think
+    guidance = fill_constraint(
+        message, request, settings, may_think=may_think, drop_optional=drop_optional
     )
     rank = routing.dp_rank
     if prefill and routing.prefill_dp_rank is not None:
@@ -140,9 +140,9 @@ def draft_request(
         # With conversation affinity, the engine takes no rank without one.
         message.extra["conversation_id"] = request_id
     expectation = _expectation(request, message, stop_names)
-    if settings.reasoning_parser:
-        markers = None if prefill else markers_for(settings, missing_end)
-        expectation = replace(expectation, markers=markers, thinks_first=thinks_first)
+    markers = None if prefill else markers_for(settings, guidance.missing_end)
+    if markers or request.sampling_options.guided_decoding:
+        expectation = replace(expectation, markers=markers, guidance=guidance)
     if message.response.return_prompt_logprobs and _takes_salt(engine):
         # The engine has no logits for cached tokens. No block is cached under a new salt.
         expectation = replace(expectation, own_salt=secrets.token_hex(16))
@@ -331,7 +331,8 @@ def _refuse_unseen_prompt_logprobs(
         return
     # A chat that is not streamed gets them unasked.
     may_be_echo = output.prompt_logprobs == 1 and output.logprobs is not None
-    if may_be_echo or not is_chat(request, message.token_ids.ids, settings.vocabulary):
+    may_be_echo &= not known_as_chat(request, settings)
+    if may_be_echo or not is_chat(request, message.token_ids.ids, settings):
         raise rejection(
             "Dynamo's frontend cannot echo a prompt, and drops its logprobs unless they are asked "
             'for; leave out echo, and to score text send "prompt_logprobs": 0 with '
