@@ -20,6 +20,10 @@ def socket_count(pid):
     return count
 
 
+def descriptor_count(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
 def cpu_seconds(pid):
     """Of all its threads, the ended ones too."""
     return time.clock_gettime((~pid << 3) | 2)

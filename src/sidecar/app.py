@@ -8,7 +8,7 @@ from sidecar.lifecycle.health import Change, EngineHealth, Health, State, Timeou
 from sidecar.lifecycle.monitor import run_together
 from sidecar.lifecycle.probes import Probes
 from sidecar.lifecycle.relay_only import RelayOnly
-from sidecar.lifecycle.runtime import open_runtime, watch_runtime
+from sidecar.lifecycle.runtime import open_runtime, watch_descriptors, watch_runtime
 from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.lifecycle.worker import Worker, initial_status
 
@@ -31,7 +31,9 @@ async def run(config: Config) -> dict[str, str] | None:
 
     service = (RelayOnly if config.relay_only else Worker)(config, dynamo, health, shutdown)
     probes.details = service.status
-    serving = asyncio.create_task(run_together(service.run(), watch_runtime(health)))
+    serving = asyncio.create_task(
+        run_together(service.run(), watch_runtime(health), watch_descriptors(health))
+    )
     serving.add_done_callback(lambda _: shutdown.request("an error has ended the service"))
     await shutdown.requested.wait()
     await shutdown.run(service.drain, service.closers)

@@ -258,6 +258,24 @@ async def test_structural_tags_on_one_engine_of_a_pair_draw_a_warning():
     assert "only one engine has structural tags" in found["agreement"][1]
 
 
+@pytest.mark.parametrize(
+    ("layout", "salted_otherwise", "result", "text"),
+    [
+        ("python", False, "pass", "the python layout"),
+        ("cpp", False, "pass", "the cpp layout"),
+        ("cpp", True, "warn", "salted prompts"),
+        ("unknown", False, "warn", "cannot heal"),
+    ],
+)
+async def test_the_layout_of_block_hashes(monkeypatch, layout, salted_otherwise, result, text):
+    keys = blocks.BlockPool._keys
+    if salted_otherwise:
+        monkeypatch.setattr(blocks.BlockPool, "_keys", lambda p, ids, salt: keys(p, ids, salt * 2))
+    _, rows = await examine(complete(hash_layout=layout))
+    (row,) = (row for row in rows if row.check == "block hashes")
+    assert (row.result, text in row.detail) == (result, True)
+
+
 def fail():
     raise RuntimeError("other words")
 

@@ -1,176 +1,225 @@
-"""The relay and its sequence, between a model of the engine and a model of the router."""
+"""The relay, its sequence and its healing, under every kind of loss."""
 
 import asyncio
+import hashlib
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.kv_events.batch import Unreadable, check_batch
-from sidecar.kv_events.relay import Relay
+from sidecar.kv_events import prompts, view
+from sidecar.kv_events.hashes import Layout, block_hashes
 from sidecar.kv_events.sequence import Batch
-from sidecar.telemetry.metrics import Metrics
+from tests.support.kv_world import World, prefixes_of
 
-encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
-
-
-def stored(*hashes, tokens=None, size=2):
-    tokens = [7] * size * len(hashes) if tokens is None else tokens
-    return {"type": "BlockStored", "block_hashes": hashes, "token_ids": tokens, "block_size": size}
-
-
-def removed(*hashes):
-    return {"type": "BlockRemoved", "block_hashes": hashes}
-
-
-class Done(Exception):
-    pass
-
-
-class World:
-    def __init__(self, retained, holes=()):
-        self.cache, self.view, self.log, self.live = set(), set(), [], []
-        self.retained, self.holes, self.clock, self.engines = retained, list(holes), 0, 0
-        self.metrics, self.forwarded = Metrics(), []
-        self.relay = Relay(0, 2, self.to_router, self.metrics.relay(0))
-
-    def toggle(self, block, fate):
-        event = removed(block) if block in self.cache else stored(block)
-        self.cache ^= {block}
-        self.clock += 1
-        payload = encode([float(self.clock), [event], 0])
-        batch = Batch(len(self.log), payload[:-2] if fate == "garbled" else payload)
-        self.log.append(None if fate == "never kept" else batch)
-        self.live += [batch] * {"lost": 0, "never kept": 0, "twice": 2}.get(fate, 1)
-
-    async def to_router(self, payload):
-        time, events, _ = decode(payload)
-        self.forwarded += [time] if time else []
-        for event in events:
-            if event["type"] == "AllBlocksCleared":
-                self.view.clear()
-            elif event["type"] == "BlockStored":
-                self.view.update(event["block_hashes"])
-            else:
-                self.view.difference_update(event["block_hashes"])
-
-    async def next_batch(self, patience_secs):
-        if not self.live:
-            raise Done
-        return self.live.pop(0)
-
-    async def replay(self, start, *, unless_live):
-        if unless_live and self.live:
-            return
-        kept = self.log[max(start, len(self.log) - self.retained) :]
-        for place, batch in enumerate(filter(None, kept)):
-            if not (place and self.holes and self.holes.pop()):
-                yield batch
-
-    async def read(self):
-        await self.relay.meet(str(self.engines))
-        with pytest.raises(Done):
-            await self.relay.follow(self)
-
-    async def play(self, script):
-        for action, block in script:
-            if action == "read":
-                await self.read()
-            elif action == "restart":
-                self.cache, self.log, self.live, self.engines = set(), [], [], self.engines + 1
-            elif action == "repeat":
-                self.live += filter(None, self.log[block : block + 1])
-            else:
-                self.toggle(block, action)
-        self.toggle(-1, "sent")
-        await self.read()
-
-    def count(self, name, **labels):
-        labels = {"dp_rank": "0", **labels}
-        return self.metrics.registry.get_sample_value(f"sidecar_kv_{name}_total", labels)
-
-
-def scripts(*actions):
-    return st.lists(st.tuples(st.sampled_from(actions), st.integers(0, 5)), max_size=40)
-
-
-REPAIRABLE = ("sent", "lost", "twice", "read", "restart")
+SYSTEM = [1, 2, 3, 4]
+# Few tokens, so that prompts share prefixes.
+PROMPTS = st.lists(st.integers(1, 2), min_size=2, max_size=9)
+SALTS = st.sampled_from([None, None, "a", "b"])
 HOLES = st.lists(st.booleans(), max_size=10)
+LAYOUTS = st.sampled_from(["python", "cpp"])
+REPAIRABLE = ("sent", "sent", "lost", "twice")
+LOSSES = ("lost", "never kept", "garbled")
+ANY_FATE = (*REPAIRABLE, *LOSSES[1:])
 
 
-@given(scripts(*REPAIRABLE, "never kept", "garbled", "repeat"), st.integers(0, 8), HOLES)
-def test_the_router_never_keeps_a_block_that_the_engine_dropped(script, retained, holes):
-    world = World(retained, holes)
-    asyncio.run(world.play(script))
-    assert {-1} <= world.view <= world.cache
+def scripts(fates, *others):
+    fate = st.sampled_from(fates)
+    asking = st.tuples(st.just("ask"), PROMPTS, SALTS, fate)
+    evicting = st.tuples(st.just("evict"), st.integers(1, 6), fate)
+    return st.lists(asking | evicting | st.tuples(st.sampled_from(others)), max_size=30)
 
 
-@given(scripts(*REPAIRABLE), HOLES)
-def test_with_a_replay_the_view_is_exact_and_each_batch_goes_once_in_order(script, holes):
-    world = World(1000, holes)
-    asyncio.run(world.play(script))
-    assert world.view == world.cache
-    assert world.forwarded == sorted(set(world.forwarded))
+async def play(world, script):
+    """Returns the prefixes that were used and extended since the last loss."""
+    used = set()
+    for action, *arguments in script:
+        is_loss = action.startswith("restart") or any(fate in arguments for fate in LOSSES)
+        if action == "read":
+            await world.read()
+        elif action == "repeat":
+            world.live += filter(None, world.log[:1])
+        elif getattr(world, action)(*arguments) and not is_loss:
+            used |= prefixes_of(*arguments[:2])
+        if is_loss:
+            used.clear()
+        used &= world.cache
+    await world.settle()
+    return used
+
+
+@given(
+    scripts(ANY_FATE, "read", "restart_engine", "restart_sidecar"),
+    st.integers(0, 8),
+    HOLES,
+    LAYOUTS,
+)
+def test_the_view_has_only_cached_blocks_and_all_that_were_extended_since_the_loss(
+    script, retained, holes, layout
+):
+    world = World(retained, holes, layout)
+    used = asyncio.run(play(world, script))
+    assert used <= world.router.view <= world.cache
+    assert set(world.router.references.values()) == {1}
+
+
+@given(scripts(ANY_FATE, "read", "repeat", "restart_sidecar"), st.integers(0, 8))
+def test_in_an_unknown_layout_nothing_is_healed_and_no_dropped_block_stays(script, retained):
+    world = World(retained, layout="unknown")
+    asyncio.run(play(world, script))
+    assert {prefix[1:] for prefix in world.router.view} <= {prefix[1:] for prefix in world.cache}
+    assert world.count("healed_blocks") == 0
+
+
+@given(scripts(REPAIRABLE, "read", "restart_engine"), HOLES, LAYOUTS)
+def test_with_a_replay_the_view_is_exact(script, holes, layout):
+    world = World(1000, holes, layout)
+    asyncio.run(play(world, script))
+    assert world.router.view == world.cache
     assert world.count("clears", reason="gap") == 0
+
+
+def late_start(salt=None, **options):
+    """A sidecar that has missed the store of the system prompt."""
+    world = World(0, **options)
+    world.ask(SYSTEM, salt)
+    world.restart_sidecar()
+    return world
+
+
+@pytest.mark.parametrize("salt", [None, "tenant"])
+async def test_ancestors_are_healed_and_their_removal_is_heard(salt):
+    world = late_start(salt)
+    world.ask([*SYSTEM, 5, 6], salt)
+    await world.read()
+    assert world.router.view == prefixes_of([*SYSTEM, 5, 6], salt)
+    assert [world.count(f"{name}_blocks") for name in ("healed", "stored", "orphaned")] == [2, 1, 0]
+    assert (world.count("clears", reason="late_start"), world.count("gaps")) == (1, 0)
+    world.evict(3)
+    await world.read()
+    assert not world.router.view
+
+
+async def test_a_prompt_alone_is_no_proof_and_an_orphan_can_be_healed_later():
+    world = late_start()
+    world.ask(SYSTEM)
+    world.ask([*SYSTEM, 7, 7, 8, 8], fate="never kept", seen=False)
+    world.ask([*SYSTEM, 7, 7, 8, 8, 9, 9], seen=False)
+    await world.read()
+    assert (world.router.view, world.count("orphaned_blocks")) == (set(), 1)
+    world.ask(longer := [*SYSTEM, 7, 7, 8, 8, 9, 9, 3, 3])
+    await world.read()
+    assert world.router.view == prefixes_of(longer)
+
+
+async def test_a_tenant_whose_blocks_were_replayed_before_its_first_prompt_gets_them_back():
+    world = World(1000)
+    world.ask(SYSTEM, "tenant")
+    world.restart_sidecar()
+    await world.read()
+    world.ask([*SYSTEM, 5, 6], "tenant")
+    await world.read()
+    assert world.router.view == world.cache
+
+
+async def test_a_parent_that_the_engine_left_out_is_not_healed_since_its_removal_would_be_too():
+    world = World(1000)
+    await world.settle()
+    world.pool._journal = False
+    world.ask(SYSTEM)
+    world.pool._journal = True
+    world.ask([*SYSTEM, 5, 6])
+    await world.read()
+    assert (world.count("healed_blocks"), world.count("orphaned_blocks")) == (0, 1)
+
+
+async def test_an_unknown_layout_is_reported_once(caplog):
+    world = late_start(layout="unknown")
+    for token in range(10, 40):
+        world.ask([*SYSTEM, token, token])
+    await world.read()
+    assert caplog.text.count("a layout that this version does not know") == 1
+
+
+async def test_events_from_before_our_time_are_no_sign_of_an_unknown_layout(caplog):
+    world = late_start()
+    for token in range(10, 40):
+        world.ask([*SYSTEM, token, token], seen=False)
+    world.ask([7])
+    await world.read()
+    assert (world.count("orphaned_blocks"), "does not know" in caplog.text) == (30, False)
+
+
+async def test_a_whole_view_hashes_no_prompt_and_keeps_few(monkeypatch):
+    monkeypatch.setattr(prompts, "block_hashes", None)
+    monkeypatch.setattr(prompts, "STANDBY_BYTES", 100)
+    world = World(1000)
+    for token in range(10, 110):
+        world.ask([*SYSTEM, token, token])
+        await world.read()
+    assert world.router.view == world.cache
+    assert 0 < world.prompts.size <= 100
+
+
+def test_prompts_are_bounded_in_size_number_and_age(monkeypatch):
+    kept = prompts.Prompts(2)
+    for size in [1 << 20] * 100 + [prompts.MAX_BYTES + 1]:
+        kept.add(bytes(size), "tenant")
+    assert kept.size == prompts.MAX_BYTES
+    for _ in range(2 * prompts.MAX_PROMPTS):
+        kept.add(b"x", None)
+    assert kept.size == prompts.MAX_PROMPTS
+    later = prompts.time.monotonic() + prompts.KEEP_SECS + 1
+    monkeypatch.setattr(prompts.time, "monotonic", lambda: later)
+    kept.trim()
+    assert kept.size == 0
+
+
+async def test_a_long_chain_goes_out_in_small_events_and_survives_a_cancellation():
+    world = World(0)
+    world.ask(prompt := list(range(2000)))
+    world.restart_sidecar()
+    world.ask([*prompt, 1, 1])
+    reading = asyncio.create_task(world.read())
+    while not world.router.events:
+        await asyncio.sleep(0)
+    reading.cancel()
+    await world.read()
+    assert (world.router.view, max(world.router.references.values())) == (world.cache, 1)
+    world.evict(2000)
+    await world.read()
+    sizes = {(event["type"], len(event["block_hashes"])) for event in world.router.events}
+    assert max(sizes) == ("stored", view.BLOCKS_PER_STORE)
+    assert max(size for _, size in sizes) == view.BLOCKS_PER_REMOVAL
+
+
+@pytest.mark.parametrize(("layout", "width"), [(Layout.PYTHON, 8), (Layout.CPP, 4)])
+def test_the_chain_is_as_upstream_describes_it(layout, width):
+    key = hashlib.sha256(b"\0").digest()
+    key = hashlib.sha256(key + (70000).to_bytes(width, "little")).digest()
+    assert list(block_hashes([70000], 1, None, layout)) == [key[:8]]
 
 
 async def test_a_rewind_is_a_restart_even_when_the_instance_id_does_not_say_so():
     world = World(1000)
-    await world.play([("sent", 1), ("sent", 2)])
-    world.cache, world.log = set(), []
-    await world.play([("lost", 3)])
-    assert (world.view, world.count("clears", reason="restart")) == ({3, -1}, 1)
-
-
-async def test_a_late_start_without_a_replay_is_counted_apart_from_gaps():
-    world = World(0)
-    await world.play([("lost", 1)])
-    assert (world.count("clears", reason="late_start"), world.count("gaps")) == (1, 0)
+    for token in (1, 2, 3):
+        world.ask([token, token])
+    await world.read()
+    world.restart_engine()
+    world.engines -= 1
+    world.ask([4, 4], fate="lost")
+    await world.settle()
+    assert (world.router.view, world.count("clears", reason="restart")) == (world.cache, 1)
 
 
 async def test_another_block_size_is_reported_and_only_its_removals_go_on(caplog):
     world = World(0)
-    world.view = {5}
-    world.live = [Batch(0, encode([1.0, [stored(1, size=4), removed(5)], 0]))]
+    world.ask([1, 1])
     await world.read()
-    assert (world.view, world.count("mismatches")) == (set(), 1)
+    other = {"type": "BlockStored", "block_hashes": [1], "token_ids": [7] * 4, "block_size": 4}
+    removal = {"type": "BlockRemoved", "block_hashes": list(world.router.prefixes)}
+    world.live = [Batch(1, msgspec.msgpack.encode([1.0, [other, removal], 0]))]
+    await world.read()
+    assert (world.router.view, world.count("mismatches")) == (set(), 1)
     assert "--kv-block-size 4" in caplog.text
-
-
-def test_a_plain_batch_passes_untouched_with_fields_that_we_do_not_know():
-    payload = encode([1.0, [{**stored(1, -2), "group_idx": 0}], 3])
-    assert check_batch(payload, 3, 2).payload is payload
-
-
-def test_blocks_from_the_first_image_on_are_left_out():
-    events = [stored(1, 2, 3, tokens=[7, 7, 7, "ab12", 7, 7]), stored(4, tokens=["ab", 7])]
-    _, (kept, gone), rank = decode(check_batch(encode([1.0, [*events, removed(9)]]), 1, 2).payload)
-    assert (kept["block_hashes"], kept["token_ids"]) == ([1], [7, 7])
-    assert (gone["block_hashes"], rank) == ([9], 1)
-
-
-@pytest.mark.parametrize(
-    "batch",
-    [
-        {},
-        [1.0, [{"type": "BlockMoved"}], 0],
-        [1.0, [removed(b"hash")], 0],
-        [1.0, [stored(1, tokens=[7])], 0],
-        [1.0, [stored(1, tokens=[7, -1])], 0],
-        [1.0, [stored(1)], 1],
-    ],
-)
-def test_a_batch_that_dynamo_could_misread_is_a_loss(batch):
-    with pytest.raises(Unreadable):
-        check_batch(encode(batch), 0, 2)
-
-
-@given(st.binary(max_size=64), st.integers(0, 80))
-def test_damaged_bytes_are_read_or_refused(noise, place):
-    payload = encode([1.0, [stored(1, 2), removed(3)], 0])
-    try:
-        checked = check_batch(payload[:place] + noise + payload[place + len(noise) :], 0, 2)
-    except Unreadable:
-        return
-    assert checked.stored_blocks <= 2

@@ -53,9 +53,9 @@ class Router:
         pins = ("prefill_worker_id", "prefill_dp_rank")
         self._pins = pins if disaggregated else ("backend_instance_id", "dp_rank")
 
-    def ask(self, prefix, place=None):
+    def ask(self, prefix, place=None, **further):
         """None when the frontend does not yet know the worker."""
-        nvext = {"extra_fields": ["timing", "worker_id"]}
+        nvext = {"extra_fields": ["timing", "worker_id"], **further}
         nvext |= dict(zip(self._pins, place, strict=True)) if place else {}
         reply = self.frontend.post(prompt=[*prefix, 11], max_tokens=1, nvext=nvext)
         if reply.status_code != 200:
@@ -63,7 +63,7 @@ class Router:
         usage, told = reply.json()["usage"], reply.json()["nvext"]
         return Routed(
             Place(told["worker_id"]["prefill_worker_id"], told["worker_id"]["prefill_dp_rank"]),
-            round(told["timing"]["kv_hit_rate"] * (BLOCKS + 1)),
+            round(told["timing"]["kv_hit_rate"] * (len(prefix) // BLOCK + 1)),
             usage["prompt_tokens_details"]["cached_tokens"] // BLOCK,
         )
 

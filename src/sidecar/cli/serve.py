@@ -28,10 +28,11 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar import app
+    from sidecar import app, descriptors
     from sidecar.logs import configure_logging
 
     configure_logging()
+    descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
     variables = dict(os.environ)

@@ -1,15 +1,17 @@
 """Whether each rank's KV events can be reached, arrive, and can be replayed."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
 from functools import partial
 
 from zmq.asyncio import Context
 
-from sidecar.doctor.client import EngineClient, new_prompt
+from sidecar.doctor.client import EngineClient, new_id, new_prompt
 from sidecar.doctor.findings import Concern, Finding, expect
-from sidecar.kv_events.batch import Unreadable, check_batch
+from sidecar.kv_events.batch import BlockStored, Unreadable, read_batch
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
+from sidecar.kv_events.hashes import Layout, layout_of_first_block
 from sidecar.kv_events.sequence import Batch
 from sidecar.kv_events.sockets import Disconnected, Link
 from sidecar.openengine.settings import Source
@@ -20,10 +22,11 @@ _ATTEMPTS = 4
 _PATIENCE_SECS = 1
 
 
-def checks_of(engine: EngineClient) -> dict[str, Callable[[EngineClient], Awaitable[str]]]:
+def checks_of(engine: EngineClient) -> dict[str, Callable[[EngineClient], Awaitable[str | None]]]:
     if not (feed := engine.settings.kv_feed):
         return {"KV events": _explain_absence}
-    return {f"KV events, rank {s.rank}": partial(_check_source, source=s) for s in feed.sources}
+    ranks = {f"KV events, rank {s.rank}": partial(_check_source, source=s) for s in feed.sources}
+    return {**ranks, "block hashes": partial(_check_hashes, source=feed.sources[0])}
 
 
 async def _explain_absence(engine: EngineClient) -> str:
@@ -58,13 +61,13 @@ async def _provoke_store(engine: EngineClient, link: Link, rank: int) -> Batch |
         prompt = new_prompt(engine.block_size * 2 + 1)
         await engine.ask(prompt, 1, routing={"dp_rank": rank}).served()
         while batch := await link.next_batch(_PATIENCE_SECS):
-            checked = check_batch(batch.payload, rank, engine.block_size)
+            checked = read_batch(batch.payload, rank, engine.block_size)
             expect(
                 checked.other_block_size is None,
                 f"its blocks have {checked.other_block_size} tokens, not {engine.block_size}",
                 f"pass --kv-block-size {checked.other_block_size} to the sidecar",
             )
-            if checked.stored_blocks:
+            if any(isinstance(event, BlockStored) for event in checked.usable):
                 return batch
     return None
 
@@ -101,3 +104,48 @@ async def _check_source(engine: EngineClient, source: Source) -> str:
             )
         await _check_replay(link, source, batch)
     return f"{source.live} publishes, and {source.replay} replays"
+
+
+async def _store_of_own_prompt(
+    engine: EngineClient, link: Link, rank: int, salt: str | None
+) -> BlockStored | None:
+    size = engine.block_size
+    for _ in range(_ATTEMPTS):
+        prompt = new_prompt(size * 2 + 1)
+        routing = {"dp_rank": rank, "cache_salt": salt}
+        await engine.ask(prompt, 1, routing=routing, _HEALTH_CHECK=bool(salt)).served()
+        # Under load, other requests' batches never cease.
+        deadline = time.monotonic() + _PATIENCE_SECS
+        while time.monotonic() < deadline and (batch := await link.next_batch(_PATIENCE_SECS)):
+            for event in read_batch(batch.payload, rank, size).usable:
+                if isinstance(event, BlockStored) and event.token_ids[:size] == prompt[:size]:
+                    return event
+    return None
+
+
+async def _layout_under(engine: EngineClient, source: Source, salt: str | None) -> Layout | None:
+    """Raises Disconnected if no event of ours arrives."""
+    with Context() as context, closing(await _connect(context, source)) as link:
+        store = await _store_of_own_prompt(engine, link, source.rank, salt)
+    if store is None:
+        raise Disconnected
+    return layout_of_first_block(store.block_hashes[0], store.token_ids[: engine.block_size], salt)
+
+
+async def _check_hashes(engine: EngineClient, source: Source) -> str | None:
+    try:
+        if layout := await _layout_under(engine, source, new_id()):
+            return f"they have the {layout.name.lower()} layout, so KV routing can heal itself"
+        # This prompt is random, so it shares no block with any traffic either.
+        layout = await _layout_under(engine, source, None)
+    except (Finding, Unreadable, Disconnected):
+        return None  # the check of that rank says why
+    if layout:
+        raise Concern(
+            "the sidecar cannot compute those of salted prompts, which so get no cache affinity",
+            "upgrade the sidecar, or report the engine's version",
+        )
+    raise Concern(
+        "their layout is unknown, so KV routing cannot heal after lost events or a restart",
+        "keep the replay socket on, with ample buffer_steps, and report the engine's version",
+    )

@@ -69,6 +69,7 @@ def _disturb_kv(
     lose: int = 0,
     forget: int = 0,
     garble: int = 0,
+    padding: int = 0,
     evict: int = 0,
     frames: Sequence[str] = (),
     connected: bool = True,
@@ -80,6 +81,7 @@ def _disturb_kv(
     stream.lose = int(lose)
     stream.forget = int(forget)
     stream.garble = int(garble)
+    stream.padding = int(padding)
     stream.set_connected(connected)
     if frames:
         stream.send([bytes.fromhex(frame) for frame in frames])

@@ -1,12 +1,15 @@
 """One rank's KV blocks: a finite pool with a prefix cache that evicts the least recently used."""
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
+
+# How each cache manager writes a block's tokens before it hashes them.
+_LAYOUTS = {"python": "<{}Q", "cpp": "<{}I", "unknown": ">{}I"}
 
 
 @dataclass
@@ -22,9 +25,10 @@ def _hash_of(key: bytes) -> int:
 
 
 class BlockPool:
-    def __init__(self, total: int, block_size: int, *, journal: bool = False) -> None:
+    def __init__(self, total: int, block_size: int, layout: str, *, journal: bool = False) -> None:
         self.total = total
         self.block_size = block_size
+        self._pack = struct.Struct(_LAYOUTS[layout].format(block_size)).pack
         self._users: dict[bytes, int] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
         self._private = 0
@@ -103,8 +107,12 @@ class BlockPool:
         self._users[key] = self._users.get(key, 0) + 1
 
     def _keys(self, tokens: Sequence[int], salt: str) -> Iterator[bytes]:
-        key = salt.encode()
+        # The reuse scope: a mask of its fields, of which the second is the salt, and then each.
+        scope = bytes([0])
+        if salt:
+            number = int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8], "little")
+            scope = struct.pack("<BQ", 1 << 1, number)
+        key = hashlib.sha256(scope).digest()
         for end in range(self.block_size, len(tokens) + 1, self.block_size):
-            block = array("I", tokens[end - self.block_size : end])
-            key = hashlib.sha256(key + block.tobytes()).digest()
+            key = hashlib.sha256(key + self._pack(*tokens[end - self.block_size : end])).digest()
             yield key

@@ -28,6 +28,8 @@ class KvStream:
         self.replay_endpoint = rank_endpoint(options.kv_replay_endpoint, rank)
         # Each counts down the next batches: lost on the way, never retained, or unreadable.
         self.lose = self.forget = self.garble = 0
+        # Bytes to add to the next batch.
+        self.padding = 0
         self._context = context
         self._topic = options.kv_topic.encode()
         self._retained: deque[tuple[int, bytes]] = deque(maxlen=options.kv_buffer_steps)
@@ -47,6 +49,9 @@ class KvStream:
         number = self.batches
         self.batches = self.batches + 1
         payload = msgspec.msgpack.encode([time.time(), events, self.rank])
+        if self.padding:
+            payload = msgspec.msgpack.encode([time.time(), events, self.rank, bytes(self.padding)])
+            self.padding = 0
         if self.garble:
             self.garble = self.garble - 1
             payload = payload[:-3]

@@ -39,6 +39,9 @@ class EngineOptions:
     kv_replay_endpoint: str = _option("", "replay them here; rank r adds r to both ports")
     kv_buffer_steps: int = _option(10000, "batches that are kept for replay")
     kv_topic: str = _option("", "topic of the KV events")
+    hash_layout: str = _option(
+        "", "of the blocks; else as its version has it", "", "python", "cpp", "unknown"
+    )
     follower_port: int = _option(0, "gRPC port of a second node, which owns half of the ranks")
     load_metrics: bool = _option(False, "report KV blocks in GetLoad")
     metrics_port: int = _option(0, "loopback port of /prometheus/metrics; 0 is off")

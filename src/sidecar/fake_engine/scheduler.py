@@ -25,8 +25,9 @@ class Scheduler:
         self.source = source
         self.instance_id = str(uuid.uuid4())
         journal = bool(options.kv_events_endpoint)
+        layout = options.hash_layout or ("python" if options.generation == "A" else "cpp")
         self.pools = [
-            BlockPool(options.kv_blocks, options.tokens_per_block, journal=journal)
+            BlockPool(options.kv_blocks, options.tokens_per_block, layout, journal=journal)
             for _ in range(options.dp_size)
         ]
         self.kv_streams: list[KvStream] = []

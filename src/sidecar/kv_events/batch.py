@@ -1,14 +1,17 @@
-"""Checks a batch of KV events. Dynamo skips one that it cannot decode, removals and all."""
+"""Reads a batch of KV events, and leaves out what the router cannot use."""
 
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from sidecar.errors import SidecarError
 
+# Reading takes about ten times as much memory.
+MAX_BATCH_BYTES = 64 << 20
 Token = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
+Hash = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class _Event(msgspec.Struct, tag=True, gc=False):
@@ -16,40 +19,40 @@ class _Event(msgspec.Struct, tag=True, gc=False):
 
 
 class BlockStored(_Event):
-    block_hashes: list[int]
-    # A string is the digest of an image, in place of its tokens.
-    token_ids: list[Token | str]
+    block_hashes: list[Hash]
+    token_ids: list[Token]
     block_size: int
-    parent_block_hash: int | None = None
-    medium: str | None = None
-    lora_name: str | None = None
+    parent_block_hash: Hash | None = None
 
 
 class BlockRemoved(_Event):
-    block_hashes: list[int]
-    medium: str | None = None
+    block_hashes: list[Hash]
 
 
 class AllBlocksCleared(_Event):
     pass
 
 
-class _TextStored(BlockStored, tag="BlockStored"):
-    token_ids: list[Token]  # type: ignore[assignment]
+Event = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class _MediaStored(BlockStored, tag="BlockStored"):
+    # A string is the digest of an image, in place of its tokens.
+    token_ids: list[Token | str]  # type: ignore[assignment]
 
 
 class _TextBatch(msgspec.Struct, array_like=True, gc=False):
     time: float
-    events: list[_TextStored | BlockRemoved | AllBlocksCleared]
+    events: list[Event]
     rank: int | None = None
 
 
-class _MixedBatch(_TextBatch):
-    events: list[BlockStored | BlockRemoved | AllBlocksCleared]  # type: ignore[assignment]
+class _MediaBatch(_TextBatch):
+    events: list[_MediaStored | BlockRemoved | AllBlocksCleared]  # type: ignore[assignment]
 
 
 _decode_text = msgspec.msgpack.Decoder(_TextBatch).decode
-_decode_mixed = msgspec.msgpack.Decoder(_MixedBatch).decode
+_decode_media = msgspec.msgpack.Decoder(_MediaBatch).decode
 
 
 class Unreadable(SidecarError):
@@ -57,41 +60,32 @@ class Unreadable(SidecarError):
 
 
 @dataclass(frozen=True)
-class Checked:
-    payload: bytes
-    stored_blocks: int
+class Events:
+    usable: list[Event]
     # The block size of stores that were left out because it is not the registered one.
     other_block_size: int | None = None
 
 
-def clearing_batch(rank: int) -> bytes:
-    return msgspec.msgpack.encode([0.0, [AllBlocksCleared()], rank])
-
-
-def check_batch(payload: bytes, rank: int, block_size: int) -> Checked:
-    """The payload as it came, unless something in it has to be left out."""
+def read_batch(payload: bytes, rank: int, block_size: int) -> Events:
+    if len(payload) > MAX_BATCH_BYTES:
+        raise Unreadable(f"it has more than {MAX_BATCH_BYTES} bytes")
     try:
         try:
             batch = _decode_text(payload)
         except msgspec.ValidationError:
-            batch = _decode_mixed(payload)
+            batch = _decode_media(payload)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Unreadable(error) from None
     if batch.rank not in (rank, None):
         raise Unreadable(f"it is from rank {batch.rank}")
-    stores = [event for event in batch.events if isinstance(event, BlockStored)]
-    if any(len(s.token_ids) != len(s.block_hashes) * s.block_size for s in stores):
-        raise Unreadable("a store's tokens do not fill its blocks")
-    other_size = next((s.block_size for s in stores if s.block_size != block_size), None)
-    if other_size is not None or batch.rank is None or isinstance(batch, _MixedBatch):
-        for store in stores:
-            _keep_routable_blocks(store, block_size)
-        kept: list[Any] = [e for e in batch.events if getattr(e, "block_hashes", True)]
-        payload = msgspec.msgpack.encode([batch.time, kept, rank])
-    return Checked(payload, sum(len(store.block_hashes) for store in stores), other_size)
-
-
-def _keep_routable_blocks(store: BlockStored, block_size: int) -> None:
-    text_tokens = len(list(takewhile(lambda token: isinstance(token, int), store.token_ids)))
-    blocks = text_tokens // block_size if store.block_size == block_size else 0
-    del store.block_hashes[blocks:], store.token_ids[blocks * block_size :]
+    other_size = None
+    for store in (event for event in batch.events if isinstance(event, BlockStored)):
+        if len(store.token_ids) != len(store.block_hashes) * store.block_size:
+            raise Unreadable("a store's tokens do not fill its blocks")
+        if store.block_size != block_size:
+            other_size = store.block_size
+            store.block_hashes = []
+        elif isinstance(store, _MediaStored):
+            text = list(takewhile(lambda token: isinstance(token, int), store.token_ids))
+            del store.block_hashes[len(text) // block_size :]
+    return Events([e for e in batch.events if getattr(e, "block_hashes", True)], other_size)

@@ -1,20 +1,24 @@
 """Keeps a connected relay on each source of the current engine."""
 
 import asyncio
+import errno
 import itertools
 import logging
 import math
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import zmq
 import zmq.asyncio
+from dynamo.llm import KvEventPublisher
 from dynamo.runtime import Endpoint
 
+from sidecar import descriptors
+from sidecar.kv_events.prompts import Prompts
 from sidecar.kv_events.relay import Relay
-from sidecar.kv_events.router_sink import RouterSink
 from sidecar.kv_events.sequence import Clear
 from sidecar.kv_events.sockets import Disconnected, Link
+from sidecar.kv_events.view import View
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.settings import Feed, Source
 from sidecar.telemetry.metrics import Metrics
@@ -24,18 +28,32 @@ logger = logging.getLogger(__name__)
 _RETRY_SECS = 0.25
 _IDENTITY_TIMEOUT_SECS = 30
 _PATIENCE_SECS = 10
+_TICK_SECS = 1
+# A rank takes up to seven, and the default is 1,023.
+_MAX_SOCKETS = 16384
 
 
 class Collector:
+    """Owns each rank's relay, view and publisher, on the event loop."""
+
     def __init__(self, endpoint: Endpoint, control: Control, metrics: Metrics) -> None:
         self._endpoint = endpoint
         self._control = control
         self._metrics = metrics
         self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._shape: object = None
-        self._sinks: list[RouterSink] = []
+        self._engine_id_met: str | None = None
+        self._prompts: Prompts | None = None
+        self._publishers: list[KvEventPublisher] = []
+        self._views: list[View] = []
         self._relays: dict[int, Relay] = {}
         self._tasks: list[asyncio.Task[None]] = []
+
+    def note_prompt(self, payload: bytes, salt: str | None) -> None:
+        """`payload` is a Generate call that is about to be sent."""
+        if self._prompts:
+            self._prompts.add(payload, salt)
 
     async def collect(self, feed: Feed | None, engine_id: str, leader: int | None = None) -> None:
         """Replaces whatever was collected before. `leader` is the worker to publish for."""
@@ -45,13 +63,18 @@ class Collector:
             await relay.meet(engine_id)
         shape = feed and ([source.rank for source in feed.sources], feed.block_size, leader)
         if shape != self._shape:
-            self._close_sinks()
+            self._close_publishers()
             self._shape = shape
         if feed is None:
             return
+        self._prompts = self._prompts or Prompts(feed.block_size)
+        if engine_id != self._engine_id_met:
+            self._engine_id_met = engine_id
+            self._prompts.forget_layout()
+        self._tasks.append(asyncio.create_task(self._tick(self._prompts)))
         for source in feed.sources:
             if source.rank not in self._relays:
-                self._add_relay(source.rank, feed.block_size, leader)
+                self._add_relay(source.rank, feed.block_size, leader, self._prompts)
             self._tasks.append(asyncio.create_task(self._stay_connected(source)))
             replay = f"replay at {source.replay}" if source.replay else "no replay"
             logger.info(
@@ -61,19 +84,32 @@ class Collector:
 
     async def close(self) -> None:
         await self._stop_reading()
-        self._close_sinks()
+        self._close_publishers()
         self._context.term()
 
-    def _add_relay(self, rank: int, block_size: int, leader: int | None) -> None:
-        sink = RouterSink(
-            zmq.Context.shadow(self._context.underlying),
+    def _add_relay(self, rank: int, block_size: int, leader: int | None, prompts: Prompts) -> None:
+        publisher = KvEventPublisher(
             self._endpoint,
-            rank,
-            block_size,
             worker_id=leader,
+            kv_block_size=block_size,
+            dp_rank=rank,
+            # It gives the cache's contents to a new frontend, or to one that has missed an event.
+            enable_local_indexer=True,
         )
-        self._sinks.append(sink)
-        self._relays[rank] = Relay(rank, block_size, sink.send, self._metrics.relay(rank))
+        metrics = self._metrics.relay(rank)
+        view = View(rank, block_size, publisher.publish_batch, prompts, metrics)
+        self._publishers.append(publisher)
+        self._views.append(view)
+        self._relays[rank] = Relay(rank, block_size, view, metrics)
+
+    async def _tick(self, prompts: Prompts) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECS)
+            prompts.trim()
+            # A publisher ends with Dynamo's runtime, which others report.
+            with suppress(Exception):
+                for view in self._views:
+                    view.send_heartbeat_if_due()
 
     async def _stop_reading(self) -> None:
         for task in self._tasks:
@@ -81,12 +117,14 @@ class Collector:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._tasks.clear()
 
-    def _close_sinks(self) -> None:
-        for sink in self._sinks:
-            sink.close()
+    def _close_publishers(self) -> None:
+        for publisher in self._publishers:
+            publisher.shutdown()
         for rank in self._relays:
             self._metrics.forget_relay(rank)
-        self._sinks.clear()
+        self._publishers.clear()
+        self._views.clear()
+        self._prompts = None
         self._relays.clear()
 
     async def _stay_connected(self, source: Source) -> None:
@@ -105,18 +143,22 @@ class Collector:
                     finally:
                         metrics.connected.set(0)
                         give_up_at = time.monotonic() + _PATIENCE_SECS
-            except Disconnected:
-                if time.monotonic() > give_up_at:
+            except Exception as error:
+                lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+                if not (lacks_descriptor or isinstance(error, Disconnected)):
+                    logger.exception("rank %d's relay failed, and starts again", source.rank)
+                    await relay.start_over(Clear.UNREADABLE)
+                    await asyncio.sleep(_PATIENCE_SECS)
+                elif time.monotonic() > give_up_at:
                     give_up_at = math.inf
-                    logger.warning(
-                        "nothing answers at %s, rank %d's source", source.live, source.rank
-                    )
-                    await relay.start_over(Clear.UNREACHABLE)
-            except Exception:
-                logger.exception("rank %d's relay failed, and starts again", source.rank)
-                await relay.start_over(Clear.UNREADABLE)
-                await asyncio.sleep(_PATIENCE_SECS)
+                    await self._give_up(source, lacks_descriptor or not descriptors.are_free(2))
             await asyncio.sleep(_RETRY_SECS)
+
+    async def _give_up(self, source: Source, lacks_descriptor: bool) -> None:
+        if not lacks_descriptor:
+            logger.warning("nothing answers at %s, rank %d's source", source.live, source.rank)
+        cause = Clear.DESCRIPTORS if lacks_descriptor else Clear.UNREACHABLE
+        await self._relays[source.rank].start_over(cause)
 
     async def _engine_id(self) -> str:
         """An engine publishes before its gRPC port opens. Batches queue meanwhile."""

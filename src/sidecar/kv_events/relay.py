@@ -2,12 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Protocol
 
-from sidecar.kv_events.batch import Unreadable, check_batch, clearing_batch
+from sidecar.kv_events.batch import Unreadable, read_batch
 from sidecar.kv_events.sequence import Batch, Clear, Sequence
+from sidecar.kv_events.view import View
 from sidecar.telemetry.metrics import RelayMetrics
 from sidecar.text import printable
 
@@ -23,6 +24,7 @@ _CLEAR_CAUSES = {
     Clear.RESTART: "the engine has restarted",
     Clear.UNREACHABLE: "its events cannot be reached; check that the engine runs and publishes",
     Clear.UNREADABLE: "a batch cannot be read",
+    Clear.DESCRIPTORS: "the sidecar has no file descriptor left to reach its events",
 }
 
 
@@ -38,12 +40,12 @@ class Relay:
         self,
         rank: int,
         block_size: int,
-        send: Callable[[bytes], Awaitable[None]],
+        view: View,
         metrics: RelayMetrics,
     ) -> None:
         self._rank = rank
         self._block_size = block_size
-        self._send = send
+        self._view = view
         self._metrics = metrics
         self._sequence = Sequence()
         # A step leaves only once it is sent, so that a cancelled task loses none.
@@ -84,6 +86,9 @@ class Relay:
                 async for batch in batches:
                     if sequence.is_ahead(batch) and sequence.expected > asked:
                         break
+                    # The live batches up to that one are still to be read.
+                    if until and batch.number > until.number:
+                        break
                     if sequence.expected == first_missing > 0 and until is None:
                         self._metrics.gaps.inc()
                     await self._carry_out(sequence.accept(batch))
@@ -102,23 +107,25 @@ class Relay:
             self._unsent.popleft()
 
     async def _clear(self, cause: Clear, detail: str = "") -> None:
-        await self._send(clearing_batch(self._rank))
+        await self._view.clear()
         self._metrics.clears[cause.value].inc()
         level = logging.INFO if cause in (Clear.LATE_START, Clear.RESTART) else logging.WARNING
         text = _CLEAR_CAUSES[cause] + detail
         logger.log(level, "rank %d is cleared at the router: %s", self._rank, text)
 
     async def _forward(self, batch: Batch) -> None:
+        if batch.number == 0:
+            self._view.mark_whole()
         try:
-            checked = check_batch(batch.payload, self._rank, self._block_size)
+            events = read_batch(batch.payload, self._rank, self._block_size)
         except Unreadable as error:
             self._metrics.malformed.inc()
             await self._clear(Clear.UNREADABLE, f" ({printable(error, 200)})")
             return
-        await self._send(checked.payload)
+        for event in events.usable:
+            await self._view.apply(event)
         self._metrics.batches.inc()
-        self._metrics.stored_blocks.inc(checked.stored_blocks)
-        if (size := checked.other_block_size) is not None:
+        if (size := events.other_block_size) is not None:
             self._metrics.mismatches.inc()
             logger.error(
                 "rank %d stores blocks of %d tokens, but %d is registered, so KV routing cannot "

@@ -18,6 +18,7 @@ class Clear(Enum):
     RESTART = "restart"
     UNREACHABLE = "unreachable"
     UNREADABLE = "unreadable"
+    DESCRIPTORS = "descriptors"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from sidecar.kv_events.sequence import Batch
 from sidecar.openengine.address import ZmqAddress
 from sidecar.openengine.settings import Source
 
-# ZMQ drops the connection on a larger one, which leaves a gap.
-MAX_BATCH_BYTES = 64 << 20
+# ZMQ drops the connection on a larger one, and only the next batch would show the loss. The engine
+# puts at most 50,000 blocks into a batch, which stays far below this.
+_MAX_MESSAGE_BYTES = 1 << 30
 # Past this, ZMQ drops live batches at the engine, and the gap is repaired like any other.
 _MAX_WAITING_BATCHES = 10_000
 RENEW_AFTER_SECS = 12
@@ -32,7 +33,7 @@ def _open(context: Context, kind: int, address: ZmqAddress, ipv6: bool) -> Socke
     socket.linger = 0
     socket.ipv6 = ipv6 or ":" in address.host
     socket.rcvhwm = _MAX_WAITING_BATCHES
-    socket.maxmsgsize = MAX_BATCH_BYTES
+    socket.maxmsgsize = _MAX_MESSAGE_BYTES
     # One socket must never span two engines, so we do the reconnecting.
     socket.reconnect_ivl = -1
     # Without these, a host that vanishes would look like an idle one.
@@ -55,7 +56,11 @@ class _Subscription:
     def __init__(self, context: Context, source: Source, ipv6: bool) -> None:
         self._source = source
         self.live = _open(context, zmq.SUB, source.live, ipv6)
-        self.monitor = self.live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | _ENDINGS)
+        try:
+            self.monitor = self.live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | _ENDINGS)
+        except zmq.ZMQError:
+            self.live.close()
+            raise
         self.poller = Poller()
         for socket in (self.live, self.monitor):
             self.poller.register(socket, zmq.POLLIN)

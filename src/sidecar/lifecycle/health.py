@@ -31,6 +31,8 @@ class Check(Enum):
     """What must hold for a request to arrive. The first that fails gives the reason."""
 
     RUNTIME = auto()
+    # Before the rest, since each of them fails too without descriptors.
+    DESCRIPTORS = auto()
     DISCOVERY = auto()
     REQUEST_PLANE = auto()
     START_UP = auto()
@@ -40,7 +42,7 @@ class Check(Enum):
 
 
 # Without these, a worker takes its instance out of discovery, and must register again afterwards.
-NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE)
+NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS)
 
 
 @dataclass(frozen=True)

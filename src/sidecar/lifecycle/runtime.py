@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from dynamo.runtime import Context, DistributedRuntime, Endpoint
 
+from sidecar import descriptors
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.servers import unreachable_server
@@ -31,6 +32,8 @@ _CONNECT_TIMEOUT_VARIABLES = (
 _CONNECT_TIMEOUTS_SECS = (3, 6, 10)
 _RETRY_SECS = 1
 _TICK_SECS = 0.5
+_DESCRIPTOR_TICK_SECS = 0.5
+_SPARE_DESCRIPTORS = 8
 _HUNG_AFTER_SECS = 3.5
 
 
@@ -98,6 +101,16 @@ def _round_trip() -> "asyncio.Future[bool]":
     context = Context()
     context.stop_generating()
     return context.async_killed_or_stopped()
+
+
+async def watch_descriptors(health: Health) -> None:
+    """Runs until cancelled. Dynamo opens a connection for each answer, and says nothing to the
+    client if it cannot."""
+    while True:
+        wanted = _SPARE_DESCRIPTORS if health.passes(Check.DESCRIPTORS) else 8 * _SPARE_DESCRIPTORS
+        problem = None if descriptors.are_free(wanted) else descriptors.exhaustion()
+        health.report(Check.DESCRIPTORS, problem)
+        await asyncio.sleep(_DESCRIPTOR_TICK_SECS)
 
 
 async def watch_runtime(health: Health) -> None:

@@ -97,6 +97,7 @@ class Worker:
         self._handler = Handler(inflight, role, metrics)
         self._collector = Collector(endpoint, control, metrics)
         self._reporters = Reporters(config, endpoint, control, metrics, inflight.open_calls)
+        inflight.on_call_start = self._collector.note_prompt
         inflight.on_call_end = self._reporters.count
         self._registration = Registration(config, dynamo, self._handler, self._on_new_engine)
         self._engine_monitor = EngineMonitor(config, health, control, self._pool, inflight)

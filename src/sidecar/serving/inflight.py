@@ -30,6 +30,7 @@ class InFlight:
         # While set, no call is started, and each request ends with this instead.
         self.refusal: RequestError | None = None
         self.last_handoff_at = -math.inf
+        self.on_call_start: Callable[[bytes, str | None], None] = lambda _payload, _salt: None
         self.on_call_end: Callable[[Progress], None] = lambda _: None
         self._tokens_of_past_calls = 0
         self._health_check: asyncio.Task[bool] | None = None
@@ -68,6 +69,7 @@ class InFlight:
             request.fail(self.refusal)
             return
         request_id = plan.expectation.request_id
+        self.on_call_start(plan.payload, plan.salt)
         request.start(self._pool, plan, lambda: self._send_abort(request_id))
         self.requests[request_id] = request
         request.done.add_done_callback(lambda _: self._forget(request_id))

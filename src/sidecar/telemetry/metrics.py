@@ -14,13 +14,15 @@ from prometheus_client import (
 )
 
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
-CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable")
+CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable", "descriptors")
 ACCEPTANCE_LENGTH = "trtllm_spec_decode_acceptance_length"
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _RELAY_COUNTERS = {
     "batches": "Batches of KV events passed to the router",
     "stored_blocks": "Stored blocks in those batches",
+    "orphaned_blocks": "Stored blocks that the router could not be given",
+    "healed_blocks": "Blocks that the router had missed, and was given from a prompt",
     "gaps": "Times that batches were found missing",
     "replays": "Times that the replay socket supplied batches",
     "malformed": "Messages that could not be read",
@@ -32,6 +34,8 @@ _RELAY_COUNTERS = {
 class RelayMetrics:
     batches: Counter
     stored_blocks: Counter
+    orphaned_blocks: Counter
+    healed_blocks: Counter
     gaps: Counter
     replays: Counter
     malformed: Counter

@@ -62,8 +62,9 @@ class Constraint:
         """As the tag for optional tool calls does. Any thinking fits such a constraint."""
         if self.mode != "structural_tag" or not isinstance(tag := _parsed(self.value), dict):
             return False
-        outer = tag.get("format")
-        kind = outer.get("type") if isinstance(outer, dict) else None
+        if not isinstance(outer := tag.get("format"), dict):
+            return False
+        kind = outer.get("type")
         return kind == "any_text" or (kind == "triggered_tags" and not outer.get("at_least_one"))
 
     def has_own_thinking(self, end_marker: str) -> bool:

@@ -115,7 +115,7 @@ def plan_release(
     message.stopping.max_tokens = 1
     received.fill(message)
     expected = Expectation(request_id, prompt_tokens, max_tokens=1, prefill=PrefillFigures())
-    return Plan(serialize(message), (), expected)
+    return Plan(serialize(message), (), expected, message.kv.cache_salt or None)
 
 
 def _make_finite(value: Value) -> None:

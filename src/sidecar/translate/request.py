@@ -85,6 +85,7 @@ class Plan:
     payload: bytes
     metadata: Metadata
     expectation: Expectation
+    salt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class Draft:
     def plan(self) -> Plan:
         if salt := self.expectation.own_salt:
             self.message.kv.cache_salt = salt
-        return Plan(serialize(self.message), self.metadata, self.expectation)
+        sent_salt = self.message.kv.cache_salt or None
+        return Plan(serialize(self.message), self.metadata, self.expectation, sent_salt)
 
 
 def draft_request(

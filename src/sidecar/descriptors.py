@@ -1,0 +1,33 @@
+"""File descriptors. Each open request takes one, and each rank's KV events about fifteen."""
+
+import os
+import resource
+from contextlib import ExitStack
+
+# What Linux allows by default, for a hard limit that is unlimited.
+_MOST = 1 << 20
+
+
+def raise_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = _MOST if hard == resource.RLIM_INFINITY else min(hard, _MOST)
+    if soft != resource.RLIM_INFINITY and soft < highest:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest, hard))
+
+
+def are_free(count: int) -> bool:
+    with ExitStack() as taken:
+        try:
+            for _ in range(count):
+                taken.callback(os.close, os.eventfd(0))
+        except OSError:
+            return False
+    return True
+
+
+def exhaustion() -> str:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        f"the sidecar has used up its {limit} file descriptors, and a new request would get no "
+        "answer; raise its hard limit (ulimit -Hn, or LimitNOFILE in systemd)"
+    )
