@@ -27,7 +27,9 @@ SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 128, 256, 32
 # A replay that has long since lost the system prompt, as after a few minutes in production.
 REPLAYED_BATCHES = 4
 BLOCKS_PER_SECOND, BLOCKS_PER_EVENT, FLOOD_SECS = 100_000, 64, 10
-CHURN_BLOCKS, CHURN_ROUNDS, IDLE_SECS = 2000, 500, 10
+CHURN_BLOCKS, IDLE_SECS = 2000, 10
+# For each number of ranks. Dynamo's buffers are full after 26.
+CHURN_ROUNDS = {8: 500, 32: 500, 72: 100}
 MAX_POINTS_LOST, MAX_MB_AT_32_RANKS = 5, 600
 
 
@@ -172,13 +174,13 @@ def idle_cost(ranks):
         )
 
 
-def churn_cost(ranks):
+def churn_cost(ranks, rounds):
     """Each rank stores and removes one long prompt over and over. Returns the peak memory."""
     payload = msgspec.msgpack.encode([0.0, chain(10, CHURN_BLOCKS)])
     with new_stack() as stack, relay_of(stack, ranks) as (worker, _, sockets):
         pid = worker.sidecar.popen.pid
         cpu = cpu_seconds(pid)
-        for number in range(CHURN_ROUNDS):
+        for number in range(rounds):
             for socket in sockets:
                 send(socket, number, payload)
             if number % 5 == 4:
@@ -187,7 +189,7 @@ def churn_cost(ranks):
         blocks = worker.metric("sidecar_kv_stored_blocks_total")
         peak = memory_mb(pid, "VmHWM")
         print(
-            f"{ranks} ranks, {CHURN_ROUNDS} times {CHURN_BLOCKS} blocks each: at most {peak:.0f} MB, "
+            f"{ranks} ranks, {rounds} times {CHURN_BLOCKS} blocks each: at most {peak:.0f} MB, "
             f"{(cpu_seconds(pid) - cpu) / blocks * 1e6:.1f} µs for a block's store and removal"
         )
     return peak
@@ -196,9 +198,9 @@ def churn_cost(ranks):
 def main():
     sys.stdout.reconfigure(line_buffering=True)
     met = [routing(), flood()]
-    for ranks in (8, 32, 72):
+    for ranks, rounds in CHURN_ROUNDS.items():
         idle_cost(ranks)
-        peak = churn_cost(ranks)
+        peak = churn_cost(ranks, rounds)
         met.append(ranks != 32 or peak < MAX_MB_AT_32_RANKS)
     return not all(met)
 
