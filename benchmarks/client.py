@@ -8,10 +8,8 @@ import time
 class Exchange(asyncio.Protocol):
     """One request on a fresh connection: a reused one adds a 40 ms delayed-ACK wait."""
 
-    def __init__(self, route, body):
-        payload = json.dumps(body).encode()
-        head = f"POST /v1/{route} HTTP/1.0\r\ncontent-type: application/json\r\n"
-        self._request = f"{head}content-length: {len(payload)}\r\n\r\n".encode() + payload
+    def __init__(self, request):
+        self._request = request
         self.reads = []
         self.closed = asyncio.get_running_loop().create_future()
 
@@ -53,8 +51,18 @@ class Exchange(asyncio.Protocol):
         return [at for at, data in self.reads if b'"text":" w' in data]
 
 
+def encoded(route, body):
+    payload = json.dumps(body).encode()
+    head = f"POST /v1/{route} HTTP/1.0\r\ncontent-type: application/json\r\n"
+    return f"{head}content-length: {len(payload)}\r\n\r\n".encode() + payload
+
+
 async def ask(port, body, leave_after=120, route="completions"):
-    exchange = Exchange(route, body)
+    return await send(port, encoded(route, body), leave_after)
+
+
+async def send(port, request, leave_after=120):
+    exchange = Exchange(request)
     await asyncio.get_running_loop().create_connection(lambda: exchange, "127.0.0.1", port)
     await asyncio.wait([exchange.closed], timeout=leave_after)
     exchange.transport.abort()

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import outside_client, report
-from benchmarks.workloads import WORKLOADS, Bench, warm_up
+from benchmarks.workloads import ON_FREE_ENGINE, WORKLOADS, Bench, warm_up
 from tests.support.ports import free_port
 from tests.support.stack import OURS, RUST, Stack
 
@@ -34,7 +34,8 @@ ENGINE = {
 
 
 def run_once(stack, frontend, engine, name, work, core):
-    """A new sidecar each time, so that none inherits memory."""
+    """A new sidecar each time, so that none inherits memory. `engine` may be a mere address."""
+    scripted = None if isinstance(engine, str) else engine
     program, options = CONTESTANTS[name]
     if core is not None:
         program = ("taskset", "--cpu-list", str(core), *program)
@@ -42,11 +43,14 @@ def run_once(stack, frontend, engine, name, work, core):
     sidecar = stack.sidecar(engine, program, variables, **options)
     try:
         frontend.wait_ready()
-        return work(Bench(frontend, engine, sidecar.popen.pid, random.Random(len(stack.processes))))
+        return work(
+            Bench(frontend, scripted, sidecar.popen.pid, random.Random(len(stack.processes)))
+        )
     finally:
         sidecar.signal()
         sidecar.exit_code()
-        engine.post("reset")
+        if scripted:
+            scripted.post("reset")
 
 
 def measure(stack, arguments):
@@ -54,7 +58,13 @@ def measure(stack, arguments):
     core = max(cores) if arguments.own_core else None
     os.sched_setaffinity(0, cores - {core})
     engine = stack.engine(**ENGINE, stream_interval=arguments.stream_interval).wait_ready()
-    frontend = stack.frontend()
+    port = free_port()
+    stack.run(
+        "free-engine",
+        [sys.executable, "-m", "benchmarks.free_engine", port],
+        PYTHONPATH=os.getcwd(),
+    )
+    frontend = stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": str(int(arguments.packed_ids))})
     samples = defaultdict(lambda: defaultdict(list))
 
     def warm(workload):
@@ -64,15 +74,16 @@ def measure(stack, arguments):
 
         return lambda bench: uvloop.run(both(bench))
 
-    def note(name, work):
-        for figure, value in run_once(stack, frontend, engine, name, work, core).items():
+    def note(name, work, *, free=False):
+        behind = f"127.0.0.1:{port}" if free else engine
+        for figure, value in run_once(stack, frontend, behind, name, work, core).items():
             samples[figure][name].append(value)
 
     # A machine's speed drifts, so the runs that are compared follow each other closely.
     for number, workload in product(range(arguments.rounds), arguments.workloads):
         print(f"round {number + 1} of {arguments.rounds}: {workload}", file=sys.stderr, flush=True)
         for name in arguments.contestants[:: -1 if number % 2 else 1]:
-            note(name, warm(WORKLOADS[workload]))
+            note(name, warm(WORKLOADS[workload]), free=workload in ON_FREE_ENGINE)
     for name in ("ours", "rust") if arguments.aiperf else ():
         print(f"aiperf: {name}", file=sys.stderr, flush=True)
         note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
@@ -84,8 +95,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument(
+        "--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS)[:3]
+    )
     parser.add_argument("--stream-interval", type=int, default=1, help="the engine's setting")
+    parser.add_argument("--packed-ids", action="store_true", help="the frontend's setting")
     parser.add_argument("--own-core", action="store_true", help="keep one core for the sidecar")
     parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf once on each")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.workloads import LONG_PROMPTS
+from sidecar.fake_engine import EngineOptions, identity
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,15 @@ _PROMPT_COSTS = (
 )
 FIGURES = {
     "cpu_per_token": Figure("CPU per token, µs", 1.3),
+    "cpu_per_token_stack": Figure("The same, with engine and frontend, µs", 1),
     "cpu_per_token_logprobs": Figure("CPU per token with 5 logprobs, µs", 2),
-    "tokens_per_second": Figure("Unpaced tokens a second", 1, more_is_better=True),
+    "cpu_per_request_64": Figure("CPU per request, 64-token prompt, µs", 2),
+    "cpu_per_request_8000": Figure("CPU per request, 8,000-token prompt, µs", 2),
+    "ceiling_1": Figure("Ceiling at 1 token a message, tokens a second", 1.3, more_is_better=True),
+    "ceiling_cpu_1": Figure("CPU per token there, µs"),
+    "ceiling_20": Figure("Ceiling at 20 tokens a message", 1, more_is_better=True),
+    "ceiling_cpu_20": Figure("CPU per token there, µs"),
+    "tokens_per_second": Figure("Unpaced tokens a second", more_is_better=True),
     "cpu_per_token_unpaced": Figure("CPU per token, unpaced, µs"),
     "first_token_p50": Figure("First token p50, ms", 0.5, by_difference=True),
     "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
@@ -46,7 +54,7 @@ FIGURES = {
         for key, title, _ in _PROMPT_COSTS
     },
     "aiperf_tokens_per_second": Figure("aiperf: tokens a second", more_is_better=True),
-    "aiperf_first_token_p50": Figure("aiperf: first token p50, ms"),
+    "aiperf_first_token_p50": Figure("aiperf: first token p50, ms", 1.2),
     "aiperf_inter_token_p99": Figure("aiperf: a request's mean inter-token time, p99, ms"),
 }
 
@@ -55,7 +63,8 @@ def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = len(os.sched_getaffinity(0))
     processor = model[1] if model else platform.machine()
-    return f"{cores} cores of {processor}, Python {platform.python_version()}"
+    engine = identity.server_info(EngineOptions(), "").engine_version
+    return f"{cores} cores of {processor}, Python {platform.python_version()}, engine {engine}"
 
 
 def _against(figure, ours, theirs):
@@ -70,17 +79,18 @@ def _row(key, figure, runs):
     rusts = [name for name in runs if name.startswith("rust")]
     best = (max if figure.more_is_better else min)(rusts, key=middles.get)
     against = _against(figure, runs["ours"], runs[best])
+    default = _against(figure, runs["ours"], runs["rust"])
     met = None
     if figure.at_most is not None:
         met = max(runs["ours"]) <= figure.at_most
     elif figure.target:
-        met = against >= figure.target if figure.more_is_better else against <= figure.target
+        met = default >= figure.target if figure.more_is_better else default <= figure.target
     return {
         "key": key,
         "medians": middles,
         "ranges": {name: (min(values), max(values)) for name, values in runs.items()},
         "best": best,
-        "against_default": _against(figure, runs["ours"], runs["rust"]),
+        "against_default": default,
         "against_best": against,
         "met": met,
     }

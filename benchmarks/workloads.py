@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median, quantiles
 
-from benchmarks.client import ask
+from benchmarks import free_engine
+from benchmarks.client import ask, encoded, send
 from benchmarks.processes import cpu_seconds, memory_mb, reset_peak_memory
 from sidecar.fake_engine import scripted_tokens
 from tests.support.stack import Engine, Frontend, words
@@ -20,7 +21,8 @@ LONG_PROMPTS = (1000, 10_000, 100_000)
 @dataclass
 class Bench:
     frontend: Frontend
-    engine: Engine
+    # None where the workload runs on the engine that costs nothing.
+    engine: Engine | None
     sidecar_pid: int
     rng: random.Random
 
@@ -53,6 +55,9 @@ def count_wrong(replies, prompts, tokens):
 
 
 async def warm_up(bench):
+    if bench.engine is None:
+        await _free_streams(bench, STREAMS, 40, 1, 0)
+        return
     bench.engine.post("pace", step_ms=0)
     await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 40)
 
@@ -65,9 +70,16 @@ async def _paced(bench, tokens, **options):
 
 
 async def paced(bench):
+    others = bench.engine.popen.pid, bench.frontend.popen.pid
+    before = sum(map(cpu_seconds, others))
     replies, microseconds = await _paced(bench, 400)
+    of_others = (sum(map(cpu_seconds, others)) - before) / (STREAMS * 400) * 1e6
     waits = [later - earlier for r in replies for earlier, later in pairwise(r.token_times)]
-    return {"cpu_per_token": microseconds, "inter_token_p99": quantiles(waits, n=100)[-1] * 1000}
+    return {
+        "cpu_per_token": microseconds,
+        "cpu_per_token_stack": microseconds + of_others,
+        "inter_token_p99": quantiles(waits, n=100)[-1] * 1000,
+    }
 
 
 async def logprobs(bench):
@@ -79,6 +91,43 @@ async def unpaced(bench):
     _, seconds, cpu = await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 600)
     tokens = STREAMS * 600
     return {"tokens_per_second": tokens / seconds, "cpu_per_token_unpaced": cpu / tokens * 1e6}
+
+
+async def _free_streams(bench, streams, tokens, at_once, step_ms):
+    """Tokens a second, and the sidecar's CPU for each."""
+    replies, seconds, cpu = await bench.streams([[at_once, step_ms]] * streams, tokens)
+    word = f"w{free_engine.TOKEN}".encode()
+    if wrong := sum(reply.raw.count(word) != tokens for reply in replies):
+        raise AssertionError(f"{wrong} of {streams} answers lack tokens")
+    return streams * tokens / seconds, cpu / (streams * tokens) * 1e6
+
+
+async def ceiling(bench):
+    figures = {}
+    for at_once, streams, tokens, step_ms in ((1, 256, 1500, 2), (20, 1024, 2000, 20)):
+        rate, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
+        figures |= {f"ceiling_{at_once}": rate, f"ceiling_cpu_{at_once}": cpu}
+    return figures
+
+
+async def requests(bench):
+    """One token each, from 16 clients."""
+    figures = {}
+    for length, count in ((64, 200), (8000, 60)):
+        body = {"model": bench.frontend.model, "max_tokens": 1, "stream": True}
+        body["prompt"] = [1, 0, *bench.prompt(length - 2)]
+        exchange = encoded("completions", body)
+
+        async def client(exchange=exchange, count=count):
+            return [(await send(bench.frontend.port, exchange)).answer for _ in range(count)]
+
+        cpu = cpu_seconds(bench.sidecar_pid)
+        answers = await asyncio.gather(*(client() for _ in range(16)))
+        cpu = cpu_seconds(bench.sidecar_pid) - cpu
+        if {answer for some in answers for answer in some} != {(f"w{free_engine.TOKEN}", "length")}:
+            raise AssertionError("an answer is wrong")
+        figures[f"cpu_per_request_{length}"] = cpu / (16 * count) * 1e6
+    return figures
 
 
 async def _first_token_ms(bench, length, count):
@@ -129,5 +178,15 @@ async def long_prompts(bench):
 
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (one_at_a_time, long_prompts, paced, logprobs, unpaced, burst)
+    for workload in (
+        one_at_a_time,
+        long_prompts,
+        paced,
+        logprobs,
+        unpaced,
+        burst,
+        ceiling,
+        requests,
+    )
 }
+ON_FREE_ENGINE = ("ceiling", "requests")

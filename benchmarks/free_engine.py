@@ -1,0 +1,148 @@
+"""An engine that costs next to nothing: it writes ready-made frames, once a step.
+
+It shows the sidecar's own ceiling. It speaks just enough HTTP/2 for that, and checks nothing.
+"""
+
+import argparse
+import asyncio
+import struct
+from dataclasses import dataclass
+
+import hpack
+import uvloop
+
+from sidecar.fake_engine import EngineOptions, identity
+from sidecar.openengine.http2 import frames
+from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.openengine.v1 import lifecycle_pb2
+from tests.support.wire import GRPC_HEADERS, prefixed
+
+TOKEN = 500
+# A prompt's first token is how many tokens a message has, and its second a step's length in ms.
+_OPTIONS = EngineOptions(max_seq_len=131072, max_batch_size=4096)
+_READY = lifecycle_pb2.HealthResponse(state=lifecycle_pb2.HEALTH_STATE_READY)
+_CONTROL = {
+    "GetServerInfo": identity.server_info(_OPTIONS, "free"),
+    "GetModelInfo": identity.model_info(_OPTIONS),
+    "Health": _READY,
+    "Abort": lifecycle_pb2.AbortResponse(),
+}
+_WINDOW_SETTING = 4
+
+
+def _block(headers):
+    return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*h) for h in headers], False)
+
+
+_HEADERS, _OK = _block(GRPC_HEADERS), _block([("grpc-status", "0")])
+_UNIMPLEMENTED = _block([*GRPC_HEADERS, ("grpc-status", "12")])
+
+
+def _data(stream_id, message):
+    return frames.encode(frames.DATA, 0, stream_id, prefixed(message.SerializeToString()))
+
+
+def _trailers(stream_id, block=_OK):
+    return frames.encode(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, stream_id, block)
+
+
+@dataclass
+class _Answer:
+    frame: bytes
+    ending: bytes
+    messages: int
+    window: int
+
+
+class _Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self._transport, self._reader, self._decoder = (
+            transport,
+            frames.FrameReader(),
+            hpack.Decoder(),
+        )
+        self._preface, self._window, self._stream_window = len(frames.PREFACE), 65535, 65535
+        self._asked, self._answers, self._step_secs, self._timer = {}, {}, 0, None
+        settings = struct.pack(">HI", _WINDOW_SETTING, 1 << 24)
+        more = frames.encode(frames.WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
+        transport.write(frames.encode(frames.SETTINGS, 0, 0, settings) + more)
+
+    def connection_lost(self, error):
+        self._answers.clear()
+
+    def data_received(self, data):
+        skipped = min(self._preface, len(data))
+        self._preface -= skipped
+        replies = [self._on_frame(*frame) for frame in self._reader.feed(data[skipped:])]
+        self._transport.write(b"".join(filter(None, replies)))
+
+    def _on_frame(self, kind, flags, stream_id, payload):
+        if kind == frames.SETTINGS and not flags:
+            settings = dict(struct.iter_unpack(">HI", payload))
+            self._stream_window = settings.get(_WINDOW_SETTING, self._stream_window)
+            return frames.encode(kind, frames.ACK, 0)
+        if kind == frames.PING and not flags:
+            return frames.encode(kind, frames.ACK, 0, payload)
+        if kind == frames.WINDOW_UPDATE and not stream_id:
+            self._window += int.from_bytes(payload, "big")
+        elif kind == frames.WINDOW_UPDATE and stream_id in self._answers:
+            self._answers[stream_id].window += int.from_bytes(payload, "big")
+        elif kind == frames.RST_STREAM:
+            self._answers.pop(stream_id, None)
+        elif kind == frames.HEADERS:
+            method = dict(self._decoder.decode(payload))[":path"].rpartition("/")[2]
+            self._asked[stream_id] = method, bytearray()
+        elif kind == frames.DATA:
+            self._asked[stream_id][1].extend(payload)
+            if flags & frames.END_STREAM:
+                return self._answer(stream_id, *self._asked.pop(stream_id))
+        return None
+
+    def _answer(self, stream_id, method, body):
+        start = frames.encode(frames.HEADERS, frames.END_HEADERS, stream_id, _HEADERS)
+        if method in _CONTROL:
+            reply = _data(stream_id, _CONTROL[method])
+            self._window -= len(reply)
+            return start + reply + _trailers(stream_id)
+        if method != "Generate":
+            return _trailers(stream_id, _UNIMPLEMENTED)
+        request = pb.GenerateRequest.FromString(bytes(body[5:]))
+        prompt, count = request.token_ids.ids, request.stopping.max_tokens
+        at_once = min(prompt[0], count)
+        tokens = pb.TokenOutput(output_index=0, tokens=[{"token_id": TOKEN}] * at_once)
+        finish = pb.GenerationFinished(output_index=0, reason=pb.FINISH_REASON_LENGTH)
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+        last = pb.GenerateResponse(request_id=request.request_id, finished=finish, usage=usage)
+        frame = _data(stream_id, pb.GenerateResponse(request_id=request.request_id, token=tokens))
+        ending = _data(stream_id, last) + _trailers(stream_id)
+        self._answers[stream_id] = _Answer(frame, ending, count // at_once, self._stream_window)
+        self._step_secs = prompt[1] / 1000 if len(prompt) > 1 else 0
+        self._timer = self._timer or asyncio.get_running_loop().call_soon(self._step)
+        return start
+
+    def _step(self):
+        loop = asyncio.get_running_loop()
+        pieces = []
+        for stream_id, answer in list(self._answers.items()):
+            piece = answer.frame + answer.ending if answer.messages == 1 else answer.frame
+            size = len(piece) - 9
+            if size <= min(answer.window, self._window):
+                pieces.append(piece)
+                answer.window -= size
+                self._window -= size
+                answer.messages -= 1
+                if not answer.messages:
+                    del self._answers[stream_id]
+        self._transport.write(b"".join(pieces))
+        self._timer = loop.call_later(self._step_secs, self._step) if self._answers else None
+
+
+async def _serve(port):
+    server = await asyncio.get_running_loop().create_server(_Connection, "127.0.0.1", port)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("port", type=int)
+    uvloop.run(_serve(parser.parse_args().port))
