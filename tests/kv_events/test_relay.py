@@ -223,3 +223,37 @@ async def test_another_block_size_is_reported_and_only_its_removals_go_on(caplog
     await world.read()
     assert (world.router.view, world.count("mismatches")) == (set(), 1)
     assert "--kv-block-size 4" in caplog.text
+
+
+async def test_guesses_are_withdrawn_when_another_rank_shows_the_layout():
+    world = World(1000)
+    world.ask(SYSTEM, "tenant")
+    world.restart_sidecar()
+    await world.read()
+    assert world.router.view == prefixes_of(SYSTEM)
+    world.prompts.layout = Layout.CPP
+    await world.read()
+    assert not world.router.view
+
+
+async def test_an_image_behind_a_prefix_heals_that_prefix():
+    world = late_start()
+    world.ask([*SYSTEM, 5, 6])
+    time, (store,), rank = msgspec.msgpack.decode(world.live[0].payload)
+    world.live = [
+        Batch(1, msgspec.msgpack.encode([time, [store | {"token_ids": [5, "ab"]}], rank]))
+    ]
+    await world.read()
+    assert world.router.view == prefixes_of(SYSTEM)
+
+
+async def test_the_children_of_an_orphan_are_sought_in_newer_prompts_only(monkeypatch):
+    world = late_start()
+    for token in range(100, 200):
+        world.ask([token])
+    for length in range(1, 21):
+        world.ask([*SYSTEM, *[5, 5] * length], seen=False)
+    sought, hashes_of = [], world.prompts._hashes_of
+    monkeypatch.setattr(world.prompts, "_hashes_of", lambda *a: sought.append(a) or hashes_of(*a))
+    await world.read()
+    assert (world.count("orphaned_blocks"), len(sought)) == (20, 100 * len(Layout))

@@ -79,13 +79,25 @@ def read_batch(payload: bytes, rank: int, block_size: int) -> Events:
     if batch.rank not in (rank, None):
         raise Unreadable(f"it is from rank {batch.rank}")
     other_size = None
-    for store in (event for event in batch.events if isinstance(event, BlockStored)):
-        if len(store.token_ids) != len(store.block_hashes) * store.block_size:
-            raise Unreadable("a store's tokens do not fill its blocks")
-        if store.block_size != block_size:
-            other_size = store.block_size
-            store.block_hashes = []
-        elif isinstance(store, _MediaStored):
-            text = list(takewhile(lambda token: isinstance(token, int), store.token_ids))
-            del store.block_hashes[len(text) // block_size :]
-    return Events([e for e in batch.events if getattr(e, "block_hashes", True)], other_size)
+    usable = []
+    for event in batch.events:
+        if isinstance(event, BlockStored):
+            if len(event.token_ids) != len(event.block_hashes) * event.block_size:
+                raise Unreadable("a store's tokens do not fill its blocks")
+            if event.block_size != block_size:
+                other_size = event.block_size
+                continue
+            if isinstance(event, _MediaStored):
+                _keep_text_blocks(event)
+            # Even with no block left, a store shows that its parent is there.
+            if not event.block_hashes and event.parent_block_hash is None:
+                continue
+        usable.append(event)
+    return Events(usable, other_size)
+
+
+def _keep_text_blocks(store: _MediaStored) -> None:
+    text = list(takewhile(lambda token: isinstance(token, int), store.token_ids))
+    blocks = len(text) // store.block_size
+    del store.block_hashes[blocks:]
+    del store.token_ids[blocks * store.block_size :]

@@ -16,7 +16,8 @@ class Layout(Enum):
 
 
 def root_key(salt: str | None) -> bytes:
-    """A byte says which fields the scope has. Bit 1 is the salt."""
+    """A byte says which fields the scope has. Bit 1 is the salt, whose number is made as in
+    TensorRT-LLM's `_derive_reuse_salt`."""
     scope = b"\x02" + hashlib.sha256(salt.encode()).digest()[:8] if salt else b"\x00"
     return hashlib.sha256(scope).digest()
 

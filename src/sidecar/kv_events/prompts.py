@@ -7,10 +7,10 @@ earlier block of that prompt too, and under that prompt's salt.
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from sidecar.kv_events.batch import BlockStored
 from sidecar.kv_events.hashes import (
@@ -33,7 +33,9 @@ MAX_PROMPTS = 4096
 KEEP_SECS = 120
 # About half a millisecond of work.
 _BLOCKS_PER_TURN = 256
+_PROMPTS_PER_TURN = 128
 _MISMATCHES_FOR_WARNING = 8
+_REMEMBERED_ORPHANS = 16384
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Prompt:
     payload: bytes
     salt: str | None
     expires_at: float
+    serial: int
     chains: dict[Layout, _Chain] | None = None
 
     def tokens(self) -> Sequence[int]:
@@ -77,17 +80,23 @@ class Prompts:
         self._kept: deque[_Prompt] = deque()
         self._salted = 0
         self._mismatches = 0
+        self._serial = 0
+        # For the last block of each store without proof, the newest prompt that was tried. No
+        # older one can lead to its children either.
+        self._unproven: OrderedDict[int, int] = OrderedDict()
 
     def add(self, payload: bytes, salt: str | None) -> None:
         if len(payload) <= MAX_BYTES:
-            self._kept.append(_Prompt(payload, salt, time.monotonic() + KEEP_SECS))
+            self._serial += 1
+            self._kept.append(_Prompt(payload, salt, time.monotonic() + KEEP_SECS, self._serial))
             self.size += len(payload)
             self._salted += salt is not None
             self.trim()
 
     def trim(self) -> None:
         kept = self._kept
-        limit = MAX_BYTES if self.partial_ranks or self._salted else STANDBY_BYTES
+        needed = (self.partial_ranks or self._salted) and not self._has_given_up
+        limit = MAX_BYTES if needed else STANDBY_BYTES
         now = time.monotonic()
         while kept and (self.size > limit or len(kept) > MAX_PROMPTS or kept[0].expires_at < now):
             oldest = kept.popleft()
@@ -107,12 +116,17 @@ class Prompts:
 
     async def prove(self, store: BlockStored, *, salted_only: bool) -> Proof | None:
         """A prompt that leads to the store's parent or, if it has none, to its first block."""
-        if salted_only and not self._salted:
+        if (salted_only and not self._salted) or self._has_given_up:
             return None
         parent = store.parent_block_hash
         sought = hash_bytes(store.block_hashes[0] if parent is None else parent)
-        candidates = [prompt for prompt in reversed(self._kept) if prompt.salt or not salted_only]
-        for prompt in candidates:
+        tried = 0 if parent is None else self._unproven.pop(parent, 0)
+        newest = self._serial
+        untried = takewhile(lambda prompt: prompt.serial > tried, reversed(self._kept))
+        candidates = [prompt for prompt in untried if prompt.salt or not salted_only]
+        for count, prompt in enumerate(candidates):
+            if not count % _PROMPTS_PER_TURN:
+                await asyncio.sleep(0)
             for layout in [self.layout] if self.layout else Layout:
                 hashes = await self._hashes_of(prompt, layout)
                 # Eight given bytes do not turn up across two hashes by chance.
@@ -121,9 +135,18 @@ class Prompts:
                     return Proof(
                         hash_numbers(hashes[: place + HASH_BYTES]), prompt.tokens(), prompt.salt
                     )
-        if not self.layout and not salted_only:
-            self._note_mismatch(store, candidates)
+        if store.block_hashes and not salted_only:
+            self._unproven[store.block_hashes[-1]] = newest
+            if len(self._unproven) > _REMEMBERED_ORPHANS:
+                self._unproven.popitem(last=False)
+            if not self.layout:
+                await self._note_mismatch(store, candidates)
         return None
+
+    @property
+    def _has_given_up(self) -> bool:
+        """A store without a parent can still show a layout, since that needs no prompt."""
+        return not self.layout and self._mismatches >= _MISMATCHES_FOR_WARNING
 
     async def _hashes_of(self, prompt: _Prompt, layout: Layout) -> bytearray:
         prompt.chains = prompt.chains or {}
@@ -144,14 +167,19 @@ class Prompts:
             logger.info("the engine's block hashes have the %s layout", layout.name.lower())
         self.layout = layout or self.layout
 
-    def _note_mismatch(self, store: BlockStored, prompts: list[_Prompt]) -> None:
+    async def _note_mismatch(self, store: BlockStored, prompts: list[_Prompt]) -> None:
         """Counts only a store whose tokens are in a prompt of ours. Others prove nothing."""
-        if self._mismatches >= _MISMATCHES_FOR_WARNING:
-            return
         block = pb.TokenIds(ids=store.token_ids[: self._block_size])
         # A token takes at least a byte, so this much of the end is tokens alone.
         encoded = block.SerializeToString()[-self._block_size :]
-        self._mismatches += any(encoded in prompt.payload for prompt in prompts)
+        for count, prompt in enumerate(prompts, start=1):
+            if encoded in prompt.payload:
+                break
+            if not count % _PROMPTS_PER_TURN:
+                await asyncio.sleep(0)
+        else:
+            return
+        self._mismatches += 1
         if self._mismatches == _MISMATCHES_FOR_WARNING:
             logger.warning(
                 "the engine's block hashes have a layout that this version does not know, so "

@@ -62,6 +62,7 @@ class Relay:
         """Runs until `upstream` raises."""
         await self._catch_up(upstream)
         while True:
+            await self._view.withdraw_guesses()
             if batch := await upstream.next_batch(_QUIET_SECS):
                 await self._take(batch, upstream)
             else:

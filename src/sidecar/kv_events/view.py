@@ -62,6 +62,11 @@ class View:
             await self.clear()
             self.mark_whole()
 
+    async def withdraw_guesses(self) -> None:
+        """Once any rank has shown the layout, a root that matched none must have had a salt."""
+        if self._has_guesses and self._prompts.layout:
+            await self._remove_all()
+
     def send_heartbeat_if_due(self) -> None:
         if self._heartbeat_at and time.monotonic() > self._heartbeat_at:
             self._send(_HEARTBEAT)
@@ -86,19 +91,20 @@ class View:
         prompts = self._prompts
         if prompts.is_unsalted(store):
             return True, None
-        if proof := await prompts.prove(store, salted_only=True):
+        proof = await prompts.prove(store, salted_only=True)
+        # Before a block of which we are sure joins them.
+        await self.withdraw_guesses()
+        if proof:
             return True, proof.salt
         # In a layout that we know, it is some tenant's, and no unsalted prompt would find it.
-        self._has_guesses = prompts.layout is None
-        return self._has_guesses, None
+        self._has_guesses |= prompts.layout is None
+        return prompts.layout is None, None
 
     async def _check_guesses(self, store: BlockStored) -> None:
-        """Once the layout is known, a root that matched none is known to have had a salt."""
         prompts = self._prompts
         if not (store.parent_block_hash is None and prompts.is_unsalted(store)):
             await prompts.prove(store, salted_only=self._is_whole)
-        if prompts.layout:
-            await self._remove_all()
+        await self.withdraw_guesses()
 
     @property
     def _is_whole(self) -> bool:
@@ -108,6 +114,7 @@ class View:
         # If we missed nothing, the engine left the parent out, and would not tell of its removal.
         proof = await self._prompts.prove(orphan, salted_only=self._is_whole)
         if proof:
+            await self.withdraw_guesses()
             count = await self._add(None, proof.hashes, proof.tokens, proof.salt)
             self._metrics.healed_blocks.inc(count)
         return proof is not None

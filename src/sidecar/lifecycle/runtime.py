@@ -34,6 +34,8 @@ _RETRY_SECS = 1
 _TICK_SECS = 0.5
 _DESCRIPTOR_TICK_SECS = 0.5
 _SPARE_DESCRIPTORS = 8
+# So that a worker at its limit does not come and go with each request.
+_GOOD_TICKS = 4
 _HUNG_AFTER_SECS = 3.5
 
 
@@ -106,9 +108,10 @@ def _round_trip() -> "asyncio.Future[bool]":
 async def watch_descriptors(health: Health) -> None:
     """Runs until cancelled. Dynamo opens a connection for each answer, and says nothing to the
     client if it cannot."""
+    good_ticks = _GOOD_TICKS
     while True:
-        wanted = _SPARE_DESCRIPTORS if health.passes(Check.DESCRIPTORS) else 8 * _SPARE_DESCRIPTORS
-        problem = None if descriptors.are_free(wanted) else descriptors.exhaustion()
+        good_ticks = good_ticks + 1 if descriptors.are_free(_SPARE_DESCRIPTORS) else 0
+        problem = descriptors.exhaustion() if good_ticks < _GOOD_TICKS else None
         health.report(Check.DESCRIPTORS, problem)
         await asyncio.sleep(_DESCRIPTOR_TICK_SECS)
 
