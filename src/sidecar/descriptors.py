@@ -15,6 +15,25 @@ def raise_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (highest, hard))
 
 
+def reserve() -> int:
+    """What requests must leave for probes, discovery and KV events."""
+    return min(max(limit() // 8, 32), 512)
+
+
+def limit() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST if soft == resource.RLIM_INFINITY else soft
+
+
+def are_running_low() -> bool:
+    """A new descriptor gets the lowest free number, so all below it are in use."""
+    try:
+        os.close(lowest_free := os.eventfd(0))
+    except OSError:
+        return True
+    return lowest_free >= limit() - reserve()
+
+
 def are_free(count: int) -> bool:
     with ExitStack() as taken:
         try:
@@ -26,8 +45,7 @@ def are_free(count: int) -> bool:
 
 
 def exhaustion() -> str:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return (
-        f"the sidecar has used up its {limit} file descriptors, and a new request would get no "
+        f"the sidecar has used up its {limit()} file descriptors, and a new request would get no "
         "answer; raise its hard limit (ulimit -Hn, or LimitNOFILE in systemd)"
     )

@@ -35,6 +35,8 @@ def main(argv: list[str]) -> int:
     descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
+    # Requests leave few cycles, and the default would look for them after every few requests.
+    gc.set_threshold(20_000)
     variables = dict(os.environ)
     code = 0
     try:

@@ -32,7 +32,17 @@ class Config:
         required=True,
     )
     grpc_connections: int = setting(
-        values.integer(1, 1024), "8", "DYN_SIDECAR_GRPC_CONNECTIONS", "connections for Generate"
+        values.integer(1, 1024),
+        "8",
+        "DYN_SIDECAR_GRPC_CONNECTIONS",
+        "the most connections for Generate",
+    )
+    pace_reads: bool = setting(
+        values.boolean,
+        "true",
+        "DYN_SIDECAR_PACE_READS",
+        "let a busy connection's messages gather for up to 2 ms, which saves CPU",
+        is_switch=True,
     )
     grpc_transport: str = setting(
         values.one_of("builtin", "grpcio"),

@@ -32,6 +32,7 @@ _CONNECT_TIMEOUT_VARIABLES = (
 _CONNECT_TIMEOUTS_SECS = (3, 6, 10)
 _RETRY_SECS = 1
 _TICK_SECS = 0.5
+_DYNAMOS_OWN_REQUEST_LIMIT = 10_000
 _DESCRIPTOR_TICK_SECS = 0.5
 _SPARE_DESCRIPTORS = 8
 # So that a worker at its limit does not come and go with each request.
@@ -64,6 +65,10 @@ async def _connect(config: Config, health: Health) -> DistributedRuntime:
     then go unanswered, and Kubernetes would restart the engine along with us."""
     # Dynamo's publisher writes the trace files, and reads only the variable.
     os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
+    # Dynamo opens an answer's connection before we see its request. In a burst, only its own
+    # limit on requests is quick enough. The rest of the descriptors is for all that is no request.
+    if (room := descriptors.limit() * 3 // 4 - 64) < _DYNAMOS_OWN_REQUEST_LIMIT:
+        os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(max(room, 8)))
     left_to_us = [name for name in _CONNECT_TIMEOUT_VARIABLES if not os.environ.get(name)]
     timeouts = itertools.chain(_CONNECT_TIMEOUTS_SECS, itertools.repeat(_CONNECT_TIMEOUTS_SECS[-1]))
     deadline = time.monotonic() + config.grpc_startup_deadline_secs

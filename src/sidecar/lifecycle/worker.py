@@ -21,6 +21,7 @@ from sidecar.lifecycle.nats_monitor import NatsMonitor
 from sidecar.lifecycle.peers import WorkersOfType
 from sidecar.lifecycle.registration import TAINTS_VARIABLE, Registration
 from sidecar.lifecycle.runtime import Dynamo, runtime_warning
+from sidecar.lifecycle.send_queues import SendQueues
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.lifecycle.startup import log_settings, unmet_settings, wait_for_topology
 from sidecar.openengine.call import PING_TIMEOUT_SECS
@@ -28,6 +29,7 @@ from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
+from sidecar.serving.admission import MAX_STALLED_CLIENTS
 from sidecar.serving.handler import Handler, role_handler
 from sidecar.serving.inflight import InFlight
 from sidecar.telemetry.reporters import Reporters
@@ -37,6 +39,7 @@ from sidecar.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _GAUGE_SAMPLE_SECS = 0.25
+_STALL_CHECK_SECS = 0.5
 _OTHER_LEG = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
 # The two legs are often started together, and one is always first.
 _OTHER_LEG_WAIT_SECS = 5
@@ -87,6 +90,7 @@ class Worker:
             timeout,
             # A frozen engine answers no ping either.
             max(PING_TIMEOUT_SECS, config.engine_freeze_timeout_secs),
+            pace_reads=config.pace_reads,
         )
         self._inflight = inflight = InFlight(self._pool, control)
         self._other_leg: WorkersOfType | None = None
@@ -109,7 +113,7 @@ class Worker:
         }
 
     async def run(self) -> None:
-        await run_together(self._sample_gauges(), self._serve())
+        await run_together(self._sample_gauges(), self._bound_stalled_clients(), self._serve())
 
     def status(self) -> dict[str, object]:
         config = self._config
@@ -210,6 +214,22 @@ class Worker:
         self._dynamo.runtime.shutdown()
         if serving := self._registration.serving:
             await asyncio.wait([serving])
+
+    async def _bound_stalled_clients(self) -> None:
+        queues = SendQueues(self._config.grpc_endpoint.port)
+        while True:
+            await asyncio.sleep(_STALL_CHECK_SECS)
+            self._handler.admission.stalled_clients = stalled = self._handler.stalled_clients
+            cut = 0
+            if stalled > MAX_STALLED_CLIENTS // 2:
+                excess = max(stalled - MAX_STALLED_CLIENTS, 0)
+                with suppress(OSError):  # no descriptor is left, which is reported elsewhere
+                    cut = await asyncio.to_thread(queues.cut_longest_stalled, excess)
+            if cut:
+                logger.warning(
+                    "%d clients have stopped reading, so the %d that stopped first are cut off",
+                    *(stalled, cut),
+                )
 
     async def _sample_gauges(self) -> None:
         """On the event loop, since a scrape runs on another thread."""

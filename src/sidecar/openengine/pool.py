@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import random
-from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from sidecar.openengine.address import Address
 from sidecar.openengine.call import PING_TIMEOUT_SECS, Call, Connection, Listener, Metadata
 from sidecar.openengine.grpcio_transport import GrpcioConnection
+from sidecar.openengine.http2.pacing import Pacer
 from sidecar.openengine.http2.transport import Http2Connection
 
 logger = logging.getLogger(__name__)
 
-TRANSPORTS: dict[str, Callable[[Address, float, float], Connection]] = {
-    "builtin": Http2Connection,
-    "grpcio": GrpcioConnection,
-}
+TRANSPORTS = ("builtin", "grpcio")
+# Few connections are cheap to read. But an engine with several frontends shares out its work by
+# connection, and one of those carries this many streams with ease.
+CALLS_PER_CONNECTION = 128
 # With over 1,000 calls that the engine has yet to pick up, its gRPC library sheds some like
 # this. The engine never sees those, and its own cancellations give a reason.
 _SHED = ("CANCELLED", "CANCELLED")
@@ -28,7 +28,7 @@ _load = attrgetter("open_calls")
 
 class Pool:
     def __init__(self, connections: Iterable[Connection]) -> None:
-        self._connections = deque(connections)
+        self._connections = list(connections)
         self.closed = False
 
     @classmethod
@@ -39,11 +39,14 @@ class Pool:
         size: int,
         connect_timeout_secs: float,
         ping_timeout_secs: float = PING_TIMEOUT_SECS,
+        *,
+        pace_reads: bool = True,
     ) -> "Pool":
-        connection = TRANSPORTS[transport]
-        return cls(
-            connection(address, connect_timeout_secs, ping_timeout_secs) for _ in range(size)
-        )
+        timeouts = connect_timeout_secs, ping_timeout_secs
+        if transport == "grpcio":
+            return cls(GrpcioConnection(address, *timeouts) for _ in range(size))
+        pacer = Pacer() if pace_reads else None
+        return cls(Http2Connection(address, *timeouts, pacer) for _ in range(size))
 
     def __repr__(self) -> str:
         return f"Pool(open_calls={self.loads})"
@@ -55,9 +58,10 @@ class Pool:
     def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call:
         return _PersistentCall(self, request, metadata, listener)
 
-    def least_loaded(self) -> Connection:
-        # Ties take turns, since the engine may spread its own frontends by connection.
-        self._connections.rotate()
+    def choose(self) -> Connection:
+        for connection in self._connections:
+            if connection.open_calls < CALLS_PER_CONNECTION:
+                return connection
         return min(self._connections, key=_load)
 
     async def connect(self) -> None:
@@ -117,4 +121,4 @@ class _PersistentCall:
         if self._pool.closed:
             self._listener.on_status("UNAVAILABLE", "the connection was closed")
         else:
-            self._attempt = self._pool.least_loaded().generate(request, self._metadata, self)
+            self._attempt = self._pool.choose().generate(request, self._metadata, self)

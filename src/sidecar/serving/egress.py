@@ -41,6 +41,9 @@ class ResponseSink(ABC):
         # Why, unless it is only that the client has gone.
         self.error: str | None = None
 
+    def expect_slow_chunks(self) -> None:  # noqa: B027
+        """A chunk may take Dynamo long to read, which must then not happen on the event loop."""
+
     @abstractmethod
     def put(self, chunk: Chunk) -> int:
         """Queue a chunk. Returns the length of the backlog."""
@@ -101,6 +104,9 @@ class PushSink(ResponseSink):
         self._turn = threading.Lock()
         self._direct_sends_left = _DIRECT_SENDS
 
+    def expect_slow_chunks(self) -> None:
+        self._direct_sends_left = min(self._direct_sends_left, 0)
+
     def put(self, chunk: Chunk) -> int:
         if self._direct_sends_left > 0:
             self._direct_sends_left -= 1
@@ -160,7 +166,14 @@ class Egress:
         self._wake_pending = False
         self._watching = False
         self._taken = 0
+        self._threads: list[threading.Thread] = []
         self._start_threads(1)
+
+    @property
+    def parked_threads(self) -> int:
+        """One for each stream whose client is not reading."""
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        return len(self._threads) - 1
 
     def sink(self, sender: Sender) -> PushSink:
         return PushSink(self, sender)
@@ -207,7 +220,9 @@ class Egress:
     def _start_threads(self, count: int) -> None:
         with suppress(RuntimeError):  # out of threads: the next check tries again
             for _ in range(count):
-                threading.Thread(target=self._send_until_idle, name="egress", daemon=True).start()
+                thread = threading.Thread(target=self._send_until_idle, name="egress", daemon=True)
+                thread.start()
+                self._threads.append(thread)
 
     def _send_until_idle(self) -> None:
         ready = self._ready

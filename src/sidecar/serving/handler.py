@@ -14,6 +14,7 @@ from dynamo.runtime import Context
 from sidecar.config import Config
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
+from sidecar.serving.admission import Admission
 from sidecar.serving.egress import Egress, ResponseSink, Sender, YieldingSink
 from sidecar.serving.handoffs import Claim, Handoffs
 from sidecar.serving.inflight import InFlight
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# Asking each request's context this often is much cheaper than a future for each.
+_CANCELLATION_POLL_SECS = 0.02
+
 
 @dataclass(frozen=True)
 class IncomingRequest:
@@ -41,6 +45,7 @@ class IncomingRequest:
     trace_headers: Mapping[str, str]
     sink: ResponseSink
     already_stopped: bool
+    admission: Admission
     # A first attempt has shown that its optional constraint does not compile.
     drop_optional: bool = False
 
@@ -56,7 +61,9 @@ class IncomingRequest:
         """`parser` is a reasoning parser that the other leg of a handoff has named."""
         settings = replace(self.settings, reasoning_parser=parser) if parser else self.settings
         leg = {"drop_optional": self.drop_optional, **leg}
-        return draft_request(self.parsed, self.request_id, settings, self.trace_headers, **leg)
+        draft = draft_request(self.parsed, self.request_id, settings, self.trace_headers, **leg)
+        self.admission.admit(self.sink, draft.expectation)
+        return draft
 
     def refuse_handoff(self) -> None:
         if self.has("prefill_result"):
@@ -180,7 +187,10 @@ class Handler:
         self._inflight = inflight
         self._role = role
         self._outcomes = metrics.requests
+        self.admission = Admission()
         self._egress = Egress()
+        self._contexts: dict[Request, Context] = {}
+        self._is_polling = False
         self._unknown_fields = UnknownFields()
 
     async def generate(
@@ -197,6 +207,10 @@ class Handler:
         async with aclosing(yielding.chunks_of(self._answer(request, context, yielding))) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    @property
+    def stalled_clients(self) -> int:
+        return self._egress.parked_threads
 
     def close(self) -> None:
         self._egress.close()
@@ -224,6 +238,7 @@ class Handler:
                 outcome = "failed"
         finally:
             self.open_requests -= 1
+            self.admission.release(sink)
             self._outcomes[outcome].inc()
 
     async def _run(
@@ -234,7 +249,14 @@ class Handler:
         trace = context.trace_headers() or {}
         self._unknown_fields.report(raw)
         incoming = IncomingRequest(
-            raw, request_id, self.settings, trace, sink, context.is_stopped(), drop_optional
+            raw,
+            request_id,
+            self.settings,
+            trace,
+            sink,
+            context.is_stopped(),
+            self.admission,
+            drop_optional,
         )
         request = self._role.start(incoming)
         # Only the KV router names a rank, and only it keeps count of prompts in progress.
@@ -247,12 +269,13 @@ class Handler:
         if expected.guidance.is_optional and not expected.prefill:
             request.for_retry = dict(raw)
         raw.clear()
-        stopped = context.async_killed_or_stopped()
-        stopped.add_done_callback(lambda _: request.cancel(killed=context.is_killed()))
+        self._contexts[request] = context
+        if not self._is_polling:
+            self._poll_soon()
         try:
             await request.answered.wait()
         finally:
-            stopped.cancel()
+            del self._contexts[request]
             request.cancel()
         error = request.error
         if request.for_retry and error and error.known and error.known.is_bad_constraint:
@@ -260,6 +283,17 @@ class Handler:
             logger.info("request %s: its tool calls are not constrained: %s", request_id, error)
             return await self._run(request.for_retry, context, sink, drop_optional=True)
         return "cancelled" if request.cancelled else request.error or "completed"
+
+    def _poll_soon(self) -> None:
+        self._is_polling = bool(self._contexts)
+        if self._is_polling:
+            asyncio.get_running_loop().call_later(_CANCELLATION_POLL_SECS, self._poll)
+
+    def _poll(self) -> None:
+        for request, context in self._contexts.items():
+            if context.is_stopped():
+                request.cancel(killed=context.is_killed())
+        self._poll_soon()
 
     async def _report(self, error: RequestError, context: Context, sink: ResponseSink) -> str:
         if error.may_be_fatal and await self._inflight.engine_is_down():

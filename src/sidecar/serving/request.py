@@ -79,6 +79,8 @@ class Request:
         self._timer: asyncio.TimerHandle | None = None
         self._paused = False
         sink.on_broken = self.cancel
+        if expected.prompt_logprobs is not None:
+            sink.expect_slow_chunks()
 
     def start(self, pool: Pool, plan: Plan, abort: Callable[[], None]) -> None:
         self.needs_abort = True

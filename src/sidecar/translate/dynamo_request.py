@@ -138,7 +138,7 @@ def prompt_ids(token_ids: object) -> Sequence[int]:
         unpacked = array("i", bytes(token_ids))
         if sys.byteorder == "big":
             unpacked.byteswap()
-        token_ids = unpacked.tolist()
-    if not isinstance(token_ids, list) or not token_ids:
+        token_ids = unpacked
+    if not isinstance(token_ids, list | array) or not token_ids:
         raise rejection("the prompt is empty: token_ids must list at least one token")
     return token_ids

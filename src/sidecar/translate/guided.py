@@ -24,6 +24,10 @@ from sidecar.translate.reasoning import (
 
 Format = dict[str, Any]
 
+# An agent's hundred tools take about 200 kB.
+MAX_CONSTRAINT_BYTES = 4 << 20
+MAX_CHOICES = 20_000
+
 # Dynamo's name for each mode, then OpenEngine's field and its capability.
 _MODES = {
     "json": ("json_schema", model_pb2.GUIDED_DECODING_MODE_JSON_SCHEMA),
@@ -55,7 +59,19 @@ class Constraint:
             raise rejection(f"guided decoding takes one constraint, not {' and '.join(asked)}")
         if not asked and guided.choice is not None:
             raise rejection("guided_choice is empty; list at least one choice")
-        return cls(asked[0], getattr(guided, asked[0])) if asked else None
+        if not asked:
+            return None
+        if len(guided.choice or ()) > MAX_CHOICES:
+            raise rejection(
+                f"guided_choice has more than {MAX_CHOICES} entries; use a guided_regex"
+            )
+        value = getattr(guided, asked[0])
+        if len(msgspec.json.encode(value)) > MAX_CONSTRAINT_BYTES:
+            raise rejection(
+                "the constraint in response_format, tools or the guided option has more than "
+                f"{MAX_CONSTRAINT_BYTES} bytes; make it smaller"
+            )
+        return cls(asked[0], value)
 
     @property
     def allows_free_text(self) -> bool:

@@ -81,8 +81,7 @@ def plan_prefill(draft: Draft) -> Plan:
     """Refuses all that decode is sure to refuse, since by then blocks would be held."""
     _refuse_several_choices(draft)
     expected = draft.expectation
-    top_n = expected.prompt_logprobs
-    if top_n is not None and expected.prompt_tokens * (top_n + 1) > MAX_CARRIED_LOGPROBS:
+    if expected.prompt_logprob_entries > MAX_CARRIED_LOGPROBS:
         raise rejection(
             f"prompt_logprobs would have more than {MAX_CARRIED_LOGPROBS} entries, which is "
             "the most that a handoff carries; ask for fewer"

@@ -1,6 +1,8 @@
 """Logprobs in the shapes that Dynamo's frontend reads."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -8,6 +10,9 @@ from sidecar.translate.errors import violation
 
 # TensorRT-LLM's own floor. JSON has no infinity.
 FLOOR = -9999.0
+# About half a millisecond of work.
+_ENTRIES_PER_TURN = 200
+_TURN_PAUSE_SECS = 0.00002
 
 
 def finite(logprob: float) -> float:
@@ -31,14 +36,40 @@ def candidates(token: pb.TokenInfo) -> list[dict[str, Any]]:
     ]
 
 
-def prompt_logprobs(prompt: pb.PromptOutput, top_n: int) -> list[dict[str, Any] | None]:
+class Positions(Sequence[Any]):
+    """A prompt's logprobs, each position made only when Dynamo reads it.
+
+    All at once they would take twenty times the memory of the engine's message. Dynamo reads them
+    in one call, which must not be on the event loop, and which this makes let other threads run.
+    """
+
+    def __init__(self, count: int, top_n: int, make: Callable[[int], Any]) -> None:
+        self._places = range(count)
+        self._per_turn = max(1, _ENTRIES_PER_TURN // (top_n + 1))
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        place = self._places[index]
+        if place % self._per_turn == self._per_turn - 1:
+            time.sleep(_TURN_PAUSE_SECS)
+        return self._make(place)
+
+
+def prompt_logprobs(prompt: pb.PromptOutput, top_n: int) -> Positions:
     """For each prompt position, its token and candidates by id. The first has no context."""
-    positions: list[dict[str, Any] | None] = [None]
-    for token in prompt.tokens[1:]:
+    tokens = prompt.tokens
+    for token in islice(tokens, 1, None):
         chosen_logprob(token)
+
+    def position(place: int) -> dict[str, Any] | None:
+        token = tokens[place]
         entries: list[pb.LogProb | pb.TokenInfo] = [token, *(token.candidates if top_n else ())]
-        positions.append({str(entry.token_id): _prompt_entry(entry) for entry in entries})
-    return positions
+        return {str(entry.token_id): _prompt_entry(entry) for entry in entries} if place else None
+
+    return Positions(len(tokens), top_n, position)
 
 
 def _prompt_entry(entry: pb.LogProb | pb.TokenInfo) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Builds the Generate call for a Dynamo request. Each option is honoured or refused by name."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ class PrefillFigures:
     """What a decode leg's answer reports, and only its prefill knows."""
 
     cached_tokens: int | None = None
-    prompt_logprobs: list[dict[str, Any] | None] | None = None
+    prompt_logprobs: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,12 @@ class Expectation:
     guidance: Guidance = field(default_factory=Guidance)
     # Set on a decode leg.
     prefill: PrefillFigures | None = None
+
+    @property
+    def prompt_logprob_entries(self) -> int:
+        return (
+            0 if self.prompt_logprobs is None else self.prompt_tokens * (self.prompt_logprobs + 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -182,7 +188,7 @@ def prompt_message(
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
             raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes; shorten it")
         message.kv.cache_salt = salt
-    elif (request.is_probe or ids == _PADDING_PROMPT) and _takes_salt(engine):
+    elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and _takes_salt(engine):
         message.kv.cache_salt = _PROBE_SALT
     if request.routing.lora_name:
         if denies(engine.model, "supports_lora"):

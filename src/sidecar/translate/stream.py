@@ -51,7 +51,10 @@ class AnswerStream:
         # Whether choice 0 is under way, and its next token needs no more than counting.
         self._fast_path = False
         self._prompt_seen = False
-        self._prompt_logprobs = expected.prefill.prompt_logprobs if expected.prefill else None
+        self._prompt_logprobs: logprobs.Positions | None = None
+        if expected.prefill and (carried := expected.prefill.prompt_logprobs) is not None:
+            top_n = expected.prompt_logprobs or 0
+            self._prompt_logprobs = logprobs.Positions(len(carried), top_n, carried.__getitem__)
 
     def receive(self, payload: bytes) -> list[Chunk]:
         if self._fast_path:

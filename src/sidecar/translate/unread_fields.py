@@ -1,8 +1,6 @@
 """The fields of Dynamo's request that the sidecar does not read, and why that does no harm."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -64,28 +62,34 @@ READ = frozenset(
 )
 
 
-def _field_names(part: Any, prefix: str = "") -> Iterator[str]:
-    for key, value in part.items():
-        if value is not None:
-            yield f"{prefix}{key}"
-            if isinstance(value, dict) and (inner := f"{prefix}{key}.") in _PARTS:
-                yield from _field_names(value, inner)
-
-
 class UnknownFields:
     """Logs each field that a later Dynamo has added, once."""
 
     def __init__(self) -> None:
-        self._seen = {*READ, *IGNORED}
+        # For each part: its fields that we know, and those of them that are parts themselves.
+        self._seen = {part: _fields_of(part, {*READ, *IGNORED}) for part in _PARTS}
+        self._inner = {
+            part: _fields_of(part, {name[:-1] for name in _PARTS if name}) for part in _PARTS
+        }
         self._reports_left = MAX_REPORTED
 
-    def report(self, raw: object) -> None:
-        for name in _field_names(raw) if isinstance(raw, dict) else ():
-            if name not in self._seen and self._reports_left:
-                self._seen.add(name)
+    def report(self, raw: object, part: str = "") -> None:
+        if not isinstance(raw, dict) or not self._reports_left:
+            return
+        if not (seen := self._seen[part]).issuperset(raw):
+            new = [key for key, value in raw.items() if key not in seen and value is not None]
+            for key in new[: self._reports_left]:
+                seen.add(key)
                 self._reports_left -= 1
                 logger.warning(
                     "requests have the field '%s', which this version does not know and ignores; "
                     "if clients rely on it, upgrade the sidecar",
-                    printable(name, 80),
+                    printable(f"{part}{key}", 80),
                 )
+        for key in self._inner[part]:
+            if inner := raw.get(key):
+                self.report(inner, f"{part}{key}.")
+
+
+def _fields_of(part: str, names: set[str]) -> set[str]:
+    return {name.removeprefix(part) for name in names if name.rpartition(".")[0] == part[:-1]}

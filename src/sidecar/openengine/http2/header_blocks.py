@@ -8,6 +8,8 @@ from sidecar.openengine.http2.frames import Code, Violation
 from sidecar.openengine.http2.stream import Headers
 
 _PRIORITY_BYTES = 5
+_MAX_KNOWN_BLOCKS = 8
+_MAX_KNOWN_BYTES = 256
 
 
 class HeaderBlocks:
@@ -17,6 +19,8 @@ class HeaderBlocks:
         self.ends_stream = False
         self._block = bytearray()
         self._decoder = hpack.Decoder(MAX_METADATA_BYTES)
+        # Nearly every call gets the same two blocks. Each means the same until the table changes.
+        self._known: dict[bytes, Headers] = {}
 
     def feed(self, kind: int, flags: int, stream_id: int, payload: bytes) -> Headers | None:
         """Feed the blocks of closed streams too: each may change the shared table."""
@@ -38,7 +42,16 @@ class HeaderBlocks:
     def _decode(self) -> Headers:
         block = bytes(self._block)
         self._block.clear()
+        if known := self._known.get(block):
+            return known
+        table = self._decoder.header_table
+        before = table.maxsize, tuple(table.dynamic_entries)
         try:
-            return dict(self._decoder.decode(block, raw=True))
+            headers: Headers = dict(self._decoder.decode(block, raw=True))
         except hpack.HPACKError:
             raise Violation("headers cannot be decoded", Code.COMPRESSION_ERROR) from None
+        if before != (table.maxsize, tuple(table.dynamic_entries)):
+            self._known.clear()
+        elif len(self._known) < _MAX_KNOWN_BLOCKS and len(block) <= _MAX_KNOWN_BYTES:
+            self._known[block] = headers
+        return headers

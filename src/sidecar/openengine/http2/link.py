@@ -7,6 +7,7 @@ from typing import cast
 from sidecar.openengine.address import Address
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
+from sidecar.openengine.http2.pacing import LARGE_READ_BYTES, MIN_STREAMS, Pacer
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +25,14 @@ class Link(asyncio.Protocol):
         connect_timeout_secs: float,
         ping_timeout_secs: float,
         delay_secs: float = 0,
+        pacer: Pacer | None = None,
     ) -> None:
         self.multiplexer = Multiplexer()
         # The server's settings have come, or the attempt has failed.
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
+        self._pacer = pacer
         self._keepalive = Keepalive(ping_timeout_secs)
         self._connecting = asyncio.create_task(
             self._connect(address, connect_timeout_secs, delay_secs)
@@ -46,6 +49,13 @@ class Link(asyncio.Protocol):
             stream.on_event()
         if multiplexer.outbox.pieces or multiplexer.outbox.uploading or multiplexer.closing_reason:
             self.flush()
+        elif (
+            self._pacer
+            and self._socket
+            and multiplexer.open_streams >= MIN_STREAMS
+            and len(data) < LARGE_READ_BYTES
+        ):
+            self._pacer.pause(self._socket)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._socket = None

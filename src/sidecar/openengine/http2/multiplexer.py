@@ -58,6 +58,10 @@ class Multiplexer:
         return bool(self._open or self._queued)
 
     @property
+    def open_streams(self) -> int:
+        return len(self._open)
+
+    @property
     def closed(self) -> bool:
         return bool(self.closing_reason) and not self.has_streams
 

@@ -7,6 +7,7 @@ from sidecar.openengine.address import Address
 from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
+from sidecar.openengine.http2.pacing import Pacer
 from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
 
 _RECONNECT_SECS = 0.1
@@ -96,9 +97,14 @@ class Http2Connection:
     """Connects when a call needs it. A link that the server is closing finishes its own calls."""
 
     def __init__(
-        self, address: Address, connect_timeout_secs: float, ping_timeout_secs: float
+        self,
+        address: Address,
+        connect_timeout_secs: float,
+        ping_timeout_secs: float,
+        pacer: Pacer | None = None,
     ) -> None:
         self.open_calls = 0
+        self._pacer = pacer
         self.headers = (
             (":method", "POST"),
             (":scheme", "http"),
@@ -120,7 +126,11 @@ class Http2Connection:
             failed = self._newest and not self._newest.multiplexer.settings_received
             delay = _RECONNECT_SECS if failed else 0
             self._newest = Link(
-                self._address, self._connect_timeout_secs, self._ping_timeout_secs, delay
+                self._address,
+                self._connect_timeout_secs,
+                self._ping_timeout_secs,
+                delay,
+                self._pacer,
             )
             self._links.add(self._newest)
         return self._newest

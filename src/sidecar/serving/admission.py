@@ -1,0 +1,40 @@
+"""Refuses new work that the sidecar has no room for, with a 529, so that open work goes on."""
+
+from sidecar import descriptors
+from sidecar.translate.errors import ErrorKind, RequestError
+from sidecar.translate.request import Expectation
+
+# An entry takes about 350 bytes at its peak. A request that is alone may have more.
+MAX_PROMPT_LOGPROBS = 1_500_000
+# Past this many clients that have stopped reading, the longest stalled are cut off.
+MAX_STALLED_CLIENTS = 64
+# Only the TCP response plane lets us do that.
+_REFUSE_AT_STALLED_CLIENTS = 4 * MAX_STALLED_CLIENTS
+
+
+class Admission:
+    """It runs on the event loop."""
+
+    def __init__(self) -> None:
+        self.stalled_clients = 0
+        self._prompt_logprobs: dict[object, int] = {}
+
+    def admit(self, holder: object, expected: Expectation) -> None:
+        """Call `release` when the answer has gone out."""
+        if descriptors.are_running_low():
+            raise _overload("its file descriptors are nearly used up; raise its hard limit")
+        if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
+            raise _overload(f"{self.stalled_clients} of its clients have stopped reading")
+        if entries := expected.prompt_logprob_entries:
+            self.release(holder)
+            held = sum(self._prompt_logprobs.values())
+            if held and held + entries > MAX_PROMPT_LOGPROBS:
+                raise _overload(f"other requests hold {held} prompt logprobs; send fewer at once")
+            self._prompt_logprobs[holder] = entries
+
+    def release(self, holder: object) -> None:
+        self._prompt_logprobs.pop(holder, None)
+
+
+def _overload(cause: str) -> RequestError:
+    return RequestError(ErrorKind.OVERLOADED, f"the sidecar has no room for the request: {cause}")
