@@ -10,6 +10,8 @@ MAX_PROMPT_LOGPROBS = 1_500_000
 MAX_STALLED_CLIENTS = 64
 # Only the TCP response plane lets us do that.
 _REFUSE_AT_STALLED_CLIENTS = 4 * MAX_STALLED_CLIENTS
+# Dynamo itself admits 10,000 requests at once.
+_AMPLE_DESCRIPTORS = 16384
 
 
 class Admission:
@@ -17,11 +19,12 @@ class Admission:
 
     def __init__(self) -> None:
         self.stalled_clients = 0
+        self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
         self._prompt_logprobs: dict[object, int] = {}
 
     def admit(self, holder: object, expected: Expectation) -> None:
         """Call `release` when the answer has gone out."""
-        if descriptors.are_running_low():
+        if self._has_few_descriptors and descriptors.are_running_low():
             raise _overload("its file descriptors are nearly used up; raise its hard limit")
         if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
             raise _overload(f"{self.stalled_clients} of its clients have stopped reading")

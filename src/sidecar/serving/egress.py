@@ -52,6 +52,11 @@ class ResponseSink(ABC):
     def after_backlog(self, callback: Callable[[], None]) -> None:
         """Call back, on the event loop, once all that is queued now has gone out."""
 
+    async def delivered(self) -> None:
+        event = asyncio.Event()
+        self.after_backlog(event.set)
+        await event.wait()
+
 
 class DiscardingSink(ResponseSink):
     """For a call that no client has asked for."""
@@ -108,11 +113,11 @@ class PushSink(ResponseSink):
         self._direct_sends_left = min(self._direct_sends_left, 0)
 
     def put(self, chunk: Chunk) -> int:
-        if self._direct_sends_left > 0:
+        if self._direct_sends_left >= 0:
             self._direct_sends_left -= 1
-            self._deliver(chunk)
-            return 0
-        self._direct_sends_left = -1
+            if self._direct_sends_left >= 0:
+                self._deliver(chunk)
+                return 0
         (backlog := self._backlog).append(chunk)
         self._egress.schedule(self)
         return len(backlog)
@@ -123,6 +128,10 @@ class PushSink(ResponseSink):
         else:
             self._backlog.append(callback)
             self._egress.schedule(self)
+
+    async def delivered(self) -> None:
+        if self._direct_sends_left < 0:
+            await super().delivered()
 
     def close(self) -> None:
         """Call once the backlog has gone out. It does nothing after a chunk was refused."""

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Asking each request's context this often is much cheaper than a future for each.
-_CANCELLATION_POLL_SECS = 0.02
+_CANCELLATION_POLL_SECS = 0.1
 
 
 @dataclass(frozen=True)
@@ -230,9 +230,7 @@ class Handler:
             if isinstance(ending, RequestError):
                 ending = await self._report(ending, context, sink)
             outcome = ending
-            delivered = asyncio.Event()
-            sink.after_backlog(delivered.set)
-            await delivered.wait()
+            await sink.delivered()
             if sink.error:
                 logger.warning("request %s: %s", printable(context.id(), 256), sink.error)
                 outcome = "failed"

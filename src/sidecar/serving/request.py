@@ -44,6 +44,8 @@ class State(Enum):
     DONE = auto()
 
 
+# Looking up a member of an enum is slow before Python 3.12.
+_STREAMING = State.STREAMING
 _OWES_TOKENS = (State.WAITING, State.STREAMING, State.HOLDING_STOP)
 
 
@@ -96,8 +98,21 @@ class Request:
 
     def on_messages(self, payloads: list[bytes]) -> None:
         stream = self.stream
-        if stream.complete:
-            return
+        if (
+            len(payloads) == 1
+            and self.state is _STREAMING
+            and (one := stream.plain_token(payloads[0]))
+        ):
+            if self._put(one) >= MAX_BACKLOG and not self._paused:
+                self._pause()
+            progress = self.progress
+            progress.tokens += 1
+            progress.last_token_at = time.monotonic()
+        elif not stream.complete:
+            self._read(payloads)
+
+    def _read(self, payloads: list[bytes]) -> None:
+        stream = self.stream
         error = None
         chunks: list[Chunk] = []
         try:

@@ -50,19 +50,27 @@ class AnswerStream:
         self._lone_tokens = LoneTokenReader(expected.request_id)
         # Whether choice 0 is under way, and its next token needs no more than counting.
         self._fast_path = False
+        self._stop_ids = expected.stop_ids
         self._prompt_seen = False
         self._prompt_logprobs: logprobs.Positions | None = None
         if expected.prefill and (carried := expected.prefill.prompt_logprobs) is not None:
             top_n = expected.prompt_logprobs or 0
             self._prompt_logprobs = logprobs.Positions(len(carried), top_n, carried.__getitem__)
 
-    def receive(self, payload: bytes) -> list[Chunk]:
+    def plain_token(self, payload: bytes) -> Chunk | None:
+        """The chunk for a message that only continues the answer by one token. With None, the
+        message has not been read."""
         if self._fast_path:
             token = self._lone_tokens.read(payload)
-            if token is not None and token not in self.expected.stop_ids:
+            if token is not None and token not in self._stop_ids:
                 self.tokens_seen += 1
                 self._open[0] += 1
-                return [{"token_ids": [token], "index": 0}]
+                return {"token_ids": [token], "index": 0}
+        return None
+
+    def receive(self, payload: bytes) -> list[Chunk]:
+        if chunk := self.plain_token(payload):
+            return [chunk]
         try:
             response = _parse(payload)
         except DecodeError:

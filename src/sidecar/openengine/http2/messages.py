@@ -12,6 +12,7 @@ Status = tuple[str, str]
 
 _PREFIX = Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
+_SHORT_PREFIXES = {_PREFIX_BYTES + length: _PREFIX.pack(0, length) for length in range(256)}
 _STATUS_NAMES = {
     b"0": "OK",
     b"1": "CANCELLED",
@@ -51,6 +52,8 @@ def prefixed(message: bytes) -> bytes:
 
 
 class MessageReader:
+    __slots__ = ("_awaited_bytes", "partial", "refusal")
+
     def __init__(self) -> None:
         # Set at the first message that cannot be taken. The messages before it are still good.
         self.refusal: Status | None = None
@@ -58,6 +61,9 @@ class MessageReader:
         self._awaited_bytes = 0
 
     def feed(self, data: bytes) -> list[bytes]:
+        # Nearly always: one whole message, of less than 256 bytes.
+        if data[:_PREFIX_BYTES] == _SHORT_PREFIXES.get(len(data)) and not self.partial:
+            return [data[_PREFIX_BYTES:]]
         if self.partial:
             self.partial += data
             if len(self.partial) < self._awaited_bytes:

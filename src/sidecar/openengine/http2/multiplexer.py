@@ -89,9 +89,10 @@ class Multiplexer:
             self._admit()
 
     def receive(self, data: bytes) -> Streams:
+        header_blocks = self._header_blocks
         try:
             for kind, flags, stream_id, payload in self._reader.feed(data):
-                if kind == DATA and not self._header_blocks.unfinished:
+                if kind == DATA and not header_blocks.unfinished:
                     self._on_data(flags, stream_id, payload)
                 else:
                     self._on_other(kind, flags, stream_id, payload)

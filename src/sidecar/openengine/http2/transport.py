@@ -11,6 +11,7 @@ from sidecar.openengine.http2.pacing import Pacer
 from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
 
 _RECONNECT_SECS = 0.1
+_CREDIT_BELOW = RECEIVE_WINDOW // 2
 # A server that stops gracefully can turn one call away twice.
 _MAX_RESENDS = 2
 
@@ -66,7 +67,7 @@ class _Http2Call:
             self._body = b""
             messages = self._reader.feed(b"".join(inbox))
             inbox.clear()
-            if stream.receive_window < RECEIVE_WINDOW // 2:
+            if stream.receive_window < _CREDIT_BELOW:
                 self._link.multiplexer.credit(stream)
             if messages:
                 self._listener.on_messages(messages)
