@@ -64,7 +64,7 @@ def measure(stack, arguments):
         [sys.executable, "-m", "benchmarks.free_engine", port],
         PYTHONPATH=os.getcwd(),
     )
-    frontend = stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": str(int(arguments.packed_ids))})
+    frontend = stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": str(int(not arguments.listed_ids))})
     samples = defaultdict(lambda: defaultdict(list))
 
     def warm(workload):
@@ -84,7 +84,7 @@ def measure(stack, arguments):
         print(f"round {number + 1} of {arguments.rounds}: {workload}", file=sys.stderr, flush=True)
         for name in arguments.contestants[:: -1 if number % 2 else 1]:
             note(name, warm(WORKLOADS[workload]), free=workload in ON_FREE_ENGINE)
-    for name in ("ours", "rust") if arguments.aiperf else ():
+    for name in ("ours", "rust", "rust", "ours", "ours", "rust") if arguments.aiperf else ():
         print(f"aiperf: {name}", file=sys.stderr, flush=True)
         note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
     os.sched_setaffinity(0, cores)
@@ -99,9 +99,11 @@ def main():
         "--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS)[:3]
     )
     parser.add_argument("--stream-interval", type=int, default=1, help="the engine's setting")
-    parser.add_argument("--packed-ids", action="store_true", help="the frontend's setting")
+    parser.add_argument("--listed-ids", action="store_true", help="turn packed token ids off")
     parser.add_argument("--own-core", action="store_true", help="keep one core for the sidecar")
-    parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf once on each")
+    parser.add_argument(
+        "--aiperf", metavar="PROGRAM", help="also run this aiperf three times on each"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
     arguments = parser.parse_args()
     if "ours" not in arguments.contestants or "rust" not in arguments.contestants:

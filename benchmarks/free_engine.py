@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import hpack
 import uvloop
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from sidecar.fake_engine import EngineOptions, identity
 from sidecar.openengine.http2 import frames
@@ -19,7 +20,7 @@ from tests.support.wire import GRPC_HEADERS, prefixed
 
 TOKEN = 500
 # A prompt's first token is how many tokens a message has, and its second a step's length in ms.
-_OPTIONS = EngineOptions(max_seq_len=131072, max_batch_size=4096)
+_OPTIONS = EngineOptions(max_seq_len=1 << 20, max_batch_size=4096, guided_backend="xgrammar")
 _READY = lifecycle_pb2.HealthResponse(state=lifecycle_pb2.HEALTH_STATE_READY)
 _CONTROL = {
     "GetServerInfo": identity.server_info(_OPTIONS, "free"),
@@ -46,8 +47,27 @@ def _trailers(stream_id, block=_OK):
     return frames.encode(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, stream_id, block)
 
 
+def _token(top_n):
+    """With `top_n` None, it has no logprob."""
+    if top_n is None:
+        return pb.TokenInfo(token_id=TOKEN)
+    others = [{"token_id": TOKEN + n, "logprob": -1.5, "rank": n + 1} for n in range(top_n)]
+    return pb.TokenInfo(token_id=TOKEN, logprob=-1.5, rank=1, candidates=others)
+
+
+def _prompt_logprobs(request):
+    if not request.response.return_prompt_logprobs:
+        return b""
+    one = pb.PromptOutput(tokens=[_token(request.response.prompt_candidates.top_n)])
+    # Protobuf joins repeated fields, and BytesValue writes the length that they need.
+    every = one.SerializeToString() * len(request.token_ids.ids)
+    key = pb.GenerateResponse(prompt={}).SerializeToString()[:1]
+    return prefixed(key + BytesValue(value=every).SerializeToString()[1:])
+
+
 @dataclass
 class _Answer:
+    first: memoryview
     frame: bytes
     ending: bytes
     messages: int
@@ -109,13 +129,21 @@ class _Connection(asyncio.Protocol):
         request = pb.GenerateRequest.FromString(bytes(body[5:]))
         prompt, count = request.token_ids.ids, request.stopping.max_tokens
         at_once = min(prompt[0], count)
-        tokens = pb.TokenOutput(output_index=0, tokens=[{"token_id": TOKEN}] * at_once)
+        asked = request.response
+        top_n = asked.output_candidates.top_n if asked.return_output_logprobs else None
+        tokens = pb.TokenOutput(output_index=0, tokens=[_token(top_n)] * at_once)
         finish = pb.GenerationFinished(output_index=0, reason=pb.FINISH_REASON_LENGTH)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
         last = pb.GenerateResponse(request_id=request.request_id, finished=finish, usage=usage)
         frame = _data(stream_id, pb.GenerateResponse(request_id=request.request_id, token=tokens))
         ending = _data(stream_id, last) + _trailers(stream_id)
-        self._answers[stream_id] = _Answer(frame, ending, count // at_once, self._stream_window)
+        self._answers[stream_id] = _Answer(
+            memoryview(_prompt_logprobs(request)),
+            frame,
+            ending,
+            count // at_once,
+            self._stream_window,
+        )
         self._step_secs = prompt[1] / 1000 if len(prompt) > 1 else 0
         self._timer = self._timer or asyncio.get_running_loop().call_soon(self._step)
         return start
@@ -124,9 +152,14 @@ class _Connection(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         pieces = []
         for stream_id, answer in list(self._answers.items()):
+            while part := answer.first[: min(frames.MAX_FRAME_BYTES, answer.window, self._window)]:
+                pieces += frames.head(frames.DATA, 0, stream_id, len(part)), part
+                answer.first = answer.first[len(part) :]
+                answer.window -= len(part)
+                self._window -= len(part)
             piece = answer.frame + answer.ending if answer.messages == 1 else answer.frame
             size = len(piece) - 9
-            if size <= min(answer.window, self._window):
+            if size <= min(answer.window, self._window) and not answer.first:
                 pieces.append(piece)
                 answer.window -= size
                 self._window -= size

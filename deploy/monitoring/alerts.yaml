@@ -47,3 +47,9 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: The engine reports no KV load, so the router has only the sidecar's estimate.
+        - alert: TrtllmEventLoopLag
+          expr: rate(sidecar_event_loop_lag_seconds_sum{job="trtllm-sidecar"}[5m]) > 0.1
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: The sidecar lacks CPU, and tokens wait for it. Raise its CPU limit or the engine's stream_interval.

@@ -30,6 +30,7 @@ CASES = {
     "TrtllmKvEventGaps": ("sidecar_kv_clears_total", {"reason": "gap"}, "0x27 1x2", "4x30"),
     "TrtllmKvSourceDown": ("sidecar_kv_source_connected", {}, "0x30", "1x28 0x1"),
     "TrtllmLoadStale": ("sidecar_load_age_seconds", {}, "0+60x30", "0.2x30"),
+    "TrtllmEventLoopLag": ("sidecar_event_loop_lag_seconds_sum", {}, "0+12x30", "0+0.3x30"),
 }
 
 

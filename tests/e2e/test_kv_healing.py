@@ -3,8 +3,10 @@
 import random
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -133,16 +135,20 @@ def test_32_ranks_take_few_descriptors_and_a_low_soft_limit_is_raised(stack):
 
 
 def test_a_worker_that_has_no_descriptor_left_says_so_and_comes_back(stack):
-    worker = stack.worker(program=with_limit("200:200"), **event_options(1))
-    frontend = stack.frontend().wait_ready()
-    worker.engine.inject("stall", after_tokens=1, times=200)
+    # It idles with fewer than 50 to spare.
+    worker = stack.worker(program=with_limit("230:230"), **event_options(8))
+    frontend = stack.frontend()
+    wait_until(
+        lambda: worker.probe("/ready") == 200 and worker.metric("sidecar_kv_source_connected") == 8
+    )
+    # Requests are refused before it comes to this, so idle connections have to do it.
+    address = "127.0.0.1", urlsplit(worker.system_url).port
     with ExitStack() as clients:
-        for _ in range(200):
-            clients.enter_context(frontend.raw_chat(max_tokens=100))
+        for _ in range(80):
+            clients.enter_context(socket.create_connection(address))
         worker.sidecar.wait_for_log(
-            "now withdrawn: the sidecar has used up its 200 file descriptors"
+            "now withdrawn: the sidecar has used up its 230 file descriptors"
         )
-    worker.engine.post("reset")
     worker.sidecar.wait_for_log("now serving", count=2)
     assert_whole_answer(frontend.wait_ready())
     assert "relay failed" not in worker.sidecar.log

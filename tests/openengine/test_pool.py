@@ -1,4 +1,10 @@
+import pytest
+
+from sidecar.config.values import grpc_endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault
+from sidecar.openengine import pool as pooling
+from sidecar.openengine.http2.pacing import Pacer
+from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
 from tests.support.calls import Heard, pool_to
 from tests.support.ports import free_port
@@ -16,14 +22,18 @@ def ask(pool, request_id="id", max_tokens=3, prompt=1, **fields):
     return Heard(pool, request.SerializeToString())
 
 
-async def test_connections_are_separate_and_the_least_loaded_is_chosen(transport):
+async def test_connections_fill_one_by_one_and_then_the_least_loaded_is_chosen(
+    transport, monkeypatch
+):
+    monkeypatch.setattr(pooling, "CALLS_PER_CONNECTION", 2)
     async with FakeEngine() as engine, pool_to(engine.address, transport, 3) as pool:
         engine.inject(Fault("stall", times=7))
         calls = []
         for number in range(6):
             calls.append(ask(pool, str(number)))
             await eventually(lambda: engine.open_requests == len(calls))
-        assert len({asked.peer for asked in engine.requests}) == 3
+        peers = [asked.peer for asked in engine.requests]
+        assert (len(set(peers)), peers[::2]) == (3, peers[1::2])
         calls[1].call.cancel()
         assert sorted(pool.loads) == [1, 2, 2]
         ask(pool, "next")
@@ -31,6 +41,25 @@ async def test_connections_are_separate_and_the_least_loaded_is_chosen(transport
         assert engine.requests[-1].peer == engine.requests[1].peer
         await eventually(lambda: engine.requests[1].outcome == "cancelled")
         assert not calls[1].ended.done()
+        for number in range(3):
+            ask(pool, f"further {number}")
+        assert pool.loads == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("streams", "pace_reads", "paced"), [(40, True, True), (31, True, False), (40, False, False)]
+)
+async def test_reads_are_paced_only_while_many_streams_are_open(
+    monkeypatch, streams, pace_reads, paced
+):
+    pauses, pause = [], Pacer.pause
+    monkeypatch.setattr(Pacer, "pause", lambda *given: pauses.append(pause(*given)))
+    async with FakeEngine(EngineOptions(step_ms=5)) as engine:
+        pool = Pool.to(grpc_endpoint(engine.address), "builtin", 8, 30, pace_reads=pace_reads)
+        calls = [ask(pool, str(number), max_tokens=20) for number in range(streams)]
+        assert [(await call.status, len(call.messages)) for call in calls] == [("OK", 21)] * streams
+        await pool.close()
+    assert bool(pauses) == paced
 
 
 async def test_messages_above_grpcs_default_limit_pass_both_ways(transport):

@@ -19,10 +19,6 @@ class Client:
         self.numbers.append(chunk["number"])
 
 
-def sender_threads():
-    return sum(thread.name == "egress" for thread in threading.enumerate())
-
-
 async def test_many_stalled_clients_block_nobody_and_their_threads_end():
     egress = Egress()
     clients = [Client(reading=number == 40) for number in range(41)]
@@ -36,10 +32,11 @@ async def test_many_stalled_clients_block_nobody_and_their_threads_end():
         sink.after_backlog(lambda: delivered.append(True))
     await eventually(lambda: delivered)
     assert (clients[40].numbers, len(delivered)) == (list(range(300)), 1)
+    assert egress.parked_threads >= 39
 
     for client in clients:
         client.reading.set()
     await eventually(lambda: len(delivered) == 41)
     assert all(client.numbers == list(range(300)) for client in clients)
     egress.close()
-    await eventually(lambda: sender_threads() == 0)
+    await eventually(lambda: egress.parked_threads == -1, "even the thread that waits for work")

@@ -62,6 +62,9 @@ def guided(**fields):
         (guided(json={}, regex="a"), "json and regex"),
         (guided(structural_tag={}), "structural_tag"),
         (guided(choice=[]), "guided_choice"),
+        (guided(choice=["a"] * 20_001), "more than 20000 entries"),
+        (guided(json={"enum": [1000] * 10**6}), "more than 4194304 bytes"),
+        (guided(regex="a" * (5 << 20)), "more than 4194304 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

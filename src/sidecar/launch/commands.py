@@ -118,6 +118,8 @@ class StackPlan:
         }
         arguments = (sys.executable, "-m", "sidecar.launch.frontend", *_flags(flags))
         variables = {**loopback_variables(self.folder / "discovery"), "DYN_SYSTEM_PORT": "-1"}
+        # A long prompt then costs the sidecar less.
+        variables["DYN_TOKEN_IDS_AS_BYTES"] = os.environ.get("DYN_TOKEN_IDS_AS_BYTES", "1")
         return Command("frontend", Stage.FRONTEND, arguments, variables)
 
     def _engine(self, worker: Worker) -> Command:

@@ -4,8 +4,8 @@ from sidecar import descriptors
 from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.request import Expectation
 
-# An entry takes about 350 bytes at its peak. A request that is alone may have more.
-MAX_PROMPT_LOGPROBS = 1_500_000
+# An entry takes about 200 bytes at its peak. A request that is alone may have more.
+MAX_PROMPT_LOGPROBS = 3_000_000
 # Past this many clients that have stopped reading, the longest stalled are cut off.
 MAX_STALLED_CLIENTS = 64
 # Only the TCP response plane lets us do that.

@@ -21,6 +21,7 @@ template:
         env:
           # Without this, a request that a worker's fault or drain cuts short is lost.
           - {name: DYN_MIGRATION_LIMIT, value: "3"}
+          - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
           - name: HF_TOKEN
             valueFrom:
               secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}

@@ -7,7 +7,7 @@ from typing import cast
 from sidecar.openengine.address import Address
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
-from sidecar.openengine.http2.pacing import LARGE_READ_BYTES, MIN_STREAMS, Pacer
+from sidecar.openengine.http2.pacing import MIN_STREAMS, Pacer
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +49,9 @@ class Link(asyncio.Protocol):
             stream.on_event()
         if multiplexer.outbox.pieces or multiplexer.outbox.uploading or multiplexer.closing_reason:
             self.flush()
-        elif (
-            self._pacer
-            and self._socket
-            and multiplexer.open_streams >= MIN_STREAMS
-            and len(data) < LARGE_READ_BYTES
-        ):
+        is_busy = multiplexer.open_streams >= MIN_STREAMS
+        # A prompt that is on its way out waits for the engine's window updates.
+        if is_busy and self._pacer and self._socket and not multiplexer.outbox.uploading:
             self._pacer.pause(self._socket)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -1,7 +1,8 @@
 """Spaces out the reads of busy connections.
 
 The engine writes a step's messages one by one. Waking for each costs more than reading it, in the
-sidecar and in the engine, so with many streams we let a few gather.
+sidecar and in the engine, so with many streams we let a few gather. When we are behind, it also
+keeps one turn of the event loop to one read of each connection, so that probes are answered.
 """
 
 import asyncio
@@ -9,8 +10,6 @@ import asyncio
 # The loop's clock counts whole milliseconds, and rounds this down.
 PAUSE_SECS = 0.002
 MIN_STREAMS = 32
-# A read this large has had its fill, and more may be waiting.
-LARGE_READ_BYTES = 32 << 10
 
 
 class Pacer:

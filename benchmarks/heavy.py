@@ -1,0 +1,120 @@
+"""What one heavy request costs the others: a light stream's longest gap, and the peak memory."""
+
+import asyncio
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import uvloop
+
+from benchmarks.client import Exchange, encoded, send
+from benchmarks.processes import memory_mb, reset_peak_memory
+from tests.support.ports import free_port
+from tests.support.stack import Stack, status_of
+
+STEP_MS = 10
+# For the engine that costs nothing: one token a message.
+START = [1, STEP_MS]
+# Clients that stop reading start one by one, since filling the buffers of one takes a while.
+STALL_EVERY_SECS, STALL_SECS = 0.5, 20
+SCORES = {"nvext": {"extra_fields": ["prompt_logprobs"]}}
+
+
+def scoring(tokens, top_n):
+    return {"prompt": START + [10] * (tokens - 2), "prompt_logprobs": top_n, **SCORES}
+
+
+def choices(count):
+    return {"guided_choice": [f"label {number}" for number in range(count)]}
+
+
+def enum(count):
+    return {"guided_json": {"enum": list(range(count))}}
+
+
+STALLED = {"prompt": [20, STEP_MS], "max_tokens": 500_000, "logprobs": 5, "stream": True}
+# Each with its body, how many are sent at once, and its targets: the gap in ms, the memory in MB.
+CASES = {
+    "Nothing heavy": (dict, 1, None, None),
+    "Prompt logprobs: 8,000 tokens, 5 candidates": (lambda: scoring(8000, 5), 1, 50, None),
+    "Prompt logprobs: 80,000 tokens, 5 candidates": (lambda: scoring(80_000, 5), 1, None, None),
+    "Prompt logprobs: 32,000 tokens, 20 candidates": (lambda: scoring(32_000, 20), 1, None, None),
+    "Sixteen of those at once": (lambda: scoring(32_000, 20), 16, None, 1024),
+    "1,000 choices": (lambda: choices(1000), 1, None, None),
+    "10,000 choices": (lambda: choices(10_000), 1, None, None),
+    "A million choices": (lambda: choices(10**6), 1, None, None),
+    "A schema with 10,000 enum values": (lambda: enum(10_000), 1, None, None),
+    "With 100,000": (lambda: enum(100_000), 1, None, None),
+    "With 5 million": (lambda: enum(5 * 10**6), 1, None, None),
+    "16 clients that stop reading": (lambda: STALLED, 16, None, None),
+    "160 such clients": (lambda: STALLED, 160, None, 1024),
+}
+
+
+async def _stall(port, request, number, count):
+    await asyncio.sleep(number * STALL_EVERY_SECS)
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall(request)
+        await asyncio.sleep((count - number) * STALL_EVERY_SECS + STALL_SECS)
+    return 200
+
+
+async def _status(port, request):
+    return (await send(port, request)).status
+
+
+async def _measure(light, heavy, probe_url, body, count):
+    """Each kind of client has its own frontend, so that a gap is the sidecar's."""
+    usual = {"model": light.model, "prompt": START, "max_tokens": 1}
+    request = encoded("completions", usual | body)
+    stream = Exchange(encoded("completions", usual | {"max_tokens": 100_000, "stream": True}))
+    await asyncio.get_running_loop().create_connection(lambda: stream, "127.0.0.1", light.port)
+    await asyncio.sleep(0.5)
+    began = time.perf_counter()
+    if body is STALLED:
+        asking = asyncio.gather(*(_stall(heavy.port, request, n, count) for n in range(count)))
+    else:
+        asking = asyncio.gather(*(_status(heavy.port, request) for _ in range(count)))
+    probes = Counter()
+    while not asking.done() or time.perf_counter() < began + 1:
+        probes[await asyncio.to_thread(status_of, probe_url)] += 1
+        await asyncio.sleep(0.1)
+    stream.transport.abort()
+    gap = max(later - earlier for earlier, later in pairwise(stream.token_times) if later > began)
+    return gap * 1000, Counter(asking.result()), probes.total() - probes[200]
+
+
+def main():
+    missed = False
+    print("| Request | Status | Longest gap, ms | Peak memory, MB | Failed probes |")
+    print("|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        port, probe_port = free_port(), free_port()
+        engine = [sys.executable, "-m", "benchmarks.free_engine", port]
+        stack.run("free-engine", engine, PYTHONPATH=os.getcwd())
+        frontends = [stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": "1"}) for _ in range(2)]
+        for name, (make_body, count, most_ms, most_mb) in CASES.items():
+            sidecar = stack.sidecar(f"127.0.0.1:{port}", probe_port=probe_port)
+            for frontend in frontends:
+                frontend.wait_ready()
+            reset_peak_memory(sidecar.popen.pid)
+            url = f"http://127.0.0.1:{probe_port}/ready"
+            gap, statuses, failed = uvloop.run(_measure(*frontends, url, make_body(), count))
+            peak = memory_mb(sidecar.popen.pid, "VmHWM")
+            sidecar.signal()
+            sidecar.exit_code()
+            shown = ", ".join(
+                f"{n} of {s}" if count > 1 else str(s) for s, n in sorted(statuses.items())
+            )
+            print(f"| {name} | {shown} | {gap:.0f} | {peak:.0f} | {failed} |", flush=True)
+            missed |= bool(failed or gap > (most_ms or gap) or peak > (most_mb or peak))
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

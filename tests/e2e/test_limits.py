@@ -1,0 +1,80 @@
+"""Requests that the sidecar has no room for are refused or cut off, and the others go on."""
+
+import asyncio
+import sys
+from collections import Counter
+from contextlib import ExitStack
+
+from benchmarks.client import ask
+from tests.e2e.test_clients import FLOOD
+from tests.support.services import start_etcd
+from tests.support.stack import OURS
+from tests.support.traffic import assert_whole_answer
+from tests.support.waiting import wait_until
+
+SCORES = {"prompt_logprobs": 2, "max_tokens": 2, "nvext": {"extra_fields": ["prompt_logprobs"]}}
+
+
+def with_constant(name, value):
+    """The real limits take minutes of traffic to reach."""
+    setting = f"import sidecar.serving.admission as limits; limits.{name} = {value}"
+    return (sys.executable, "-c", f"{setting}; from sidecar.cli import main; main()")
+
+
+def test_prompt_logprobs_share_one_budget_which_a_lone_request_may_pass(stack):
+    worker = stack.worker(program=with_constant("MAX_PROMPT_LOGPROBS", 1000))
+    frontend = stack.frontend().wait_ready()
+    assert (
+        len(frontend.post(prompt=[10] * 2000, **SCORES).json()["nvext"]["prompt_logprobs"]) == 2000
+    )
+    worker.engine.inject("stall", after_tokens=1)
+    with frontend.raw_chat(messages=[{"role": "user", "content": "w20 " * 200}], **SCORES):
+        wait_until(lambda: worker.engine.state["open_requests"])
+        statuses = [frontend.post(prompt=[10] * n, **SCORES).status_code for n in (200, 100)]
+        assert statuses == [529, 200]
+        assert_whole_answer(frontend)
+    wait_until(lambda: frontend.post(prompt=[10] * 2000, **SCORES).status_code == 200)
+    assert "prompt logprobs; send fewer at once" in worker.sidecar.log
+
+
+def test_the_client_that_stopped_reading_first_is_cut_off_and_gets_no_success(stack):
+    worker = stack.worker(program=with_constant("MAX_STALLED_CLIENTS", 1), max_seq_len=131072)
+    engine, frontend = worker.engine, stack.frontend().wait_ready()
+    engine.post("reset")
+
+    def last_is_stalled():
+        floods = [call for call in engine.calls if "output_candidates" in str(call)]
+        before = floods and floods[-1]["tokens_sent"]
+        assert_whole_answer(frontend, 2000)
+        floods = [call for call in engine.calls if "output_candidates" in str(call)]
+        return before and before == floods[-1]["tokens_sent"]
+
+    with ExitStack() as clients:
+        first = clients.enter_context(frontend.raw_chat(**FLOOD))
+        wait_until(last_is_stalled, "backpressure", timeout=120)
+        clients.enter_context(frontend.raw_chat(**FLOOD))
+        worker.sidecar.wait_for_log("2 clients have stopped reading, so the 1 that", timeout=120)
+        wait_until(lambda: engine.calls[0]["outcome"] == "cancelled", "the first one's end")
+        assert engine.state["open_requests"] == 1
+        assert_whole_answer(frontend)
+        *_, last = (line for line in first.makefile("rb") if line.startswith(b"data: {"))
+        assert b'"error"' in last
+
+
+def test_a_burst_past_the_descriptor_limit_gets_529_and_the_worker_keeps_its_lease(stack):
+    stack.variables |= start_etcd(stack)
+    worker = stack.worker(program=("prlimit", "--nofile=512:512", *OURS), step_ms=50)
+    frontend = stack.frontend().wait_ready()
+    body = {"model": frontend.model, "prompt": [10], "max_tokens": 40}
+
+    async def burst():
+        asking = asyncio.gather(*(ask(frontend.port, body, 60) for _ in range(700)))
+        while not asking.done():
+            assert await asyncio.to_thread(worker.probe, "/ready") == 200
+        return Counter((reply.status, reply.answer[1]) for reply in asking.result())
+
+    outcomes = asyncio.run(burst())
+    assert set(outcomes) == {(200, "length"), (529, None)}
+    assert outcomes[200, "length"] >= 300
+    assert_whole_answer(frontend.wait_ready())
+    assert worker.state_changes == ["serving"]
