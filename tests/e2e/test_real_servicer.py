@@ -15,11 +15,11 @@ import sys
 from sidecar.cli import main
 from sidecar.translate.stream import AnswerStream
 
-def receive(self, payload, original=AnswerStream.receive):
-    chunks = original(self, payload)
-    return [{"token_ids": [object()], "index": 0}] if self.tokens_seen == 3 else chunks
+def plain_token(self, payload, original=AnswerStream.plain_token):
+    chunk = original(self, payload)
+    return {"token_ids": [object()], "index": 0} if chunk and self.tokens_seen == 3 else chunk
 
-AnswerStream.receive = receive
+AnswerStream.plain_token = plain_token
 sys.exit(main())
 """
 
