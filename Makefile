@@ -26,8 +26,9 @@ test-nightly: $(VENV)/.dev $(NIGHTLY)
 	PYTHONPATH=$(NIGHTLY) $(BIN)/pytest --numprocesses 3 --dist loadfile tests/e2e $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
-	$(BIN)/python -m benchmarks.heavy
-	$(BIN)/python -m benchmarks.compare --aiperf $(abspath $(VENV))/aiperf/bin/aiperf $(ARGS)
+	$(BIN)/python -m benchmarks.heavy; heavy=$$?; \
+	$(BIN)/python -m benchmarks.compare --aiperf $(abspath $(VENV))/aiperf/bin/aiperf $(ARGS) \
+		&& exit $$heavy
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

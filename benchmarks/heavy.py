@@ -1,27 +1,29 @@
 """What one heavy request costs the others: a light stream's longest gap, and the peak memory."""
 
 import asyncio
+import math
 import os
 import socket
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
 import uvloop
 
 from benchmarks.client import Exchange, encoded, send
-from benchmarks.processes import memory_mb, reset_peak_memory
+from benchmarks.processes import cpu_seconds, memory_mb, reset_peak_memory
 from tests.support.ports import free_port
 from tests.support.stack import Stack, status_of
 
 STEP_MS = 10
 # For the engine that costs nothing: one token a message.
 START = [1, STEP_MS]
-# Clients that stop reading start one by one, since filling the buffers of one takes a while.
-STALL_EVERY_SECS, STALL_SECS = 0.5, 20
+# Clients that stop reading start a few at a time, since filling their buffers takes CPU.
+STALL_AT_ONCE = 2
 SCORES = {"nvext": {"extra_fields": ["prompt_logprobs"]}}
 
 
@@ -56,19 +58,27 @@ CASES = {
 }
 
 
-async def _stall(port, request, number, count):
-    await asyncio.sleep(number * STALL_EVERY_SECS)
-    with socket.create_connection(("127.0.0.1", port)) as client:
-        client.sendall(request)
-        await asyncio.sleep((count - number) * STALL_EVERY_SECS + STALL_SECS)
-    return 200
+async def _stall(port, request, count, sidecar_pid):
+    async def until_idle():
+        used = math.inf
+        while used > 0.03:
+            before = cpu_seconds(sidecar_pid)
+            await asyncio.sleep(0.25)
+            used = cpu_seconds(sidecar_pid) - before
+
+    with ExitStack() as clients:
+        for number in range(1, count + 1):
+            clients.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(request)
+            if number % STALL_AT_ONCE == 0:
+                await asyncio.wait_for(until_idle(), 120)
+    return ["unread"] * count
 
 
 async def _status(port, request):
     return (await send(port, request)).status
 
 
-async def _measure(light, heavy, probe_url, body, count):
+async def _measure(light, heavy, sidecar_pid, probe_url, body, count):
     """Each kind of client has its own frontend, so that a gap is the sidecar's."""
     usual = {"model": light.model, "prompt": START, "max_tokens": 1}
     request = encoded("completions", usual | body)
@@ -77,7 +87,7 @@ async def _measure(light, heavy, probe_url, body, count):
     await asyncio.sleep(0.5)
     began = time.perf_counter()
     if body is STALLED:
-        asking = asyncio.gather(*(_stall(heavy.port, request, n, count) for n in range(count)))
+        asking = asyncio.ensure_future(_stall(heavy.port, request, count, sidecar_pid))
     else:
         asking = asyncio.gather(*(_status(heavy.port, request) for _ in range(count)))
     probes = Counter()
@@ -104,12 +114,13 @@ def main():
                 frontend.wait_ready()
             reset_peak_memory(sidecar.popen.pid)
             url = f"http://127.0.0.1:{probe_port}/ready"
-            gap, statuses, failed = uvloop.run(_measure(*frontends, url, make_body(), count))
+            measuring = _measure(*frontends, sidecar.popen.pid, url, make_body(), count)
+            gap, statuses, failed = uvloop.run(measuring)
             peak = memory_mb(sidecar.popen.pid, "VmHWM")
             sidecar.signal()
             sidecar.exit_code()
             shown = ", ".join(
-                f"{n} of {s}" if count > 1 else str(s) for s, n in sorted(statuses.items())
+                f"{n} x {s}" if count > 1 else str(s) for s, n in sorted(statuses.items())
             )
             print(f"| {name} | {shown} | {gap:.0f} | {peak:.0f} | {failed} |", flush=True)
             missed |= bool(failed or gap > (most_ms or gap) or peak > (most_mb or peak))

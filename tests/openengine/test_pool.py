@@ -3,6 +3,7 @@ import pytest
 from sidecar.config.values import grpc_endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault
 from sidecar.openengine import pool as pooling
+from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.pacing import Pacer
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -60,6 +61,21 @@ async def test_reads_are_paced_only_while_many_streams_are_open(
         assert [(await call.status, len(call.messages)) for call in calls] == [("OK", 21)] * streams
         await pool.close()
     assert bool(pauses) == paced
+
+
+async def test_a_long_read_ends_its_connections_turn(monkeypatch):
+    still_reading, receive = [], Link.data_received
+
+    def watched(link, data):
+        receive(link, data)
+        if len(data) >= 64 << 10:
+            still_reading.append(link._socket.is_reading())
+
+    monkeypatch.setattr(Link, "data_received", watched)
+    async with FakeEngine() as engine, pool_to(engine.address, "builtin") as pool:
+        logprobs = {"return_prompt_logprobs": True, "prompt_candidates": {"top_n": 100}}
+        assert await ask(pool, prompt=2500, response=logprobs).status == "OK"
+    assert set(still_reading) == {False}
 
 
 async def test_messages_above_grpcs_default_limit_pass_both_ways(transport):

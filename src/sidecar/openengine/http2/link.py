@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 # Bodies wait while the socket is full, so only a peer that pings and never reads gets here.
 _MAX_UNWRITTEN_BYTES = 256 << 20
+# A read this long means that messages come faster than we pass them on.
+_BEHIND_BYTES = 64 << 10
 _NO_PING_REPLY = "the connection is silent, and a ping got no reply"
 
 
@@ -53,6 +55,14 @@ class Link(asyncio.Protocol):
         # A prompt that is on its way out waits for the engine's window updates.
         if is_busy and self._pacer and self._socket and not multiplexer.outbox.uploading:
             self._pacer.pause(self._socket)
+        elif len(data) >= _BEHIND_BYTES and self._socket:
+            # The loop would read on, up to 32 times, before it answered a probe.
+            self._socket.pause_reading()
+            asyncio.get_running_loop().call_soon(self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if self._socket and not self._socket.is_closing():
+            self._socket.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._socket = None

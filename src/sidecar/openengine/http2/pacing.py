@@ -1,8 +1,7 @@
 """Spaces out the reads of busy connections.
 
 The engine writes a step's messages one by one. Waking for each costs more than reading it, in the
-sidecar and in the engine, so with many streams we let a few gather. When we are behind, it also
-keeps one turn of the event loop to one read of each connection, so that probes are answered.
+sidecar and in the engine, so with many streams we let a few gather.
 """
 
 import asyncio
