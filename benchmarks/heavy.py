@@ -23,7 +23,7 @@ STEP_MS = 10
 # For the engine that costs nothing: one token a message.
 START = [1, STEP_MS]
 # Clients that stop reading start a few at a time, since filling their buffers takes CPU.
-STALL_AT_ONCE = 2
+STALL_AT_ONCE = 8
 SCORES = {"nvext": {"extra_fields": ["prompt_logprobs"]}}
 
 
