@@ -47,6 +47,8 @@ CASES = {
     "Prompt logprobs: 80,000 tokens, 5 candidates": (lambda: scoring(80_000, 5), 1, None, None),
     "Prompt logprobs: 32,000 tokens, 20 candidates": (lambda: scoring(32_000, 20), 1, None, None),
     "Sixteen of those at once": (lambda: scoring(32_000, 20), 16, None, 1024),
+    "30 of 1,500 tokens, 5 candidates": (lambda: scoring(1500, 5), 30, None, None),
+    "300 of those": (lambda: scoring(1500, 5), 300, None, None),
     "1,000 choices": (lambda: choices(1000), 1, None, None),
     "10,000 choices": (lambda: choices(10_000), 1, None, None),
     "A million choices": (lambda: choices(10**6), 1, None, None),

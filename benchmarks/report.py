@@ -40,7 +40,7 @@ FIGURES = {
     "ceiling_cpu_20": Figure("CPU per token there, µs"),
     "tokens_per_second": Figure("Unpaced tokens a second", more_is_better=True),
     "cpu_per_token_unpaced": Figure("CPU per token, unpaced, µs"),
-    "first_token_p50": Figure("First token p50, ms", 0.5, by_difference=True),
+    "first_token_p50": Figure("First token p50, ms", 0.4, by_difference=True),
     "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
     "burst_refused": Figure("Refused of 2,048 at once", at_most=0),
     "burst_memory": Figure("Memory with 2,048 open, MB", 1.3),

@@ -5,9 +5,11 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
+
 from benchmarks.client import ask
 from tests.e2e.test_clients import FLOOD
-from tests.support.services import start_etcd
+from tests.support.services import start_etcd, start_nats
 from tests.support.stack import OURS
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
@@ -15,14 +17,17 @@ from tests.support.waiting import wait_until
 SCORES = {"prompt_logprobs": 2, "max_tokens": 2, "nvext": {"extra_fields": ["prompt_logprobs"]}}
 
 
-def with_constant(name, value):
+def with_constants(**values):
     """The real limits take minutes of traffic to reach."""
-    setting = f"import sidecar.serving.admission as limits; limits.{name} = {value}"
+    setting = "from sidecar.serving import admission, request" + "".join(
+        f"; {'admission' if name.startswith('MAX') else 'request'}.{name} = {value}"
+        for name, value in values.items()
+    )
     return (sys.executable, "-c", f"{setting}; from sidecar.cli import main; main()")
 
 
 def test_prompt_logprobs_share_one_budget_which_a_lone_request_may_pass(stack):
-    worker = stack.worker(program=with_constant("MAX_PROMPT_LOGPROBS", 1000))
+    worker = stack.worker(program=with_constants(MAX_PROMPT_LOGPROBS=1000))
     frontend = stack.frontend().wait_ready()
     assert (
         len(frontend.post(prompt=[10] * 2000, **SCORES).json()["nvext"]["prompt_logprobs"]) == 2000
@@ -37,8 +42,22 @@ def test_prompt_logprobs_share_one_budget_which_a_lone_request_may_pass(stack):
     assert "prompt logprobs; send fewer at once" in worker.sidecar.log
 
 
+def test_an_unread_answer_leaves_room_for_small_requests_and_once_failed_for_all(stack):
+    def status(tokens):
+        return frontend.post(prompt=[10] * tokens, **SCORES).status_code
+
+    program = with_constants(MAX_PROMPT_LOGPROBS=1000, STALL_SECS=1)
+    worker = stack.worker(program=program, max_seq_len=131072)
+    frontend = stack.frontend().wait_ready()
+    with frontend.raw_chat(messages=[{"role": "user", "content": "w20 " * 500}], **SCORES | FLOOD):
+        wait_until(lambda: worker.engine.state["open_requests"])
+        assert (status(300), status(50)) == (529, 200)
+        worker.sidecar.wait_for_log("the client has stopped reading", timeout=120)
+        assert status(300) == 200
+
+
 def test_the_client_that_stopped_reading_first_is_cut_off_and_gets_no_success(stack):
-    worker = stack.worker(program=with_constant("MAX_STALLED_CLIENTS", 1), max_seq_len=131072)
+    worker = stack.worker(program=with_constants(MAX_STALLED_CLIENTS=1), max_seq_len=131072)
     engine, frontend = worker.engine, stack.frontend().wait_ready()
     engine.post("reset")
 
@@ -61,7 +80,17 @@ def test_the_client_that_stopped_reading_first_is_cut_off_and_gets_no_success(st
         assert b'"error"' in last
 
 
-def test_a_burst_past_the_descriptor_limit_gets_529_and_the_worker_keeps_its_lease(stack):
+def test_a_low_descriptor_limit_is_warned_of_on_nats(stack):
+    stack.variables |= start_nats(stack) | {"DYN_REQUEST_PLANE": "nats"}
+    worker = stack.worker(program=("prlimit", "--nofile=512:512", *OURS))
+    worker.sidecar.wait_for_log("a burst of over 320 requests")
+
+
+@pytest.mark.parametrize(("plane", "statuses"), [("tcp", {200, 529}), ("quic", {200})])
+def test_a_burst_past_the_descriptor_limit_gets_529_and_the_worker_keeps_its_lease(
+    stack, plane, statuses
+):
+    stack.variables["DYN_RESPONSE_PLANE"] = plane
     stack.variables |= start_etcd(stack)
     worker = stack.worker(program=("prlimit", "--nofile=512:512", *OURS), step_ms=50)
     frontend = stack.frontend().wait_ready()
@@ -74,7 +103,7 @@ def test_a_burst_past_the_descriptor_limit_gets_529_and_the_worker_keeps_its_lea
         return Counter((reply.status, reply.answer[1]) for reply in asking.result())
 
     outcomes = asyncio.run(burst())
-    assert set(outcomes) == {(200, "length"), (529, None)}
+    assert set(outcomes) == {(status, "length" if status == 200 else None) for status in statuses}
     assert outcomes[200, "length"] >= 300
     assert_whole_answer(frontend.wait_ready())
     assert worker.state_changes == ["serving"]

@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.config.values import grpc_endpoint
-from sidecar.fake_engine import EngineOptions, FakeEngine, Fault
+from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, server
 from sidecar.openengine import pool as pooling
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.pacing import Pacer
@@ -45,6 +45,18 @@ async def test_connections_fill_one_by_one_and_then_the_least_loaded_is_chosen(
         for number in range(3):
             ask(pool, f"further {number}")
         assert pool.loads == [3, 3, 3]
+
+
+async def test_a_connection_is_filled_only_to_the_servers_limit(monkeypatch):
+    options = [*server._SERVER_OPTIONS, ("grpc.max_concurrent_streams", 2)]
+    monkeypatch.setattr(server, "_SERVER_OPTIONS", options)
+    async with FakeEngine() as engine, pool_to(engine.address, "builtin", 3) as pool:
+        await pool.connect()
+        engine.inject(Fault("stall", times=5))
+        for number in range(5):
+            ask(pool, str(number))
+        await eventually(lambda: engine.open_requests == 5)
+        assert pool.loads == [2, 2, 1]
 
 
 @pytest.mark.parametrize(

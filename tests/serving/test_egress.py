@@ -39,4 +39,28 @@ async def test_many_stalled_clients_block_nobody_and_their_threads_end():
     await eventually(lambda: len(delivered) == 41)
     assert all(client.numbers == list(range(300)) for client in clients)
     egress.close()
-    await eventually(lambda: egress.parked_threads == -1, "even the thread that waits for work")
+    await eventually(lambda: egress.parked_threads == -2, "even the threads that wait for work")
+
+
+async def test_slow_chunks_hold_up_no_token_and_go_one_at_a_time(monkeypatch):
+    class Scorer(Client):
+        def send(self, chunk):
+            self.numbers.append(chunk["number"])
+            assert self.reading.wait(60)
+
+    monkeypatch.setattr("sidecar.serving.egress._SLOW_STUCK_AFTER_SECS", 600)
+    egress = Egress()
+    scorer = Scorer(reading=False)
+    for number in range(20):
+        sink = egress.sink(scorer)
+        sink.expect_slow_chunks()
+        sink.put({"number": number})
+    light = egress.sink(Client(reading=True))
+    for number in range(300):
+        light.put({"number": number})
+    await light.delivered()
+    await eventually(lambda: scorer.numbers)
+    assert scorer.numbers == [0]
+    scorer.reading.set()
+    await eventually(lambda: scorer.numbers == list(range(20)))
+    egress.close()

@@ -60,15 +60,29 @@ async def open_runtime(config: Config, health: Health) -> Dynamo:
     return Dynamo(runtime, endpoint, metrics)
 
 
+def _limit_requests(config: Config) -> None:
+    """Dynamo opens an answer's TCP connection before we see its request. In a burst, only its own
+    limit on requests is quick enough."""
+    # The rest of the descriptors is for all that is no request.
+    room = max(descriptors.limit() * 3 // 4 - 64, 8)
+    if room >= _DYNAMOS_OWN_REQUEST_LIMIT or config.response_plane == "quic":
+        return
+    os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(room))
+    if config.request_plane == "nats":
+        logger.warning(
+            "with %d file descriptors, a burst of over %d requests can use them all up, since "
+            "Dynamo holds back none on NATS; raise the hard limit, or use --request-plane tcp",
+            descriptors.limit(),
+            room,
+        )
+
+
 async def _connect(config: Config, health: Health) -> DistributedRuntime:
     """Dynamo would wait for its servers too, but with the interpreter locked. The probes would
     then go unanswered, and Kubernetes would restart the engine along with us."""
     # Dynamo's publisher writes the trace files, and reads only the variable.
     os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
-    # Dynamo opens an answer's connection before we see its request. In a burst, only its own
-    # limit on requests is quick enough. The rest of the descriptors is for all that is no request.
-    if (room := descriptors.limit() * 3 // 4 - 64) < _DYNAMOS_OWN_REQUEST_LIMIT:
-        os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(max(room, 8)))
+    _limit_requests(config)
     left_to_us = [name for name in _CONNECT_TIMEOUT_VARIABLES if not os.environ.get(name)]
     timeouts = itertools.chain(_CONNECT_TIMEOUTS_SECS, itertools.repeat(_CONNECT_TIMEOUTS_SECS[-1]))
     deadline = time.monotonic() + config.grpc_startup_deadline_secs

@@ -37,6 +37,10 @@ class Connection(Protocol):
     @property
     def open_calls(self) -> int: ...
 
+    @property
+    def is_full(self) -> bool:
+        """Whether a further call is known to wait for the server's limit on streams."""
+
     def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call: ...
 
     async def connect(self) -> None:

@@ -107,6 +107,11 @@ class GrpcioConnection:
     def open_calls(self) -> int:
         return len(self._calls)
 
+    @property
+    def is_full(self) -> bool:
+        # grpcio does not tell the server's limit.
+        return False
+
     def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> _GrpcioCall:
         started = self._generate(request, metadata=tuple(metadata))
         call = _GrpcioCall(started, listener, self._calls.discard)

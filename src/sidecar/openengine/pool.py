@@ -60,7 +60,7 @@ class Pool:
 
     def choose(self) -> Connection:
         for connection in self._connections:
-            if connection.open_calls < CALLS_PER_CONNECTION:
+            if connection.open_calls < CALLS_PER_CONNECTION and not connection.is_full:
                 return connection
         return min(self._connections, key=_load)
 

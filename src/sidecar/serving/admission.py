@@ -23,7 +23,7 @@ class Admission:
         self._prompt_logprobs: dict[object, int] = {}
 
     def admit(self, holder: object, expected: Expectation) -> None:
-        """Call `release` when the answer has gone out."""
+        """Call `release` when the answer has gone out, or has failed."""
         if self._has_few_descriptors and descriptors.are_running_low():
             raise _overload("its file descriptors are nearly used up; raise its hard limit")
         if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
@@ -33,7 +33,8 @@ class Admission:
             held = sum(self._prompt_logprobs.values())
             if held and held + entries > MAX_PROMPT_LOGPROBS:
                 raise _overload(f"other requests hold {held} prompt logprobs; send fewer at once")
-            self._prompt_logprobs[holder] = entries
+            # So that one long answer, or its slow client, does not keep small requests out.
+            self._prompt_logprobs[holder] = min(entries, MAX_PROMPT_LOGPROBS * 3 // 4)
 
     def release(self, holder: object) -> None:
         self._prompt_logprobs.pop(holder, None)

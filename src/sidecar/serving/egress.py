@@ -2,7 +2,7 @@
 
 Dynamo's `send` blocks once a client has stopped reading. So sender threads make the calls. One
 is enough until it sticks on a stream; then another takes over the rest, and the stuck one stays
-parked until that client reads or leaves.
+parked until that client reads or leaves. Chunks that are slow to convert have threads of their own.
 """
 
 import asyncio
@@ -18,6 +18,8 @@ from sidecar.text import printable
 from sidecar.translate.stream import Chunk
 
 _STUCK_AFTER_SECS = 0.005
+# Longer than a usual conversion, since several at once would only compete with the event loop.
+_SLOW_STUCK_AFTER_SECS = 0.25
 # Dynamo queues 128 frames for each request, so this many can never block.
 _DIRECT_SENDS = 32
 _CLIENT_GONE = "response stream is closed"
@@ -100,9 +102,10 @@ class YieldingSink(ResponseSink):
 class PushSink(ResponseSink):
     """The event loop fills the backlog, and one sender thread at a time empties it."""
 
-    def __init__(self, egress: "Egress", sender: Sender) -> None:
+    def __init__(self, sender: Sender, threads: "_SenderThreads", slow: "_SenderThreads") -> None:
         super().__init__()
-        self._egress = egress
+        self._threads = threads
+        self._slow_threads = slow
         self._sender = sender
         self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
@@ -111,6 +114,7 @@ class PushSink(ResponseSink):
 
     def expect_slow_chunks(self) -> None:
         self._direct_sends_left = min(self._direct_sends_left, 0)
+        self._threads = self._slow_threads
 
     def put(self, chunk: Chunk) -> int:
         if self._direct_sends_left >= 0:
@@ -119,7 +123,7 @@ class PushSink(ResponseSink):
                 self._deliver(chunk)
                 return 0
         (backlog := self._backlog).append(chunk)
-        self._egress.schedule(self)
+        self._threads.schedule(self)
         return len(backlog)
 
     def after_backlog(self, callback: Callable[[], None]) -> None:
@@ -127,7 +131,7 @@ class PushSink(ResponseSink):
             callback()
         else:
             self._backlog.append(callback)
-            self._egress.schedule(self)
+            self._threads.schedule(self)
 
     async def delivered(self) -> None:
         if self._direct_sends_left < 0:
@@ -145,7 +149,7 @@ class PushSink(ResponseSink):
                 if isinstance(item := backlog.popleft(), dict):
                     self._deliver(item)
                 else:
-                    self._egress.call_on_loop(item)
+                    self._threads.call_on_loop(item)
             self._turn.release()
 
     def _deliver(self, chunk: Chunk) -> None:
@@ -160,13 +164,32 @@ class PushSink(ResponseSink):
                 # Here, since this can block as a send does. A plain close would pass for success.
                 with suppress(Exception):
                     self._sender.close_with_error(self.error)
-            self._egress.call_on_loop(lambda: self.on_broken())
+            self._threads.call_on_loop(lambda: self.on_broken())
 
 
 class Egress:
-    """Owns the sender threads. Only `call_on_loop` may be called from them."""
-
     def __init__(self) -> None:
+        self._threads = _SenderThreads(_STUCK_AFTER_SECS)
+        self._slow_threads = _SenderThreads(_SLOW_STUCK_AFTER_SECS)
+
+    @property
+    def parked_threads(self) -> int:
+        """One for each stream whose client is not reading."""
+        return self._threads.count + self._slow_threads.count - 2
+
+    def sink(self, sender: Sender) -> PushSink:
+        return PushSink(sender, self._threads, self._slow_threads)
+
+    def close(self) -> None:
+        self._threads.close()
+        self._slow_threads.close()
+
+
+class _SenderThreads:
+    """One that works, and those that are stuck. Only `call_on_loop` may be called from them."""
+
+    def __init__(self, stuck_after_secs: float) -> None:
+        self._stuck_after_secs = stuck_after_secs
         self._loop = asyncio.get_running_loop()
         self._ready: deque[PushSink] = deque()
         self._wake_ups: SimpleQueue[bool] = SimpleQueue()
@@ -179,13 +202,9 @@ class Egress:
         self._start_threads(1)
 
     @property
-    def parked_threads(self) -> int:
-        """One for each stream whose client is not reading."""
+    def count(self) -> int:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        return len(self._threads) - 1
-
-    def sink(self, sender: Sender) -> PushSink:
-        return PushSink(self, sender)
+        return len(self._threads)
 
     def schedule(self, sink: PushSink) -> None:
         self._ready.append(sink)
@@ -213,7 +232,7 @@ class Egress:
 
     def _watch(self, reinforcements: int) -> None:
         self._watching = True
-        self._loop.call_later(_STUCK_AFTER_SECS, self._check, self._taken, reinforcements)
+        self._loop.call_later(self._stuck_after_secs, self._check, self._taken, reinforcements)
 
     def _check(self, taken_before: int, reinforcements: int) -> None:
         if not self._ready:

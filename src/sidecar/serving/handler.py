@@ -230,6 +230,9 @@ class Handler:
             if isinstance(ending, RequestError):
                 ending = await self._report(ending, context, sink)
             outcome = ending
+            if outcome != "completed":
+                # Its client may have stopped reading for good.
+                self.admission.release(sink)
             await sink.delivered()
             if sink.error:
                 logger.warning("request %s: %s", printable(context.id(), 256), sink.error)

@@ -11,7 +11,7 @@ from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
-from sidecar.translate.errors import RequestError, internal_error
+from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.markers import MarkerFilter
 from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
@@ -26,6 +26,8 @@ HOLD_SECS = 0.25
 USAGE_SECS = 5
 # Chunks that may wait for a slow client before we stop reading its stream.
 MAX_BACKLOG = 256
+# The engine aborts a stream that is blocked this long, but we learn of it only when we read on.
+STALL_SECS = 30
 
 
 class State(Enum):
@@ -80,6 +82,7 @@ class Request:
         self._abort: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         self._paused = False
+        self._stall_timer: asyncio.TimerHandle | None = None
         sink.on_broken = self.cancel
         if expected.prompt_logprobs is not None:
             sink.expect_slow_chunks()
@@ -213,6 +216,7 @@ class Request:
             self._call.cancel()
             self._call = None
         self.progress.cached_tokens = self.stream.cached_tokens
+        self.stream.drop_prompt_logprobs()
         if not self.done.done():
             self.done.set_result(None)
         self.answered.set()
@@ -237,8 +241,14 @@ class Request:
             self._paused = True
             self._call.pause()
             self._sink.after_backlog(self._resume)
+            # These hold a share of a budget, which others wait for.
+            if self.stream.expected.prompt_logprobs is not None:
+                error = RequestError(ErrorKind.STALLED, "the client has stopped reading")
+                self._stall_timer = self._loop.call_later(STALL_SECS, self.fail, error)
 
     def _resume(self) -> None:
         self._paused = False
+        if self._stall_timer:
+            self._stall_timer.cancel()
         if self._call:
             self._call.resume()

@@ -113,6 +113,10 @@ class AnswerStream:
     def has_every_token(self) -> bool:
         return all(count >= self.expected.max_tokens for count in self._open.values())
 
+    def drop_prompt_logprobs(self) -> None:
+        """They are large, and a client that does not read keeps this object alive."""
+        self._prompt_logprobs = None
+
     def release_held(self) -> list[Chunk]:
         chunks = list(self.held.values())
         self.held.clear()

@@ -37,7 +37,7 @@ class Multiplexer:
         self._queued: Streams = {}
         self._news: Streams = {}
         self._next_id = first_id
-        self._max_streams = 0
+        self.max_streams = 0
         self._bytes_to_credit = 0
         self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
             frames.RST_STREAM: self._on_reset,
@@ -119,7 +119,7 @@ class Multiplexer:
         return news
 
     def _admit(self) -> None:
-        while self._queued and len(self._open) < self._max_streams:
+        while self._queued and len(self._open) < self.max_streams:
             del self._queued[stream := next(iter(self._queued))]
             stream.id = self._next_id
             self._next_id = self._next_id + 2
@@ -198,7 +198,7 @@ class Multiplexer:
             return
         if not self.settings_received:
             self.settings_received = True
-            self._max_streams = MAX_31_BITS
+            self.max_streams = MAX_31_BITS
         for name, value in _SETTING.iter_unpack(payload):
             self._apply(name, value)
         self.outbox.put(frames.SETTINGS, frames.ACK, 0)
@@ -206,7 +206,7 @@ class Multiplexer:
     def _apply(self, name: int, value: int) -> None:
         outbox = self.outbox
         if name == _MAX_STREAMS:
-            self._max_streams = value
+            self.max_streams = value
         elif name == _STREAM_WINDOW:
             if value > MAX_31_BITS:
                 raise Violation("the initial window is too large", Code.FLOW_CONTROL_ERROR)

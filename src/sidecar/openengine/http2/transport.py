@@ -122,6 +122,10 @@ class Http2Connection:
         self._newest: Link | None = None
         self._links: WeakSet[Link] = WeakSet()
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self._newest and 0 < self._newest.multiplexer.max_streams <= self.open_calls)
+
     def link(self) -> Link:
         if self._newest is None or self._newest.multiplexer.closing_reason:
             failed = self._newest and not self._newest.multiplexer.settings_received
