@@ -8,11 +8,10 @@ import pytest
 
 from tests.support.host import ROOT
 from tests.support.kv import event_options
+from tests.support.manifests import RELEASE
 from tests.support.stack import OURS, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
-
-RELEASE = "3f0667a"
 
 
 @pytest.fixture(scope="module")

@@ -70,7 +70,7 @@ def test_the_users_values_survive_with_zero_false_and_null(launch_with):
         "return_perf_metrics = true (default for --publish-metrics)",
         f"enable_iter_perf_stats = false ({launch.config.extra_engine_args})",
         "kv_cache_config.free_gpu_memory_fraction = 0 (overrides)",
-    } <= set(EngineConfig(launch).describe())
+    } <= set(EngineConfig(launch.config, launch.engine_needs).describe())
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,8 @@ def test_a_prompt_that_fits_the_window_fits_the_engine(launch_with, text, chunke
 
 def test_secrets_are_not_logged(launch_with):
     text = "a: {hf_token: s3cret, url: 'redis://u:s3cret@h', more: [{api_key: s3cret}]}"
-    lines = "\n".join(EngineConfig(launch_with(text + "\nmax_num_tokens: 9")).describe())
+    launch = launch_with(text + "\nmax_num_tokens: 9")
+    lines = "\n".join(EngineConfig(launch.config, launch.engine_needs).describe())
     assert "s3cret" not in lines
     assert "max_num_tokens = 9" in lines
 

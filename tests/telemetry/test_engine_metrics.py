@@ -1,4 +1,6 @@
-from sidecar.telemetry.engine_metrics import engine_lines
+from prometheus_client.parser import text_string_to_metric_families
+
+from sidecar.telemetry.engine_metrics import add_labels, engine_lines
 
 GOOD = """\
 # HELP trtllm_a_total Things
@@ -22,3 +24,16 @@ def test_only_whole_well_formed_lines_of_the_engine_pass():
 def test_a_metric_that_we_make_ourselves_is_left_out():
     assert engine_lines(GOOD.encode(), "trtllm_a_total") == "trtllm_b NaN 1700000000000\n"
     assert engine_lines(GOOD.encode(), "trtllm_a") == GOOD
+
+
+def test_each_sample_gets_our_labels_unless_it_has_its_own():
+    ours = {"model": 'a\\1 "b"\n{c}', "role": "agg"}
+    page = add_labels(GOOD + 'trtllm_c{} 1\ntrtllm_d{role="its own"} 2\n', ours)
+    samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+    assert [sample.labels for sample in samples] == [
+        {**ours, "model_name": 'a "b"', "le": "+Inf"},
+        ours,
+        ours,
+        {**ours, "role": "its own"},
+    ]
+    assert engine_lines(page.encode()) == page

@@ -10,6 +10,7 @@ import uvloop
 
 from sidecar.cli.arguments import refuse
 from sidecar.config import ConfigError, parse_config
+from sidecar.launch.options import LaunchError
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ def main(argv: list[str]) -> int:
     from sidecar.logs import configure_logging
 
     configure_logging()
+    if config.write_engine_args:
+        from sidecar.launch.engine_file import write_engine_file
+
+        try:
+            config = write_engine_file(config, config.write_engine_args)
+        except LaunchError as error:
+            return refuse(error.args)
     descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()

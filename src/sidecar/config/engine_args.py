@@ -100,7 +100,12 @@ def from_file(path: str) -> EngineArgs:
 
 
 def from_text(text: str) -> EngineArgs:
-    return EngineArgs("overrides", _parse(text))
+    if not text.startswith("@"):
+        return EngineArgs("overrides", _parse(text))
+    try:
+        return from_file(text[1:])
+    except ValueError as error:
+        raise ValueError(f"{printable(text[1:], 200)}: {error}") from None
 
 
 def _parse(text: str) -> Mapping[str, Any]:

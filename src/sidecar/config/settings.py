@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sidecar.config import engine_args, hosts, values
@@ -239,7 +240,13 @@ class Config:
         engine_args.from_file, None, "DYN_TRTLLM_EXTRA_ENGINE_ARGS", "the engine's --config file"
     )
     override_engine_args: EngineArgs | None = setting(
-        engine_args.from_text, None, "DYN_TRTLLM_OVERRIDE_ENGINE_ARGS", "JSON to lay over that file"
+        engine_args.from_text,
+        None,
+        "DYN_TRTLLM_OVERRIDE_ENGINE_ARGS",
+        "settings that replace those of that file: JSON, or @FILE",
+    )
+    write_engine_args: Path | None = flag_only(
+        Path, "write both, with all that the other flags need of the engine, to this file"
     )
     kv_events_endpoint: ZmqAddress | None = setting(
         ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_ENDPOINT", "where rank 0 publishes"
@@ -255,6 +262,9 @@ class Config:
     )
     gpus_per_node: int | None = setting(
         values.integer(1, 1024), None, "DYN_TRTLLM_GPUS_PER_NODE", "ranks on each of them"
+    )
+    engine_nodes: int = setting(
+        values.integer(1, 1024), "1", "DYN_SIDECAR_ENGINE_NODES", "the number of those nodes"
     )
     kv_block_size: int | None = setting(
         values.integer(1, 2**20),

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sidecar.config import Config
 from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings, lookup, merged
-from sidecar.launch.options import Launch, LaunchError
+from sidecar.launch.options import EngineNeeds, LaunchError
 from sidecar.text import printable
 
 DEFAULT_WINDOW = 4096
@@ -65,9 +66,11 @@ def _shown(key: str, value: object) -> str:
 class EngineConfig:
     """Raises LaunchError when a value of the user's defeats something that was asked for."""
 
-    def __init__(self, launch: Launch, events_port: int = 0, replay_port: int = 0) -> None:
-        self._launch = launch
-        config = launch.config
+    def __init__(
+        self, config: Config, needs: EngineNeeds, events_port: int = 0, replay_port: int = 0
+    ) -> None:
+        self._config = config
+        self._needs = needs
         given = (config.extra_engine_args, config.override_engine_args)
         self._user_layers = [_Layer(args.origin, args.values) for args in given if args]
         self._chosen = config.engine_config
@@ -88,9 +91,9 @@ class EngineConfig:
 
     @property
     def events_asked_by(self) -> str | None:
-        config = self._launch.config
+        config = self._config
         key = f"{EVENTS}.enable_kv_cache_events"
-        if self._launch.kv_routing:
+        if self._needs.kv_routing:
             return "--kv-routing"
         if config.publish_kv_events:
             return config.sources["publish_kv_events"]
@@ -108,8 +111,8 @@ class EngineConfig:
             yield f"{key} = {_shown(key, value)} ({printable(sources[path], 200)})"
 
     def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
-        launch = self._launch
-        config = self._launch.config
+        needs = self._needs
+        config = self._config
         # Tool calls are held to their schemas by guided decoding.
         always = {"max_seq_len": DEFAULT_WINDOW, "guided_decoding_backend": "xgrammar"}
         yield _Layer("default", always)
@@ -124,12 +127,18 @@ class EngineConfig:
             )
         for key, value in self._model_sources().items():
             yield _Layer(config.sources[key], {key: value})
-        if launch.tp_size:
-            yield _Layer("--tp-size", {"tensor_parallel_size": launch.tp_size})
-        if launch.is_disaggregated:
-            yield _Layer("default for --disagg", {"cache_transceiver_config": {"backend": "NIXL"}})
+        if needs.tp_size:
+            yield _Layer("--tp-size", {"tensor_parallel_size": needs.tp_size})
+        if needs.gpus:
+            others = [self._chosen.get(key, 1) for key in _PARALLELISM[1:]]
+            share = math.prod(size for size in others if type(size) is int and size > 0)
+            size = {"tensor_parallel_size": max(needs.gpus // share, 1)}
+            yield _Layer(f"default for {needs.gpus} GPUs", size)
+            yield _Layer(config.sources["gpus_per_node"], {"gpus_per_node": config.gpus_per_node})
+        if asker := needs.transceiver_asked_by:
+            yield _Layer(f"default for {asker}", {"cache_transceiver_config": {"backend": "NIXL"}})
         if asker := self.events_asked_by:
-            spans_nodes = launch.launcher and self._chosen.get("enable_attention_dp")
+            spans_nodes = needs.remote_ranks and self._chosen.get("enable_attention_dp")
             host = "*" if spans_nodes else "127.0.0.1"
             events = {
                 "kv_cache_config.use_kv_cache_manager_v2": True,
@@ -145,7 +154,7 @@ class EngineConfig:
 
     def _model_sources(self) -> dict[str, str]:
         """The engine must load the same files as the sidecar, and has the same names for them."""
-        given = {key: getattr(self._launch.config, key) for key in ("revision", "tokenizer")}
+        given = {key: getattr(self._config, key) for key in ("revision", "tokenizer")}
         return {key: value for key, value in given.items() if value}
 
     def _clash(self, key: str, asker: str, remedy: str) -> str:
@@ -158,35 +167,48 @@ class EngineConfig:
         return f"{key} is {value} in {origin}, which {asker} cannot work with; {remedy}"
 
     def _problems(self) -> Iterator[str]:
-        launch = self._launch
-        config = self._launch.config
+        needs = self._needs
+        config = self._config
         for layer in self._user_layers:
             for dotted in (key for key in layer.values if "." in str(key)):
                 origin = printable(layer.source, 200)
                 name = printable(dotted, 200)
                 yield f"{name} in {origin} is one key to the engine; nest it, in place of the dots"
-        for key in ("max_seq_len", *_PARALLELISM):
-            if type(number := self.get(key, 1)) is not int or not 0 < number < 2**31:
-                yield self._clash(key, "the engine", "use a whole number above 0")
+        yield from self._size_problems()
         flags = {
             "max_seq_len": (config.sources["context_length"], config.context_length),
-            "tensor_parallel_size": ("--tp-size", launch.tp_size),
+            "tensor_parallel_size": ("--tp-size", needs.tp_size),
             **{key: (config.sources[key], value) for key, value in self._model_sources().items()},
         }
         for key, (flag, value) in flags.items():
             if value and self.get(key) != value:
                 yield self._clash(key, f"{flag} {value}", "make them equal, or leave one out")
-        if launch.is_disaggregated and not self.get(key := "cache_transceiver_config.backend"):
-            yield self._clash(key, "--disagg", f"set {key}: NIXL, or leave it out")
-        for key, harm, remedy in harmful_settings(self.values, prefills=launch.is_disaggregated):
+        asker = needs.transceiver_asked_by
+        if asker and not self.get(key := "cache_transceiver_config.backend"):
+            yield self._clash(key, asker, f"set {key}: NIXL, or leave it out")
+        for key, harm, remedy in harmful_settings(self.values, prefills=bool(asker)):
             yield self._clash(key, "the sidecar", f"it {harm}, so {remedy}")
-        if (count := len(launch.roles)) > 1 and self.get(key := "perf_metrics_output_dir"):
+        if (count := needs.engines_on_host) > 1 and self.get(key := "perf_metrics_output_dir"):
             remedy = f"it {BINDS_FIXED_PORT}; leave it out"
             yield self._clash(key, f"{count} workers on one host", remedy)
         if config.publish_metrics and self.get("return_perf_metrics") is not True:
             yield self._clash("return_perf_metrics", config.sources["publish_metrics"], _BE_TRUE)
         if asker := self.events_asked_by:
             yield from dict.fromkeys(self._event_problems(asker))
+
+    def _size_problems(self) -> Iterator[str]:
+        sizes = {key: self.get(key, 1) for key in ("max_seq_len", *_PARALLELISM)}
+        bad = [key for key, size in sizes.items() if type(size) is not int or not 0 < size < 2**31]
+        for key in bad:
+            yield self._clash(key, "the engine", "use a whole number above 0")
+        if not bad and (gpus := self._needs.gpus) and gpus != self.gpus:
+            factors = " x ".join(
+                f"{key} {sizes[key]}" for key in _PARALLELISM if key in self.values
+            )
+            yield (
+                f"the engine's config has {factors}, but the engine has {gpus} GPUs; make them "
+                "equal, or leave tensor_parallel_size out"
+            )
 
     def _event_problems(self, asker: str) -> Iterator[str]:
         for key in (
@@ -204,5 +226,5 @@ class EngineConfig:
         if not self.get(key := f"{EVENTS}.endpoint", True):
             yield self._clash(key, asker, "leave it out")
         for key in (f"{EVENTS}.endpoint", f"{EVENTS}.replay_endpoint"):
-            if (count := len(self._launch.roles)) > 1 and lookup(self._chosen, key):
+            if (count := self._needs.engines_on_host) > 1 and lookup(self._chosen, key):
                 yield self._clash(key, f"{count} workers on one host", "leave it out")

@@ -1,4 +1,4 @@
-"""What `up` is asked to start."""
+"""What `up` is asked to start, and what that needs of an engine."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,21 @@ from sidecar.role import Role
 
 class LaunchError(SidecarError):
     """Each argument is one problem, with its remedy."""
+
+
+@dataclass(frozen=True)
+class EngineNeeds:
+    """What an engine's config must provide for, beyond the sidecar's own settings."""
+
+    # The flag that asks for prefill and decode, if one does.
+    transceiver_asked_by: str | None
+    kv_routing: bool = False
+    tp_size: int | None = None
+    # The GPUs that it must fill, by any kind of parallelism.
+    gpus: int | None = None
+    # Whether the sidecar reads the KV events of ranks on other hosts.
+    remote_ranks: bool = False
+    engines_on_host: int = 1
 
 
 @dataclass(frozen=True)
@@ -37,3 +52,13 @@ class Launch:
     @property
     def is_disaggregated(self) -> bool:
         return Role.PREFILL in self.roles
+
+    @property
+    def engine_needs(self) -> EngineNeeds:
+        return EngineNeeds(
+            transceiver_asked_by="--disagg" if self.is_disaggregated else None,
+            kv_routing=self.kv_routing,
+            tp_size=self.tp_size,
+            remote_ranks=bool(self.launcher),
+            engines_on_host=len(self.roles),
+        )

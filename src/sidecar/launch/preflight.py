@@ -48,7 +48,7 @@ class Preflight:
         self._problems: list[str] = []
 
     def plan(self, folder: Path) -> StackPlan:
-        settings = EngineConfig(self._launch)
+        settings = EngineConfig(self._launch.config, self._launch.engine_needs)
         gpus = self._gpus(settings.gpus * len(self._launch.roles))
         workers = lay_out(self._launch, self._base_port(), gpus)
         launch = replace(self._launch, http_port=self._http_port())
@@ -168,5 +168,5 @@ class Preflight:
         if _run(*shlex.split(first_line[2:]), "-c", _HAS_BINDINGS).returncode == 3:
             self._problems.append(
                 f"the Python of {ENGINE_PROGRAM} lacks the OpenEngine bindings; install them as "
-                "docs/deployment.md says, or use TensorRT-LLM 1.4"
+                "docs/one-host.md says, or use TensorRT-LLM 1.4"
             )

@@ -35,19 +35,21 @@ class Worker:
 
 
 def ports_needed(launch: Launch) -> int:
-    return len(launch.roles) * (_FIXED_PORTS + 2 * EngineConfig(launch).gpus)
+    return len(launch.roles) * (
+        _FIXED_PORTS + 2 * EngineConfig(launch.config, launch.engine_needs).gpus
+    )
 
 
 def lay_out(launch: Launch, base_port: int, gpus: Sequence[str]) -> list[Worker]:
     if base_port + (needed := ports_needed(launch)) > 65536:
         raise LaunchError(f"{needed} ports from {base_port} pass 65535; use a lower --base-port")
     workers = []
-    ranks = EngineConfig(launch).gpus
+    ranks = EngineConfig(launch.config, launch.engine_needs).gpus
     for number, role in enumerate(launch.roles):
         first = base_port + number * needed // len(launch.roles)
         name = f"{role}-{launch.roles[:number].count(role)}"
         events = first + _FIXED_PORTS
-        settings = EngineConfig(launch, events, events + ranks)
+        settings = EngineConfig(launch.config, launch.engine_needs, events, events + ranks)
         own = tuple(gpus[number * ranks :][:ranks])
         workers.append(Worker(name, role, first, first + 1, first + 2, first + 3, own, settings))
     return workers

@@ -79,6 +79,8 @@ class Registration:
         self.settings: EngineSettings | None = None
         self.taints: set[str] = set(json.loads(os.environ.get(TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
+        # Whether a peer's card kept us out at the last attempt.
+        self.in_conflict = False
         # Whether we have registered the instance. Whether others can see it is `listed`.
         self.has_instance = False
         # Done when Dynamo stops serving the endpoint.
@@ -215,10 +217,12 @@ class Registration:
         self._log_changes(proposal.card)
         if conflicts := find_conflicts(proposal.summary, peers):
             await self._give_way(conflicts)
+        self.in_conflict = False
         return proposal
 
     async def _give_way(self, conflicts: dict[int, str]) -> None:
         self._tied_since = None
+        self.in_conflict = True
         await self.remove_card()
         await self.remove_instance()
         raise CardConflict(conflicts[min(conflicts)])

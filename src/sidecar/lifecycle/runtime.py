@@ -55,7 +55,9 @@ async def open_runtime(config: Config, health: Health) -> Dynamo:
     endpoint = runtime.endpoint(config.endpoint_path)
     names = "dynamo_namespace", "dynamo_component", "dynamo_endpoint"
     labels = dict(zip(names, config.endpoint_path.split("."), strict=True))
-    metrics = Metrics({**labels, "model": config.model_name})
+    metrics = Metrics(
+        labels, {"model": config.model_name, "role": config.disaggregation_mode.value}
+    )
     endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
     return Dynamo(runtime, endpoint, metrics)
 

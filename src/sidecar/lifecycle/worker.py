@@ -238,6 +238,7 @@ class Worker:
         while True:
             for state, gauge in states.items():
                 gauge.set(state is self._health.state)
+            metrics.card_conflict.set(self._registration.in_conflict)
             metrics.open_requests.set(self._handler.open_requests)
             metrics.pool_calls.set(sum(self._pool.loads))
             metrics.pool_busiest.set(max(self._pool.loads))

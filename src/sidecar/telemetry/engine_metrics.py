@@ -5,6 +5,7 @@ import http.client
 import logging
 import re
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -34,7 +35,17 @@ def engine_lines(exposition: bytes, ours: str | None = None) -> str:
     return re.sub(rf"(?m)^(# \w+ )?{ours}[ {{].*\n", "", text) if ours else text
 
 
-def _fetch(url: str, ours: str | None) -> str:
+def add_labels(lines: str, labels: Mapping[str, str]) -> str:
+    """By pattern, since parsing the whole page each second would hold up tokens."""
+    for name, value in labels.items():
+        escaped = value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+        label = f'{name}="{escaped}"'.replace("\\", r"\\")
+        lines = re.sub(rf'(?m)^({_NAME})(?!.*[{{,]{name}=")\{{', rf"\1{{{label},", lines)
+        lines = re.sub(rf"(?m)^({_NAME}) ", rf"\1{{{label}}} ", lines)
+    return lines
+
+
+def _fetch(url: str, ours: str | None, labels: Mapping[str, str]) -> str:
     """With http.client, which follows neither proxy variables nor redirects."""
     parts = urlsplit(url)
     with closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECS)) as connection:
@@ -44,12 +55,13 @@ def _fetch(url: str, ours: str | None) -> str:
             raise OSError(f"HTTP status {reply.status}")
         if len(body := reply.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise OSError(f"more than {MAX_BYTES} bytes")
-    return engine_lines(body, ours)
+    return add_labels(engine_lines(body, ours), labels)
 
 
 class EngineMetrics:
-    def __init__(self, url: str, ours: str | None = None) -> None:
+    def __init__(self, url: str, labels: Mapping[str, str], ours: str | None = None) -> None:
         self._url = url
+        self._labels = labels
         self._ours = ours
         self._text = ""
         self._fetched_at = 0.0
@@ -62,7 +74,7 @@ class EngineMetrics:
         failing = False
         while True:
             try:
-                self._text = await asyncio.to_thread(_fetch, self._url, self._ours)
+                self._text = await asyncio.to_thread(_fetch, self._url, self._ours, self._labels)
                 self._fetched_at = time.monotonic()
                 failing = False
             except (OSError, http.client.HTTPException) as error:

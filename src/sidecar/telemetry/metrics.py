@@ -1,6 +1,6 @@
 """The sidecar's own metrics, which appear on Dynamo's /metrics. docs/metrics.md lists them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     disable_created_metrics,
     generate_latest,
 )
@@ -47,17 +48,31 @@ class RelayMetrics:
 class Metrics:
     """Labels are looked up here, once, so that a request pays for none."""
 
-    def __init__(self, dynamo_labels: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        dynamo_labels: Mapping[str, str] | None = None,
+        worker_labels: Mapping[str, str] | None = None,
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self._dynamo_labels = dict(dynamo_labels or {})
+        # On every sample, so that no query merges two models, or prefill and decode.
+        self.worker_labels = dict(worker_labels or {})
         self._add_request_metrics()
         self._add_worker_metrics()
         self._add_kv_metrics()
         self._acceptance_length: Gauge | None = None
 
     def render(self) -> str:
-        return generate_latest(self.registry).decode()
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self.registry.collect():
+            family.samples = [
+                sample._replace(labels=self.worker_labels | sample.labels)
+                for sample in family.samples
+            ]
+            yield family
 
     def relay(self, rank: int) -> RelayMetrics:
         return RelayMetrics(
@@ -104,6 +119,9 @@ class Metrics:
 
     def _add_worker_metrics(self) -> None:
         self.state = self._gauge("sidecar_state", "1 for the worker's present state", ["state"])
+        self.card_conflict = self._gauge(
+            "sidecar_card_conflict", "1 while a peer's model card keeps this worker out"
+        )
         self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
         self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open Generate calls")
         self.pool_busiest = self._gauge(

@@ -42,7 +42,7 @@ class Reporters:
             self._reports.append(self._forward_pass.report)
         if config.publish_metrics:
             engine_metrics = EngineMetrics(
-                config.metrics_url, ACCEPTANCE_LENGTH if drafts else None
+                config.metrics_url, metrics.worker_labels, ACCEPTANCE_LENGTH if drafts else None
             )
             endpoint.metrics.register_prometheus_expfmt_callback(engine_metrics.render)
             self._reports.append(engine_metrics.report)
