@@ -16,7 +16,7 @@ demo: $(VENV)/.cpu
 demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
-test: lint
+test: lint $(VENV)/ai-dynamo
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10
 
 test-grpcio:
@@ -69,6 +69,10 @@ $(VENV)/.dev: $(VENV)/.cpu
 $(NIGHTLY): | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ \
 		ai-dynamo-runtime==$(NIGHTLY_VERSION)
+
+# NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.
+$(VENV)/ai-dynamo: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ ai-dynamo==1.6.1
 
 # Its pins clash with ours.
 $(VENV)/aiperf/bin/aiperf: | $(BIN)/python

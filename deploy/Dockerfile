@@ -12,4 +12,6 @@ COPY --from=build /opt/sidecar /opt/sidecar
 # /tmp is the only folder that the sidecar writes to.
 ENV PATH=/opt/sidecar/bin:$PATH HOME=/tmp
 USER 1000:1000
+# The probe port is the deployment's choice, so the probes are in the manifests.
+HEALTHCHECK NONE
 ENTRYPOINT ["trtllm-sidecar"]

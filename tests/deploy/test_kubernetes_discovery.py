@@ -1,38 +1,37 @@
 """The manifests' workers under Dynamo's Kubernetes discovery, on a real control plane."""
 
-from contextlib import closing, contextmanager
+import itertools
+import re
 
 import pytest
 
-from tests.support.cluster import DISCOVERY_LABELS, ControlPlane, Namespace
-from tests.support.manifests import workers_of
+from tests.support.dynamo_operator import DISCOVERY_LABELS, Operator
+from tests.support.manifests import gpus_patch, workers_of, write_overlay
+from tests.support.pods import Pod
 from tests.support.real_model import MODEL, QUESTION, reference
-from tests.support.stack import Stack, http
+from tests.support.stack import Client, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)
 
 
-@pytest.fixture(scope="module")
-def control_plane(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("cluster")) as stack:
-        plane = ControlPlane(stack)
-        with closing(plane.api):
-            yield plane
-
-
 @pytest.fixture
-def deploy(control_plane, tmp_path):
-    @contextmanager
-    def deployment(variant, model=None):
-        with (
-            Stack(tmp_path, model) as stack,
-            closing(Namespace(control_plane, stack, variant)) as namespace,
-        ):
-            yield namespace
+def deploy(open_namespace, tmp_path):
+    """Gives the operator, with which a test starts single pods, and a client of the frontend."""
 
-    return deployment
+    def deployed(*components, model=None, files=None, patches=(), **variables):
+        namespace = open_namespace(model, **variables)
+        model = namespace.machine.stack.model
+        overlay = tmp_path / "overlay"
+        write_overlay(
+            overlay, "bases/operator", components, {"MODEL": model}, files, patches=patches
+        )
+        namespace.apply(overlay)
+        operator = Operator(namespace)
+        return operator, Client(operator.start_pod("frontend", "frontend").url(8000), model)
+
+    return deployed
 
 
 def wait_for_traffic(frontend, worker):
@@ -40,75 +39,134 @@ def wait_for_traffic(frontend, worker):
     wait_until(lambda: frontend.answers() and worker.calls > before, "a request on the worker", 60)
 
 
-@pytest.mark.parametrize("variant", ["agg", "disagg-kv"])
-def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, variant):
-    with deploy(variant) as namespace:
-        frontend = namespace.frontend()
-        old = {name: namespace.worker(name) for name in workers_of(variant)}
-        for worker in old.values():
-            wait_for_traffic(frontend, worker)
-        assert_whole_answer(frontend)
+@pytest.mark.parametrize("components", [(), ("disaggregated", "kv-routing")], ids=["agg", "disagg"])
+def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, components):
+    operator, frontend = deploy(*components)
+    names = list(workers_of([operator.graph]))
+    old = [operator.start_pod(name, f"old-{name}") for name in names]
+    for worker in old:
+        wait_for_traffic(frontend, worker)
+    assert_whole_answer(frontend)
 
-        for worker in old.values():
-            http.post(f"{worker.admin_url}/condition", json={"ready": False})
-        for worker in old.values():
-            assert "reports not ready" in worker.wait_ready(False).status["reason"]
-        # A pod that is not ready shows no model card either.
-        wait_until(lambda: frontend.post(prompt=[10]).status_code == 404, "the model to go")
-        for worker in old.values():
-            http.post(f"{worker.admin_url}/condition", json={})
-        for worker in old.values():
-            wait_for_traffic(frontend, worker)
+    for worker in old:
+        http.post(f"{worker.url('admin')}/condition", json={"ready": False})
+    for worker in old:
+        assert "reports not ready" in worker.wait_ready(False).status["reason"]
+    # A pod that is not ready shows no model card either.
+    wait_until(lambda: frontend.post(prompt=[10]).status_code == 404, "the model to go")
+    for worker in old:
+        http.post(f"{worker.url('admin')}/condition", json={})
+    for worker in old:
+        wait_for_traffic(frontend, worker)
 
-        with steady_load(frontend, tokens=50) as done:
-            new = {name: namespace.worker(name) for name in old}
-            for name, worker in old.items():
-                wait_until(lambda name=name: new[name].wait_ready().calls, "traffic on a new pod")
-                worker.delete()
-            finished = len(done)
-            wait_until(lambda: len(done) > finished + 6, "answers from the new pods alone")
+    with steady_load(frontend, tokens=50) as done:
+        new = [operator.start_pod(name, f"new-{name}") for name in names]
+        for leaving, coming in zip(old, new, strict=True):
+            wait_until(lambda coming=coming: coming.wait_ready().calls, "traffic on a new pod")
+            leaving.delete()
+        finished = len(done)
+        wait_until(lambda: len(done) > finished + 6, "answers from the new pods alone")
 
 
 def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
-    with deploy("agg") as namespace:
-        frontend, worker = namespace.frontend(), namespace.worker("worker")
-        wait_for_traffic(frontend, worker)
+    def set_service_labels(labels):
+        patch = {"metadata": {"labels": {key: labels.get(key) for key in DISCOVERY_LABELS}}}
+        namespace.patch(f"{namespace.route}/services/trtllm-worker", patch)
 
-        entries = f"apis/nvidia.com/v1alpha1/namespaces/{namespace.name}/dynamoworkermetadatas"
-        namespace.api.delete(f"{entries}/{worker.pod.name}").raise_for_status()
-        worker.pod.sidecar_process.wait_for_log("now withdrawn: Kubernetes discovery does not list")
-        wait_for_traffic(frontend, worker)
-        wait_until(lambda: worker.status["state"] == "serving")
+    operator, frontend = deploy()
+    worker = operator.start_pod("worker", "worker")
+    namespace = worker.namespace
+    wait_for_traffic(frontend, worker)
 
-        namespace.set_service_labels({})
-        wait_until(lambda: not worker.pod.passes(worker.pod.sidecar, "readiness"), "/ready to fail")
-        assert "a Service labelled" in worker.status["reason"]
-        # The hard case: once the pod is unready, only the worker's own retry can get it listed.
-        worker.mark_unready()
-        namespace.set_service_labels(DISCOVERY_LABELS)
-        wait_for_traffic(frontend, worker)
+    entries = f"apis/nvidia.com/v1alpha1/namespaces/{namespace.name}/dynamoworkermetadatas"
+    namespace.api.delete(f"{entries}/worker").raise_for_status()
+    worker.processes["runtime"].wait_for_log("now withdrawn: Kubernetes discovery does not list")
+    wait_for_traffic(frontend, worker)
+    wait_until(lambda: worker.status["state"] == "serving")
+
+    set_service_labels({})
+    wait_until(lambda: not worker.passes(worker.sidecar, "readiness"), "/ready to fail")
+    assert "a Service labelled" in worker.status["reason"]
+    # The hard case: once the pod is unready, only the worker's own retry can get it listed.
+    worker.mark_unready()
+    set_service_labels(DISCOVERY_LABELS)
+    wait_for_traffic(frontend, worker)
 
 
 def test_of_two_conflicting_pods_that_start_together_one_serves_and_then_the_other(deploy):
-    with deploy("agg") as namespace:
-        frontend = namespace.frontend()
-        workers = [namespace.worker("worker", CONTEXT_LENGTH=n) for n in ("4096", "8192")]
-        frontend.wait_ready()
+    def has_conflict(worker):
+        lines = http.get(f"{worker.url(9090)}/metrics").text.splitlines()
+        (value,) = (line.split()[-1] for line in lines if line.startswith("sidecar_card_conflict"))
+        return float(value)
 
-        def loser():
-            return next((w for w in workers if "conflicts" in w.status["reason"]), None)
+    operator, frontend = deploy()
+    workers = [operator.start_pod("worker", f"w{n}", CONTEXT_LENGTH=n) for n in ("4096", "8192")]
+    wait_until(frontend.answers, "an answer", 60)
 
-        waiting = wait_until(loser, "one pod to give way", 60)
-        (winner,) = (worker for worker in workers if worker is not waiting)
-        wait_for_traffic(frontend, winner)
-        assert waiting.wait_ready(False).pod.passes(waiting.pod.engine, "startup")
-        winner.delete()
-        wait_for_traffic(frontend, waiting)
+    def loser():
+        return next((w for w in workers if "conflicts" in w.status["reason"]), None)
+
+    waiting = wait_until(loser, "one pod to give way", 60)
+    (winner,) = (worker for worker in workers if worker is not waiting)
+    wait_for_traffic(frontend, winner)
+    assert waiting.wait_ready(False).passes(waiting.main, "startup")
+    wait_until(lambda: (has_conflict(waiting), has_conflict(winner)) == (1, 0))
+    winner.delete()
+    wait_for_traffic(frontend, waiting)
+    wait_until(lambda: not has_conflict(waiting))
 
 
-def test_a_real_model_answers(deploy):
-    with deploy("agg", MODEL) as namespace:
-        frontend = namespace.frontend()
-        wait_for_traffic(frontend, namespace.worker("worker", STAND_IN_SOURCE="cpu"))
-        answer = frontend.chat(QUESTION, temperature=0, max_tokens=16).choices[0].message.content
+def test_a_real_model_is_downloaded_once_and_answers_with_no_internet(deploy, tmp_path):
+    operator, frontend = deploy("model-cache", model=MODEL, STAND_IN_SOURCE="cpu")
+    worker = operator.start_pod("worker", "worker")
+    wait_until(lambda: worker.processes)
+    worker.processes["wait-for-model"].wait_for_log(f"waiting for {MODEL}")
+    assert "runtime" not in worker.processes
+
+    (job,) = worker.namespace.get("jobs", "batch/v1")
+    download = Pod(worker.machine, job["spec"]["template"], "download")
+    assert download.start(download.main).exit_code(200) == 0, download.processes["download"].log
+    wait_for_traffic(frontend, worker)
+    answer = frontend.chat(QUESTION, temperature=0, max_tokens=16).choices[0].message.content
     assert answer == reference(16)[2]
+
+    weights = [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.safetensors")]
+    assert weights == ["trtllm-model-cache"]
+    again = Pod(worker.machine, job["spec"]["template"], "again", HF_HUB_OFFLINE="1")
+    assert again.start(again.main).exit_code() == 0
+
+
+def test_an_engine_on_two_nodes_has_each_nodes_events_relayed_from_there(deploy):
+    def stored_blocks(pod):
+        lines = http.get(f"{pod.url(9090)}/metrics").text.splitlines()
+        counts = (line for line in lines if line.startswith("sidecar_kv_stored_blocks_total"))
+        return {re.search(r'dp_rank="(\d)"', line)[1] for line in counts if float(line.split()[-1])}
+
+    files = {"engine.yaml": "enable_attention_dp: true"}
+    patches = [gpus_patch("worker", 2)]
+    operator, frontend = deploy("multinode", "kv-routing", files=files, patches=patches)
+    # In Grove's order.
+    follower = operator.start_pod("worker-follower", "follower").wait_ready()
+    leader = operator.start_pod("worker", "leader")
+    wait_for_traffic(frontend, leader)
+    wait_until(lambda: follower.status["state"] == "serving", "the relay")
+    assert (leader.home / "ssh").read_text() == "worker-wkr-0.trtllm\n"
+    assert (
+        "worker-ldr-0.trtllm:2,worker-wkr-0.trtllm:2\n-n\n4\n"
+        in (leader.home / "mpirun").read_text()
+    )
+
+    def cached(number):
+        usage = frontend.post(prompt=[10 + number] * 200, max_tokens=1).json()["usage"]
+        return (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+    numbers = itertools.count()
+    wait_until(
+        lambda: cached(next(numbers)) == 0 and len(stored_blocks(follower)) == 2, "ranks 2, 3"
+    )
+    assert stored_blocks(follower) == {"2", "3"}
+    assert stored_blocks(leader) <= {"0", "1"}
+    # Without the relayed events, a prompt on the follower would be found by chance alone.
+    fresh = [next(numbers) for _ in range(16)]
+    assert not any(map(cached, fresh))
+    assert all(map(cached, fresh))

@@ -1,87 +1,248 @@
-"""A real Kubernetes API server judges the manifests. No kubelet runs, so no pod does."""
+"""A real Kubernetes API server judges the manifests. No pod runs here."""
 
+import ast
 import copy
+import itertools
+import random
+import re
+import subprocess
 from contextlib import closing
 
 import pytest
 
-from tests.support.cluster import start_api_server
-from tests.support.manifests import VARIANTS, objects_of, pods_of, render, workers_of
+from tests.support.cluster import ControlPlane
+from tests.support.dynamo_operator import served_model_name, under_grove
+from tests.support.host import ROOT
+from tests.support.manifests import (
+    COMPONENTS,
+    KUBERNETES,
+    VARIANTS,
+    container_of,
+    deployment_patch,
+    gpus_patch,
+    objects_of,
+    of_kind,
+    pods_of,
+    released_manifests,
+    render,
+    selects,
+    workers_of,
+    write_overlay,
+)
+from tests.support.services import program
 from tests.support.stack import Stack
 
-ROUTES = {
-    "ConfigMap": "api/v1/namespaces/{}/configmaps",
-    "Service": "api/v1/namespaces/{}/services",
-    "Pod": "api/v1/namespaces/{}/pods",
-    "Deployment": "apis/apps/v1/namespaces/{}/deployments",
-    "NetworkPolicy": "apis/networking.k8s.io/v1/namespaces/{}/networkpolicies",
-}
-CUSTOM_KINDS = {"DynamoGraphDeployment", "PodMonitor", "PrometheusRule"}
+NEED_THE_OPERATOR = ["disaggregated", "multinode", "multinode-prefill", "planner"]
 
 
 @pytest.fixture(scope="module")
-def submit(tmp_path_factory):
-    def dry_run(item, namespace="baseline"):
-        route = ROUTES[item["kind"]].format(namespace)
-        reply = api.post(route, json=item, params={"dryRun": "All", "fieldValidation": "Strict"})
-        return reply.headers.get("warning") if reply.is_success else reply.json()["message"]
-
-    with Stack(tmp_path_factory.mktemp("api")) as stack, closing(start_api_server(stack)) as api:
-        for level in ("privileged", "baseline"):
-            metadata = {"name": level, "labels": {"pod-security.kubernetes.io/enforce": level}}
-            api.post("api/v1/namespaces", json={"metadata": metadata}).raise_for_status()
-        yield dry_run
+def cluster(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("api")) as stack:
+        plane = ControlPlane(stack, controllers=None)
+        with closing(plane.api):
+            yield plane
 
 
-def pod_from(template):
-    metadata = {**template["metadata"], "name": "pod"}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+def as_pod(name, template):
+    metadata = {**template["metadata"], "name": name}
+    spec = copy.deepcopy(template["spec"])
+    if name == "discovery":  # its StatefulSet adds this one
+        spec["volumes"] = [{"name": "data", "emptyDir": {}}]
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def submit(cluster, objects, security="baseline"):
+    """With each pod too, since the operator's kind hides them. A warning is a failure."""
+    pods = [as_pod(name, template) for name, template in pods_of(objects).items()]
+    items = copy.deepcopy([*objects, *pods])
+    for item in items:
+        item["metadata"].pop("namespace", None)
+    namespace = f"--namespace={cluster.new_namespace(security)}"
+    cluster.kubectl("create", namespace, "--dry-run=server", "--filename=-", objects=items)
+
+
+def graph_of(objects):
+    (graph,) = of_kind(objects, "DynamoGraphDeployment")
+    return {component["name"]: component for component in graph["spec"]["components"]}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_core_kind_and_pod_is_accepted_with_no_warning(submit, variant):
-    core = [item for item in objects_of(variant) if item["kind"] not in CUSTOM_KINDS]
-    namespace = "privileged" if "rdma" in variant else "baseline"
-    for item in (*core, *map(pod_from, pods_of(variant).values())):
-        assert submit(item, namespace) is None
+def test_every_object_and_pod_is_accepted_with_no_warning(cluster, variant):
+    has_rdma = variant in ("disagg-rdma", "example")
+    submit(cluster, objects_of(variant), "privileged" if has_rdma else "baseline")
 
 
-def test_the_dashboards_config_map_is_accepted(submit):
-    assert [submit(item) for item in render("monitoring") if item["kind"] in ROUTES] == [None]
+def test_the_example_has_every_component_and_kubectl_renders_it_alike(cluster):
+    text = (KUBERNETES / "example/kustomization.yaml").read_text()
+    assert sorted(re.findall(r"components/(.*)", text)) == COMPONENTS
+    command = [program("kustomize", ""), "build", KUBERNETES / "example"]
+    assert cluster.kubectl("kustomize", command[-1]) == subprocess.check_output(command, text=True)
 
 
-def test_the_server_does_refuse_mistakes(submit):
-    pod = copy.deepcopy(pod_from(pods_of("agg")["worker"]))
-    pod["spec"]["containers"][0]["livenesProbe"] = {}
-    assert "unknown field" in submit(pod)
-    assert "IPC_LOCK" in submit(pod_from(pods_of("disagg-rdma")["decode"]))
+@pytest.mark.parametrize("component", COMPONENTS)
+def test_each_component_stands_alone(cluster, tmp_path, component):
+    needed = ["disaggregated"] if component == "multinode-prefill" else []
+    objects = render(write_overlay(tmp_path, "bases/operator", [*needed, component]))
+    assert objects != objects_of("disagg" if needed else "agg")
+    submit(cluster, objects, "privileged" if component == "rdma" else "baseline")
+
+
+def test_plain_takes_all_components_that_need_no_operator_and_refuses_the_rest(cluster, tmp_path):
+    usable = [name for name in COMPONENTS if name not in NEED_THE_OPERATOR]
+    submit(cluster, render(write_overlay(tmp_path, "bases/plain", usable)), "privileged")
+    for name in NEED_THE_OPERATOR:
+        with pytest.raises(AssertionError, match="DynamoGraphDeployment"):
+            render(write_overlay(tmp_path, "bases/plain", [name]))
+
+
+def test_the_order_of_components_does_not_matter(tmp_path):
+    def unordered(value, key=None):
+        if isinstance(value, dict):
+            return {name: unordered(item, name) for name, item in value.items()}
+        if key in ("env", "volumes", "volumeMounts"):
+            return sorted(value, key=str)
+        return list(map(unordered, value)) if isinstance(value, list) else value
+
+    orders = [COMPONENTS, COMPONENTS[::-1], random.Random(1).sample(COMPONENTS, len(COMPONENTS))]
+    results = [render(write_overlay(tmp_path, "bases/operator", order)) for order in orders]
+    for one, other in itertools.pairwise(results):
+        assert unordered(sorted(one, key=str)) == unordered(sorted(other, key=str))
+    for name in ("prefill", "decode", "decode-follower"):
+        first_containers = pods_of(results[0])[name]["spec"]["initContainers"]
+        assert [container["name"] for container in first_containers] == [
+            "wait-for-model",
+            "runtime",
+        ]
+
+
+def test_an_overlays_settings_reach_every_place_that_needs_them():
+    objects = objects_of("example")
+    graph = graph_of(objects)
+    assert {name: part["replicas"] for name, part in graph.items()} == {
+        "frontend": 2,
+        "prefill": 2,
+        "decode": 1,
+        "planner": 1,
+    }
+    for name, gpus, memory in (("prefill", "2", "16Gi"), ("decode", "8", "64Gi")):
+        assert (graph[name]["sharedMemorySize"], graph[name]["multinode"]) == (
+            memory,
+            {"nodeCount": 2},
+        )
+        for pod in (pods_of(objects)[name], pods_of(objects)[f"{name}-follower"]):
+            assert pod["metadata"]["annotations"]["trtllm-sidecar/gpus"] == gpus
+            assert served_model_name(pod) == "Qwen/Qwen3-235B-A22B-FP8"
+    assert set(re.findall(r"'image': '(\S*trtllm-sidecar.*?)'", str(objects))) == {
+        "registry.example.com/trtllm-sidecar:0.1.0"
+    }
+    (rules,) = of_kind(objects, "PrometheusRule")
+    for rule in rules["spec"]["groups"][0]["rules"]:
+        link = f"https://git.example.com/trtllm-sidecar/docs/alerts.md#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook_url"] == link
+
+
+def test_one_role_can_span_nodes_while_the_other_does_not(cluster, tmp_path):
+    four = {"template": {"metadata": {"annotations": {"trtllm-sidecar/nodes": "4"}}}}
+    patches = [deployment_patch("worker", four), gpus_patch("prefill", 4)]
+    components = ["disaggregated", "multinode"]
+    objects = render(write_overlay(tmp_path, "bases/operator", components, patches=patches))
+    submit(cluster, objects)
+    assert graph_of(objects)["decode"]["multinode"] == {"nodeCount": 4}
+    assert set(pods_of(objects)) == {"frontend", "prefill", "decode", "decode-follower"}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_config_map_that_a_pod_names_is_there(variant):
+    named = re.findall(r"'configMap(?:Ref)?': \{'name': '(.*?)'", str(pods_of(objects_of(variant))))
+    present = {item["metadata"]["name"] for item in of_kind(objects_of(variant), "ConfigMap")}
+    assert set() < set(named) <= present
+
+
+@pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"example"}))
+def test_an_installation_of_the_last_release_takes_the_new_manifests(cluster, tmp_path, variant):
+    namespace = f"--namespace={cluster.new_namespace()}"
+    cluster.kubectl("apply", namespace, "--kustomize", released_manifests(tmp_path) / variant)
+    assert "configured" in cluster.kubectl("apply", namespace, "--kustomize", KUBERNETES / variant)
+
+
+def test_a_new_model_gets_a_new_download_job(cluster, tmp_path):
+    namespace = f"--namespace={cluster.new_namespace()}"
+    for model in ("one", "two"):
+        write_overlay(tmp_path, "bases/plain", ["model-cache"], {"MODEL": model})
+        cluster.kubectl("apply", namespace, "--kustomize", tmp_path)
+    assert len(cluster.kubectl("get", namespace, "jobs", "--output=name").split()) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("'livenessProbe'", "'livenesProbe'", "unknown field"),
+        ("'sharedMemorySize'", "'sharedMemory'", "unknown field"),
+        ("'name': 'main'", "'name': 'engine'", "must be named main"),
+        ("'1.6.1'", "'1.6'", "runtimeVersionOverride"),
+        ("'drop': ['NET_RAW']", "'add': ['IPC_LOCK']", "IPC_LOCK"),
+    ],
+)
+def test_the_server_does_refuse_mistakes(cluster, old, new, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        submit(cluster, ast.literal_eval(str(objects_of("agg")).replace(old, new)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_workers_are_confined_and_have_time_to_drain(variant):
-    assert set(workers_of(variant)) == (
-        {"prefill", "decode"} if "disagg" in variant else {"worker"}
-    )
-    for pod in workers_of(variant).values():
-        (sidecar,), (engine,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
-        assert (sidecar["name"], sidecar["restartPolicy"]) == ("runtime", "Always")
+    workers = workers_of(objects_of(variant))
+    assert set(workers) == ({"worker"} if re.match("agg|plain", variant) else {"prefill", "decode"})
+    for pod in workers.values():
+        sidecar = container_of(pod, "runtime")
         assert sidecar["securityContext"]["readOnlyRootFilesystem"]
-        assert "--host=127.0.0.1" in engine["args"]
-        assert ("add" in engine["securityContext"]["capabilities"]) == ("rdma" in variant)
+        assert "--host=127.0.0.1" in container_of(pod, "main")["args"]
+        assert "$(" not in served_model_name(pod)
         drain = sum(int(arg.split("=")[1]) for arg in sidecar["args"] if arg.startswith("--drain"))
         assert 0 < drain <= pod["spec"]["terminationGracePeriodSeconds"] - 15
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_network_policy_covers_every_pod_and_the_monitor_every_worker(variant):
-    def selected(selector):
-        labels = {name: pod["metadata"]["labels"] for name, pod in pods_of(variant).items()}
-        return {name for name in labels if selector["matchLabels"].items() <= labels[name].items()}
+def test_every_selector_matches_its_pods_also_under_grove(tmp_path, variant):
+    def labels_of(objects):
+        relabel = dict if variant == "plain" else under_grove
+        return {name: relabel(pod["metadata"]["labels"]) for name, pod in pods_of(objects).items()}
 
-    policies = [item["spec"] for item in objects_of(variant) if item["kind"] == "NetworkPolicy"]
-    assert [selected(p["podSelector"]) for p in policies] == [set(pods_of(variant)), {"frontend"}]
-    (monitor,) = (item["spec"] for item in render("monitoring") if item["kind"] == "PodMonitor")
-    assert selected(monitor["selector"]) == set(workers_of(variant))
-    for pod in workers_of(variant).values():
-        ports = [port["name"] for port in pod["spec"]["initContainers"][0]["ports"]]
-        assert monitor["podMetricsEndpoints"][0]["port"] in ports
+    def selected(selector):
+        return {name for name, labels in labels_of(objects).items() if selects(selector, labels)}
+
+    def by_name(kind, key):
+        return {item["metadata"]["name"]: item["spec"][key] for item in of_kind(objects, kind)}
+
+    objects = [*objects_of(variant), *render(ROOT / "deploy/monitoring")]
+    pods = pods_of(objects)
+    workers = set(workers_of(objects))
+    followers = {name for name in pods if name.endswith("-follower")}
+    selectors = {
+        f"{kind} {name}": selector
+        for kind in ("PodDisruptionBudget", "PodMonitor", "NetworkPolicy")
+        for name, selector in by_name(kind, "podSelector" if "Net" in kind else "selector").items()
+    }
+    assert {name: selected(selector) for name, selector in selectors.items()} == {
+        "NetworkPolicy trtllm-sidecar": set(pods),
+        "NetworkPolicy trtllm-sidecar-clients": {"frontend"},
+        "PodMonitor trtllm-sidecar": workers | followers,
+        "PodMonitor trtllm-frontend": {"frontend"},
+        "PodDisruptionBudget trtllm-frontend": {"frontend"},
+        "PodDisruptionBudget trtllm-worker": workers,
+        **({"PodDisruptionBudget trtllm-discovery": {"discovery"}} if variant == "plain" else {}),
+    }
+    for name, selector in by_name("Service", "selector").items():
+        assert selected({"matchLabels": selector}) == {name.removeprefix("trtllm-")}
+    for name, pod in pods.items():
+        assert pod["spec"]["imagePullSecrets"]
+        for spread in pod["spec"].get("topologySpreadConstraints", ()):
+            assert name in selected(spread["labelSelector"]) | followers
+
+    peers = [
+        peer["podSelector"]
+        for peer in by_name("NetworkPolicy", "ingress")["trtllm-sidecar"][0]["from"]
+    ]
+    assert selected(peers[0]) == set(pods)
+    if variant != "example":
+        for labels in labels_of(render(released_manifests(tmp_path) / variant)).values():
+            assert any(selects(peer, labels) for peer in peers)

@@ -1,15 +1,18 @@
 import json
 import re
 import subprocess
+from contextlib import suppress
 
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.host import ROOT
-from tests.support.ports import free_port
+from tests.support.manifests import pods_of, render, write_overlay
+from tests.support.pods import Machine, Pod
+from tests.support.prometheus import Prometheus
 from tests.support.services import program
-from tests.support.stack import Stack, http
+from tests.support.stack import Client, Stack, http
+from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
 RULES = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())["spec"]
@@ -31,6 +34,70 @@ CASES = {
     "TrtllmKvSourceDown": ("sidecar_kv_source_connected", {}, "0x30", "1x28 0x1"),
     "TrtllmLoadStale": ("sidecar_load_age_seconds", {}, "0+60x30", "0.2x30"),
     "TrtllmEventLoopLag": ("sidecar_event_loop_lag_seconds_sum", {}, "0+12x30", "0+0.3x30"),
+    "TrtllmCardConflict": ("sidecar_card_conflict", {}, "1x30", "0x28 1x1"),
+    "TrtllmFrontendDown": ("up", {"job": "trtllm-frontend"}, "0x30", "1x30"),
+}
+# Alerts that compare series: those of a faulty and of a healthy model, and the alert's labels.
+REQUESTS = (
+    'dynamo_frontend_requests_total{job="trtllm-frontend",model="%s",status="%s",error_type="%s"}'
+)
+FIRST_TOKEN = (
+    'dynamo_frontend_time_to_first_token_seconds_bucket{job="trtllm-frontend",model="%s",le="%s"}'
+)
+SIDECAR = 'sidecar_%s{job="trtllm-sidecar",model="%s",%s}'
+
+
+def worker_series(model, pod, open_requests, requests, serving="1x400", role="agg"):
+    labels = f'pod="{pod}",role="{role}"'
+    return {
+        SIDECAR % ("open_requests", model, labels): f"{open_requests}x400",
+        SIDECAR % ("requests_total", model, labels): f"0+{requests}x400",
+        SIDECAR % ("state", model, f'{labels},state="serving"'): serving,
+    }
+
+
+COMPARISONS = {
+    "TrtllmErrorRate": (
+        {
+            REQUESTS % ("faulty", "success", ""): "0+90x400",
+            REQUESTS % ("faulty", "error", "unavailable"): "0+10x400",
+            REQUESTS % ("healthy", "success", ""): "0+90x400",
+            REQUESTS % ("healthy", "error", "internal"): "0+1x400",
+            REQUESTS % ("healthy", "error", "validation"): "0+50x400",
+            REQUESTS % ("healthy", "error", "cancelled"): "0+50x400",
+        },
+        {},
+    ),
+    "TrtllmSlowFirstToken": (
+        {
+            FIRST_TOKEN % (model, bound): f"0+{quick if bound == 1 else 100}x400"
+            for model, quick in (("faulty", 80), ("healthy", 98))
+            for bound in (1, 30, "+Inf")
+        },
+        {},
+    ),
+    "TrtllmKvHitRateDropped": (
+        {
+            **{SIDECAR % ("prompt_tokens_total", m, ""): "0+100x400" for m in ("faulty", "a", "b")},
+            SIDECAR % ("cached_tokens_total", "faulty", ""): "0+70x360 25210+10x39",
+            SIDECAR % ("cached_tokens_total", "a", ""): "0+70x360 25250+50x39",
+            # It has never had much to lose.
+            SIDECAR % ("cached_tokens_total", "b", ""): "0+10x360 3600x39",
+        },
+        {},
+    ),
+    "TrtllmWorkerIdle": (
+        {
+            **worker_series("faulty", "idle", 0, 0),
+            **worker_series("faulty", "busy", 8, 50),
+            **worker_series("faulty", "quick", 0, 5),
+            **worker_series("faulty", "new", 0, 0, serving="0x396 1x3"),
+            **worker_series("faulty", "alone", 0, 0, role="prefill"),
+            **worker_series("quiet", "one", 0, 0),
+            **worker_series("quiet", "two", 1, 2),
+        },
+        {"job": "trtllm-sidecar", "pod": "idle", "role": "agg"},
+    ),
 }
 
 
@@ -42,48 +109,69 @@ def promtool(folder, *arguments, **files):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def case_of(alert):
+    """The series, the labels with which the alert fires, and when."""
+    if alert in COMPARISONS:
+        series, labels = COMPARISONS[alert]
+        return series, {"model": "faulty", **labels}, "400m"
+    metric, labels, faulty, healthy = CASES[alert]
+    labels = {"job": "trtllm-sidecar", **labels}
+    selector = "".join(f'{name}="{value}",' for name, value in labels.items())
+    pods = {"faulty": faulty, "healthy": healthy}
+    series = {f'{metric}{{{selector}pod="{pod}"}}': values for pod, values in pods.items()}
+    return series, {**labels, "pod": "faulty"}, "30m"
+
+
 @pytest.mark.parametrize("alert", ALERTS)
 def test_an_alert_fires_on_its_fault_alone(tmp_path, alert):
-    metric, labels, faulty, healthy = CASES[alert]
-    labels, rule, series = {**labels, "job": "trtllm-sidecar"}, ALERTS[alert], []
-    for pod, values in (("faulty", faulty), ("healthy", healthy)):
-        selector = ",".join(f'{name}="{value}"' for name, value in {**labels, "pod": pod}.items())
-        series.append({"series": f"{metric}{{{selector}}}", "values": values})
-    firing = {
-        "exp_labels": {**labels, **rule["labels"], "pod": "faulty"},
-        "exp_annotations": rule["annotations"],
+    series, labels, time = case_of(alert)
+    rule = ALERTS[alert]
+    firing = {"exp_labels": labels | rule["labels"], "exp_annotations": rule["annotations"]}
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "alert_rule_test": [{"eval_time": time, "alertname": alert, "exp_alerts": [firing]}],
     }
-    check = {"eval_time": "30m", "alertname": alert, "exp_alerts": [firing]}
-    test = {"interval": "1m", "input_series": series, "alert_rule_test": [check]}
     cases = {"rule_files": ["rules"], "tests": [test]}
     promtool(tmp_path, "test", "rules", "cases", rules=RULES, cases=cases)
 
 
-def test_the_rules_and_the_dashboards_queries_parse(tmp_path):
-    queries = (query.replace("$__rate_interval", "1m") for query in QUERIES)
-    records = [{"record": f"panel{n}", "expr": query} for n, query in enumerate(queries)]
-    rules = {"groups": [*RULES["groups"], {"name": "dashboard", "rules": records}]}
-    promtool(tmp_path, "check", "rules", "rules", rules=rules)
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_alert_links_to_its_remedy(alert):
+    page, anchor = ALERTS[alert]["annotations"]["runbook_url"].split("#")
+    assert anchor == alert.lower()
+    assert f"\n## {alert}\n" in (ROOT / page).read_text()
 
 
-def test_every_metric_and_label_in_them_is_on_a_live_workers_page(tmp_path):
-    def missing():
-        page = text_string_to_metric_families(http.get(f"{worker.system_url}/metrics").text)
-        samples = [sample for family in page for sample in family.samples]
-        return [
-            (name, labels)
-            for name, labels in wanted
-            if not any(s.name == name and labels.items() <= s.labels.items() for s in samples)
-        ]
+def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_path):
+    def without_data():
+        return [query for query in wanted if not prometheus.query(query)]
 
-    text = " ".join([*QUERIES, *(rule["expr"] for rule in ALERTS.values())])
-    ours = r'(state|outcome|reason)="(\w+)"'
-    selectors = re.findall(r"(\w+)\{(.*?)\}", text)
-    wanted = [(name, dict(re.findall(ours, labels))) for name, labels in selectors if name != "up"]
-    assert len(wanted) > 20
+    variables = {"$namespace": "llm", "$model": ".*", "$pod": ".*", "$__rate_interval": "1m"}
+    panels = [re.sub(r"\$\w+", lambda m: variables[m[0]], query) for query in QUERIES]
+    wanted = panels + re.findall(r"\w+\{.*?\}", " ".join(a["expr"] for a in ALERTS.values()))
     with Stack(tmp_path) as stack:
-        events = f"tcp://127.0.0.1:{free_port()}"
-        worker = stack.worker(kv_events_endpoint=events, load_metrics=True)
-        worker.wait_for_state("serving")
-        wait_until(lambda: worker.metric("sidecar_load_age_seconds") is not None)
-        assert missing() == []
+        components = ["monitoring", "kv-routing"]
+        overlay = write_overlay(
+            tmp_path / "overlay", "bases/operator", components, {"MODEL": stack.model}
+        )
+        objects = render(overlay)
+        machine = Machine(stack, objects)
+        frontend, worker = pods = [
+            Pod(machine, pod, name) for name, pod in pods_of(objects).items()
+        ]
+        for pod in pods:
+            pod.manifest["metadata"]["namespace"] = "llm"
+        frontend.start(frontend.main)
+        worker.run()
+        prometheus = Prometheus(stack, objects, pods)
+        client = Client(frontend.url(8000), stack.model)
+        wait_until(client.answers)
+        http.post(f"{worker.url('admin')}/faults", json={"kind": "status", "code": "INTERNAL"})
+        wait_until(lambda: not client.answers(), "a failed request")
+        wait_until(client.answers)
+        with steady_load(client), suppress(AssertionError):
+            wait_until(lambda: not without_data())
+        assert without_data() == []
+        ours = prometheus.query('{__name__=~"sidecar_.*|trtllm_.*"}')
+        assert {(labels["model"], labels["role"]) for labels, _ in ours} == {(stack.model, "agg")}

@@ -1,14 +1,14 @@
-"""Each worker pod's own commands, variables, probes and hook, with its addresses on loopback."""
+"""Each worker pod's own commands, variables, probes and hook, with no control plane."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
-from tests.support.manifests import pods_of, workers_of
-from tests.support.pods import Pod
-from tests.support.services import start_etcd
-from tests.support.stack import Stack, http
+from tests.support.manifests import gpus_patch, render, workers_of, write_overlay
+from tests.support.pods import Machine, Pod
+from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
 
@@ -18,43 +18,75 @@ def stack(tmp_path):
         yield stack
 
 
-# disagg-rdma differs from disagg only in resources and capabilities.
-@pytest.mark.parametrize("variant", ["agg", "agg-kv", "disagg", "disagg-kv", "plain"])
-def test_the_pods_serve_and_their_hook_drains_an_open_stream(stack, variant):
-    discovery = start_etcd(stack) if variant == "plain" else {}
-    theirs = {
-        e["name"]: e.get("value")
-        for e in pods_of(variant)["frontend"]["spec"]["containers"][0]["env"]
-    }
-    assert (theirs.get("DYN_ROUTER_MODE") == "kv") == ("kv" in variant)
-    frontend = stack.frontend(discovery, router_mode=theirs.get("DYN_ROUTER_MODE", "round-robin"))
-    etcd = discovery.get("ETCD_ENDPOINTS")
-    # A prefill would stay 30 s after its last handoff.
-    brief = {"DYN_PREFILL_DRAIN_TIMEOUT_S": "1"}
-    pods = [Pod(stack, variant, name, etcd).run(**brief) for name in workers_of(variant)]
-    frontend.wait_ready()
-    for pod in pods:
-        assert ("relaying KV events" in pod.sidecar_process.log) == ("kv" in variant)
-        assert "sidecar_state" in http.get(f"http://127.0.0.1:{pod.ports['9090']}/metrics").text
+def pods_for(stack, components=(), files=None, patches=(), **variables):
+    settings = {"MODEL": stack.model}
+    overlay = stack.folder / "overlay"
+    objects = render(
+        write_overlay(overlay, "bases/operator", components, settings, files, patches=patches)
+    )
+    machine = Machine(stack, objects)
+    return [Pod(machine, pod, name, **variables) for name, pod in workers_of(objects).items()]
 
+
+def test_each_role_has_its_own_config_and_gpus_and_its_hook_drains_an_open_stream(stack):
+    files = {
+        "engine.yaml": "enable_iter_perf_stats: true\nenable_attention_dp: false",
+        "decode.yaml": "enable_attention_dp: true",
+    }
+    patches = [gpus_patch("prefill", 2), gpus_patch("worker", 4)]
+    components = ["disaggregated", "kv-routing", "multi-gpu"]
+    prefill, decode = pods = [pod.run() for pod in pods_for(stack, components, files, patches)]
+    for pod, gpus, attention_dp in ((prefill, 2, False), (decode, 4, True)):
+        config = yaml.safe_load((pod.volumes["generated"] / "engine.yaml").read_text())
+        assert config["enable_iter_perf_stats"]
+        assert (config["tensor_parallel_size"], config["enable_attention_dp"]) == (
+            gpus,
+            attention_dp,
+        )
+        assert f"localhost:{gpus}\n-n\n{gpus}\n" in (pod.home / "mpirun").read_text()
+        assert "relaying KV events" in pod.processes["runtime"].log
+    ranks = {c["worker_type"]: c["runtime_config"]["data_parallel_size"] for c in cards_of(stack)}
+    assert ranks == {"prefill": 1, "decode": 4}
+
+    frontend = stack.frontend(router_mode="kv").wait_ready()
     usage = {"stream": True, "stream_options": {"include_usage": True}}
     stream = frontend.complete([10], max_tokens=600, **usage)
     next(stream)
     with ThreadPoolExecutor() as threads:
         hooks = [threads.submit(pod.pre_stop) for pod in pods]
         assert list(stream)[-1].usage.completion_tokens == 600
-        assert [hook.result() for hook in hooks] == [0] * len(pods)
-    assert [pod.sidecar_process.exit_code() for pod in pods] == [0] * len(pods)
+        assert [hook.result() for hook in hooks] == [0, 0]
+    assert [pod.processes["runtime"].exit_code() for pod in pods] == [0, 0]
+
+
+def cards_of(stack):
+    return [card.get("card_json", card) for card in stack.cards()]
+
+
+@pytest.mark.parametrize(
+    ("leader", "followers"),
+    [
+        ("a-0-b-0-b-ldr-0.a-0.llm", ["a-0-b-0-b-wkr-0.a-0.llm", "a-0-b-0-b-wkr-1.a-0.llm"]),
+        ("a-b-0.a-b.llm", ["a-b-0-1.a-b.llm", "a-b-0-2.a-b.llm"]),
+    ],
+    ids=["Grove", "LeaderWorkerSet"],
+)
+def test_the_leader_waits_for_each_further_node_and_gives_it_ranks(stack, leader, followers):
+    (pod,) = pods_for(stack, ["multinode"], NODES="3", GPUS="8", DYNAMO_LEADER_ADDRESS=leader)
+    pod.start({**pod.main, "args": ["--help"]}).exit_code()
+    assert (pod.home / "ssh").read_text().split() == followers
+    hosts = ",".join(f"{host}:8" for host in (leader, *followers))
+    assert f"--host\n{hosts}\n-n\n24\n" in (pod.home / "mpirun").read_text()
 
 
 def test_a_stuck_engine_fails_its_own_probe_and_a_new_one_recovers(stack):
     limits = {f"DYN_SIDECAR_ENGINE_{kind}_TIMEOUT_SECS": "1" for kind in ("FREEZE", "STUCK")}
-    pod = Pod(stack, "agg", "worker").run(**limits)
-    pod.engine_process.signal(signal.SIGSTOP)
-    wait_until(lambda: not pod.passes(pod.engine, "liveness"), "the engine's liveness to fail")
+    (pod,) = pods_for(stack, **limits)
+    pod.run().processes["main"].signal(signal.SIGSTOP)
+    wait_until(lambda: not pod.passes(pod.main, "liveness"), "the engine's liveness to fail")
     assert pod.passes(pod.sidecar, "liveness")
     assert not pod.passes(pod.sidecar, "readiness")
     # A kubelet runs the hook before it restarts a container, and restarts the sidecar too.
-    assert (pod.pre_stop(), pod.sidecar_process.exit_code()) == (0, 0)
-    pod.engine_process.kill()
-    pod.run(**limits)
+    assert (pod.pre_stop(), pod.processes["runtime"].exit_code()) == (0, 0)
+    pod.processes["main"].kill()
+    pod.run()

@@ -12,12 +12,12 @@ from tests.support.services import program
 def test_shellcheck_passes_the_scripts_and_a_dry_run(tmp_path):
     dry_run = [sys.executable, "-m", "sidecar", "up", "m", "--disagg", "--kv-routing", "--dry-run"]
     (script := tmp_path / "stack.sh").write_bytes(subprocess.check_output(dry_run))
-    scripts = [*(ROOT / "launch").iterdir(), ROOT / ".ci/run", script]
+    scripts = [*(ROOT / "launch").iterdir(), *ROOT.glob("deploy/**/*.sh"), ROOT / ".ci/run", script]
     subprocess.run([program("shellcheck", "Debian's shellcheck"), *scripts], check=True)
 
 
 def test_the_manual_has_every_flag_of_up_and_doctor():
-    manual = (ROOT / "docs/deployment.md").read_text() + (ROOT / "docs/doctor.md").read_text()
+    manual = (ROOT / "docs/one-host.md").read_text() + (ROOT / "docs/doctor.md").read_text()
     flags = {*flags_of(up.parser()), *flags_of(doctor.parser())} - {"-h", "--help"}
     assert flags <= set(re.findall(r"`(--[\w-]+)", manual))
 
@@ -31,3 +31,20 @@ def test_each_up_command_in_the_manual_is_accepted(tmp_path, monkeypatch):
     assert len(commands) > 3
     for command in commands:
         assert up.main([*shlex.split(command, comments=True), "--dry-run"]) == 0
+
+
+def test_trivy_passes_the_dockerfile_and_not_one_that_runs_as_root(tmp_path):
+    def lint(text):
+        (tmp_path / "Dockerfile").write_text(text)
+        offline = ["--skip-check-update", "--skip-version-check", "--disable-telemetry"]
+        options = [
+            *offline,
+            "--cache-dir=cache",
+            "--exit-code=1",
+            "--misconfig-scanners=dockerfile",
+        ]
+        command = [program("trivy", "conda-forge's trivy"), "config", *options, "Dockerfile"]
+        return subprocess.run(command, cwd=tmp_path).returncode
+
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    assert (lint(dockerfile), lint(dockerfile.replace("USER 1000:1000", ""))) == (0, 1)

@@ -1,47 +1,25 @@
-"""A real Kubernetes API server and EndpointSlice controller, and a test in the kubelet's part."""
+"""A real Kubernetes API server with real controllers. Tests play the kubelet and the Service."""
 
 import itertools
 import json
+import random
 import subprocess
 import threading
-import time
+import traceback
 
 import httpx
+import yaml
 
-from tests.support.manifests import pods_of
-from tests.support.pods import Pod
+from tests.support.host import ROOT
+from tests.support.kubelet import RunningPod
+from tests.support.pods import Machine
 from tests.support.ports import free_port
 from tests.support.services import program, start_etcd
-from tests.support.stack import flags, http
+from tests.support.stack import Client, flags
 from tests.support.waiting import wait_until
 
 PACKAGE = "conda-forge's kubernetes-server"
-# What Dynamo's operator puts on the Service of each component.
-DISCOVERY_LABELS = {
-    "nvidia.com/dynamo-discovery-backend": "kubernetes",
-    "nvidia.com/dynamo-discovery-enabled": "true",
-}
-METADATA_CRD = {
-    "metadata": {"name": "dynamoworkermetadatas.nvidia.com"},
-    "spec": {
-        "group": "nvidia.com",
-        "scope": "Namespaced",
-        "names": {"kind": "DynamoWorkerMetadata", "plural": "dynamoworkermetadatas"},
-        "versions": [
-            {
-                "name": "v1alpha1",
-                "served": True,
-                "storage": True,
-                "schema": {
-                    "openAPIV3Schema": {
-                        "type": "object",
-                        "x-kubernetes-preserve-unknown-fields": True,
-                    }
-                },
-            }
-        ],
-    },
-}
+CONTROLLERS = "deployment,replicaset,statefulset,endpointslice,disruption"
 _numbers = itertools.count(1)
 
 
@@ -87,7 +65,7 @@ def start_api_server(stack):
 
 
 class ControlPlane:
-    def __init__(self, stack):
+    def __init__(self, stack, controllers=CONTROLLERS):
         self.api = start_api_server(stack)
         self.kubeconfig = stack.folder / "kubeconfig"
         server = {"server": str(self.api.base_url), "insecure-skip-tls-verify": True}
@@ -100,206 +78,157 @@ class ControlPlane:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         }
         self.kubeconfig.write_text(json.dumps(config))
-        self.create("apis/apiextensions.k8s.io/v1/customresourcedefinitions", METADATA_CRD)
+        self.kubectl("apply", "--filename", ROOT / "tests/deploy/custom-kinds.yaml")
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
         self.create("api/v1/nodes", {"metadata": {"name": "node"}})
-        options = flags(
-            kubeconfig=self.kubeconfig,
-            controllers="endpointslice",
-            leader_elect="false",
-            secure_port=0,
+        if controllers:
+            options = flags(
+                kubeconfig=self.kubeconfig,
+                controllers=controllers,
+                leader_elect="false",
+                secure_port=0,
+            )
+            stack.run("controllers", [program("kube-controller-manager", PACKAGE), *options])
+
+    def kubectl(self, *arguments, objects=None):
+        command = [program("kubectl", "conda-forge's kubernetes-client"), *arguments]
+        folder = self.kubeconfig.parent
+        done = subprocess.run(
+            command,
+            input=objects and yaml.safe_dump_all(objects),
+            env={"KUBECONFIG": str(self.kubeconfig), "HOME": str(folder)},
+            capture_output=True,
+            text=True,
         )
-        manager = stack.run("controllers", [program("kube-controller-manager", PACKAGE), *options])
-        manager.wait_for_log("Starting endpoint slice controller")
-        wait_until(lambda: self.api.get("apis/nvidia.com/v1alpha1").is_success, "the custom kind")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+        return done.stdout
 
     def create(self, route, item):
         reply = self.api.post(route, json=item)
         assert reply.is_success, reply.text
         return reply.json()
 
+    def new_namespace(self, security="privileged"):
+        name = f"test-{next(_numbers)}"
+        labels = {f"pod-security.kubernetes.io/{mode}": security for mode in ("enforce", "warn")}
+        self.create("api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        return name
+
 
 class Namespace:
-    """One deployment of a variant, with the Service and variables that the operator would add."""
+    """Runs every pod that appears in it. `variables` go to each container."""
 
-    def __init__(self, control_plane, stack, variant):
-        self.control_plane, self.stack, self.variant = control_plane, stack, variant
+    def __init__(self, control_plane, stack, name=None, **variables):
+        self.control_plane = control_plane
         self.api = control_plane.api
-        self.name = f"test-{next(_numbers)}"
+        self.name = name or control_plane.new_namespace()
         self.route = f"api/v1/namespaces/{self.name}"
-        self.kubelets = []
-        control_plane.create("api/v1/namespaces", {"metadata": {"name": self.name}})
-        self.create_service()
+        self.machine = Machine(stack)
+        self.variables = {"KUBECONFIG": str(control_plane.kubeconfig), **variables}
+        self.closing = threading.Event()
+        self.service = FrontendService(self)
+        self._pods = {}
+        self._threads = []
+        self._failures = []
+        self.repeat(self._run_pods)
+        self.repeat(self.service.read_endpoints)
 
-    def create_service(self):
-        selector = pods_of(self.variant)["frontend"]["metadata"]["labels"]
-        spec = {
-            "selector": {key: value for key, value in selector.items() if value != "frontend"},
-            "ports": [{"name": "system", "port": 9090}],
-        }
-        metadata = {"name": "discovery", "labels": DISCOVERY_LABELS}
-        self.control_plane.create(f"{self.route}/services", {"metadata": metadata, "spec": spec})
+    def apply(self, folder):
+        self.control_plane.kubectl("apply", f"--namespace={self.name}", "--kustomize", folder)
 
-    def set_service_labels(self, labels):
-        patch = {"metadata": {"labels": {key: labels.get(key) for key in DISCOVERY_LABELS}}}
-        self.patch(f"{self.route}/services/discovery", patch)
+    def get(self, plural, group=None):
+        route = f"apis/{group}/namespaces/{self.name}" if group else self.route
+        return self.api.get(f"{route}/{plural}").raise_for_status().json()["items"]
 
     def patch(self, route, patch):
         headers = {"content-type": "application/merge-patch+json"}
         self.api.patch(route, content=json.dumps(patch), headers=headers).raise_for_status()
 
-    def create_pod(self, name, template):
-        """Gives the variables that point Dynamo at the cluster."""
-        pod = {
-            "metadata": {**template["metadata"], "name": name},
-            "spec": {**template["spec"], "nodeName": "node"},
-        }
-        created = self.control_plane.create(f"{self.route}/pods", pod)
-        return {
-            "DYN_DISCOVERY_BACKEND": "kubernetes",
-            "DYN_NAMESPACE": self.name,
-            "KUBECONFIG": str(self.control_plane.kubeconfig),
-            "POD_NAME": name,
-            "POD_NAMESPACE": self.name,
-            "POD_UID": created["metadata"]["uid"],
-        }
+    def pods(self, part=None):
+        """Those that have not ended."""
+        running = [pod for pod in list(self._pods.values()) if pod.thread.is_alive()]
+        return [pod for pod in running if part in (None, pod.labels.get("trtllm-sidecar/part"))]
 
-    def set_status(self, name, address, *, ready):
-        status = {
-            "phase": "Running",
-            "podIP": address,
-            "podIPs": [{"ip": address}],
-            "conditions": [{"type": "Ready", "status": str(ready)}],
-        }
-        self.patch(f"{self.route}/pods/{name}/status", {"status": status})
+    def wait_until(self, condition, what):
+        def reached():
+            assert not self._failures, self._failures[0]
+            return condition()
 
-    def frontend(self):
-        template = pods_of(self.variant)["frontend"]
-        theirs = {e["name"]: e.get("value") for e in template["spec"]["containers"][0]["env"]}
-        variables = self.create_pod("frontend", template)
-        self.set_status("frontend", _pod_address(), ready=True)
-        return self.stack.frontend(
-            variables,
-            router_mode=theirs.get("DYN_ROUTER_MODE", "round-robin"),
-            migration_limit=theirs["DYN_MIGRATION_LIMIT"],
-        )
+        return wait_until(reached, f"{what}; see {self.machine.stack.folder}", 150)
 
-    def worker(self, component, **variables):
-        self.kubelets.append(kubelet := Kubelet(self, component, variables))
-        return kubelet
+    def wait_for_rollout(self):
+        def settled(workload):
+            status = workload.get("status", {})
+            counts = (
+                status.get(key, 0) for key in ("replicas", "updatedReplicas", "readyReplicas")
+            )
+            seen = status.get("observedGeneration") == workload["metadata"]["generation"]
+            return seen and set(counts) == {workload["spec"]["replicas"]}
+
+        def done():
+            workloads = self.get("deployments", "apps/v1") + self.get("statefulsets", "apps/v1")
+            return workloads and all(map(settled, workloads))
+
+        def ended():
+            return not any("deletionTimestamp" in pod["metadata"] for pod in self.get("pods"))
+
+        self.wait_until(lambda: done() and ended() and self.service.urls, "the rollout")
+
+    def start_thread(self, work):
+        def guarded():
+            try:
+                work()
+            except Exception:
+                self._failures.append(traceback.format_exc())
+
+        self._threads.append(thread := threading.Thread(target=guarded, daemon=True))
+        thread.start()
+        return thread
+
+    def repeat(self, step):
+        def again_and_again():
+            while not self.closing.wait(0.3):
+                step()
+
+        self.start_thread(again_and_again)
 
     def close(self):
-        for kubelet in self.kubelets:
-            kubelet.stop()
-        assert [failure for kubelet in self.kubelets for failure in kubelet.failures] == []
+        self.closing.set()
+        for thread in self._threads:
+            thread.join()
+        assert not self._failures, self._failures[0]
+
+    def _run_pods(self):
+        for manifest in self.get("pods"):
+            uid = manifest["metadata"]["uid"]
+            if uid not in self._pods:
+                self.machine.add_config_maps(
+                    {**c, "kind": "ConfigMap"} for c in self.get("configmaps")
+                )
+                self._pods[uid] = RunningPod(self, manifest)
+            if "deletionTimestamp" in manifest["metadata"]:
+                self._pods[uid].deleted.set()
 
 
-def _pod_address():
-    """Only a record, from the range for documentation. Dynamo dials the address in its own."""
-    return f"192.0.2.{next(_numbers) % 250 + 1}"
+class FrontendService(Client):
+    """Sends each request to one of the ready endpoints of trtllm-frontend, as kube-proxy does."""
 
+    def __init__(self, namespace):
+        self.model = namespace.machine.stack.model
+        self.urls = []
+        self._namespace = namespace
+        self._random = random.Random(0)
 
-class Probe:
-    def __init__(self, pod, container, kind):
-        self._pod, self._container, self._kind = pod, container, kind
-        self._spec = container[f"{kind}Probe"]
-        self._due, self._failures = 0, 0
-        self.passing = kind == "liveness"
+    @property
+    def url(self):
+        return self._random.choice(self.urls)
 
-    def run_if_due(self):
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._spec["periodSeconds"]
-            passed = self._pod.passes(self._container, self._kind)
-            self._failures = 0 if passed else self._failures + 1
-            self.passing = passed or (
-                self.passing and self._failures < self._spec["failureThreshold"]
-            )
-        return self.passing
-
-
-class Kubelet:
-    """Runs one pod on a thread: its containers in order, and its probes at their own periods."""
-
-    def __init__(self, namespace, component, variables):
-        self.namespace = namespace
-        self.pod = Pod(namespace.stack, namespace.variant, component)
-        self.ready = False
-        self.failures = []
-        self.admin_url = f"http://127.0.0.1:{(admin_port := free_port())}"
-        self._variables = {
-            **namespace.create_pod(self.pod.name, self.pod.template),
-            "DYN_COMPONENT": component,
-            "DYN_NAMESPACE_WORKER_SUFFIX": "hash",
-            "STAND_IN_ADMIN_PORT": str(admin_port),
-            # A prefill would stay 30 s after its last handoff.
-            "DYN_PREFILL_DRAIN_TIMEOUT_S": "2",
-            **variables,
+    def read_endpoints(self):
+        ready = {
+            endpoint["targetRef"]["name"]
+            for part in self._namespace.get("endpointslices", "discovery.k8s.io/v1")
+            if part["metadata"]["labels"]["kubernetes.io/service-name"] == "trtllm-frontend"
+            for endpoint in part["endpoints"] or ()
+            if endpoint["conditions"]["ready"]
         }
-        self._address = _pod_address()
-        self._readiness = Probe(self.pod, self.pod.sidecar, "readiness")
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
-
-    @property
-    def status(self):
-        return http.get(f"http://127.0.0.1:{self.pod.ports['9091']}/status").json()
-
-    @property
-    def calls(self):
-        return http.get(f"{self.admin_url}/state").json()["calls"]
-
-    def wait_ready(self, ready=True):
-        def reached():
-            assert self.failures == []
-            return self.ready == ready
-
-        wait_until(reached, f"pod {self.pod.name}; see {self.pod.stack.folder}", 150)
-        return self
-
-    def mark_unready(self):
-        """As if the readiness probe had already failed often enough."""
-        self._readiness.passing = False
-        self.wait_ready(False)
-
-    def delete(self):
-        """As `kubectl delete` does: the hook, then the engine, then the sidecar."""
-        route = f"{self.namespace.route}/pods/{self.pod.name}"
-        self.namespace.api.delete(route).raise_for_status()
-        assert self.pod.pre_stop() == 0
-        self.pod.engine_process.signal()
-        assert (self.pod.engine_process.exit_code(), self.pod.sidecar_process.exit_code()) == (0, 0)
-        self.stop()
-        self.namespace.api.delete(route, params={"gracePeriodSeconds": 0}).raise_for_status()
-
-    def stop(self):
-        self._stopping.set()
-        self._thread.join()
-
-    def _pass(self, probe):
-        while not probe.run_if_due():
-            if self._stopping.wait(0.1):
-                return False
-        return True
-
-    def _run(self):
-        try:
-            self._run_pod()
-        except Exception as error:
-            self.failures.append(repr(error))
-
-    def _run_pod(self):
-        pod = self.pod
-        self.namespace.set_status(pod.name, self._address, ready=False)
-        pod.sidecar_process = pod.start(pod.sidecar, **self._variables)
-        if not self._pass(Probe(pod, pod.sidecar, "startup")):
-            return
-        pod.engine_process = pod.start(pod.engine, **self._variables)
-        started = Probe(pod, pod.engine, "startup")
-        liveness = [Probe(pod, container, "liveness") for container in (pod.sidecar, pod.engine)]
-        while not self._stopping.wait(0.1):
-            engine_started = started.passing or started.run_if_due()
-            ready = self._readiness.run_if_due() and engine_started
-            if ready != self.ready:
-                self.namespace.set_status(pod.name, self._address, ready=ready)
-                self.ready = ready
-            assert all(probe.run_if_due() for probe in liveness), "a container would be restarted"
+        self.urls = [pod.url(8000) for pod in self._namespace.pods() if pod.name in ready]

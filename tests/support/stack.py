@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 
 import httpx
@@ -132,15 +133,14 @@ class Engine(Process):
         wait_until(lambda: not self.state["open_requests"], "the engine to be idle")
 
 
-class Frontend(Process):
-    def __init__(self, options, variables, log_path, model):
-        self.port, self.model = free_port(), model
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60
-        )
-        command = [sys.executable, "-m", "sidecar.launch.frontend"]
-        super().__init__([*command, *flags(http_port=self.port, **options)], variables, log_path)
+class Client:
+    def __init__(self, url, model):
+        self.url = url
+        self.model = model
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60)
 
     def post(self, route="completions", headers=None, **body):
         return http.post(
@@ -153,6 +153,20 @@ class Frontend(Process):
     def chat(self, content, **options):
         messages = [{"role": "user", "content": content}]
         return self.client.chat.completions.create(model=self.model, messages=messages, **options)
+
+    def answers(self):
+        try:
+            return self.post(prompt=[10], max_tokens=1).status_code == 200
+        except httpx.TransportError:
+            return False
+
+
+class Frontend(Process, Client):
+    def __init__(self, options, variables, log_path, model):
+        self.port = free_port()
+        Client.__init__(self, f"http://127.0.0.1:{self.port}", model)
+        command = [sys.executable, "-m", "sidecar.launch.frontend"]
+        super().__init__([*command, *flags(http_port=self.port, **options)], variables, log_path)
 
     def raw_chat(self, headers=None, **options):
         """A socket on which a streamed chat was requested, for a test to read, neglect or close."""
@@ -178,12 +192,6 @@ class Frontend(Process):
 
         wait_until(all_reached, f"every worker; see the logs in {self.log_path.parent}", 45)
         return self
-
-    def answers(self):
-        try:
-            return self.post(prompt=[10], max_tokens=1).status_code == 200
-        except httpx.TransportError:
-            return False
 
     def wait_ready(self):
         wait_until(self.answers, f"an answer; see the logs in {self.log_path.parent}", 45)

@@ -16,7 +16,9 @@ KNOWN_KEYS = {
     "backend",
     "cache_transceiver_config",
     "enable_attention_dp",
+    "enable_chunked_prefill",
     "enable_iter_perf_stats",
+    "gpus_per_node",
     "guided_decoding_backend",
     "kv_cache_config",
     "max_seq_len",
@@ -42,8 +44,9 @@ def read_arguments(recent):
     parser.add_argument("--tp_size", type=int, default=1)
     parser.add_argument("--config", type=Path, required=True)
     if recent:
+        metrics_port = os.environ.get("STAND_IN_METRICS_PORT", 8001)
         parser.add_argument("--openengine-enable-load-metrics", action="store_true")
-        parser.add_argument("--openengine-metrics-port", type=int, default=8001)
+        parser.add_argument("--openengine-metrics-port", type=int, default=metrics_port)
     return parser.parse_args(sys.argv[1 + (sys.argv[1] == "serve") :])
 
 
@@ -52,7 +55,12 @@ def fake_flags(arguments, config, recent):
     yield f"--port={arguments.port}"
     yield f"--max-seq-len={config.get('max_seq_len', arguments.max_seq_len)}"
     yield f"--served-model-name={arguments.served_model_name}"
-    yield f"--dp-size={arguments.tp_size if config.get('enable_attention_dp') else 1}"
+    tp_size = config.get("tensor_parallel_size", arguments.tp_size)
+    yield f"--dp-size={tp_size if config.get('enable_attention_dp') else 1}"
+    if config.get("enable_chunked_prefill"):
+        yield "--chunked-prefill"
+    if config.get("enable_iter_perf_stats"):
+        yield "--iteration-stats"
     yield "--step-ms=10"
     if source := os.environ.get("STAND_IN_SOURCE"):
         yield from (f"--source={source}", f"--model={arguments.model}")
@@ -62,11 +70,15 @@ def fake_flags(arguments, config, recent):
     if config.get("cache_transceiver_config", {}).get("backend"):
         yield "--transceiver=python"
     cache = config.get("kv_cache_config", {})
+    if "max_tokens" in cache:
+        yield f"--kv-blocks={cache['max_tokens'] // 32}"
     if (events := cache.get("kv_events_config", {})).get("enable_kv_cache_events"):
         assert cache["use_kv_cache_manager_v2"] is cache["enable_block_reuse"] is True
         assert recent or os.environ["TLLM_KV_CACHE_MANAGER_V2_BACKEND"] == "python"
         yield f"--kv-events-endpoint={events['endpoint']}"
         yield f"--kv-replay-endpoint={events['replay_endpoint']}"
+        if follower := os.environ.get("STAND_IN_FOLLOWER"):
+            yield f"--follower-port={follower.rpartition(':')[2]}"
     if recent and arguments.openengine_enable_load_metrics:
         yield "--load-metrics"
     if recent and config.get("return_perf_metrics"):

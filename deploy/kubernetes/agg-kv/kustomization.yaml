@@ -2,14 +2,10 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - ../parts/base
+  - ../bases/operator
 components:
-  - ../parts/kv-routing
-  - ../parts/graph
-configMapGenerator:
-  - name: trtllm-engine
-    files: [engine.yaml]
-patches:
-  - target: {kind: DynamoGraphDeployment}
-    patch: |
-      - {op: replace, path: /spec/components/1/replicas, value: 2}
+  - ../components/kv-routing
+replicas:
+  - {name: trtllm-worker, count: 2}
+transformers:
+  - ../assemble

@@ -2,13 +2,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - ../parts/base
-components:
-  - ../parts/graph
-configMapGenerator:
-  - name: trtllm-engine
-    files: [engine.yaml]
-patches:
-  - target: {kind: DynamoGraphDeployment}
-    patch: |
-      - {op: replace, path: /spec/components/1/replicas, value: 1}
+  - ../bases/operator
+transformers:
+  - ../assemble

@@ -1,17 +1,12 @@
-# Prefill workers (component 1) behind the KV router, and decode workers (component 2).
+# Prefill workers behind the KV router, and decode workers.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - ../parts/base
+  - ../bases/operator
 components:
-  - ../parts/kv-routing
-  - ../parts/graph
-  - ../parts/split
-configMapGenerator:
-  - name: trtllm-engine
-    files: [engine.yaml]
-patches:
-  - target: {kind: DynamoGraphDeployment}
-    patch: |
-      - {op: replace, path: /spec/components/1/replicas, value: 2}
-      - {op: replace, path: /spec/components/2/replicas, value: 1}
+  - ../components/disaggregated
+  - ../components/kv-routing
+replicas:
+  - {name: trtllm-prefill, count: 2}
+transformers:
+  - ../assemble

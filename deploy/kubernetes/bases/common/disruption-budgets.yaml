@@ -1,0 +1,20 @@
+# Draining nodes takes one frontend and one worker at a time.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: trtllm-frontend
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {trtllm-sidecar/part: frontend}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: trtllm-worker
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {trtllm-sidecar/part: worker}

@@ -1,0 +1,1 @@
+# Settings for trtllm-serve. The sidecar adds those that it needs.

@@ -1,0 +1,80 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: trtllm-frontend
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  # A new pod waits for a worker.
+  progressDeadlineSeconds: 2400
+  # A selector cannot change. All others use our own labels, since Grove overwrites these two.
+  selector:
+    matchLabels:
+      app.kubernetes.io/part-of: trtllm-sidecar
+      app.kubernetes.io/component: frontend
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/part-of: trtllm-sidecar
+        app.kubernetes.io/component: frontend
+        trtllm-sidecar/part: frontend
+    spec:
+      # As long as a worker's, so that open streams can finish.
+      terminationGracePeriodSeconds: 150
+      imagePullSecrets:
+        - name: trtllm-pull-secret
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {trtllm-sidecar/part: frontend}
+      securityContext:
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: main
+          image: nvcr.io/nvidia/ai-dynamo/dynamo-frontend
+          command: [python3]
+          args: [-m, dynamo.frontend]
+          env:
+            - {name: DYN_HTTP_PORT, value: "8000"}
+            # Without this, a request that a worker's fault or drain cuts short is lost.
+            - {name: DYN_MIGRATION_LIMIT, value: "3"}
+            - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
+          ports:
+            - {name: http, containerPort: 8000}
+          # A new pod would answer 404 until it has loaded the model's files from a worker.
+          startupProbe:
+            exec:
+              command:
+                - python3
+                - -c
+                - |
+                  import json
+                  from http.client import HTTPConnection
+                  frontend = HTTPConnection("127.0.0.1", 8000)
+                  frontend.request("GET", "/v1/models")
+                  raise SystemExit(not json.load(frontend.getresponse())["data"])
+            periodSeconds: 2
+            timeoutSeconds: 4
+            failureThreshold: 1200
+          readinessProbe:
+            httpGet: {path: /live, port: 8000}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            successThreshold: 2
+            failureThreshold: 3
+          # The Service needs a moment to stop sending to this pod.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
+          resources:
+            requests: {cpu: "2", memory: 2Gi}
+            limits: {memory: 8Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

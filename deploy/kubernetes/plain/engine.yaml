@@ -1,2 +1,0 @@
-# trtllm-serve's --config file.
-guided_decoding_backend: xgrammar
