@@ -9,6 +9,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+import yaml
 
 from tests.support.cluster import ControlPlane
 from tests.support.dynamo_operator import served_model_name, under_grove
@@ -139,6 +140,32 @@ def test_an_overlays_settings_reach_every_place_that_needs_them():
     for rule in rules["spec"]["groups"][0]["rules"]:
         link = f"https://git.example.com/trtllm-sidecar/docs/alerts.md#{rule['alert'].lower()}"
         assert rule["annotations"]["runbook_url"] == link
+
+
+@pytest.mark.parametrize("base", ["operator", "plain"])
+@pytest.mark.parametrize(("given", "name"), [("", "/models/m"), ("org/chat", "org/chat"), (7, "7")])
+def test_the_operator_reads_the_name_that_clients_ask_for(cluster, tmp_path, base, given, name):
+    variables = {"MODEL": "/models/m", "DYN_SERVED_MODEL_NAME": given}
+    objects = render(write_overlay(tmp_path, f"bases/{base}", ["model-cache"], variables))
+    assert served_model_name(pods_of(objects)["worker"]) == name
+    submit(cluster, objects)
+
+
+def test_each_overlay_in_the_manual_is_accepted(cluster, tmp_path):
+    page = (ROOT / "docs/deployment.md").read_text()
+    whole, *additions = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    (tmp_path / "trtllm-sidecar").symlink_to(ROOT)
+    (folder := tmp_path / "my-model").mkdir()
+    (folder / "engine.yaml").write_text("stream_interval: 4")
+    (folder / "template.jinja").write_text("{{ messages }}")
+    results = []
+    for addition in ({}, *additions):
+        overlay = whole | {key: whole.get(key, []) + items for key, items in addition.items()}
+        (folder / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+        submit(cluster, objects := render(folder))
+        assert objects not in results
+        results.append(objects)
+    assert len(results) > 4
 
 
 def test_one_role_can_span_nodes_while_the_other_does_not(cluster, tmp_path):

@@ -3,10 +3,18 @@ apiVersion: builtin
 kind: ReplacementTransformer
 metadata: {name: pods}
 replacements:
-  - source: {kind: ConfigMap, name: trtllm-model, fieldPath: data.MODEL}
+  # The name that clients ask for is the one given, or else the model's own.
+  - source: {kind: ConfigMap, name: trtllm-model, fieldPath: data.DYN_SERVED_MODEL_NAME}
     targets:
       - select: {kind: Deployment, labelSelector: trtllm-sidecar/part=worker}
-        fieldPaths: ["spec.template.spec.initContainers.[name=runtime].args.[=--model=]"]
+        fieldPaths: ["spec.template.spec.initContainers.[name=runtime].args.[=--served-model-name=]"]
+        options: {delimiter: "=", index: 1}
+      - select: {kind: Deployment, labelSelector: trtllm-sidecar/part=worker}
+        fieldPaths: ["metadata.annotations.trtllm-sidecar/given-name"]
+  - source: {kind: ConfigMap, name: trtllm-model, fieldPath: data.MODEL}
+    targets:
+      - select: {kind: Deployment, annotationSelector: "trtllm-sidecar/given-name in ()"}
+        fieldPaths: ["spec.template.spec.initContainers.[name=runtime].args.[=--served-model-name=]"]
         options: {delimiter: "=", index: 1}
   - source:
       kind: Deployment

@@ -17,6 +17,7 @@ configMapGenerator:
     literals:
       - MODEL=Qwen/Qwen3-0.6B
       - CONTEXT_LENGTH=4096
+      - DYN_SERVED_MODEL_NAME=
   # Files in /config.
   - name: trtllm-engine
     files: [engine.yaml=empty.yaml, prefill.yaml=empty.yaml, decode.yaml=empty.yaml]

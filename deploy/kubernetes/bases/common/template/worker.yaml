@@ -4,6 +4,7 @@ kind: Deployment
 metadata:
   name: template
   labels: {trtllm-sidecar/part: worker}
+  annotations: {trtllm-sidecar/given-name: ""}
 spec:
   replicas: 1
   # A new worker serves before an old one drains, so a rollout needs one worker's spare GPUs.
@@ -48,9 +49,9 @@ spec:
           restartPolicy: Always
           command: [trtllm-sidecar]
           args:
-            # Only for the operator, which tells the planner this name and expands no variable.
-            # ../../../assemble writes it. The sidecar goes by --model-path.
-            - --model=MODEL
+            # The operator tells the planner this name, and expands no variable in it.
+            # So ../../../assemble writes it out.
+            - --served-model-name=NAME
             - --model-path=$(MODEL)
             - --grpc-endpoint=127.0.0.1:30001
             # Where the planner looks. The operator would name it `worker`.
