@@ -8,6 +8,9 @@ NIGHTLY := $(abspath $(VENV))/dynamo-$(NIGHTLY_VERSION)
 DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
 	--ask 'What is the capital of France?' $(ARGS)
 
+# The tests start thousands of processes, and each would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo demo-disagg test test-grpcio test-nightly soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu

@@ -5,10 +5,12 @@ import time
 
 
 def wait_until(condition, what="the condition", timeout=30):
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"timed out waiting for {what}"
+        # Most conditions are HTTP requests, which take CPU from what they wait for.
+        time.sleep(min(0.02 + waited / 10, 0.15))
     return result
 
 
