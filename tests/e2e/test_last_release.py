@@ -100,7 +100,9 @@ def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released
         wait_until(lambda: worker.metric("sidecar_load_age_seconds") is not None, "a load sample")
         lines = http.get(f"{worker.system_url}/metrics").text.splitlines()
         ours = (line for line in lines if re.match("sidecar_|dynamo_component_(total|gpu)", line))
-        return {re.sub(r'(worker_id|model)="[^"]*"', "", line.rpartition(" ")[0]) for line in ours}
+        # A query that worked before selects a series with further labels too.
+        labels = r'(?<=[{,])(?!worker_id|model|role)\w+="[^"]*"'
+        return {(re.match(r"\w+", line)[0], *sorted(re.findall(labels, line))) for line in ours}
 
     assert len(series(old)) > 50
     assert series(old) - series(new) == set()
