@@ -57,8 +57,8 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert reply.json()["choices"][0]["text"].strip() == ANSWER
     assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
     if "disagg" in topology:
-        claimed = 'sidecar_handoffs_total{outcome="claimed"} 2'  # with the trial request
-        wait_until(lambda: claimed in metrics_of(up, "decode-0"))
+        claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the trial request
+        wait_until(lambda: re.search(claimed, metrics_of(up, "decode-0")))
     if "kv" in topology:
         assert up.log.count("relaying KV events") == len(workers)
     if engine == "trtllm":
