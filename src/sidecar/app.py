@@ -1,4 +1,4 @@
-"""The life story that a worker and a relay-only sidecar share: start, serve, shut down."""
+"""Starts, runs and shuts down a worker or a relay-only sidecar."""
 
 import asyncio
 import logging

@@ -180,13 +180,13 @@ def test_disconnects_in_every_phase_leave_no_block_held(stack):
     assert prefill.handoffs("abandoned") == decode.handoffs("abandoned") == 0
 
 
-@pytest.mark.parametrize("engine", [{}, {"generation": "A", "transceiver": "cpp"}])
+@pytest.mark.parametrize("engine", [{}, {"generation": "1.3", "transceiver": "cpp"}])
 @pytest.mark.parametrize(
     "programs", [(OURS, RUST), (RUST, OURS)], ids=["rust decode", "rust prefill"]
 )
 def test_a_mixed_pair(stack, programs, engine):
     # The Rust prefill fails on the finish that generation A sends before its handoff.
-    prefill_engine = {**engine, "generation": "B"} if programs[0] is RUST else engine
+    prefill_engine = {**engine, "generation": "1.4"} if programs[0] is RUST else engine
     prefill, decode, frontend = start_pair(
         stack, {"program": programs[0], **prefill_engine}, {"program": programs[1], **engine}
     )

@@ -12,13 +12,13 @@ from sidecar.fake_engine import scripted_tokens
 from tests.support.stack import words
 from tests.support.waiting import wait_until
 
-OLDER = {"generation": "A", "transceiver": "cpp"}
+OLDER = {"generation": "1.3", "transceiver": "cpp"}
 SPECULATIVE = {"draft_tokens": 3}
 AFFINITY = {"dp_size": 2, "conversation_affinity": True}
 # Each mode's engines, by role.
 MODES = {
     "v14": {"agg": {}},
-    "v13": {"agg": {"generation": "A", "stream_interval": 3}},
+    "v13": {"agg": {"generation": "1.3", "stream_interval": 3}},
     "speculative": {"agg": SPECULATIVE},
     "affinity": {"agg": AFFINITY},
     "v13-split": {"prefill": OLDER, "decode": OLDER},

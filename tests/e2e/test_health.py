@@ -57,7 +57,7 @@ FAULTS = {
 def test_streams_migrate_and_the_worker_leaves_and_returns(stack, name):
     break_engine, mend_engine, reason, engine_liveness = FAULTS[name]
     # Generation A keeps listening after a fatal error.
-    victim, other, frontend = start_two(stack, QUICK, generation="A")
+    victim, other, frontend = start_two(stack, QUICK, generation="1.3")
     with open_streams(frontend, [victim.engine, other.engine], tokens=150):
         break_engine(victim.engine)
         assert reason in victim.wait_for_state("withdrawn")["reason"]

@@ -34,7 +34,9 @@ def test_an_engine_that_does_not_advertise(stack, named_by):
         (path := stack.folder / "engine.yaml").write_text(json.dumps({"kv_cache_config": cache}))
         sidecar = {"extra_engine_args": path}
     engine = {"kv_events_endpoint": live, "kv_replay_endpoint": replay, "kv_topic": "kv"}
-    worker = stack.worker(generation="A", sidecar={**sidecar, "publish_kv_events": True}, **engine)
+    worker = stack.worker(
+        generation="1.3", sidecar={**sidecar, "publish_kv_events": True}, **engine
+    )
     router, place = start_router(stack), Place(worker_id(worker), 0)
     wait_subscribed(worker.engine)
     router.assert_finds(router.store(place), place)

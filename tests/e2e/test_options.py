@@ -312,7 +312,7 @@ def test_what_the_engine_does_not_report_on_is_tried(stack):
 
 
 def test_generation_a_with_packed_ids_and_the_kv_router(stack):
-    engine = stack.engine(generation="A", stream_interval=3)
+    engine = stack.engine(generation="1.3", stream_interval=3)
     stack.sidecar(engine)
     frontend = stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": "1"}, router_mode="kv").wait_ready()
     assert frontend.complete(PROMPT, max_tokens=8).choices[0].text.strip() == words(SCRIPT)

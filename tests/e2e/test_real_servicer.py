@@ -27,7 +27,7 @@ sys.exit(main())
 @pytest.fixture(scope="module", params=["1.3", "1.4", "1.4 disaggregated"])
 def fleet(request, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack")) as stack:
-        options = {"generation": "A" if request.param == "1.3" else "B", "step_ms": 5}
+        options = {"generation": "1.3" if request.param == "1.3" else "1.4", "step_ms": 5}
         roles = ("prefill", "decode") if "disaggregated" in request.param else ("agg",)
         engines = [stack.worker(role, **options).engine for role in roles]
         yield engines, stack.frontend().wait_for_workers(engines)

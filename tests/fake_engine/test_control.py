@@ -52,7 +52,7 @@ def test_abort_targets():
 
 
 def test_event_sources_by_generation():
-    assert invoke("GetKvEventSources", generation="A") == "UNIMPLEMENTED"
+    assert invoke("GetKvEventSources", generation="1.3") == "UNIMPLEMENTED"
     assert not invoke("GetKvEventSources").sources
 
 

@@ -19,7 +19,7 @@ kv_cache_config:
 
 
 def engine(tensor_parallel=1, sources=(), **options):
-    settings = EngineOptions(**{"generation": "A", **options})
+    settings = EngineOptions(**{"generation": "1.3", **options})
     server = identity.server_info(settings, "id")
     server.parallelism.tensor_parallel_size = tensor_parallel
     return EngineInfo(server, identity.model_info(settings), "toy", tuple(sources))
@@ -84,7 +84,7 @@ def test_each_rank_is_on_its_node_at_the_base_port_plus_its_rank(
     ],
 )
 def test_a_base_endpoint_beats_the_engine_and_only_a_wildcard_is_replaced(configure, base, second):
-    facts = engine(generation="B", dp_size=2, sources=map(advertised, range(2)))
+    facts = engine(generation="1.4", dp_size=2, sources=map(advertised, range(2)))
     assert str(find_feed(configure(), facts).sources[1].live) == "tcp://[fd00::1]:7001"
     assert (
         str(find_feed(configure(f"--kv-events-endpoint={base}"), facts).sources[1].live) == second
@@ -142,7 +142,7 @@ def test_the_legacy_buffer_is_named_with_the_setting_to_use(configure):
 )
 def test_a_faulty_report_is_named(configure, sources, named):
     with pytest.raises(BadEvents, match=named):
-        find_feed(configure(), engine(generation="B", dp_size=2, sources=sources))
+        find_feed(configure(), engine(generation="1.4", dp_size=2, sources=sources))
 
 
 def test_a_block_size_is_never_guessed(configure):

@@ -120,7 +120,7 @@ class World:
                 yield batch
 
     async def read(self):
-        await self.relay.meet(str(self.engines))
+        await self.relay.set_engine(str(self.engines))
         with pytest.raises(Done):
             await self.relay.follow(self)
 

@@ -51,7 +51,7 @@ def read_arguments(recent):
 
 
 def fake_flags(arguments, config, recent):
-    yield f"--generation={'B' if recent else 'A'}"
+    yield f"--generation={'1.4' if recent else '1.3'}"
     yield f"--port={arguments.port}"
     yield f"--max-seq-len={config.get('max_seq_len', arguments.max_seq_len)}"
     yield f"--served-model-name={arguments.served_model_name}"

@@ -82,7 +82,7 @@ def test_refusals_name_the_option(fields, named):
         ({"dp_size": 2}, 0, 1, "0"),
         ({"dp_size": 2}, 1, 1, "1"),
         ({"dp_size": 2}, 1, 2, None),
-        ({"dp_size": 2, "generation": "A"}, 1, 1, None),
+        ({"dp_size": 2, "generation": "1.3"}, 1, 1, None),
     ],
 )
 def test_a_rank_is_sent_only_where_it_can_be_targeted(engine, rank, n, target):

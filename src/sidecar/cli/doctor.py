@@ -8,8 +8,8 @@ import uvloop
 
 from sidecar.cli.arguments import checked, flags_of, refuse
 from sidecar.config import ConfigError, parse_config, values
-from sidecar.doctor.examination import Examination
 from sidecar.doctor.findings import Row, as_json, has_failure, table_lines, totals
+from sidecar.doctor.runner import DoctorRun
 
 
 def parser() -> argparse.ArgumentParser:
@@ -46,10 +46,10 @@ def main(argv: list[str]) -> int:
     # The rows say all that the serving path would log.
     logging.disable(logging.WARNING)
     on_row = (lambda _: None) if arguments.json else _show
-    examination = Examination(arguments.timeout_secs, arguments.conformance, on_row)
+    doctor_run = DoctorRun(arguments.timeout_secs, arguments.conformance, on_row)
     try:
-        uvloop.run(examination.run(config, arguments.decode_endpoint))
+        uvloop.run(doctor_run.run(config, arguments.decode_endpoint))
     except KeyboardInterrupt:
         return 130
-    print(as_json(examination.rows) if arguments.json else f"\n{totals(examination.rows)}")
-    return int(has_failure(examination.rows))
+    print(as_json(doctor_run.rows) if arguments.json else f"\n{totals(doctor_run.rows)}")
+    return int(has_failure(doctor_run.rows))

@@ -14,6 +14,13 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 BINDS_FIXED_PORT = "makes every engine bind port 8001, so a second one on the host fails"
+EVENTS = "kv_cache_config.kv_events_config"
+# The switches that KV events need, each with the engine's default.
+EVENT_SWITCHES = {
+    "kv_cache_config.use_kv_cache_manager_v2": False,
+    "kv_cache_config.enable_block_reuse": True,
+    f"{EVENTS}.enable_kv_cache_events": False,
+}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -27,13 +34,19 @@ class EngineArgs:
         return self.origin
 
 
-def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` over `lower`, key by key at every depth."""
+def merged(
+    lower: Mapping[str, Any], upper: Mapping[str, Any], *, keep_sections: bool = False
+) -> dict[str, Any]:
+    """`upper` over `lower`, key by key at every depth. With `keep_sections`, an empty section,
+    which YAML reads as null, leaves the lower one as it is."""
     result = dict(lower)
     for key, value in upper.items():
         below = result.get(key)
-        both_nest = isinstance(value, Mapping) and isinstance(below, Mapping)
-        result[key] = merged(result[key], value) if both_nest else value
+        is_section = isinstance(value, Mapping) or (keep_sections and value is None)
+        if is_section and isinstance(below, Mapping):
+            result[key] = merged(below, value or {}, keep_sections=keep_sections)
+        else:
+            result[key] = value
     return result
 
 
@@ -56,6 +69,16 @@ def harmful_settings(
         yield "skip_tokenizer_init", "makes the engine refuse every request", "leave it out"
     if prefills and lookup(values, key := "cache_transceiver_config.enable_pipelined_transfer"):
         yield key, "makes the engine refuse every prefill", "leave it out"
+
+
+def event_blockers(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each key that keeps the engine from publishing KV events, and the value that it needs."""
+    for key, default in EVENT_SWITCHES.items():
+        if lookup(values, key, default) is not True:
+            yield key, "true"
+    # An unquoted null is YAML's "unset", which the engine takes as zmq.
+    if lookup(values, key := f"{EVENTS}.publisher") not in (None, "zmq"):
+        yield key, "zmq"
 
 
 @dataclass(frozen=True)

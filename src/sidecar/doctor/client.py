@@ -1,4 +1,4 @@
-"""An engine under examination, reached through the sidecar's own client and converters."""
+"""The engine that is being checked, reached through the sidecar's own client and converters."""
 
 import asyncio
 import random

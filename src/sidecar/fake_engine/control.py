@@ -74,7 +74,7 @@ class Control:
     def GetKvEventSources(
         self, request: kv_pb2.GetKvEventSourcesRequest, context: Reply
     ) -> kv_pb2.GetKvEventSourcesResponse:
-        if self._options.generation == "A":
+        if self._options.version == "1.3":
             _refuse(context, UNIMPLEMENTED, "KV event discovery is not supported")
             return kv_pb2.GetKvEventSourcesResponse()
         wanted = request.data_parallel_ranks

@@ -5,13 +5,13 @@ from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.validation import MAX_TOP_N
 from sidecar.openengine.v1 import model_pb2, server_pb2
 
-_VERSIONS = {"A": "1.3.0rc29+fake", "B": "1.4.0rc4+fake"}
+_VERSIONS = {"1.3": "1.3.0rc29+fake", "1.4": "1.4.0rc4+fake"}
 
 
 def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerInfo:
     info = server_pb2.ServerInfo(
         engine_name="tensorrt_llm",
-        engine_version=_VERSIONS[options.generation],
+        engine_version=_VERSIONS[options.version],
         instance_id=instance_id,
         supported_models=[options.name],
         schema_revision=options.schema_revision,
@@ -34,7 +34,7 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
         connector.supports_decode_pull = connector.supports_abort_cleanup = False
         connector.transfer_backend = "NIXL"
         connector.schema_version = 1
-    if options.generation == "B":
+    if options.version == "1.4":
         info.parallelism.data_parallel_size = options.dp_size
         info.extra["trtllm_supports_dp_rank_targeting"] = True
         info.extra["trtllm_supports_subagent_affinity"] = bool(
@@ -72,7 +72,7 @@ def model_info(options: EngineOptions) -> model_pb2.ModelInfo:
             supports_prefix_cache_bypass=False,
         )
     )
-    if options.generation == "B":
+    if options.version == "1.4":
         info.extra["trtllm_supported_modalities"] = options.modality_names
     return info
 

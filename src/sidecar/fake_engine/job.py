@@ -68,7 +68,7 @@ class Job:
     def _end_call_but_not_executor(self, options: EngineOptions) -> None:
         busy = [o for o in self.outputs if o.finish is None or o.executor_runs_on]
         self.orphan_steps = max((self.spec.max_tokens - len(o.generated) for o in busy), default=0)
-        if not self.ended and options.generation == "B":
+        if not self.ended and options.version == "1.4":
             self.fail("generation stream ended before all outputs finished")
         self.ended = True
         self.changed.set()

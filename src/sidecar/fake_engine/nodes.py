@@ -1,4 +1,4 @@
-"""How generation B describes its KV event sources, and the nodes that they are on."""
+"""How TensorRT-LLM 1.4 describes its KV event sources, and the nodes that they are on."""
 
 import socket
 from collections.abc import Sequence

@@ -18,11 +18,13 @@ class EngineOptions:
     port: int = _option(0, "gRPC port; 0 picks a free one")
     unix_socket: str = _option("", "listen on this socket file instead of a port")
     admin_port: int = _option(0, "loopback HTTP port for faults and the record; 0 is off")
-    generation: str = _option("B", "A is TensorRT-LLM 1.3, B is 1.4", "A", "B")
+    generation: str = _option(
+        "1.4", "the TensorRT-LLM to act as; A means 1.3, and B 1.4", "1.3", "1.4", "A", "B"
+    )
     source: str = _option("scripted", "where tokens come from", "scripted", "cpu")
     model: str = _option("toy", "Hugging Face id or folder; only the cpu source loads it")
     served_model_name: str = _option("", "name to report; the default is --model")
-    max_seq_len: int = _option(4096, "context window; 0 leaves it unreported")
+    max_seq_len: int = _option(4096, "context length; 0 leaves it unreported")
     max_num_tokens: int = _option(8192, "prompt tokens that fit in one step")
     chunked_prefill: bool = _option(False, "accept prompts longer than --max-num-tokens")
     max_batch_size: int = _option(2048, "requests that run at once; the rest queue")
@@ -80,27 +82,35 @@ class EngineOptions:
             raise ValueError("the cpu source guides only with xgrammar, and reads no media")
         if self.source == "cpu" and self.guided_backend and not grammar.is_installed():
             raise ValueError("guided decoding needs `pip install 'trtllm-sidecar[guided]'`")
-        if self.conversation_affinity and self.generation == "A":
-            raise ValueError("generation A takes no conversation id; use generation B")
-        if self.modalities and self.generation == "A":
-            raise ValueError("generation A accepts no media; use generation B")
-        if self.generation == "A" and (self.load_metrics or self.metrics_port):
-            raise ValueError("generation A reports no KV load and no metrics; use generation B")
+        if self.conversation_affinity and self.version == "1.3":
+            raise ValueError("TensorRT-LLM 1.3 takes no conversation id; use --generation 1.4")
+        if self.modalities and self.version == "1.3":
+            raise ValueError("TensorRT-LLM 1.3 accepts no media; use --generation 1.4")
+        if self.version == "1.3" and (self.load_metrics or self.metrics_port):
+            raise ValueError(
+                "TensorRT-LLM 1.3 reports no KV load and no metrics; use --generation 1.4"
+            )
         if self.follower_port and not self.advertises_events:
-            raise ValueError("a follower node answers only on generation B with KV events on")
+            raise ValueError("a follower node answers only on TensorRT-LLM 1.4 with KV events on")
         if self.advertises_events and not self.kv_events_endpoint.startswith("tcp://"):
-            raise ValueError("generation B advertises its KV events, so they need a tcp:// address")
+            raise ValueError(
+                "TensorRT-LLM 1.4 advertises its KV events, so they need a tcp:// address"
+            )
+
+    @property
+    def version(self) -> str:
+        return {"A": "1.3", "B": "1.4"}.get(self.generation, self.generation)
 
     @property
     def advertises_events(self) -> bool:
-        return self.generation == "B" and bool(self.kv_events_endpoint)
+        return self.version == "1.4" and bool(self.kv_events_endpoint)
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
 
     @property
-    def window(self) -> int:
+    def context_length(self) -> int:
         """The limit that is enforced, whether or not it is reported."""
         return self.max_seq_len or 131072
 

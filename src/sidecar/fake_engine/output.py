@@ -91,9 +91,9 @@ class Output:
     def _match_stop_texts(self) -> None:
         spec = self._spec
         for text, ids in spec.stop_texts.items():
-            # The executor's window reaches back into the prompt.
-            window = (spec.prompt[-len(ids) :] + self.generated[-len(ids) :])[-len(ids) :]
-            if exact := bool(ids) and not spec.ignore_eos and window == ids:
+            # The executor's comparison reaches back into the prompt.
+            tail = (spec.prompt[-len(ids) :] + self.generated[-len(ids) :])[-len(ids) :]
+            if exact := bool(ids) and not spec.ignore_eos and tail == ids:
                 self._trim(ids)
             if (start := self._text.find(text)) >= 0:
                 self._text = self._text[: start + len(text) * spec.include_stop]

@@ -25,7 +25,7 @@ class Scheduler:
         self.source = source
         self.instance_id = str(uuid.uuid4())
         journal = bool(options.kv_events_endpoint)
-        layout = options.hash_layout or ("python" if options.generation == "A" else "cpp")
+        layout = options.hash_layout or ("python" if options.version == "1.3" else "cpp")
         self.pools = [
             BlockPool(options.kv_blocks, options.tokens_per_block, layout, journal=journal)
             for _ in range(options.dp_size)
@@ -164,7 +164,7 @@ class Scheduler:
             self.remove(job)
             return
         job.transfer = None
-        if self.options.generation == "A":
+        if self.options.version == "1.3":
             job.cached_tokens = len(job.spec.prompt)
         job.take_over(first)
         self.wake()
@@ -178,7 +178,7 @@ class Scheduler:
             self.wake()
 
         session = self.transceiver.hold(job.spec, job.rank, first, free_blocks)
-        job.hand_off(session, send_finished=self.options.generation == "A")
+        job.hand_off(session, send_finished=self.options.version == "1.3")
 
     async def _step(self, batch: list[Job]) -> None:
         for job in batch:

@@ -179,6 +179,6 @@ class FakeEngine:
             "openengine.v1.Inference": {"Generate": generate},
             **_control_service(self.control),
         }
-        if self.options.generation == "B":
+        if self.options.version == "1.4":
             services["grpc.health.v1.Health"] = self._health.handlers()
         return services

@@ -1,4 +1,4 @@
-"""`grpc.health.v1`, which generation B serves. Wrapper types stand in for its two messages,
+"""`grpc.health.v1`, which TensorRT-LLM 1.4 serves. Wrapper types stand in for its two messages,
 so that the fake engine needs no further package."""
 
 import asyncio

@@ -48,12 +48,12 @@ def validate(
     _check_media(request.media, options)
     prompt = list(request.token_ids.ids) or source.encode(request.prompt)
     _require(prompt, "the prompt must not be empty")
-    spec = Spec(request.request_id, prompt, options.window - len(prompt))
+    spec = Spec(request.request_id, prompt, options.context_length - len(prompt))
     spec.salt = request.kv.cache_salt
     spec.media = [item.url or item.data_uri or item.raw_bytes.hex() for item in request.media]
     spec.rank = _target_rank(metadata, options)
     _read_extra(request, spec, options)
-    if options.generation == "B":
+    if options.version == "1.4":
         _read_parent(request, dict(metadata), spec, options)
     _read_sampling(request.sampling, spec)
     _read_stopping(request.stopping, spec, source)
@@ -74,7 +74,7 @@ def executor_refusal(spec: Spec, options: EngineOptions, source: TokenSource) ->
     """The text of an engine error that comes before the request is scheduled."""
     if max(spec.prompt) >= source.vocab_size:
         return "Token ID out of range"
-    if overflow := _window_overflow(spec, options):
+    if overflow := _context_overflow(spec, options):
         return overflow
     if spec.max_tokens == 0:
         return "max_tokens must be greater than 0"
@@ -105,11 +105,11 @@ def _speculation_refusal(spec: Spec, options: EngineOptions) -> str | None:
     return None
 
 
-def _window_overflow(spec: Spec, options: EngineOptions) -> str | None:
-    if len(spec.prompt) < options.window:
+def _context_overflow(spec: Spec, options: EngineOptions) -> str | None:
+    if len(spec.prompt) < options.context_length:
         return None
     return (
-        f"This model's maximum context length is {options.window} tokens, "
+        f"This model's maximum context length is {options.context_length} tokens, "
         f"but the prompt has {len(spec.prompt)}"
     )
 
@@ -122,7 +122,7 @@ def _check_length(spec: Spec, options: EngineOptions) -> None:
         f"({options.max_num_tokens})",
         internal,
     )
-    if options.single_process and (overflow := _window_overflow(spec, options)):
+    if options.single_process and (overflow := _context_overflow(spec, options)):
         raise Refusal(internal, overflow)
 
 
@@ -130,7 +130,7 @@ def _target_rank(metadata: Metadata, options: EngineOptions) -> int | None:
     ours = [(key, value) for key, value in metadata if key.startswith("openengine-")]
     values = dict(ours)
     _require(len(values) == len(ours), "an openengine-* metadata key is repeated")
-    if options.generation == "A":
+    if options.version == "1.3":
         _require(values.get("openengine-routing-key") != "", "the routing key is empty")
         refused = values.keys() & {_RANK_KEY, "openengine-priority"}
     else:
@@ -145,7 +145,7 @@ def _target_rank(metadata: Metadata, options: EngineOptions) -> int | None:
 def _read_extra(request: pb.GenerateRequest, spec: Spec, options: EngineOptions) -> None:
     extra = request.extra.fields
     spec.detokenize = True
-    if options.generation == "B":
+    if options.version == "1.4":
         for key, kind in (("detokenize", "bool_value"), ("conversation_id", "string_value")):
             if key in extra:
                 _require(extra[key].WhichOneof("kind") == kind, f"extra.{key} has the wrong type")

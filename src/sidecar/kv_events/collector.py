@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECS = 0.25
 _IDENTITY_TIMEOUT_SECS = 30
-_PATIENCE_SECS = 10
+_UNREACHABLE_SECS = 10
 _TICK_SECS = 1
 # A rank takes up to seven, and the default is 1,023.
 _MAX_SOCKETS = 16384
@@ -43,7 +43,7 @@ class Collector:
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._shape: object = None
-        self._engine_id_met: str | None = None
+        self._last_engine_id: str | None = None
         self._prompts: Prompts | None = None
         self._publishers: list[KvEventPublisher] = []
         self._views: list[View] = []
@@ -60,7 +60,7 @@ class Collector:
         await self._stop_reading()
         # Done here and not on connecting, since the new engine may never be reached.
         for relay in self._relays.values():
-            await relay.meet(engine_id)
+            await relay.set_engine(engine_id)
         shape = feed and ([source.rank for source in feed.sources], feed.block_size, leader)
         if shape != self._shape:
             self._close_publishers()
@@ -68,8 +68,8 @@ class Collector:
         if feed is None:
             return
         self._prompts = self._prompts or Prompts(feed.block_size)
-        if engine_id != self._engine_id_met:
-            self._engine_id_met = engine_id
+        if engine_id != self._last_engine_id:
+            self._last_engine_id = engine_id
             self._prompts.forget_layout()
         self._tasks.append(asyncio.create_task(self._tick(self._prompts)))
         for source in feed.sources:
@@ -130,25 +130,25 @@ class Collector:
     async def _stay_connected(self, source: Source) -> None:
         relay = self._relays[source.rank]
         metrics = self._metrics.relay(source.rank)
-        give_up_at = time.monotonic() + _PATIENCE_SECS
+        give_up_at = time.monotonic() + _UNREACHABLE_SECS
         # ZMQ tries only a name's first address, and the engine may listen on either family.
         for ipv6 in itertools.cycle((False, True)):
             try:
                 with closing(Link(self._context, source, metrics.malformed.inc, ipv6=ipv6)) as link:
                     await link.connect()
-                    await relay.meet(await self._engine_id())
+                    await relay.set_engine(await self._engine_id())
                     metrics.connected.set(1)
                     try:
                         await relay.follow(link)
                     finally:
                         metrics.connected.set(0)
-                        give_up_at = time.monotonic() + _PATIENCE_SECS
+                        give_up_at = time.monotonic() + _UNREACHABLE_SECS
             except Exception as error:
                 lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
                 if not (lacks_descriptor or isinstance(error, Disconnected)):
                     logger.exception("rank %d's relay failed, and starts again", source.rank)
                     await relay.start_over(Clear.UNREADABLE)
-                    await asyncio.sleep(_PATIENCE_SECS)
+                    await asyncio.sleep(_UNREACHABLE_SECS)
                 elif time.monotonic() > give_up_at:
                     give_up_at = math.inf
                     await self._give_up(source, lacks_descriptor or not descriptors.are_free(2))

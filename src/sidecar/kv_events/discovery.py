@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sidecar.config import Config
-from sidecar.config.engine_args import lookup
+from sidecar.config.engine_args import EVENTS, event_blockers, lookup
 from sidecar.config.hosts import host_list
 from sidecar.errors import SidecarError
 from sidecar.openengine.address import ZmqAddress
@@ -14,7 +14,6 @@ from sidecar.openengine.settings import Feed, Source
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.text import printable
 
-_EVENTS = "kv_cache_config.kv_events_config"
 _DEFAULT_ENDPOINT = "tcp://*:5557"
 
 
@@ -103,8 +102,8 @@ def _address(text: object, what: str) -> ZmqAddress:
 
 
 def _configured(settings: Mapping[str, Any]) -> Source:
-    enable = f"set {_EVENTS}.enable_kv_cache_events: true"
-    if lookup(settings, f"{_EVENTS}.enable_kv_cache_events") is not True:
+    enable = f"set {EVENTS}.enable_kv_cache_events: true"
+    if lookup(settings, f"{EVENTS}.enable_kv_cache_events") is not True:
         if lookup(settings, "kv_cache_config.event_buffer_max_size"):
             raise ValueError(
                 "kv_cache_config.event_buffer_max_size fills a buffer that cannot be read over "
@@ -114,18 +113,14 @@ def _configured(settings: Mapping[str, Any]) -> Source:
             f"the engine advertises none; {enable} in its --config file, and for TensorRT-LLM 1.3 "
             "pass that file as --extra-engine-args"
         )
-    events = lookup(settings, _EVENTS)
-    # An unquoted null is YAML's "unset", which the engine takes as zmq.
-    if (publisher := events.get("publisher") or "zmq") == "null":
-        raise NoEvents(f"{_EVENTS}.publisher is 'null'; set it to zmq")
-    if publisher != "zmq":
-        raise ValueError(f"{_EVENTS}.publisher is '{printable(publisher, 80)}'; set it to zmq")
-    for name, default in (("use_kv_cache_manager_v2", False), ("enable_block_reuse", True)):
-        if lookup(settings, f"kv_cache_config.{name}", default) is not True:
-            raise ValueError(f"KV events need kv_cache_config.{name}: true")
-    live = _address(events.get("endpoint", _DEFAULT_ENDPOINT), f"{_EVENTS}.endpoint")
+    events = lookup(settings, EVENTS)
+    if events.get("publisher") == "null":
+        raise NoEvents(f"{EVENTS}.publisher is 'null'; set it to zmq")
+    for key, needed in event_blockers(settings):
+        raise ValueError(f"KV events need {key}: {needed}")
+    live = _address(events.get("endpoint", _DEFAULT_ENDPOINT), f"{EVENTS}.endpoint")
     replay = events.get("replay_endpoint")
-    replay = _address(replay, f"{_EVENTS}.replay_endpoint") if replay else None
+    replay = _address(replay, f"{EVENTS}.replay_endpoint") if replay else None
     return Source(0, live, replay, str(events.get("topic") or ""))
 
 

@@ -51,8 +51,8 @@ class Relay:
         # A step leaves only once it is sent, so that a cancelled task loses none.
         self._unsent: deque[Clear | Batch] = deque()
 
-    async def meet(self, engine_id: str) -> None:
-        await self._carry_out(self._sequence.meet(engine_id))
+    async def set_engine(self, engine_id: str) -> None:
+        await self._carry_out(self._sequence.set_engine(engine_id))
 
     async def start_over(self, cause: Clear) -> None:
         self._unsent.clear()

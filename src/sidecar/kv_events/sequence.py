@@ -34,7 +34,7 @@ class Sequence:
         # A payload holds its time, so a new engine never repeats an old one's.
         self._fingerprints: OrderedDict[int, int] = OrderedDict()
 
-    def meet(self, engine_id: str) -> list[Clear]:
+    def set_engine(self, engine_id: str) -> list[Clear]:
         """Call on each new connection. Numbers alone can hide a restart whose start was lost."""
         before = self._engine_id
         self._engine_id = engine_id

@@ -6,8 +6,8 @@ import threading
 from http import HTTPStatus
 from typing import Any
 
+from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.launch.commands import StackPlan
-from sidecar.launch.fetching import FetchFailed, fetch
 from sidecar.launch.processes import say
 from sidecar.launch.readiness import serves_chat
 from sidecar.text import printable
@@ -34,7 +34,7 @@ def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
         if stopping.wait(pause):
             return
         try:
-            fetch(*_request(plan, "Hello", max_tokens=1), _ANSWER_SECS)
+            fetch_json(*_request(plan, "Hello", max_tokens=1), _ANSWER_SECS)
             return
         except FetchFailed as error:
             failure = error
@@ -47,7 +47,7 @@ def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
 def _ask(plan: StackPlan, question: str) -> None:
     say("waiting for the answer to --ask")
     try:
-        choice = fetch(*_request(plan, question), _ANSWER_SECS)["choices"][0]
+        choice = fetch_json(*_request(plan, question), _ANSWER_SECS)["choices"][0]
     except FetchFailed as error:
         say(f"--ask failed: {error}")
     else:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from sidecar.config.engine_args import EVENTS
 from sidecar.config.parser import flag_of
-from sidecar.launch.engine_config import EVENTS
 from sidecar.launch.loopback import loopback_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
@@ -152,7 +152,7 @@ class StackPlan:
         guides = self.launch.engine == "scripted" or has_library
         flags = {
             "--source": self.launch.engine,
-            "--generation": "B" if self.engine_flags else "A",
+            "--generation": "1.4" if self.engine_flags else "1.3",
             "--model": self._model_path,
             "--port": worker.grpc_port,
             "--max-seq-len": get("max_seq_len"),

@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from sidecar.config import Config
-from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings, lookup, merged
+from sidecar.config.engine_args import (
+    BINDS_FIXED_PORT,
+    EVENT_SWITCHES,
+    EVENTS,
+    event_blockers,
+    harmful_settings,
+    lookup,
+    merged,
+)
 from sidecar.launch.options import EngineNeeds, LaunchError
 from sidecar.text import printable
 
-DEFAULT_WINDOW = 4096
+DEFAULT_CONTEXT_LENGTH = 4096
 _ENGINES_MAX_NUM_TOKENS = 8192
-EVENTS = "kv_cache_config.kv_events_config"
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
 _BE_TRUE = "set it to true, or leave it out"
@@ -35,15 +42,6 @@ def _nested(dotted: Values) -> Values:
         for part in reversed(key.split(".")):
             value = {part: value}
         result = merged(result, value)
-    return result
-
-
-def _over_defaults(defaults: Values, chosen: Values) -> dict[str, Any]:
-    """As `merged`, but a section with nothing in it, which YAML reads as null, hides nothing."""
-    result = {**defaults, **chosen}
-    for key, below in defaults.items():
-        if isinstance(below, Mapping) and isinstance(above := chosen.get(key), Mapping | None):
-            result[key] = _over_defaults(below, above or {})
     return result
 
 
@@ -78,7 +76,7 @@ class EngineConfig:
         defaults: Values = {}
         for layer in self._default_layers:
             defaults = merged(defaults, layer.values)
-        self.values = _over_defaults(defaults, self._chosen)
+        self.values = merged(defaults, self._chosen, keep_sections=True)
         if problems := list(self._problems()):
             raise LaunchError(*problems)
 
@@ -114,16 +112,17 @@ class EngineConfig:
         needs = self._needs
         config = self._config
         # Tool calls are held to their schemas by guided decoding.
-        always = {"max_seq_len": DEFAULT_WINDOW, "guided_decoding_backend": "xgrammar"}
+        always = {"max_seq_len": DEFAULT_CONTEXT_LENGTH, "guided_decoding_backend": "xgrammar"}
         yield _Layer("default", always)
         if config.context_length:
             yield _Layer(config.sources["context_length"], {"max_seq_len": config.context_length})
-        window = config.context_length or self._chosen.get("max_seq_len", DEFAULT_WINDOW)
+        length = config.context_length or self._chosen.get("max_seq_len", DEFAULT_CONTEXT_LENGTH)
         step = self._chosen.get("max_num_tokens") or _ENGINES_MAX_NUM_TOKENS
-        if isinstance(window, int) and isinstance(step, int) and window > step:
-            # Without it, the engine refuses a prompt that fits the window but not one step.
+        if isinstance(length, int) and isinstance(step, int) and length > step:
+            # Without it, the engine refuses a prompt that fits the context length but not one step.
             yield _Layer(
-                "default for a window above max_num_tokens", {"enable_chunked_prefill": True}
+                "default for a context length above max_num_tokens",
+                {"enable_chunked_prefill": True},
             )
         for key, value in self._model_sources().items():
             yield _Layer(config.sources[key], {key: value})
@@ -141,9 +140,7 @@ class EngineConfig:
             spans_nodes = needs.remote_ranks and self._chosen.get("enable_attention_dp")
             host = "*" if spans_nodes else "127.0.0.1"
             events = {
-                "kv_cache_config.use_kv_cache_manager_v2": True,
-                "kv_cache_config.enable_block_reuse": True,
-                f"{EVENTS}.enable_kv_cache_events": True,
+                **dict.fromkeys(EVENT_SWITCHES, True),
                 f"{EVENTS}.endpoint": f"tcp://{host}:{events_port}",
                 f"{EVENTS}.replay_endpoint": f"tcp://{host}:{replay_port}",
             }
@@ -211,18 +208,11 @@ class EngineConfig:
             )
 
     def _event_problems(self, asker: str) -> Iterator[str]:
-        for key in (
-            "kv_cache_config.use_kv_cache_manager_v2",
-            "kv_cache_config.enable_block_reuse",
-            f"{EVENTS}.enable_kv_cache_events",
-        ):
-            if self.get(key) is not True:
-                yield self._clash(key, asker, _BE_TRUE)
+        for key, needed in event_blockers(self.values):
+            yield self._clash(key, asker, f"set it to {needed}, or leave it out")
         for key in _PARALLELISM[1:]:
             if self.get(key, 1) != 1:
                 yield self._clash(key, asker, "use tensor parallelism alone")
-        if self.get(key := f"{EVENTS}.publisher") not in (None, "zmq"):
-            yield self._clash(key, asker, "set it to zmq, or leave it out")
         if not self.get(key := f"{EVENTS}.endpoint", True):
             yield self._clash(key, asker, "leave it out")
         for key in (f"{EVENTS}.endpoint", f"{EVENTS}.replay_endpoint"):

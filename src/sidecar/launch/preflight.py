@@ -146,10 +146,10 @@ class Preflight:
     def _ask_flags(self, program: str) -> frozenset[str]:
         asked = _run(program, "serve", "--help")
         if asked.returncode:
-            last_words = printable(asked.stderr.strip()[-300:])
+            error_output = printable(asked.stderr.strip()[-300:])
             self._problems.append(
-                f"`{ENGINE_PROGRAM} serve --help` failed ({last_words}); repair the installation, "
-                "or skip this check with --trtllm-version"
+                f"`{ENGINE_PROGRAM} serve --help` failed ({error_output}); repair the "
+                "installation, or skip this check with --trtllm-version"
             )
             return RECENT_FLAGS
         if "--grpc-protocol" not in asked.stdout:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sidecar.errors import SidecarError
 from sidecar.launch.commands import Command, Stage
-from sidecar.launch.keeper import kill_families
+from sidecar.launch.reaper import kill_sessions
 
 _STOP_SECS = 15
 _MAX_LINE = 65536
@@ -57,15 +57,15 @@ class ProcessGroup:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._count_signal)
-        keeper = [sys.executable, "-m", "sidecar.launch.keeper", str(self._folder)]
-        self._keeper = subprocess.Popen(keeper, stdin=subprocess.PIPE, start_new_session=True)
+        reaper = [sys.executable, "-m", "sidecar.launch.reaper", str(self._folder)]
+        self._reaper = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
         return self
 
     def __exit__(self, *_: object) -> None:
         for stage in Stage:
             self._stop(stage)
-        self._keeper.kill()
-        self._keeper.communicate()
+        self._reaper.kill()
+        self._reaper.communicate()
         for relay in self._relays:
             relay.join(0.2)
 
@@ -82,8 +82,8 @@ class ProcessGroup:
             start_new_session=True,
         )
         self._running.append((command, process))
-        if self._keeper.stdin:
-            os.write(self._keeper.stdin.fileno(), b"%d\n" % process.pid)
+        if self._reaper.stdin:
+            os.write(self._reaper.stdin.fileno(), b"%d\n" % process.pid)
         relay = threading.Thread(target=self._relay_log, args=(command.name, process), daemon=True)
         relay.start()
         self._relays.append(relay)
@@ -117,7 +117,7 @@ class ProcessGroup:
         for process in members.values():
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
                 time.sleep(0.02)
-        kill_families([process.pid for process in members.values()])
+        kill_sessions([process.pid for process in members.values()])
         for process in members.values():
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.launch.commands import StackPlan
-from sidecar.launch.fetching import FetchFailed, fetch
 from sidecar.launch.processes import ProcessGroup, say
 from sidecar.launch.workers import Worker
 from sidecar.text import printable
@@ -15,7 +15,7 @@ _REMINDER_SECS = 30
 
 def _get(url: str) -> dict[str, Any]:
     try:
-        return fetch(url)
+        return fetch_json(url)
     except FetchFailed:
         return {}
 

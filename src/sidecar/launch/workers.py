@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sidecar.launch.engine_config import EVENTS, EngineConfig
+from sidecar.config.engine_args import EVENTS
+from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.openengine.address import ZmqAddress
 from sidecar.role import Role

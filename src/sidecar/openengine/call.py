@@ -9,6 +9,8 @@ MAX_METADATA_BYTES = 1 << 20
 PING_INTERVAL_SECS = 12
 PING_TIMEOUT_SECS = 10
 GENERATE_PATH = "/openengine.v1.Inference/Generate"
+# In place of a status, from a connection to its pool: the server says that it never saw the call.
+UNPROCESSED = "UNPROCESSED"
 
 Metadata = Sequence[tuple[str, str]]
 

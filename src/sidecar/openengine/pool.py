@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from sidecar.openengine.address import Address
-from sidecar.openengine.call import PING_TIMEOUT_SECS, Call, Connection, Listener, Metadata
+from sidecar.openengine.call import (
+    PING_TIMEOUT_SECS,
+    UNPROCESSED,
+    Call,
+    Connection,
+    Listener,
+    Metadata,
+)
 from sidecar.openengine.grpcio_transport import GrpcioConnection
 from sidecar.openengine.http2.pacing import Pacer
 from sidecar.openengine.http2.transport import Http2Connection
@@ -22,6 +29,8 @@ CALLS_PER_CONNECTION = 128
 # this. The engine never sees those, and its own cancellations give a reason.
 _SHED = ("CANCELLED", "CANCELLED")
 RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
+# A server that stops gracefully can refuse one call twice.
+_RESENDS_AT_ONCE = 2
 
 _load = attrgetter("open_calls")
 
@@ -73,7 +82,7 @@ class Pool:
 
 
 class _PersistentCall:
-    """A call that is sent again when a burst made the engine shed it."""
+    """A call that is sent again when the engine has not seen it: it shed it, or was stopping."""
 
     def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
         self._pool = pool
@@ -81,6 +90,7 @@ class _PersistentCall:
         self._listener = listener
         self._unanswered: bytes | None = request
         self._delays = iter(RESEND_AFTER_SECS)
+        self._resends_left = _RESENDS_AT_ONCE
         self._timer: asyncio.TimerHandle | None = None
         self._attempt: Call | None = None
         self.on_messages: Callable[[list[bytes]], None] = self._on_first_messages
@@ -95,12 +105,15 @@ class _PersistentCall:
     def on_status(self, code: str, details: str) -> None:
         self._attempt = None
         request = self._unanswered
-        if request is not None and (code, details) == _SHED and (delay := next(self._delays, 0)):
+        if request is not None and code == UNPROCESSED and self._resends_left:
+            self._resends_left -= 1
+            self._send(request)
+        elif request is not None and (code, details) == _SHED and (delay := next(self._delays, 0)):
             logger.warning("the engine is behind, and shed a call; sending it again")
             spread = delay * random.uniform(0.5, 1.5)
             self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
         else:
-            self._listener.on_status(code, details)
+            self._listener.on_status("UNAVAILABLE" if code == UNPROCESSED else code, details)
 
     def pause(self) -> None:
         if self._attempt:

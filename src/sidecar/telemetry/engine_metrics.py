@@ -1,19 +1,16 @@
 """Keeps a recent copy of the engine's `trtllm_*` metrics, so that a scrape never waits on it."""
 
 import asyncio
-import http.client
 import logging
 import re
 import time
 from collections.abc import Mapping
-from contextlib import closing
-from urllib.parse import urlsplit
 
+from sidecar.fetching import FetchFailed, fetch
 from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 4 << 20
 _POLL_SECS = 1
 _TIMEOUT_SECS = 5
 _STALE_SECS = 10
@@ -46,16 +43,7 @@ def add_labels(lines: str, labels: Mapping[str, str]) -> str:
 
 
 def _fetch(url: str, ours: str | None, labels: Mapping[str, str]) -> str:
-    """With http.client, which follows neither proxy variables nor redirects."""
-    parts = urlsplit(url)
-    with closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECS)) as connection:
-        connection.request("GET", parts._replace(scheme="", netloc="").geturl() or "/")
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise OSError(f"HTTP status {reply.status}")
-        if len(body := reply.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise OSError(f"more than {MAX_BYTES} bytes")
-    return add_labels(engine_lines(body, ours), labels)
+    return add_labels(engine_lines(fetch(url, timeout=_TIMEOUT_SECS), ours), labels)
 
 
 class EngineMetrics:
@@ -77,7 +65,7 @@ class EngineMetrics:
                 self._text = await asyncio.to_thread(_fetch, self._url, self._ours, self._labels)
                 self._fetched_at = time.monotonic()
                 failing = False
-            except (OSError, http.client.HTTPException) as error:
+            except FetchFailed as error:
                 if not failing:
                     logger.warning(
                         "no engine metrics at %s (%s); they need TensorRT-LLM 1.4 with "

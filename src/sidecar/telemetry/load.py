@@ -90,7 +90,7 @@ class LoadReporter:
             self._metrics.load_age.labels(rank).set(age := time.monotonic() - sampled_at)
             if age > STALE_SECS and self._publisher:
                 self._metrics.set_blocks(rank, None, settings.blocks_per_rank)
-                # Dynamo cannot take a value back, and a stale "busy" would shun us for good.
+                # Dynamo cannot take a value back, and a stale "busy" would keep requests away.
                 self._publisher.publish(rank, kv_used_blocks=self._estimate(rank, settings))
 
     def _estimate(self, rank: int, settings: EngineSettings) -> int:

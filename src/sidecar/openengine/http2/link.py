@@ -95,16 +95,16 @@ class Link(asyncio.Protocol):
         self.flush()
 
     def close(self, reason: str) -> None:
-        news = self.multiplexer.lose(reason)
+        changed = self.multiplexer.lose(reason)
         self._connecting.cancel()
         self.flush()
-        for stream in news:
+        for stream in changed:
             stream.on_event()
 
     async def _connect(self, address: Address, timeout: float, delay_secs: float) -> None:
         await asyncio.sleep(delay_secs)
         try:
-            await asyncio.wait_for(self._greet(address), timeout)
+            await asyncio.wait_for(self._handshake(address), timeout)
         except asyncio.TimeoutError:
             self.close(f"connecting to {address} timed out")
         except (OSError, ValueError) as error:
@@ -131,7 +131,7 @@ class Link(asyncio.Protocol):
                 self.close(_NO_PING_REPLY)
         self.flush()
 
-    async def _greet(self, address: Address) -> None:
+    async def _handshake(self, address: Address) -> None:
         loop = asyncio.get_running_loop()
         if address.socket_path:
             await loop.create_unix_connection(lambda: self, address.socket_path)

@@ -3,7 +3,7 @@
 from struct import Struct
 from urllib.parse import unquote_to_bytes
 
-from sidecar.openengine.call import MAX_MESSAGE_BYTES
+from sidecar.openengine.call import MAX_MESSAGE_BYTES, UNPROCESSED
 from sidecar.openengine.http2.frames import Code
 from sidecar.openengine.http2.stream import Ending, Stream
 
@@ -110,6 +110,8 @@ def foreign_reply(stream: Stream) -> Status | None:
 def final_status(stream: Stream, *, mid_message: bool) -> Status:
     if stream.ending is Ending.RESET:
         return _FOR_RESET.get(stream.reset_code, "INTERNAL"), stream.reason
+    if stream.ending is Ending.UNPROCESSED:
+        return UNPROCESSED, stream.reason
     if stream.ending is not Ending.COMPLETE:
         return "UNAVAILABLE", stream.reason
     trailers = stream.trailers or {}

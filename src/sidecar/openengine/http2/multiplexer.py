@@ -1,6 +1,6 @@
 """The client's side of one HTTP/2 connection, without I/O.
 
-Each method that can change other streams returns those that have news. The caller tells their
+Each method that can change other streams returns those that have changed. The caller tells their
 owners afterwards, so that an owner may open and close streams while it listens.
 """
 
@@ -35,7 +35,7 @@ class Multiplexer:
         self._header_blocks = HeaderBlocks()
         self._open: dict[int, Stream] = {}
         self._queued: Streams = {}
-        self._news: Streams = {}
+        self._changed: Streams = {}
         self._next_id = first_id
         self.max_streams = 0
         self._bytes_to_credit = 0
@@ -106,17 +106,17 @@ class Multiplexer:
             )
         if self._queued:
             self._admit()
-        news = self._news
-        self._news = {}
-        return news
+        changed = self._changed
+        self._changed = {}
+        return changed
 
     def lose(self, reason: str) -> Streams:
         self.closing_reason = reason
         for stream in (*self._open.values(), *self._queued):
             self._end(stream, Ending.CONNECTION_LOST, reason)
-        news = self._news
-        self._news = {}
-        return news
+        changed = self._changed
+        self._changed = {}
+        return changed
 
     def _admit(self) -> None:
         while self._queued and len(self._open) < self.max_streams:
@@ -134,7 +134,7 @@ class Multiplexer:
             self.outbox.stop(stream)
         stream.ending = ending
         stream.reason = reason
-        self._news[stream] = None
+        self._changed[stream] = None
 
     def _stream(self, stream_id: int) -> Stream | None:
         """None for one that has closed: frames for it may still be on their way."""
@@ -156,7 +156,7 @@ class Multiplexer:
             raise Violation("data came before the headers")
         if size:
             stream.inbox.append(frames.unpadded(flags, payload) if flags else payload)
-            self._news[stream] = None
+            self._changed[stream] = None
         if flags & END_STREAM:
             self._end(stream, Ending.COMPLETE)
 

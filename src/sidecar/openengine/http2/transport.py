@@ -8,12 +8,10 @@ from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
 from sidecar.openengine.http2.pacing import Pacer
-from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
+from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Stream
 
 _RECONNECT_SECS = 0.1
 _CREDIT_BELOW = RECEIVE_WINDOW // 2
-# A server that stops gracefully can turn one call away twice.
-_MAX_RESENDS = 2
 
 
 class _Http2Call:
@@ -22,13 +20,13 @@ class _Http2Call:
     ) -> None:
         self._connection = connection
         self._listener = listener
-        self._headers = (*connection.headers, *metadata)
-        # Kept until the server answers, in case it must be sent again.
-        self._body = prefixed(request)
+        self._answered = False
         self._reader = MessageReader()
-        self._resends = 0
         self._paused = self._closed = False
-        self._send()
+        self._link = connection.link()
+        self._stream = Stream((*connection.headers, *metadata), prefixed(request), self._on_event)
+        self._link.multiplexer.open(self._stream)
+        self._link.flush()
 
     def pause(self) -> None:
         self._paused = True
@@ -46,25 +44,19 @@ class _Http2Call:
             self._link.multiplexer.cancel(self._stream)
             self._link.flush()
 
-    def _send(self) -> None:
-        self._link = self._connection.link()
-        self._stream = Stream(self._headers, self._body, self._on_news)
-        self._link.multiplexer.open(self._stream)
-        self._link.flush()
-
     def _catch_up(self) -> None:
         self._stream.on_event()
         self._link.flush()
 
-    def _on_news(self) -> None:
+    def _on_event(self) -> None:
         if self._paused:
             return
         stream = self._stream
         if inbox := stream.inbox:
-            if self._body and (status := foreign_reply(stream)):
+            if not self._answered and (status := foreign_reply(stream)):
                 self._finish(*status)
                 return
-            self._body = b""
+            self._answered = True
             messages = self._reader.feed(b"".join(inbox))
             inbox.clear()
             if stream.receive_window < _CREDIT_BELOW:
@@ -74,14 +66,6 @@ class _Http2Call:
             if self._reader.refusal:
                 self._finish(*self._reader.refusal)
         if stream.ending is not None:
-            self._on_ending(stream)
-
-    def _on_ending(self, stream: Stream) -> None:
-        if stream.ending is Ending.UNPROCESSED and self._resends < _MAX_RESENDS:
-            self._resends += 1
-            stream.on_event = _ignore
-            self._send()
-        else:
             self._finish(*final_status(stream, mid_message=bool(self._reader.partial)))
 
     def _finish(self, code: str, details: str) -> None:

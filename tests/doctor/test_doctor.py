@@ -9,7 +9,7 @@ import pytest
 from sidecar.cli.doctor import main
 from sidecar.config import parse_config, values
 from sidecar.doctor import basics, client, conformance, handoffs, kv_sources
-from sidecar.doctor.examination import Examination
+from sidecar.doctor.runner import DoctorRun
 from sidecar.fake_engine import (
     EngineOptions,
     FakeEngine,
@@ -61,11 +61,11 @@ async def examine(*engines, flags=(), prepare=None, with_conformance=False, time
         if prepare:
             prepare(first)
         arguments = [f"--grpc-endpoint={first.address}", "--model-path=m", *flags]
-        examination = Examination(timeout_secs, with_conformance, lambda _: None)
+        doctor_run = DoctorRun(timeout_secs, with_conformance, lambda _: None)
         decode = values.grpc_endpoint(rest[0].address) if rest else None
-        await examination.run(parse_config(arguments, chosen_transport()), decode)
+        await doctor_run.run(parse_config(arguments, chosen_transport()), decode)
         await eventually(lambda: not first.open_requests)
-        rows = examination.rows
+        rows = doctor_run.rows
         found = {r.check: (r.result, f"{r.detail} {r.remedy}") for r in rows if r.result != "pass"}
         assert all(row.remedy for row in rows if row.result != "pass")
         assert found or not first.scheduler.transceiver.held
@@ -86,7 +86,7 @@ async def test_a_complete_pair_passes_every_check():
 
 async def test_an_older_pair_passes_with_warnings():
     older = {
-        "generation": "A",
+        "generation": "1.3",
         "transceiver": "cpp",
         "single_process": True,
         "max_num_tokens": 2048,

@@ -55,7 +55,7 @@ def _explain(error: RequestError) -> Finding:
 
 @dataclass
 class CheckRunner(Generic[Subject]):
-    examination: "Examination"
+    doctor_run: "DoctorRun"
     name: str
     subject: Subject
     timeout_secs: float
@@ -74,12 +74,12 @@ class CheckRunner(Generic[Subject]):
         return True
 
     def _note(self, row: Row) -> None:
-        self.examination.rows.append(row)
-        self.examination.on_row(row)
+        self.doctor_run.rows.append(row)
+        self.doctor_run.on_row(row)
 
 
 @dataclass
-class Examination:
+class DoctorRun:
     timeout_secs: float
     with_conformance: bool
     on_row: Callable[[Row], None]
@@ -100,17 +100,17 @@ class Examination:
             for name, own in configs.items()
         ]
         try:
-            usable = [await self._examine(runner) for runner in runners]
+            usable = [await self._check_engine(runner) for runner in runners]
             if decode and all(usable):
                 # A decode leg that is cancelled before its transfer ends leaves blocks held.
                 limit += config.kv_transfer_timeout_secs
                 pair = Pair(*(runner.subject for runner in runners))
-                await self._examine_pair(CheckRunner(self, "pair", pair, limit))
+                await self._check_pair(CheckRunner(self, "pair", pair, limit))
         finally:
             for runner in runners:
                 await runner.subject.close()
 
-    async def _examine(self, runner: CheckRunner[EngineClient]) -> bool:
+    async def _check_engine(self, runner: CheckRunner[EngineClient]) -> bool:
         """Returns whether the engine makes tokens."""
         for essential in (*_CONTACT, basics.capabilities, basics.generation):
             if not await runner.passes(essential):
@@ -123,7 +123,7 @@ class Examination:
             await runner.passes(behaviour)
         return True
 
-    async def _examine_pair(self, runner: CheckRunner[Pair]) -> None:
+    async def _check_pair(self, runner: CheckRunner[Pair]) -> None:
         checks = [
             handoffs.agreement,
             handoffs.handoff,

@@ -25,7 +25,7 @@ def _members(leaders: Collection[int]) -> Iterator[int]:
                 yield int(path.name)
 
 
-def kill_families(leaders: Collection[int]) -> None:
+def kill_sessions(leaders: Collection[int]) -> None:
     deadline = time.monotonic() + _GIVE_UP_SECS
     while (members := list(_members(leaders))) and time.monotonic() < deadline:
         for member in members:
@@ -35,5 +35,5 @@ def kill_families(leaders: Collection[int]) -> None:
 
 
 if __name__ == "__main__":
-    kill_families([int(line) for line in sys.stdin])
+    kill_sessions([int(line) for line in sys.stdin])
     shutil.rmtree(sys.argv[1], ignore_errors=True)
