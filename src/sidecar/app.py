@@ -8,9 +8,11 @@ from sidecar.lifecycle.health import Change, EngineHealth, Health, State, Timeou
 from sidecar.lifecycle.monitor import run_together
 from sidecar.lifecycle.probes import Probes
 from sidecar.lifecycle.relay_only import RelayOnly
+from sidecar.lifecycle.report import serve_reports
 from sidecar.lifecycle.runtime import open_runtime, watch_descriptors, watch_runtime
 from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.lifecycle.worker import Worker, initial_status
+from sidecar.text import worker_name
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +33,13 @@ async def run(config: Config) -> dict[str, str] | None:
 
     service = (RelayOnly if config.relay_only else Worker)(config, dynamo, health, shutdown)
     probes.details = service.status
+    if isinstance(service, Worker):
+        probes.requests = service.describe_requests
+    worker_id = dynamo.endpoint.connection_id()
+    logger.info("worker id %s, which is %d in decimal", worker_name(worker_id), worker_id)
+    reports = serve_reports(dynamo.runtime, config, health, service.report)
     serving = asyncio.create_task(
-        run_together(service.run(), watch_runtime(health), watch_descriptors(health))
+        run_together(service.run(), reports, watch_runtime(health), watch_descriptors(health))
     )
     serving.add_done_callback(lambda _: shutdown.request("an error has ended the service"))
     await shutdown.requested.wait()

@@ -1,17 +1,69 @@
 """Sends our log lines through Dynamo's logging, so that DYN_LOG and JSONL output apply."""
 
+import json
 import logging
 import os
 import re
 import select
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timezone
 
 from dynamo._core import log_message
 
+from sidecar.text import printable
+
 _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}
+_DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
 _LINES_PER_WINDOW = 5
 _WINDOW_SECS = 10
 _BLOCKED_AFTER_SECS = 1
+
+
+def request_ids(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, str]:
+    """Under the names that Dynamo's own JSON lines have. It passes the last two on only when its
+    tracing is on."""
+    ids = {
+        "request_id": trace_headers.get("request-id", request_id),
+        "x_request_id": trace_headers.get("x-request-id", ""),
+        "trace_id": trace_headers.get("traceparent", "").partition("-")[2][:32],
+    }
+    return {name: printable(value, 256) for name, value in ids.items() if value}
+
+
+def about_request(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, object]:
+    """The `extra` of a log call."""
+    return {"fields": request_ids(request_id, trace_headers)}
+
+
+def passes_filter(directives: str, target: str, level: str) -> bool:
+    """Reads DYN_LOG as Dynamo does: the longest prefix of the target gives the lowest level."""
+    lowest = {"": "info"}
+    for directive in directives.lower().split(","):
+        prefix, _, name = directive.strip().rpartition("=")
+        if name in _DYNAMO_LEVELS and target.startswith(prefix):
+            lowest[prefix] = name
+    return _DYNAMO_LEVELS.index(level) >= _DYNAMO_LEVELS.index(lowest[max(lowest, key=len)])
+
+
+def _write_json(
+    record: logging.LogRecord, level: str, message: str, fields: Mapping[str, str]
+) -> None:
+    """In the form of Dynamo's own lines, since its log call takes no fields."""
+    time = datetime.fromtimestamp(record.created, timezone.utc)
+    line = {
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        "level": level.upper(),
+        "target": "log",
+        "message": message,
+        "log.file": record.filename,
+        "log.line": record.lineno,
+        "log.target": record.name,
+        **fields,
+    }
+    with suppress(OSError):
+        os.write(2, json.dumps(line, separators=(",", ":")).encode() + b"\n")
 
 
 def log_is_blocked(wait_secs: float = 0) -> bool:
@@ -60,6 +112,9 @@ class _DynamoHandler(logging.Handler):
         super().__init__()
         self._limit = RepeatLimit()
         self._lost_lines = 0
+        switch = os.environ.get("DYN_LOGGING_JSONL", "").lower() in ("1", "true", "on", "yes")
+        form = os.environ.get("DYN_LOGGING_CONSOLE_FORMAT", "").lower()
+        self._is_json = form == "jsonl" if form else switch
 
     def emit(self, record: logging.LogRecord) -> None:
         if (note := self._limit.admit(record)) is None:
@@ -73,7 +128,11 @@ class _DynamoHandler(logging.Handler):
             log_message("warn", lost, __name__, record.filename, record.lineno)
             self._lost_lines = 0
         level = _LEVEL_NAMES.get(record.levelno, "error")
-        log_message(level, self.format(record) + note, record.name, record.filename, record.lineno)
+        message = self.format(record) + note
+        if not (self._is_json and (fields := getattr(record, "fields", None))):
+            log_message(level, message, record.name, record.filename, record.lineno)
+        elif passes_filter(os.environ.get("DYN_LOG", ""), record.name, level):
+            _write_json(record, level, message, fields)
 
 
 def configure_logging() -> None:

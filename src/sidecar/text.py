@@ -1,4 +1,4 @@
-"""Makes text from a client or the engine safe to log or to show."""
+"""Text for logs and terminals. That of a client or the engine is made safe here."""
 
 
 def printable(text: object, limit: int = 500) -> str:
@@ -6,3 +6,8 @@ def printable(text: object, limit: int = 500) -> str:
     whole = str(text)
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
     return shown if len(whole) <= limit and len(shown) <= limit else f"{shown[:limit]}..."
+
+
+def worker_name(worker_id: int) -> str:
+    """In hexadecimal, as in Dynamo's metric label `worker_id`."""
+    return f"{worker_id:x}"

@@ -12,8 +12,9 @@ from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Handler, role_handler
+from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
 from sidecar.telemetry.metrics import Metrics
 from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually

@@ -5,7 +5,13 @@ import os
 import sys
 
 # Imported on demand, so that serving never loads what only another command needs.
-_COMMANDS = {"serve": "serve", "up": "up", "doctor": "doctor", "fake-engine": "fake_engine"}
+_COMMANDS = {
+    "serve": "serve",
+    "up": "up",
+    "status": "status",
+    "doctor": "doctor",
+    "fake-engine": "fake_engine",
+}
 
 
 def main() -> None:

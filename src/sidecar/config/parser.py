@@ -20,6 +20,7 @@ SETTINGS: dict[str, Setting] = {
 }
 _OTHER_COMMANDS = """other commands, each with its own --help:
   up           start the frontend, engines and sidecars on this host
+  status       show the workers of a fleet, and what is wrong with it
   doctor       check a live engine
   fake-engine  a stand-in for trtllm-serve that needs no GPU"""
 _EXCLUSIVE = (

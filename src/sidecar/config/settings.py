@@ -321,6 +321,12 @@ class Config:
         "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
         "fail /engine/live once the engine has been frozen, wedged or not ready for this long",
     )
+    slow_request_secs: float = setting(
+        values.seconds,
+        "5",
+        "DYN_SIDECAR_SLOW_REQUEST_SECS",
+        "log a request that has had no token for this long; 0 is off",
+    )
     canary_enabled: bool = variable_only(
         values.boolean, "false", "DYN_HEALTH_CHECK_ENABLED", "turns on Dynamo's canary"
     )

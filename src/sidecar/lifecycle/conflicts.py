@@ -12,7 +12,7 @@ from typing import Any
 from sidecar.config import Config
 from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, THINKS_FIRST_KEY, Card
 from sidecar.role import Role
-from sidecar.text import printable
+from sidecar.text import printable, worker_name
 
 Json = Mapping[str, Any]
 
@@ -173,8 +173,9 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     """Why we would get no request beside this peer, and the remedy."""
     if ours.model_name != peer.model_name and ours.model_path != peer.model_path:
         return (
-            f"worker {peer_id} serves another model, '{printable(peer.model_name, 120)}', on this "
-            "endpoint; give each model its own --namespace"
+            f"worker {worker_name(peer_id)} serves another model, "
+            f"'{printable(peer.model_name, 120)}', on this endpoint; "
+            "give each model its own --namespace"
         )
     if not ours.serves_with(peer):
         return None
@@ -191,12 +192,12 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     differences = "; ".join(difference for difference, _ in found)
     remedies = " and ".join(dict.fromkeys(remedy for _, remedy in found))
     return (
-        f"the model card conflicts with that of worker {peer_id}: {differences}. To join it, "
-        f"{remedies}; or stop the workers with that card, {_ROLL_OUT}"
+        f"the model card conflicts with that of worker {worker_name(peer_id)}: {differences}. "
+        f"To join it, {remedies}; or stop the workers with that card, {_ROLL_OUT}"
     )
 
 
-def _sort_peers(
+def sort_peers(
     ours: CardSummary, peers: Mapping[int, CardSummary]
 ) -> tuple[list[int], dict[int, str]]:
     """Those with our card, and those in conflict with it."""
@@ -211,24 +212,25 @@ def find_conflicts(ours: CardSummary, peers: Mapping[int, CardSummary]) -> dict[
     Where peers disagree, the frontend has rejected some, and does not say which. Not one that
     compares cards, though. Among the others we go with the greater number.
     """
-    alike, conflicts = _sort_peers(ours, peers)
+    alike, conflicts = sort_peers(ours, peers)
     if not alike or not conflicts:
         return conflicts
     theirs_vouched = any(peers[worker].compares_cards for worker in conflicts)
     ours_vouched = any(peers[worker].compares_cards for worker in alike)
     if not theirs_vouched and (ours_vouched or len(alike) >= len(conflicts)):
         return {}
-    note = f"the peers disagree, and worker {min(alike)} has our card; but "
+    note = f"the peers disagree, and worker {worker_name(min(alike))} has our card; but "
     return {worker: note + conflict for worker, conflict in conflicts.items()}
 
 
 def find_warnings(ours: CardSummary, peers: Mapping[int, CardSummary]) -> Iterator[str]:
     """For a worker that has joined these peers."""
-    _, conflicts = _sort_peers(ours, peers)
+    _, conflicts = sort_peers(ours, peers)
     if conflicts:
         yield (
-            f"the model card of worker {min(conflicts)} conflicts with ours and with that of "
-            "other peers, so the frontend rejects one or the other; stop the worker that is wrong"
+            f"the model card of worker {worker_name(min(conflicts))} conflicts with ours and with "
+            "that of other peers, so the frontend rejects one or the other; "
+            "stop the worker that is wrong"
         )
     for worker in peers.keys() - conflicts.keys():
         yield from _ignored_differences(ours, peers[worker])

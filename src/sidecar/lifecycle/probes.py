@@ -13,6 +13,7 @@ from http import HTTPStatus
 
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health, State
+from sidecar.serving.tracker import Tracker
 
 _MAX_HEAD_BYTES = 16384
 _READ_SECS = 5
@@ -71,6 +72,7 @@ class Probes:
     ) -> None:
         # The further keys of /status, once there is a service to describe.
         self.details: Callable[[], dict[str, object]] = dict
+        self.requests: Callable[[], dict[str, object]] = Tracker().describe
         self._config = config
         self._health = health
         self._drain = drain
@@ -98,6 +100,8 @@ class Probes:
         if health.engine is None:
             return 404, {"error": "a relay-only sidecar has /live, /ready and /status"}
         match method, request.path:
+            case "GET", "/requests":
+                return 200, self.requests()
             case "GET", "/engine/ready":
                 return _status(health.passes(Check.ENGINE)), summary
             case "GET", "/engine/live":
@@ -112,8 +116,8 @@ class Probes:
             # The engine fetches media URLs for clients, so a GET from loopback proves nothing.
             case _, "/drain":
                 return 405, {"error": "use POST"}
-        routes = "GET /live, /ready, /engine/live, /engine/ready or /status, or POST /drain"
-        return 404, {"error": f"use {routes}"}
+        routes = "GET /live, /ready, /engine/live, /engine/ready, /status or /requests"
+        return 404, {"error": f"use {routes}, or POST /drain"}
 
 
 def _status(passed: bool) -> int:

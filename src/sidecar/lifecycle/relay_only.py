@@ -18,6 +18,7 @@ from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
+from sidecar.telemetry.activity import Activity
 from sidecar.text import printable
 
 _POLL_SECS = 0.5
@@ -35,6 +36,7 @@ class RelayOnly:
         self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
         self._collector = Collector(dynamo.endpoint, self._control, dynamo.metrics)
+        self._activity = Activity(dynamo.metrics)
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         self._leader_seen_at = 0.0
@@ -45,7 +47,12 @@ class RelayOnly:
         }
 
     async def run(self) -> None:
-        await self._shutdown.until_requested(run_together(self._follow(), self._watch_lease()))
+        await self._shutdown.until_requested(
+            run_together(self._follow(), self._watch_lease(), self._activity.run())
+        )
+
+    def report(self) -> dict[str, object]:
+        return self._activity.of_kv_events()
 
     def status(self) -> dict[str, object]:
         return {}

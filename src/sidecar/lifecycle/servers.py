@@ -30,9 +30,14 @@ def _configured(variable: str) -> list[Address]:
     return _parse((os.environ.get(variable) or "localhost").split(","), _DEFAULT_PORTS[variable])
 
 
+def addresses_in(variable: str) -> str:
+    return ", ".join(map(str, _configured(variable)))
+
+
 def _unreachable(name: str, variable: str) -> str:
-    where = ", ".join(map(str, _configured(variable)))
-    return f"{name} cannot be reached at {where}; check that it runs, and {variable}"
+    return (
+        f"{name} cannot be reached at {addresses_in(variable)}; check that it runs, and {variable}"
+    )
 
 
 async def _accepts_connections(address: Address) -> bool:

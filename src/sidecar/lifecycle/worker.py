@@ -30,10 +30,12 @@ from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.role import Role
 from sidecar.serving.admission import MAX_STALLED_CLIENTS
-from sidecar.serving.handler import Handler, role_handler
+from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
+from sidecar.telemetry.activity import Activity
 from sidecar.telemetry.reporters import Reporters
-from sidecar.text import printable
+from sidecar.text import printable, worker_name
 from sidecar.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,16 @@ _OTHER_LEG = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
 _OTHER_LEG_WAIT_SECS = 5
 
 
+def id_forms(worker_id: int | None) -> dict[str, object]:
+    """Many JSON readers round the number. Dynamo's metrics have it in hexadecimal, and its logs
+    in decimal."""
+    return {
+        "worker_id": worker_id,
+        "worker_id_hex": worker_id and worker_name(worker_id),
+        "worker_id_decimal": worker_id and str(worker_id),
+    }
+
+
 def initial_status(config: Config) -> dict[str, Any]:
     """Every key of a worker's /status, as it is before Dynamo's runtime has opened."""
     settings = {
@@ -54,7 +66,8 @@ def initial_status(config: Config) -> dict[str, Any]:
     }
     return {
         "version": version("trtllm-sidecar"),
-        "worker_id": None,
+        **id_forms(None),
+        "model_context_length": None,
         "warnings": [],
         "engine": None,
         "settings": settings,
@@ -99,6 +112,8 @@ class Worker:
             self._other_leg = WorkersOfType(others, config, other_role)
         role = role_handler(config, inflight, metrics, self._decode_thinks_first)
         self._handler = Handler(inflight, role, metrics)
+        self.describe_requests = self._handler.tracker.describe
+        self._activity = Activity(metrics, lambda: inflight.tokens_seen)
         self._collector = Collector(endpoint, control, metrics)
         self._reporters = Reporters(config, endpoint, control, metrics, inflight.open_calls)
         inflight.on_call_start = self._collector.note_prompt
@@ -113,9 +128,28 @@ class Worker:
         }
 
     async def run(self) -> None:
-        await run_together(self._sample_gauges(), self._bound_stalled_clients(), self._serve())
+        await run_together(
+            self._sample_gauges(),
+            self._activity.run(),
+            self._handler.tracker.watch(self._config.slow_request_secs),
+            self._bound_stalled_clients(),
+            self._serve(),
+        )
 
-    def status(self) -> dict[str, object]:
+    def report(self) -> dict[str, Any]:
+        """A worker's own fields of its Report."""
+        status = self.status()
+        return {
+            "engine_version": status["engine"] and status["engine"]["version"],
+            "context_length": status["settings"]["context_length"]["value"],
+            "open_requests": status["open_requests"],
+            "card_conflict": self._registration.in_conflict,
+            "warnings": status["warnings"],
+            **self._activity.of_requests(),
+            **self._activity.of_kv_events(),
+        }
+
+    def status(self) -> dict[str, Any]:
         config = self._config
         status = initial_status(config)
         shown = status["settings"]
@@ -127,6 +161,7 @@ class Worker:
             )
         if model := self._model:
             warnings += model.warnings
+            status["model_context_length"] = model.card.get("architectural_max_context_length")
             if model.endpoint_types != config.endpoint_types:
                 shown["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
         if settings := self._engine_monitor.settings or self._registration.settings:
@@ -141,7 +176,7 @@ class Worker:
             if config.context_length is None:
                 shown["context_length"] = {"value": settings.context_length, "source": "engine"}
         return status | {
-            "worker_id": self._registration.worker_id,
+            **id_forms(self._registration.worker_id),
             "warnings": [warning for warning in warnings if warning],
             "open_requests": self._handler.open_requests,
             "open_engine_calls": len(self._inflight.requests),

@@ -6,8 +6,10 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from sidecar.logs import about_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.egress import DiscardingSink, ResponseSink
 from sidecar.serving.inflight import InFlight
@@ -33,6 +35,7 @@ class Claim:
     request_id: str
     settings: EngineSettings
     handoff: Handoff
+    trace_headers: Mapping[str, str]
     received_at: float = field(default_factory=lambda: time.monotonic())
 
 
@@ -65,13 +68,13 @@ class Handoffs:
     def release(self, claim: Claim) -> None:
         """For a request that will not run, and whose session the engine has not touched."""
         if reason := self._reason_not_to_release(claim):
-            self.abandon(claim.request_id, reason)
+            self.abandon(claim.request_id, claim.trace_headers, reason)
             return
         release_id = f"release-{secrets.token_hex(16)}"
         try:
             plan = plan_release(claim.request, release_id, claim.settings, claim.handoff)
         except RequestError as error:
-            self.abandon(claim.request_id, f"no request can claim it: {error}")
+            self.abandon(claim.request_id, claim.trace_headers, f"no request can claim it: {error}")
             return
         request = self._start(plan, DiscardingSink())
         request.cancel()
@@ -83,12 +86,13 @@ class Handoffs:
 
         request.done.add_done_callback(settle)
 
-    def abandon(self, request_id: str, reason: str) -> None:
+    def abandon(self, request_id: str, trace_headers: Mapping[str, str], reason: str) -> None:
         self._counters["abandoned"].inc()
         logger.warning(
             "request %s: its KV blocks may stay held until the prefill engine's timeout: %s",
             request_id,
             reason,
+            extra=about_request(request_id, trace_headers),
         )
 
     def _start(self, plan: Plan, sink: ResponseSink) -> Request:
@@ -101,7 +105,11 @@ class Handoffs:
         if request.stream.tokens_seen:
             self._counters[success].inc()
         else:
-            self.abandon(claim.request_id, str(request.error or "the transfer took too long"))
+            self.abandon(
+                claim.request_id,
+                claim.trace_headers,
+                str(request.error or "the transfer took too long"),
+            )
 
     def _reason_not_to_release(self, claim: Claim) -> str | None:
         if not self._releasing:

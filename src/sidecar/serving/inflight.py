@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 
+from sidecar.logs import about_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
@@ -109,6 +110,6 @@ class InFlight:
             await self._control.abort(request_id, _ABORT_TIMEOUT_SECS)
         except ControlError as error:
             # The call is cancelled too, at the latest when its wait for the usage is over.
-            logger.debug("request %s: %s", request_id, error)
+            logger.debug("request %s: %s", request_id, error, extra=about_request(request_id, {}))
         finally:
             del self._aborts[request_id]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from sidecar.logs import about_request
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
@@ -81,7 +82,8 @@ class Request:
         self._call: Call | None = None
         self._abort: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
-        self._paused = False
+        # Whether we have stopped reading its stream, because its client is behind.
+        self.paused = False
         self._stall_timer: asyncio.TimerHandle | None = None
         sink.on_broken = self.cancel
         if expected.prompt_logprobs is not None:
@@ -106,7 +108,7 @@ class Request:
             and self.state is _STREAMING
             and (one := stream.plain_token(payloads[0]))
         ):
-            if self._put(one) >= MAX_BACKLOG and not self._paused:
+            if self._put(one) >= MAX_BACKLOG and not self.paused:
                 self._pause()
             progress = self.progress
             progress.tokens += 1
@@ -127,7 +129,7 @@ class Request:
             error = self._as_request_error(raised)
         if not self.cancelled:
             for chunk in merged(chunks) if len(chunks) > 1 else chunks:
-                if self._put(chunk) >= MAX_BACKLOG and not self._paused:
+                if self._put(chunk) >= MAX_BACKLOG and not self.paused:
                     self._pause()
         if (progress := self.progress).tokens != stream.tokens_seen:
             progress.tokens = stream.tokens_seen
@@ -225,7 +227,12 @@ class Request:
         if isinstance(raised, RequestError):
             return raised
         request_id = self.stream.expected.request_id
-        logger.error("request %s: cannot read its stream", request_id, exc_info=raised)
+        logger.error(
+            "request %s: cannot read its stream",
+            request_id,
+            exc_info=raised,
+            extra=about_request(request_id, {}),
+        )
         return internal_error(raised)
 
     def _put_all(self, chunks: list[Chunk]) -> None:
@@ -238,7 +245,7 @@ class Request:
 
     def _pause(self) -> None:
         if self._call:
-            self._paused = True
+            self.paused = True
             self._call.pause()
             self._sink.after_backlog(self._resume)
             # These hold a share of a budget, which others wait for.
@@ -247,7 +254,7 @@ class Request:
                 self._stall_timer = self._loop.call_later(STALL_SECS, self.fail, error)
 
     def _resume(self) -> None:
-        self._paused = False
+        self.paused = False
         if self._stall_timer:
             self._stall_timer.cancel()
         if self._call:

@@ -31,6 +31,11 @@ _RELAY_COUNTERS = {
 }
 
 
+def values_of(metric: Counter | Gauge, **labels: str) -> list[float]:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+
+
 @dataclass(frozen=True)
 class RelayMetrics:
     batches: Counter
@@ -77,18 +82,18 @@ class Metrics:
     def relay(self, rank: int) -> RelayMetrics:
         return RelayMetrics(
             **{name: counter.labels(rank) for name, counter in self._relay_counters.items()},
-            clears={cause: self._clears.labels(rank, cause) for cause in CLEAR_CAUSES},
-            connected=self._connected.labels(rank),
+            clears={cause: self.kv_clears.labels(rank, cause) for cause in CLEAR_CAUSES},
+            connected=self.kv_connected.labels(rank),
         )
 
     def forget_relay(self, rank: int) -> None:
-        self._connected.remove(rank)
+        self.kv_connected.remove(rank)
 
     def set_blocks(self, rank: int, used: int | None, total: int | None) -> None:
         """An unknown value has no sample."""
         labels = rank, *self._dynamo_labels.values()
         usage = used / total if used is not None and total else None
-        for gauge, value in ((self._total_blocks, total), (self._cache_usage, usage)):
+        for gauge, value in ((self._total_blocks, total), (self.cache_usage, usage)):
             if value is not None:
                 gauge.labels(*labels).set(value)
             else:
@@ -134,10 +139,10 @@ class Metrics:
             name: self._counter(f"sidecar_kv_{name}", about, ["dp_rank"])
             for name, about in _RELAY_COUNTERS.items()
         }
-        self._clears = self._counter(
+        self.kv_clears = self._counter(
             "sidecar_kv_clears", "Times that a rank was cleared", ["dp_rank", "reason"]
         )
-        self._connected = self._gauge(
+        self.kv_connected = self._gauge(
             "sidecar_kv_source_connected", "1 while a rank's events can be read", ["dp_rank"]
         )
         self.load_age = self._gauge(
@@ -145,7 +150,7 @@ class Metrics:
         )
         labels = ["dp_rank", *self._dynamo_labels]
         self._total_blocks = self._gauge("dynamo_component_total_blocks", "KV blocks", labels)
-        self._cache_usage = self._gauge(
+        self.cache_usage = self._gauge(
             "dynamo_component_gpu_cache_usage_percent", "Share of them in use, 0 to 1", labels
         )
 

@@ -1,0 +1,149 @@
+"""What is wrong with a fleet, each with its remedy. It has no I/O."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+
+from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
+from sidecar.lifecycle.conflicts import sort_peers
+from sidecar.text import printable, worker_name
+
+_READ_STATUS = "It joins by itself once that is mended."
+# By state: the kind of finding, and what to do.
+_STATES = {
+    "waiting": ("waiting", _READ_STATUS),
+    "withdrawn": ("withdrawn", _READ_STATUS),
+    UNLISTED: ("withdrawn", "Read its log, and check its engine."),
+    SILENT: (
+        "no_answer",
+        "Check that it runs, that it can connect to this host, and that this command has its "
+        "--request-plane and --response-plane. A sidecar that was killed is listed until its "
+        "lease ends.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    workers: list[str]
+    problem: str
+    remedy: str
+
+
+def _names(members: Iterable[Member]) -> list[str]:
+    return sorted(worker_name(member.worker_id) for member in members)
+
+
+def grouped(members: Iterable[Member], key: Callable[[Member], Hashable]) -> list[list[Member]]:
+    groups = defaultdict(list)
+    for member in members:
+        groups[key(member)].append(member)
+    return list(groups.values())
+
+
+def by_model(members: Iterable[Member]) -> list[list[Member]]:
+    """The frontend pairs prefill and decode only within one namespace."""
+    return grouped(members, lambda member: (member.report.model, member.namespace))
+
+
+def title_of(member: Member) -> str:
+    return printable(f"{member.report.model} in namespace {member.namespace}", 300)
+
+
+def find_problems(survey: Survey) -> Iterator[Finding]:
+    if survey.discovery_problem:
+        problem, _, remedy = survey.discovery_problem.rpartition("; ")
+        yield Finding("discovery", [], problem, f"{remedy[0].upper()}{remedy[1:]}.")
+    elif not survey.members:
+        yield Finding(
+            "no_worker",
+            [],
+            f"no worker was found in {survey.looked_in}",
+            "Use the workers' --discovery-backend, its variables and --namespace.",
+        )
+    for member in survey.members:
+        yield from _of_worker(member)
+    for members in grouped(survey.members, lambda member: member.report.endpoint):
+        yield from _rejected_cards(members)
+    for members in by_model(member for member in survey.members if member.takes_requests):
+        yield from _of_legs(members)
+        yield from _unlisted_model(members, survey.frontend_models)
+    if survey.frontend_problem:
+        remedy = "Check that it runs, and --frontend-url."
+        yield Finding("frontend", [], survey.frontend_problem, remedy)
+
+
+def _of_worker(member: Member) -> Iterator[Finding]:
+    report = member.report
+    names = _names([member])
+    if report.state in _STATES:
+        kind, remedy = _STATES[report.state]
+        problem = f"it is {report.state}: {printable(report.reason, 1500)}"
+        yield Finding("card_conflict" if report.card_conflict else kind, names, problem, remedy)
+    elif report.state == "serving" and report.kv_event_ranks_down:
+        yield Finding(
+            "kv_events",
+            names,
+            f"the KV events of {report.kv_event_ranks_down} of its ranks cannot be read, so the "
+            "router does not know their caches",
+            "Its log has their addresses; check that they can be reached.",
+        )
+
+
+def _rejected_cards(members: list[Member]) -> Iterator[Finding]:
+    """Our own sidecars report a conflict themselves. Other workers register all the same."""
+    cards = {member.worker_id: member.card for member in members if member.card}
+    for worker_id, card in cards.items():
+        if card.compares_cards:
+            continue
+        alike, conflicts = sort_peers(card, cards)
+        rival_came_first = any(cards[rival].compares_cards for rival in conflicts)
+        ours_came_first = any(cards[peer].compares_cards for peer in alike)
+        if rival_came_first or (len(conflicts) >= len(alike) > 0 and not ours_came_first):
+            yield Finding(
+                "card_conflict",
+                [worker_name(worker_id)],
+                conflicts[min(conflicts)],
+                "The frontend sends requests only to workers with the card that it saw first; "
+                "its log names the one that it rejects.",
+            )
+
+
+def _of_legs(members: list[Member]) -> Iterator[Finding]:
+    prefills = [member for member in members if member.report.role == "prefill"]
+    decodes = [member for member in members if member.report.role == "decode"]
+    for present, other, lacking in ((prefills, decodes, "decode"), (decodes, prefills, "prefill")):
+        if present and not other:
+            yield Finding(
+                f"no_{lacking}",
+                _names(present),
+                f"{title_of(members[0])} has no {lacking} worker that serves, so the frontend "
+                "answers no request for it",
+                f"Start a {lacking} worker in that namespace, or mend the one that is there.",
+            )
+    longest = max((member.report.context_length or 0 for member in prefills), default=0)
+    if short := [member for member in decodes if (member.report.context_length or 0) < longest]:
+        yield Finding(
+            "short_decode_context",
+            _names(short),
+            f"the decode context length is {short[0].report.context_length}, and the prefill's "
+            f"is {longest}, so longer prompts are refused",
+            f"Give the decode engines and their sidecars a context length of at least {longest}.",
+        )
+
+
+def _unlisted_model(members: list[Member], listed: list[str] | None) -> Iterator[Finding]:
+    with_routes = [
+        member
+        for member in members
+        if member.card and member.card.endpoint_types and member.report.role != "prefill"
+    ]
+    if listed is not None and with_routes and members[0].report.model not in listed:
+        yield Finding(
+            "model_not_listed",
+            _names(with_routes),
+            f"the frontend does not list {title_of(members[0])}",
+            "Give it the same discovery backend, and no other --namespace. If it has those, its "
+            "log says why it cannot load the model.",
+        )
