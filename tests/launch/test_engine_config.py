@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from sidecar.cli.up import main, read_launch
-from sidecar.launch.engine_config import EVENTS, EngineConfig
+from sidecar.config.engine_args import EVENTS
+from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import LaunchError
 from sidecar.launch.preflight import Preflight
 from sidecar.launch.script import FOLDER
@@ -70,7 +71,7 @@ def test_the_users_values_survive_with_zero_false_and_null(launch_with):
         "return_perf_metrics = true (default for --publish-metrics)",
         f"enable_iter_perf_stats = false ({launch.config.extra_engine_args})",
         "kv_cache_config.free_gpu_memory_fraction = 0 (overrides)",
-    } <= set(EngineConfig(launch.config, launch.engine_needs).describe())
+    } <= set(EngineConfig(launch.config, launch.engine_needs(launch.roles[0])).describe())
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def test_a_prompt_that_fits_the_window_fits_the_engine(launch_with, text, chunke
 def test_secrets_are_not_logged(launch_with):
     text = "a: {hf_token: s3cret, url: 'redis://u:s3cret@h', more: [{api_key: s3cret}]}"
     launch = launch_with(text + "\nmax_num_tokens: 9")
-    lines = "\n".join(EngineConfig(launch.config, launch.engine_needs).describe())
+    lines = "\n".join(EngineConfig(launch.config, launch.engine_needs(launch.roles[0])).describe())
     assert "s3cret" not in lines
     assert "max_num_tokens = 9" in lines
 

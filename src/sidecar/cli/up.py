@@ -4,11 +4,14 @@ import argparse
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sidecar.cli.arguments import checked, flags_of, refuse
 from sidecar.config import Config, ConfigError, parse_config, values
+from sidecar.config.engine_args import OVERRIDES, EngineArgs, from_file, from_text
 from sidecar.config.parser import flag_of, spellings
 from sidecar.launch.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.launch.options import Launch, LaunchError
@@ -22,8 +25,8 @@ from sidecar.role import Role
 _SHARED_VALUES = {
     "context_length": "prompt plus output tokens (else the file's max_seq_len, else 4096)",
     "served_model_name": "name that clients ask for (else MODEL)",
-    "extra_engine_args": "your YAML file for the engines; our defaults go under it",
-    "override_engine_args": "JSON to lay over that file",
+    "extra_engine_args": "your YAML file for all engines; it overrides our defaults",
+    "override_engine_args": "settings that override that file: JSON, or @FILE",
 }
 _SHARED_SWITCHES = {
     "publish_kv_events": "publish KV events, whatever the routing",
@@ -42,7 +45,32 @@ _SET_BY_UP = (
     "kv_events_endpoint",
     "engine_metrics_url",
     "relay_only",
+    "write_engine_args",
 )
+_LEGS = (Role.PREFILL, Role.DECODE)
+# These belong to one `up` alone, so the command for further workers leaves them out.
+_OWN_OPTIONS = (
+    "model",
+    "served_model_name",
+    "http_host",
+    "http_port",
+    "base_port",
+    "migration_limit",
+    "ask",
+    "etcd",
+    "no_frontend",
+)
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, given: Any, value: Any, *_: Any) -> None:
+        if getattr(given, self.dest) is not None:
+            parser.error(
+                f"{self.option_strings[0]} is given twice. For a pair, use --prefill-engine-args "
+                "and --decode-engine-args; to change a file's values, use --override-engine-args, "
+                "--prefill-override-engine-args or --decode-override-engine-args, once each"
+            )
+        setattr(given, self.dest, value)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -62,7 +90,13 @@ def parser() -> argparse.ArgumentParser:
     add("--kv-routing", action="store_true", help="route by the workers' KV caches")
     add("--tp-size", type=count, metavar="N", help="tensor parallelism of each engine (1)")
     for name, about in _SHARED_VALUES.items():
-        add(flag_of(name), metavar="VALUE", help=about)
+        action = _Once if name.endswith("engine_args") else "store"
+        add(flag_of(name), action=action, metavar="VALUE", help=about)
+    for role in _LEGS:
+        about = f"a further file, for the {role} engines; implies --disagg"
+        add(f"--{role}-engine-args", action=_Once, metavar="FILE", help=about)
+        about = f"further overrides, for the {role} engines"
+        add(f"--{role}-override-engine-args", action=_Once, metavar="VALUE", help=about)
     for name, about in _SHARED_SWITCHES.items():
         add(flag_of(name), nargs="?", const="true", metavar="true|false", help=about)
     engines = "trtllm-serve, or the fake engine with MODEL on the CPU or with scripted tokens"
@@ -77,6 +111,10 @@ def parser() -> argparse.ArgumentParser:
     add("--base-port", type=checked(values.integer(1, 65535)), help=base)
     moves = "times that a cut request may move to another worker (3)"
     add("--migration-limit", type=checked(values.integer(0, 1000)), default=3, help=moves)
+    add("--restart-engines", action="store_true", help="start a dead engine again, and serve on")
+    etcd = "join the fleet in this etcd, such as http://etcd:2379"
+    add("--etcd", type=checked(values.name), metavar="URLS", help=etcd)
+    add("--no-frontend", action="store_true", help="start only workers; it needs --etcd")
     add("--ask", metavar="TEXT", help="send this chat message when ready, and print the answer")
     add("--dry-run", action="store_true", help="print the shell commands, and start nothing")
     return parser
@@ -91,7 +129,7 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
     flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]
     fixed = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={arguments.model}"]
-    config = parse_config([*fixed, *flags, *others], os.environ, flags_of(parser()))
+    config = parse_config([*fixed, *flags, *others], os.environ, flags_of(parser()), _SET_BY_UP)
     # Our flags and variables beat the user's variables for the others.
     if left := [
         config.sources[n] for n in ("relay_only", "kv_events_endpoint") if getattr(config, n)
@@ -103,10 +141,41 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     return config
 
 
+def _role_args(
+    arguments: argparse.Namespace, kind: str, read: Callable[[str], EngineArgs]
+) -> dict[Role, EngineArgs]:
+    found = {}
+    for role in _LEGS:
+        name = f"{role}_{kind}"
+        if (text := getattr(arguments, name)) is not None:
+            try:
+                args = read(text)
+            except ValueError as error:
+                raise ConfigError([f"{flag_of(name)}: {error}"]) from None
+            found[role] = replace(args, origin=flag_of(name)) if args.origin == OVERRIDES else args
+    return found
+
+
+def _worker_options(arguments: argparse.Namespace) -> Iterator[str]:
+    defaults = parser()
+    for name, value in vars(arguments).items():
+        if name not in _OWN_OPTIONS and value != defaults.get_default(name):
+            # Overrides may hold a secret.
+            secret = "override" in name and not value.startswith("@")
+            text = shlex.join(value) if name == "launcher" else "AS_BEFORE" if secret else value
+            yield flag_of(name) if value is True else f"{flag_of(name)}={text}"
+
+
 def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     """The launch, and whether it is a dry run."""
     arguments, others = parser().parse_known_args(argv)
-    prefills = arguments.prefill_workers or int(arguments.disagg)
+    role_files = _role_args(arguments, "engine_args", from_file)
+    role_overrides = _role_args(arguments, "override_engine_args", from_text)
+    prefills = arguments.prefill_workers or int(any((arguments.disagg, role_files, role_overrides)))
+    if arguments.no_frontend and (arguments.ask or not arguments.etcd):
+        raise ConfigError(
+            ["--no-frontend needs --etcd, where a frontend finds the workers, and no --ask"]
+        )
     if arguments.launcher and prefills + arguments.workers > 1:
         raise ConfigError(["--launcher gives all GPUs to one engine; start a single worker"])
     rest = Role.DECODE if prefills else Role.AGGREGATED
@@ -114,6 +183,8 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
         config=_sidecar_config(arguments, others),
         sidecar_flags=tuple(others),
         roles=(Role.PREFILL,) * prefills + (rest,) * arguments.workers,
+        role_files=role_files,
+        role_overrides=role_overrides,
         kv_routing=arguments.kv_routing,
         tp_size=arguments.tp_size,
         engine=arguments.engine,
@@ -124,12 +195,17 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
         base_port=arguments.base_port,
         migration_limit=arguments.migration_limit,
         question=arguments.ask,
+        restarts_engines=arguments.restart_engines,
+        etcd=arguments.etcd,
+        has_frontend=not arguments.no_frontend,
+        worker_options=(*_worker_options(arguments), *others),
     )
     return launch, arguments.dry_run
 
 
 def _summary(plan: StackPlan) -> Iterator[str]:
-    shared = list(plan.workers[0].settings.describe())
+    first, *others = (list(worker.settings.describe()) for worker in plan.workers)
+    shared = [line for line in first if all(line in other for other in others)]
     yield from (f"engine config: {line}" for line in shared)
     for worker in plan.workers:
         own = (line for line in worker.settings.describe() if line not in shared)
@@ -137,6 +213,14 @@ def _summary(plan: StackPlan) -> Iterator[str]:
         gpus = f"GPU {','.join(worker.gpus)}, " if worker.gpus else ""
         ports = f"gRPC {worker.grpc_port}, metrics {worker.system_port}, probes {worker.probe_port}"
         yield f"{worker.name}: {gpus}{ports}"
+    warnings = (warning for worker in plan.workers for warning in worker.settings.warnings())
+    yield from (f"warning: {warning}" for warning in dict.fromkeys(warnings))
+    lengths = {worker.role: worker.settings.get("max_seq_len") for worker in plan.workers}
+    if lengths.get(Role.DECODE, 0) < lengths.get(Role.PREFILL, 0):
+        yield (
+            f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
+            f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"
+        )
     gpus_taken = [gpu for worker in plan.workers for gpu in worker.gpus]
     if len(set(gpus_taken)) < len(gpus_taken):
         yield "engines share a GPU; give each a low kv_cache_config.free_gpu_memory_fraction"

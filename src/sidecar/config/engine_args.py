@@ -21,6 +21,8 @@ EVENT_SWITCHES = {
     "kv_cache_config.enable_block_reuse": True,
     f"{EVENTS}.enable_kv_cache_events": False,
 }
+# The origin of settings that come from no file.
+OVERRIDES = "overrides"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -124,7 +126,7 @@ def from_file(path: str) -> EngineArgs:
 
 def from_text(text: str) -> EngineArgs:
     if not text.startswith("@"):
-        return EngineArgs("overrides", _parse(text))
+        return EngineArgs(OVERRIDES, _parse(text))
     try:
         return from_file(text[1:])
     except ValueError as error:

@@ -28,6 +28,7 @@ _EXCLUSIVE = (
     ("disable_kv_events", "relay_only"),
     ("subagent_affinity_auth_key", "subagent_affinity_auth_key_file"),
 )
+_REFUSED = ("route_to_encoder", "enable_rl")
 # How Dynamo's in-process TensorRT-LLM worker spells them. Ours come first.
 OTHER_FLAGS = {
     "model_path": "--model",
@@ -103,9 +104,7 @@ def _argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _unknown_arguments(arguments: Sequence[str], further_flags: Sequence[str]) -> Iterator[str]:
-    flags = [flag_of(name) for name, setting in SETTINGS.items() if setting.has_flag]
-    flags += further_flags
+def _unknown_arguments(arguments: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
     after_flag = False
     for argument in arguments:
         flag = argument.partition("=")[0]
@@ -148,14 +147,23 @@ def _given(name: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> t
 
 
 def parse_config(
-    argv: Sequence[str], environ: Mapping[str, str], further_flags: Sequence[str] = ()
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    further_flags: Sequence[str] = (),
+    refused: Sequence[str] = (),
 ) -> Config:
-    """A flag beats a variable. An empty variable counts as unset. `further_flags` are a
-    command's own, and serve only to guess at a mistyped one."""
+    """A flag beats a variable. An empty variable counts as unset. The command's `further_flags`,
+    and the settings that it has `refused`, serve only to guess at a mistyped flag."""
     flags, unknown = _argument_parser().parse_known_args(argv)
     # A key that starts with a dash is taken for a flag.
     keys = {after for flag, after in pairwise(argv) if flag == "--subagent-affinity-auth-key"}
-    problems = list(_unknown_arguments([a for a in unknown if a not in keys], further_flags))
+    usable = [name for name in SETTINGS if name not in (*_REFUSED, *refused)]
+    known = [*(flag_of(name) for name in usable if SETTINGS[name].has_flag), *further_flags]
+    problems = list(_unknown_arguments([a for a in unknown if a not in keys], known))
+    if sum(word.partition("=")[0] == "--extra-engine-args" for word in argv) > 1:
+        problems.append(
+            "--extra-engine-args is given twice; pass the second as --override-engine-args @FILE"
+        )
     parsed: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, setting in SETTINGS.items():

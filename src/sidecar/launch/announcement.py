@@ -8,7 +8,7 @@ from typing import Any
 
 from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.launch.commands import StackPlan
-from sidecar.launch.processes import say
+from sidecar.launch.processes import TRIAL_MARK, say
 from sidecar.launch.readiness import serves_chat
 from sidecar.text import printable
 
@@ -30,11 +30,12 @@ def _request(plan: StackPlan, text: str, max_tokens: int = 64) -> tuple[str, dic
 def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
     """The frontend lists a model, and calls it ready, while its prefill router still gives 503."""
     say("waiting for the answer to a trial request")
+    url, body = _request(plan, "Hello", max_tokens=1)
     for pause in _TRIAL_PAUSES_SECS:
         if stopping.wait(pause):
             return
         try:
-            fetch_json(*_request(plan, "Hello", max_tokens=1), _ANSWER_SECS)
+            fetch_json(f"{url}?{TRIAL_MARK}", body, _ANSWER_SECS)
             return
         except FetchFailed as error:
             failure = error
@@ -55,7 +56,29 @@ def _ask(plan: StackPlan, question: str) -> None:
         print(f"\n> {question}\n{printable(answer or '', 2000)}", flush=True)
 
 
+def _print_next_steps(plan: StackPlan) -> None:
+    launch = plan.launch
+    variables = plan.dynamo_variables()
+    wanted = ("DYN_FILE_KV", "ETCD_ENDPOINTS", "DYN_TCP_RESPONSE_STREAM_HOST")
+    status = [f"{name}={shlex.quote(variables[name])}" for name in wanted if name in variables]
+    status.append("trtllm-sidecar status")
+    if not launch.etcd:
+        status.append("--discovery-backend file")
+    if launch.has_frontend:
+        status.append(f"--frontend-url {shlex.quote(plan.url)}")
+    print(f"\nSee the workers:\n  {' '.join(status)}")
+    if launch.etcd:
+        name = f"--served-model-name={launch.config.model_name}"
+        command = ["trtllm-sidecar", "up", plan.model_path, name, *launch.worker_options]
+        print("\nAdd as many again, on another host or with other CUDA_VISIBLE_DEVICES:")
+        print(f"  {shlex.join([*command, f'--etcd={launch.etcd}', '--no-frontend'])}")
+
+
 def announce(plan: StackPlan, stopping: threading.Event) -> None:
+    if not plan.launch.has_frontend:
+        _print_next_steps(plan)
+        print("\nServing through the frontends of that etcd. Press Ctrl-C to stop.", flush=True)
+        return
     _send_trial(plan, stopping)
     question = plan.launch.question
     if question and not stopping.is_set():
@@ -63,5 +86,6 @@ def announce(plan: StackPlan, stopping: threading.Event) -> None:
     if not stopping.is_set():
         url, body = _request(plan, question or "Hello")
         curl = ["curl", url, "-H", "content-type: application/json", "-d", json.dumps(body)]
-        print(f"\nTry it:\n  {shlex.join(curl)}\n")
-        print(f"Serving at {plan.url}. Press Ctrl-C to stop.", flush=True)
+        print(f"\nTry it:\n  {shlex.join(curl)}")
+        _print_next_steps(plan)
+        print(f"\nServing at {plan.url}. Press Ctrl-C to stop.", flush=True)

@@ -84,17 +84,46 @@ class StackPlan:
 
     def preparations(self) -> list[tuple[str, ...]]:
         """Commands to run to their end first."""
-        toy = (*_OURSELVES, "fake-engine", "--write-toy-model", self._model_path)
-        return [toy] if self.launch.engine == "scripted" else []
+        toy = (*_OURSELVES, "fake-engine", "--write-toy-model", self.model_path)
+        return [toy] if self._has_own_toy_model else []
 
     def commands(self) -> list[Command]:
         engines = map(self._fake_engine if self.launch.is_fake else self._engine, self.workers)
-        return [self._frontend(), *engines, *map(self._sidecar, self.workers)]
+        frontends = [self._frontend()] if self.launch.has_frontend else []
+        return [*frontends, *engines, *map(self._sidecar, self.workers)]
+
+    def dynamo_variables(self) -> dict[str, str]:
+        """How the frontend and the sidecars find and reach each other."""
+        if not self.launch.etcd:
+            return loopback_variables(self.folder / "discovery")
+        # Their addresses and planes must suit the rest of the fleet, so the user's own apply.
+        return {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": self.launch.etcd}
+
+    def unset_variables(self) -> list[str]:
+        """Dynamo waits for a NATS server that is named, even when no plane uses it."""
+        config = self.launch.config
+        uses_nats = self.launch.etcd and "nats" in (config.request_plane, config.event_plane)
+        return [] if uses_nats else ["NATS_SERVER"]
 
     @property
-    def _model_path(self) -> str:
-        scripted = self.launch.engine == "scripted"
-        return str(self.folder / "toy") if scripted else self.launch.config.model_path
+    def _has_own_toy_model(self) -> bool:
+        is_folder = Path(self.launch.config.model_path, "config.json").exists()
+        return self.launch.engine == "scripted" and not is_folder
+
+    @property
+    def model_path(self) -> str:
+        own = self._has_own_toy_model
+        return str(self.folder / "toy") if own else self.launch.config.model_path
+
+    def _model_sources(self, worker: Worker) -> dict[str, object]:
+        """The sidecar must load the files that the engine's config names."""
+        if self._has_own_toy_model:
+            return {}
+        is_folder = Path(self.model_path).is_dir()
+        return {
+            "--revision": not is_folder and worker.settings.get("revision"),
+            "--tokenizer": worker.settings.get("tokenizer"),
+        }
 
     def _config_file(self, worker: Worker) -> Path:
         return self.folder / f"{worker.name}.yaml"
@@ -117,9 +146,10 @@ class StackPlan:
             "--migration-limit": launch.migration_limit,
         }
         arguments = (sys.executable, "-m", "sidecar.launch.frontend", *_flags(flags))
-        variables = {**loopback_variables(self.folder / "discovery"), "DYN_SYSTEM_PORT": "-1"}
-        # A long prompt then costs the sidecar less.
-        variables["DYN_TOKEN_IDS_AS_BYTES"] = os.environ.get("DYN_TOKEN_IDS_AS_BYTES", "1")
+        variables = {**self.dynamo_variables(), "DYN_SYSTEM_PORT": "-1"}
+        # With the first, a long prompt costs the sidecar less.
+        for switch in ("DYN_TOKEN_IDS_AS_BYTES", "DYN_ENABLE_ANTHROPIC_API"):
+            variables[switch] = os.environ.get(switch, "1")
         return Command("frontend", Stage.FRONTEND, arguments, variables)
 
     def _engine(self, worker: Worker) -> Command:
@@ -140,7 +170,7 @@ class StackPlan:
         variables |= {name: "1" for name in _mpi_switches(worker) if name not in os.environ}
         if settings.events_asked_by and not self.engine_flags:
             variables[KV_BACKEND] = "python"
-        arguments = (*self.launch.launcher, ENGINE_PROGRAM, self._model_path, *_flags(flags))
+        arguments = (*self.launch.launcher, ENGINE_PROGRAM, self.model_path, *_flags(flags))
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
 
     def _fake_engine(self, worker: Worker) -> Command:
@@ -153,7 +183,7 @@ class StackPlan:
         flags = {
             "--source": self.launch.engine,
             "--generation": "1.4" if self.engine_flags else "1.3",
-            "--model": self._model_path,
+            "--model": self.model_path,
             "--port": worker.grpc_port,
             "--max-seq-len": get("max_seq_len"),
             "--served-model-name": self.launch.config.model_name,
@@ -184,12 +214,14 @@ class StackPlan:
         metrics_url = f"http://{_LOOPBACK}:{worker.metrics_port}/prometheus/metrics"
         flags = {
             "--grpc-endpoint": f"{_LOOPBACK}:{worker.grpc_port}",
-            "--model-path": self._model_path,
+            "--model-path": self.model_path,
             "--served-model-name": config.model_name,
             "--context-length": worker.settings.get("max_seq_len"),
             "--disaggregation-mode": worker.role,
             "--extra-engine-args": self._config_file(worker),
+            **self._model_sources(worker),
             "--probe-port": worker.probe_port,
+            "--probe-host": launch.etcd and _LOOPBACK,
             "--publish-kv-events": launch.kv_routing or config.publish_kv_events,
             "--publish-metrics": config.publish_metrics,
             "--engine-metrics-url": config.publish_metrics and metrics_url,
@@ -207,7 +239,7 @@ class StackPlan:
             if config.sources[name] == "default":
                 flags[flag_of(name)] = str(value)
         variables = {
-            **loopback_variables(self.folder / "discovery"),
+            **self.dynamo_variables(),
             "DYN_SYSTEM_PORT": str(worker.system_port),
         }
         if config.override_engine_args:

@@ -1,10 +1,11 @@
-"""An engine's --config file: our defaults, under the user's file, under the user's overrides."""
+"""An engine's --config file: our defaults, overridden by the user's files and overrides."""
 
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from sidecar.config import Config
@@ -17,6 +18,7 @@ from sidecar.config.engine_args import (
     lookup,
     merged,
 )
+from sidecar.launch.engine_keys import likely_slips
 from sidecar.launch.options import EngineNeeds, LaunchError
 from sidecar.text import printable
 
@@ -69,9 +71,14 @@ class EngineConfig:
     ) -> None:
         self._config = config
         self._needs = needs
-        given = (config.extra_engine_args, config.override_engine_args)
+        given = (
+            config.extra_engine_args,
+            needs.role_file,
+            config.override_engine_args,
+            needs.role_overrides,
+        )
         self._user_layers = [_Layer(args.origin, args.values) for args in given if args]
-        self._chosen = config.engine_config
+        self._chosen: Values = reduce(merged, (layer.values for layer in self._user_layers), {})
         self._default_layers = list(self._defaults(events_port, replay_port))
         defaults: Values = {}
         for layer in self._default_layers:
@@ -96,6 +103,15 @@ class EngineConfig:
         if config.publish_kv_events:
             return config.sources["publish_kv_events"]
         return key if lookup(self._chosen, key) is True else None
+
+    @property
+    def has_default_length(self) -> bool:
+        return not self._config.context_length and "max_seq_len" not in self._chosen
+
+    def warnings(self) -> Iterator[str]:
+        for layer in self._user_layers:
+            origin = printable(layer.source, 200)
+            yield from (f"in {origin}, {slip}" for slip in likely_slips(layer.values))
 
     def describe(self) -> Iterator[str]:
         """Each effective key, with its value and its source."""

@@ -42,5 +42,7 @@ def write_engine_file(config: Config, path: Path) -> Config:
         ) from None
     for line in engine.describe():
         logger.info("engine config: %s", line, extra={"always": True})
+    for warning in engine.warnings():
+        logger.warning("%s", warning)
     written = EngineArgs(str(path), engine.values)
     return replace(config, extra_engine_args=written, override_engine_args=None)

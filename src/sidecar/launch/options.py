@@ -1,8 +1,10 @@
 """What `up` is asked to start, and what that needs of an engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sidecar.config import Config
+from sidecar.config.engine_args import EngineArgs
 from sidecar.errors import SidecarError
 from sidecar.role import Role
 
@@ -24,6 +26,9 @@ class EngineNeeds:
     # Whether the sidecar reads the KV events of ranks on other hosts.
     remote_ranks: bool = False
     engines_on_host: int = 1
+    # For one role alone. Each overrides its counterpart for all engines.
+    role_file: EngineArgs | None = None
+    role_overrides: EngineArgs | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Launch:
     # Flags that go to every sidecar as they are.
     sidecar_flags: tuple[str, ...]
     roles: tuple[Role, ...]
+    role_files: Mapping[Role, EngineArgs]
+    role_overrides: Mapping[Role, EngineArgs]
     kv_routing: bool
     tp_size: int | None
     # trtllm, or one of the fake engine's sources.
@@ -44,6 +51,12 @@ class Launch:
     base_port: int | None
     migration_limit: int
     question: str | None
+    restarts_engines: bool
+    # The endpoints of an etcd to join. Without them, discovery is a folder of our own.
+    etcd: str | None
+    has_frontend: bool
+    # The options with which another `up` starts workers like these.
+    worker_options: tuple[str, ...]
 
     @property
     def is_fake(self) -> bool:
@@ -53,12 +66,13 @@ class Launch:
     def is_disaggregated(self) -> bool:
         return Role.PREFILL in self.roles
 
-    @property
-    def engine_needs(self) -> EngineNeeds:
+    def engine_needs(self, role: Role) -> EngineNeeds:
         return EngineNeeds(
             transceiver_asked_by="--disagg" if self.is_disaggregated else None,
             kv_routing=self.kv_routing,
             tp_size=self.tp_size,
             remote_ranks=bool(self.launcher),
             engines_on_host=len(self.roles),
+            role_file=self.role_files.get(role),
+            role_overrides=self.role_overrides.get(role),
         )

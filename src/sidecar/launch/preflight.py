@@ -1,5 +1,6 @@
 """Looks at this host before anything starts, and reports all that is wrong together."""
 
+import asyncio
 import importlib.util
 import os
 import re
@@ -10,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
-from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.loopback import free_port, why_not_free
 from sidecar.launch.options import Launch, LaunchError
-from sidecar.launch.workers import Worker, lay_out, ports_needed
+from sidecar.launch.workers import Worker, gpus_needed, lay_out, ports_needed
+from sidecar.lifecycle.servers import any_reachable
 from sidecar.text import printable
 
 DEFAULT_HTTP_PORT = 8000
@@ -48,16 +49,20 @@ class Preflight:
         self._problems: list[str] = []
 
     def plan(self, folder: Path) -> StackPlan:
-        settings = EngineConfig(self._launch.config, self._launch.engine_needs)
-        gpus = self._gpus(settings.gpus * len(self._launch.roles))
+        gpus = self._gpus(gpus_needed(self._launch))
         workers = lay_out(self._launch, self._base_port(), gpus)
         launch = replace(self._launch, http_port=self._http_port())
-        self._check_ports(workers, launch.http_port)
+        self._check_ports(workers)
+        if launch.has_frontend:
+            self._check_http_port(workers, launch.http_port)
+        if launch.etcd and not self._dry_run:
+            self._check_etcd(launch.etcd)
         engine_flags = self._engine_flags()
         backend = os.environ.get(KV_BACKEND) or "python"
-        if settings.events_asked_by and not engine_flags and backend != "python":
+        asker = next(filter(None, (worker.settings.events_asked_by for worker in workers)), None)
+        if asker and not engine_flags and backend != "python":
             self._problems.append(
-                f"{KV_BACKEND} is '{printable(backend, 40)}', which {settings.events_asked_by} "
+                f"{KV_BACKEND} is '{printable(backend, 40)}', which {asker} "
                 "cannot work with on TensorRT-LLM 1.3; unset it"
             )
         if self._problems:
@@ -102,9 +107,12 @@ class Preflight:
                 return base
         return DEFAULT_BASE_PORT
 
-    def _check_ports(self, workers: list[Worker], http_port: int) -> None:
-        ports = [port for worker in workers for port in worker.ports()]
-        if http_port in ports:
+    def _check_etcd(self, endpoints: str) -> None:
+        if not asyncio.run(any_reachable("ETCD_ENDPOINTS", endpoints)):
+            self._problems.append("etcd cannot be reached; check that it runs, and --etcd")
+
+    def _check_http_port(self, workers: list[Worker], http_port: int) -> None:
+        if any(http_port in worker.ports() for worker in workers):
             self._problems.append(f"port {http_port} is a worker's; choose another --http-port")
         if self._dry_run:
             return
@@ -113,6 +121,11 @@ class Preflight:
                 f"cannot listen on {printable(host, 100)} port {http_port} ({reason}); "
                 "choose another --http-port or --http-host"
             )
+
+    def _check_ports(self, workers: list[Worker]) -> None:
+        ports = [port for worker in workers for port in worker.ports()]
+        if self._dry_run:
+            return
         if busy := [str(port) for port in ports if why_not_free(port)]:
             listed = printable(", ".join(busy), 100)
             self._problems.append(f"port {listed} is busy; free it, or choose another --base-port")

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sidecar.errors import SidecarError
@@ -16,8 +17,12 @@ from sidecar.launch.reaper import kill_sessions
 
 _STOP_SECS = 15
 _MAX_LINE = 65536
-# Dynamo logs the first for every request, whatever DYN_LOG says, and the second at every stop.
-_NOISE = re.compile("route request completed|Model discovery stream ended")
+# Marks the URL of our trial request, whose first tries may fail. We report its outcome ourselves.
+TRIAL_MARK = "trial-of-up"
+# Dynamo logs the first for every request, whatever DYN_LOG says, and the next two at every stop.
+_NOISE = re.compile(
+    f"route request completed|Model discovery stream ended|The Sender is dropped|{TRIAL_MARK}"
+)
 _NO_KV_EVENTS = (
     ". This build of TensorRT-LLM cannot publish KV events; use 1.4.0rc1 or later, or leave out "
     "--kv-routing and kv_events_config"
@@ -31,7 +36,16 @@ _COLOURS_AND_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x
 
 
 class ProcessDied(SidecarError):
-    pass
+    def __init__(self, command: Command, ending: str) -> None:
+        super().__init__(f"{command.name} {ending}")
+        self.command = command
+
+
+@dataclass(frozen=True)
+class _Child:
+    command: Command
+    process: "subprocess.Popen[str]"
+    log_relay: threading.Thread
 
 
 def say(line: str, speaker: str = "up") -> None:
@@ -47,8 +61,7 @@ class ProcessGroup:
     def __init__(self, folder: Path, drain_secs: float) -> None:
         self._folder = folder
         self._drain_secs = drain_secs
-        self._running: list[tuple[Command, subprocess.Popen[str]]] = []
-        self._relays: list[threading.Thread] = []
+        self._children: dict[str, _Child] = {}
         self._signals = 0
         self._remedy = ""
 
@@ -66,8 +79,8 @@ class ProcessGroup:
             self._stop(stage)
         self._reaper.kill()
         self._reaper.communicate()
-        for relay in self._relays:
-            relay.join(0.2)
+        for child in self._children.values():
+            child.log_relay.join(0.2)
 
     def start(self, command: Command) -> None:
         process = subprocess.Popen(
@@ -81,21 +94,29 @@ class ProcessGroup:
             # Ctrl-C then reaches only us, and we choose the order.
             start_new_session=True,
         )
-        self._running.append((command, process))
-        if self._reaper.stdin:
-            os.write(self._reaper.stdin.fileno(), b"%d\n" % process.pid)
+        self._tell_reaper(process.pid)
         relay = threading.Thread(target=self._relay_log, args=(command.name, process), daemon=True)
         relay.start()
-        self._relays.append(relay)
+        self._children[command.name] = _Child(command, process, relay)
+
+    def remove(self, command: Command) -> None:
+        """After its death. Ranks that it has left behind would hold on to their GPUs."""
+        pid = self._children.pop(command.name).process.pid
+        kill_sessions([pid])
+        self._tell_reaper(-pid)
 
     def check(self) -> None:
         if self._signals:
             raise KeyboardInterrupt
-        for number, (command, process) in enumerate(self._running):
-            if (code := process.poll()) is not None:
+        for child in self._children.values():
+            if (code := child.process.poll()) is not None:
                 ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                self._relays[number].join(1)
-                raise ProcessDied(f"{command.name} {ending}; its log is above{self._remedy}")
+                child.log_relay.join(1)
+                raise ProcessDied(child.command, f"{ending}; its log is above{self._remedy}")
+
+    def _tell_reaper(self, pid: int) -> None:
+        if self._reaper.stdin:
+            os.write(self._reaper.stdin.fileno(), b"%d\n" % pid)
 
     def _relay_log(self, name: str, process: "subprocess.Popen[str]") -> None:
         while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
@@ -108,7 +129,9 @@ class ProcessGroup:
         self._signals += 1
 
     def _stop(self, stage: Stage) -> None:
-        members = {c.name: process for c, process in self._running if c.stage is stage}
+        members = {
+            name: c.process for name, c in self._children.items() if c.command.stage is stage
+        }
         if alive := [name for name, process in members.items() if process.poll() is None]:
             say(f"stopping {', '.join(alive)}")
         for name in alive:

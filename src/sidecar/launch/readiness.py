@@ -5,6 +5,7 @@ from typing import Any
 
 from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.launch.commands import StackPlan
+from sidecar.launch.engine_config import DEFAULT_CONTEXT_LENGTH
 from sidecar.launch.processes import ProcessGroup, say
 from sidecar.launch.workers import Worker
 from sidecar.text import printable
@@ -30,7 +31,7 @@ def _waits(plan: StackPlan) -> list[str]:
         if (status := _status_of(worker)).get("state") != "serving":
             reason = status.get("reason", "its sidecar is starting")
             waits.append(f"{worker.name}: {printable(reason, 600)}")
-    if waits:
+    if waits or not plan.launch.has_frontend:
         return waits
     if not (models := _get(f"{plan.url}/v1/models")):
         return [f"the frontend to answer at {plan.url}"]
@@ -39,12 +40,28 @@ def _waits(plan: StackPlan) -> list[str]:
     return []
 
 
+def _length_note(plan: StackPlan) -> str | None:
+    """Only a sidecar has the model's files."""
+    worker = next((w for w in plan.workers if w.settings.has_default_length), None)
+    own = worker and _status_of(worker).get("model_context_length")
+    if not own or own <= DEFAULT_CONTEXT_LENGTH:
+        return None
+    return (
+        f"the context length is our default of {DEFAULT_CONTEXT_LENGTH}, and the model's own is "
+        f"{own}; pass --context-length to serve longer requests"
+    )
+
+
 def wait_until_listed(plan: StackPlan, group: ProcessGroup) -> None:
     began = time.monotonic()
     said_at: dict[str, float] = {}
+    length_note = None
     while True:
         group.check()
-        if not (waits := _waits(plan)):
+        waits = _waits(plan)
+        if not length_note and (length_note := _length_note(plan)):
+            say(length_note)
+        if not waits:
             return
         now = time.monotonic()
         for wait in waits:

@@ -35,5 +35,7 @@ def kill_sessions(leaders: Collection[int]) -> None:
 
 
 if __name__ == "__main__":
-    kill_sessions([int(line) for line in sys.stdin])
+    # A negative id takes one back, since the kernel may give it to another process.
+    ids = [int(line) for line in sys.stdin]
+    kill_sessions([pid for pid in ids if pid > 0 and ids.count(pid) > ids.count(-pid)])
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -20,6 +20,7 @@ def _words(texts: Iterable[str]) -> str:
 
 def script_lines(plan: StackPlan) -> Iterator[str]:
     yield "#!/usr/bin/env bash"
+    yield from (f"unset {name}" for name in plan.unset_variables())
     yield "STATE=$(mktemp -d)"
     yield """trap 'kill $(jobs -p); wait; rm -r "$STATE"' EXIT"""
     for path, text in plan.files().items():

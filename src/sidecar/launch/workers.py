@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from sidecar.config.engine_args import EVENTS
 from sidecar.launch.engine_config import EngineConfig
@@ -35,22 +36,30 @@ class Worker:
                 yield from range(first, first + self.settings.gpus) if first else ()
 
 
+def engine_config(launch: Launch, role: Role, *event_ports: int) -> EngineConfig:
+    return EngineConfig(launch.config, launch.engine_needs(role), *event_ports)
+
+
+def gpus_needed(launch: Launch) -> int:
+    return sum(engine_config(launch, role).gpus for role in launch.roles)
+
+
 def ports_needed(launch: Launch) -> int:
-    return len(launch.roles) * (
-        _FIXED_PORTS + 2 * EngineConfig(launch.config, launch.engine_needs).gpus
-    )
+    return len(launch.roles) * _FIXED_PORTS + 2 * gpus_needed(launch)
 
 
 def lay_out(launch: Launch, base_port: int, gpus: Sequence[str]) -> list[Worker]:
     if base_port + (needed := ports_needed(launch)) > 65536:
         raise LaunchError(f"{needed} ports from {base_port} pass 65535; use a lower --base-port")
     workers = []
-    ranks = EngineConfig(launch.config, launch.engine_needs).gpus
+    first = base_port
+    free_gpus = iter(gpus)
     for number, role in enumerate(launch.roles):
-        first = base_port + number * needed // len(launch.roles)
         name = f"{role}-{launch.roles[:number].count(role)}"
+        ranks = engine_config(launch, role).gpus
         events = first + _FIXED_PORTS
-        settings = EngineConfig(launch.config, launch.engine_needs, events, events + ranks)
-        own = tuple(gpus[number * ranks :][:ranks])
+        settings = engine_config(launch, role, events, events + ranks)
+        own = tuple(islice(free_gpus, ranks))
         workers.append(Worker(name, role, first, first + 1, first + 2, first + 3, own, settings))
+        first = events + 2 * ranks
     return workers

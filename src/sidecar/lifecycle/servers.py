@@ -26,8 +26,9 @@ def _parse(urls: list[str], default_port: int) -> list[Address]:
     return addresses
 
 
-def _configured(variable: str) -> list[Address]:
-    return _parse((os.environ.get(variable) or "localhost").split(","), _DEFAULT_PORTS[variable])
+def _configured(variable: str, urls: str | None = None) -> list[Address]:
+    urls = urls or os.environ.get(variable) or "localhost"
+    return _parse(urls.split(","), _DEFAULT_PORTS[variable])
 
 
 def addresses_in(variable: str) -> str:
@@ -50,6 +51,12 @@ async def _accepts_connections(address: Address) -> bool:
     return True
 
 
+async def any_reachable(variable: str, urls: str | None = None) -> bool:
+    """`urls` stand in for the variable's value."""
+    accepted = await asyncio.gather(*map(_accepts_connections, _configured(variable, urls)))
+    return any(accepted) or not accepted
+
+
 async def unreachable_server(config: Config) -> str | None:
     """Why the runtime could not be opened now."""
     needed = {}
@@ -58,8 +65,7 @@ async def unreachable_server(config: Config) -> str | None:
     if "nats" in (config.request_plane, config.event_plane) or os.environ.get("NATS_SERVER"):
         needed["NATS"] = "NATS_SERVER"
     for name, variable in needed.items():
-        accepted = await asyncio.gather(*map(_accepts_connections, _configured(variable)))
-        if accepted and not any(accepted):
+        if not await any_reachable(variable):
             return _unreachable(name, variable)
     return None
 
