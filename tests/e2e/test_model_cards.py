@@ -102,7 +102,7 @@ CONFLICTS = {
 def test_a_conflict_is_named_and_keeps_the_worker_unready(fleet, newcomer, name):
     options, phrases = CONFLICTS[name]
     worker = newcomer(**options(fleet))
-    reason = worker.wait_for_reason(str(fleet.first.status["worker_id"]))["reason"]
+    reason = worker.wait_for_reason(fleet.first.status["worker_id_hex"])["reason"]
     assert [phrase for phrase in phrases if phrase not in reason] == []
     assert [worker.probe(path) for path in ("/ready", "/engine/ready")] == [503, 200]
     assert (worker.sidecar.log.count(reason), len(fleet.cards())) == (1, 1)

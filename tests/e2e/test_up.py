@@ -15,6 +15,7 @@ import pytest
 from sidecar.fake_engine import scripted_tokens
 from tests.support.host import ROOT, STAND_IN, Host
 from tests.support.ports import free_port
+from tests.support.services import start_etcd
 from tests.support.stack import http, status_of, words
 from tests.support.waiting import wait_until
 
@@ -56,6 +57,8 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert reply.is_success, up.log
     assert reply.json()["choices"][0]["text"].strip() == ANSWER
     assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
+    assert "ERROR" not in up.log
+    assert "the context length is our default of 4096, and the model's own is 131072" in up.log
     if "disagg" in topology:
         claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the trial request
         wait_until(lambda: re.search(claimed, metrics_of(up, "decode-0")))
@@ -94,6 +97,7 @@ def test_a_listed_model_is_not_announced_while_it_answers_503(host):
     up.wait_for_log("Serving at")
     assert host.complete().is_success
     assert "trial request failed" not in up.log
+    assert not re.search(r"\[frontend\].*ERROR.*status=503", up.log)
 
 
 def test_a_trial_request_that_is_refused_is_a_warning_with_the_reason(host):
@@ -193,6 +197,52 @@ def test_one_death_stops_all_and_is_named(host):
     os.kill(host.engines()[1]["pid"], signal.SIGKILL)
     assert_all_gone(host, up, 1)
     assert "stopped, because agg-1 engine was killed by signal 9" in up.log
+
+
+def test_a_dead_engine_starts_again_with_backoff_while_the_other_serves(host):
+    up = host.serve("--workers=2", "--restart-engines")
+    for deaths, pause in enumerate((1, 2), start=1):
+        before = host.processes()
+        os.kill(host.engines()[1]["pid"], signal.SIGKILL)
+        up.wait_for_log(f"killed by signal 9; its log is above. It starts again in {pause} s")
+        assert all(host.complete().is_success for _ in range(4))
+        up.wait_for_log("now serving", count=2 + deaths)
+        assert len(host.processes()) == len(before)
+    up.signal(signal.SIGINT)
+    assert_all_gone(host, up, 0)
+
+
+def test_the_commands_that_it_prints_add_a_worker_to_its_etcd_and_show_both(host):
+    def printed(title):
+        return re.search(rf"{title}.*:\n  (.*)", up.log)[1]
+
+    variables = start_etcd(host.stack)
+    nobody = {"NATS_SERVER": f"nats://127.0.0.1:{free_port()}"}
+    up = host.serve(f"--etcd={variables['ETCD_ENDPOINTS']}", "--context-length=512", **nobody)
+    command = f"exec {printed('Add as many')} --base-port={free_port(32)}"
+    second = host.stack.run("second", ["sh", "-c", command], **host.variables)
+    second.wait_for_log("Serving through")
+    status = host.stack.run("status", ["sh", "-c", printed("See the workers")], **host.variables)
+    assert (status.exit_code(), status.log.count(" serving ")) == (0, 2), status.log
+    assert ("[frontend]" in second.log, "our default" in up.log) == (False, False)
+    second.signal()
+    assert second.exit_code() == 0
+
+
+def test_it_ignores_an_inherited_nats_server_and_serves_anthropics_route(host):
+    up = host.serve(NATS_SERVER=f"nats://127.0.0.1:{free_port()}")
+    body = {"model": "toy", "max_tokens": 3, "messages": [{"role": "user", "content": "w20"}]}
+    reply = http.post(f"{host.url}/v1/messages", json=body)
+    assert reply.json()["usage"]["output_tokens"] == 3
+    command = re.search("See the workers:\n  (.*)", up.log)[1]
+    variables = host.variables | {"NATS_SERVER": f"nats://127.0.0.1:{free_port()}"}
+    status = host.stack.run("status", ["sh", "-c", command], **variables)
+    assert (status.exit_code(), status.log.count(" serving ")) == (0, 1), status.log
+
+
+def test_an_etcd_that_is_not_there_is_reported_at_once(host):
+    assert_all_gone(host, up := host.start(f"--etcd=127.0.0.1:{free_port()}"), 2)
+    assert "etcd cannot be reached" in up.log
 
 
 def test_a_sidecar_that_discovery_drops_comes_back_without_a_new_engine(host):

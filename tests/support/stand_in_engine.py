@@ -22,6 +22,8 @@ KNOWN_KEYS = {
     "guided_decoding_backend",
     "kv_cache_config",
     "max_seq_len",
+    "disable_overlap_scheduler",
+    "stream_interval",
     "return_perf_metrics",
     "tensor_parallel_size",
 }
@@ -40,9 +42,9 @@ def read_arguments(recent):
     parser.add_argument("--host", choices=["127.0.0.1"], required=True)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--max_seq_len", type=int, required=True)
-    parser.add_argument("--served_model_name", required=True)
+    parser.add_argument("--served_model_name")
     parser.add_argument("--tp_size", type=int, default=1)
-    parser.add_argument("--config", type=Path, required=True)
+    parser.add_argument("--config", type=Path)
     if recent:
         metrics_port = os.environ.get("STAND_IN_METRICS_PORT", 8001)
         parser.add_argument("--openengine-enable-load-metrics", action="store_true")
@@ -54,7 +56,7 @@ def fake_flags(arguments, config, recent):
     yield f"--generation={'1.4' if recent else '1.3'}"
     yield f"--port={arguments.port}"
     yield f"--max-seq-len={config.get('max_seq_len', arguments.max_seq_len)}"
-    yield f"--served-model-name={arguments.served_model_name}"
+    yield f"--served-model-name={arguments.served_model_name or arguments.model}"
     tp_size = config.get("tensor_parallel_size", arguments.tp_size)
     yield f"--dp-size={tp_size if config.get('enable_attention_dp') else 1}"
     if config.get("enable_chunked_prefill"):
@@ -88,7 +90,7 @@ def fake_flags(arguments, config, recent):
 def main():
     recent = os.environ.get("STAND_IN_VERSION", "1.4") == "1.4"
     arguments = read_arguments(recent)
-    config = yaml.safe_load(arguments.config.read_text())
+    config = yaml.safe_load(arguments.config.read_text()) if arguments.config else {}
     assert set(config) <= KNOWN_KEYS, f"unknown keys {set(config) - KNOWN_KEYS}"
     flags = list(fake_flags(arguments, config, recent))
     if folder := os.environ.get("STAND_IN_RECORDS"):

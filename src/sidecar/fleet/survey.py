@@ -128,6 +128,9 @@ def _ask_frontend(url: str) -> tuple[list[str], set[str]]:
 
 
 async def _read_discovery(config: Config, paths: set[str], survey: Survey) -> None:
+    # Dynamo would wait for a NATS server that is named, even when no plane uses it.
+    if "nats" not in (config.request_plane, config.event_plane):
+        os.environ.pop("NATS_SERVER", None)
     survey.discovery_problem = await unreachable_server(config)
     # Dynamo would make a folder that is missing.
     if survey.discovery_problem or (

@@ -61,9 +61,7 @@ def _print_next_steps(plan: StackPlan) -> None:
     variables = plan.dynamo_variables()
     wanted = ("DYN_FILE_KV", "ETCD_ENDPOINTS", "DYN_TCP_RESPONSE_STREAM_HOST")
     status = [f"{name}={shlex.quote(variables[name])}" for name in wanted if name in variables]
-    status.append("trtllm-sidecar status")
-    if not launch.etcd:
-        status.append("--discovery-backend file")
+    status.append(f"trtllm-sidecar status --discovery-backend {variables['DYN_DISCOVERY_BACKEND']}")
     if launch.has_frontend:
         status.append(f"--frontend-url {shlex.quote(plan.url)}")
     print(f"\nSee the workers:\n  {' '.join(status)}")

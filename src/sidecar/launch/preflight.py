@@ -181,5 +181,5 @@ class Preflight:
         if _run(*shlex.split(first_line[2:]), "-c", _HAS_BINDINGS).returncode == 3:
             self._problems.append(
                 f"the Python of {ENGINE_PROGRAM} lacks the OpenEngine bindings; install them as "
-                "docs/one-host.md says, or use TensorRT-LLM 1.4"
+                "docs/how-to.md says, or use TensorRT-LLM 1.4"
             )

@@ -19,9 +19,18 @@ _STOP_SECS = 15
 _MAX_LINE = 65536
 # Marks the URL of our trial request, whose first tries may fail. We report its outcome ourselves.
 TRIAL_MARK = "trial-of-up"
-# Dynamo logs the first for every request, whatever DYN_LOG says, and the next two at every stop.
 _NOISE = re.compile(
-    f"route request completed|Model discovery stream ended|The Sender is dropped|{TRIAL_MARK}"
+    "|".join(
+        (
+            TRIAL_MARK,
+            # Dynamo logs this for every request, whatever DYN_LOG says,
+            "route request completed",
+            # these at every stop,
+            "Model discovery stream ended|The Sender is dropped",
+            # and these errors when a sidecar closes its watch on its peers' cards.
+            "(Failed to send file watch event|watch receiver closed).*channel closed",
+        )
+    )
 )
 _NO_KV_EVENTS = (
     ". This build of TensorRT-LLM cannot publish KV events; use 1.4.0rc1 or later, or leave out "
@@ -122,8 +131,8 @@ class ProcessGroup:
         while process.stdout and (line := process.stdout.readline(_MAX_LINE)):
             if "Streaming KV events" in line and "not supported" in line:
                 self._remedy = _NO_KV_EVENTS
-            if not _NOISE.search(line):
-                say(_COLOURS_AND_CONTROLS.sub("", line), name)
+            if not _NOISE.search(line := _COLOURS_AND_CONTROLS.sub("", line)):
+                say(line, name)
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
