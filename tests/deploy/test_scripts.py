@@ -3,7 +3,7 @@ import shlex
 import subprocess
 import sys
 
-from sidecar.cli import doctor, up
+from sidecar.cli import doctor, status, up
 from sidecar.cli.arguments import flags_of
 from tests.support.host import ROOT
 from tests.support.services import program
@@ -16,16 +16,16 @@ def test_shellcheck_passes_the_scripts_and_a_dry_run(tmp_path):
     subprocess.run([program("shellcheck", "Debian's shellcheck"), *scripts], check=True)
 
 
-def test_the_manual_has_every_flag_of_up_and_doctor():
-    manual = (ROOT / "docs/one-host.md").read_text() + (ROOT / "docs/doctor.md").read_text()
-    flags = {*flags_of(up.parser()), *flags_of(doctor.parser())} - {"-h", "--help"}
+def test_the_manual_has_every_flag_of_each_command():
+    manual = (ROOT / "docs/commands.md").read_text()
+    flags = {f for c in (up, status, doctor) for f in flags_of(c.parser())} - {"-h", "--help"}
     assert flags <= set(re.findall(r"`(--[\w-]+)", manual))
 
 
 def test_each_up_command_in_the_manual_is_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "engine.yaml").touch()
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", ROOT / "docs/commands.md", ROOT / "docs/agents.md"]
     text = "".join(page.read_text() for page in pages).replace("\\\n", "")
     commands = re.findall(r"^trtllm-sidecar up (.*)", text, re.MULTILINE)
     assert len(commands) > 3

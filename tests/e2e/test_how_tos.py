@@ -1,0 +1,105 @@
+"""The commands of docs/how-to.md, as they stand there but for ports and the models' names."""
+
+import json
+import re
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from sidecar.fake_engine import write_toy_model
+from tests.e2e.test_up import host  # noqa: F401
+from tests.support.host import ROOT
+from tests.support.pods import AI_DYNAMO
+from tests.support.ports import free_port
+from tests.support.services import program
+
+pytestmark = pytest.mark.timeout(400)
+
+PAGE = (ROOT / "docs/how-to.md").read_text()
+BLOCKS = {
+    section.partition("\n")[0]: list(map(textwrap.dedent, blocks))
+    for section in PAGE.split("\n## ")
+    if (blocks := re.findall(r"```bash\n(.*?) *```", section, re.DOTALL))
+}
+HELPERS, WITH_GPUS, WITHOUT_GPUS = BLOCKS.pop("Before you start")
+OWN_FLEET = list(BLOCKS)[1:5]
+
+
+@pytest.fixture
+def follow(host):  # noqa: F811
+    def run(*titles, set_up=WITH_GPUS, collector=None):
+        """Gives what each guide printed."""
+        program("jq", "Debian's jq")
+        guides = ["".join(BLOCKS[title]) + "echo; echo =====\n" for title in titles]
+        script = "".join(["set -e -o pipefail\n", HELPERS, set_up, *guides])
+        ports = {"8000": host.http_port, "4317": collector}
+        script = re.sub(
+            r"\b(8000|909\d|5005\d|23[78]\d|4317)\b",
+            lambda match: str(ports.setdefault(match[0], free_port())),
+            script,
+        )
+        own_ports = f"--http-port {host.http_port} --base-port {host.base_port}"
+        script = script.replace('up "$MODEL"', f'up "$MODEL" {own_ports}')
+        script = script.replace("Qwen/Qwen3-0.6B", host.stack.model)
+        script = script.replace("Qwen/Qwen3-1.7B", str(write_toy_model(folder / "other")))
+        (folder / "guide.sh").write_text(script)
+        variables = host.variables | {"PYTHONPATH": f"{host.variables['PYTHONPATH']}:{AI_DYNAMO}"}
+        shell = host.stack.run("guide", ["sh", "-c", "exec bash guide.sh > printed"], **variables)
+        assert shell.exit_code(300) == 0, (folder / "printed").read_text() + shell.log[-3000:]
+        return (folder / "printed").read_text().split("=====\n")[:-1]
+
+    folder = host.stack.folder
+    return run
+
+
+def test_every_guide_with_commands_is_followed_here():
+    others = {"Serve on a GPU host", "See KV routing work", "Trace requests with OTLP"}
+    assert set(BLOCKS) == {*OWN_FLEET, *others}
+
+
+def test_a_gpu_host(follow, host):  # noqa: F811
+    (printed,) = follow("Serve on a GPU host")
+    assert '"finish_reason": "length"' in printed
+    assert len(set(re.findall(r'"(?:prefill|decode)_worker_id": (\d+)', printed))) == 2
+    assert [engine["gpus"] for engine in host.engines()] == ["0", "1,2"]
+
+
+def test_an_own_fleet_gains_a_worker_a_model_and_a_new_sidecar(follow):
+    program("etcd", "Debian's etcd-server")
+    if not AI_DYNAMO.is_dir():
+        pytest.skip("ai-dynamo is not installed; `make test` does that")
+    first, added, two_models, upgraded = follow(*OWN_FLEET)
+    assert (first.count(" serving "), "No findings" in first) == (1, True)
+    assert added.split()[-1] == "2"
+    assert len(set(re.findall(r'(?m)^"(.*)"$', two_models))) == 2
+    assert upgraded.count(" serving ") == 3
+    old_id = re.search(r"(\w+) .* serving ", first)[1]
+    assert (old_id in upgraded, '"finish_reason": "length"' in upgraded) == (False, True)
+
+
+def test_kv_routing_without_a_gpu(follow):
+    (printed,) = follow("See KV routing work", set_up=WITHOUT_GPUS)
+    lines = [json.loads(line) for line in printed.splitlines() if line.startswith("[")]
+    assert len({worker for worker, _ in lines}) == 1
+    assert [(usage or {}).get("cached_tokens", 0) for _, usage in lines] == [0, 480, 480]
+
+
+def test_the_frontends_and_the_workers_spans_reach_a_collector(follow):
+    class Collector(grpc.GenericRpcHandler):
+        def service(self, call):
+            kept = exports if call.method.endswith("TraceService/Export") else []
+            return grpc.unary_unary_rpc_method_handler(lambda body, _: kept.append(body) or b"")
+
+    exports = []
+    server = grpc.server(ThreadPoolExecutor(2), [Collector()])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        follow("Trace requests with OTLP", collector=port)
+    finally:
+        server.stop(0)
+    trace = re.escape(bytes.fromhex(re.search(r"traceparent: 00-(\w+)", PAGE)[1]))
+    for span in re.findall(r"span\s`(.*?)`", PAGE):
+        assert re.search(trace + b".{10,30}" + span.encode(), b"".join(exports), re.DOTALL), span
