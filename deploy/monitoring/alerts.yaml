@@ -103,11 +103,12 @@ spec:
           annotations:
             summary: The frontend cannot be scraped. Check its log and the NetworkPolicy.
             runbook_url: docs/alerts.md#trtllmfrontenddown
-        # A client's own mistake, or its leaving, is no error of ours.
+        # A client's own mistake, or its leaving, is no error of ours. It is not by model, since
+        # the frontend counts every 404 under one name, whose share of errors is always 100%.
         - alert: TrtllmErrorRate
           expr: |
-            sum by (namespace, model) (rate(dynamo_frontend_requests_total{job="trtllm-frontend", status="error", error_type!~"validation|cancelled|not_implemented"}[5m]))
-            / sum by (namespace, model) (rate(dynamo_frontend_requests_total{job="trtllm-frontend"}[5m]))
+            sum by (namespace) (rate(dynamo_frontend_requests_total{job="trtllm-frontend", status="error", error_type!~"validation|cancelled|not_implemented"}[5m]))
+            / sum by (namespace) (rate(dynamo_frontend_requests_total{job="trtllm-frontend"}[5m]))
             > 0.02
           for: 5m
           labels: {severity: critical}

@@ -1,6 +1,7 @@
 """The manifests' workers under Dynamo's Kubernetes discovery, on a real control plane."""
 
 import itertools
+import json
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.dynamo_operator import DISCOVERY_LABELS, Operator
 from tests.support.manifests import gpus_patch, workers_of, write_overlay
 from tests.support.pods import Pod
 from tests.support.real_model import MODEL, QUESTION, reference
-from tests.support.stack import Client, http
+from tests.support.stack import OURS, Client, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
 
@@ -47,6 +48,10 @@ def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, compo
     for worker in old:
         wait_for_traffic(frontend, worker)
     assert_whole_answer(frontend)
+    status = [*OURS, "status", "--json"]
+    fleet = json.loads(old[0].execute(old[0].sidecar, status).stdout)
+    assert (fleet["findings"], len(fleet["workers"])) == ([], len(old))
+    assert {worker["sidecar_version"] for worker in fleet["workers"]} == {old[0].status["version"]}
 
     for worker in old:
         http.post(f"{worker.url('admin')}/condition", json={"ready": False})

@@ -9,7 +9,6 @@ import subprocess
 from contextlib import closing
 
 import pytest
-import yaml
 
 from tests.support.cluster import ControlPlane
 from tests.support.dynamo_operator import served_model_name, under_grove
@@ -153,19 +152,35 @@ def test_the_operator_reads_the_name_that_clients_ask_for(cluster, tmp_path, bas
 
 def test_each_overlay_in_the_manual_is_accepted(cluster, tmp_path):
     page = (ROOT / "docs/deployment.md").read_text()
-    whole, *additions = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    text, *additions = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     (tmp_path / "trtllm-sidecar").symlink_to(ROOT)
     (folder := tmp_path / "my-model").mkdir()
     (folder / "engine.yaml").write_text("stream_interval: 4")
     (folder / "template.jinja").write_text("{{ messages }}")
     results = []
-    for addition in ({}, *additions):
-        overlay = whole | {key: whole.get(key, []) + items for key, items in addition.items()}
-        (folder / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    for addition in ("", *additions):
+        # As a reader would paste it: below the key that its comment names.
+        key = addition and re.match(r"# Under (\w+):\n", addition)[1] + ":\n"
+        text = text if key in text else text + key
+        text = text.replace(key, key + addition, 1)
+        (folder / "kustomization.yaml").write_text(text)
         submit(cluster, objects := render(folder))
         assert objects not in results
+        assert served_model_name(pods_of(objects)["worker"]) == "Qwen/Qwen3-8B"
         results.append(objects)
     assert len(results) > 4
+
+
+def test_what_kustomize_renames_is_renamed_in_the_operators_pods_too(tmp_path):
+    names = "hf-token-secret", "trtllm-pull-secret", "mpi-run-ssh-secret"
+    secrets = [{"name": name, "literals": ["a=b"]} for name in names]
+    components = ["model-cache", "multinode"]
+    fields = {"secretGenerator": secrets, "namePrefix": "a-"}
+    objects = render(write_overlay(tmp_path, "bases/operator", components, **fields))
+    pattern = r"'(?:name|secretName|claimName)': '((?:a-)?(?:trtllm|hf|mpi)-.*?)'"
+    named = set(re.findall(pattern, str(pods_of(objects))))
+    assert len(named) == 7
+    assert named <= {item["metadata"]["name"] for item in objects}
 
 
 def test_one_role_can_span_nodes_while_the_other_does_not(cluster, tmp_path):
@@ -224,7 +239,8 @@ def test_workers_are_confined_and_have_time_to_drain(variant):
         assert sidecar["securityContext"]["readOnlyRootFilesystem"]
         assert "--host=127.0.0.1" in container_of(pod, "main")["args"]
         assert "$(" not in served_model_name(pod)
-        drain = sum(int(arg.split("=")[1]) for arg in sidecar["args"] if arg.startswith("--drain"))
+        variables = (item["data"] for item in of_kind(objects_of(variant), "ConfigMap"))
+        drain = sum(int(data[name]) for data in variables for name in data if "GRACEFUL" in name)
         assert 0 < drain <= pod["spec"]["terminationGracePeriodSeconds"] - 15
 
 
@@ -255,7 +271,7 @@ def test_every_selector_matches_its_pods_also_under_grove(tmp_path, variant):
         "PodMonitor trtllm-sidecar": workers | followers,
         "PodMonitor trtllm-frontend": {"frontend"},
         "PodDisruptionBudget trtllm-frontend": {"frontend"},
-        "PodDisruptionBudget trtllm-worker": workers,
+        "PodDisruptionBudget trtllm-worker": workers | followers,
         **({"PodDisruptionBudget trtllm-discovery": {"discovery"}} if variant == "plain" else {}),
     }
     for name, selector in by_name("Service", "selector").items():

@@ -38,9 +38,7 @@ CASES = {
     "TrtllmFrontendDown": ("up", {"job": "trtllm-frontend"}, "0x30", "1x30"),
 }
 # Alerts that compare series: those of a faulty and of a healthy model, and the alert's labels.
-REQUESTS = (
-    'dynamo_frontend_requests_total{job="trtllm-frontend",model="%s",status="%s",error_type="%s"}'
-)
+REQUESTS = 'dynamo_frontend_requests_total{job="trtllm-frontend",namespace="%s",status="%s",error_type="%s"}'
 FIRST_TOKEN = (
     'dynamo_frontend_time_to_first_token_seconds_bucket{job="trtllm-frontend",model="%s",le="%s"}'
 )
@@ -63,10 +61,12 @@ COMPARISONS = {
             REQUESTS % ("faulty", "error", "unavailable"): "0+10x400",
             REQUESTS % ("healthy", "success", ""): "0+90x400",
             REQUESTS % ("healthy", "error", "internal"): "0+1x400",
+            REQUESTS.replace("{", '{model="unknown_model",')
+            % ("healthy", "error", "not_found"): "0+1x400",
             REQUESTS % ("healthy", "error", "validation"): "0+50x400",
             REQUESTS % ("healthy", "error", "cancelled"): "0+50x400",
         },
-        {},
+        {"namespace": "faulty"},
     ),
     "TrtllmSlowFirstToken": (
         {
@@ -113,7 +113,7 @@ def case_of(alert):
     """The series, the labels with which the alert fires, and when."""
     if alert in COMPARISONS:
         series, labels = COMPARISONS[alert]
-        return series, {"model": "faulty", **labels}, "400m"
+        return series, labels if "namespace" in labels else {"model": "faulty", **labels}, "400m"
     metric, labels, faulty, healthy = CASES[alert]
     labels = {"job": "trtllm-sidecar", **labels}
     selector = "".join(f'{name}="{value}",' for name, value in labels.items())

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.support.manifests import gpus_patch, render, workers_of, write_overlay
+from tests.support.manifests import gpus_patch, pods_of, render, workers_of, write_overlay
 from tests.support.pods import Machine, Pod
 from tests.support.stack import Stack
 from tests.support.waiting import wait_until
@@ -90,3 +90,22 @@ def test_a_stuck_engine_fails_its_own_probe_and_a_new_one_recovers(stack):
     assert (pod.pre_stop(), pod.processes["runtime"].exit_code()) == (0, 0)
     pod.processes["main"].kill()
     pod.run()
+
+
+def test_a_copied_model_is_awaited_until_the_user_says_that_it_is_whole(stack):
+    objects = render(
+        write_overlay(
+            stack.folder / "overlay", "bases/plain", ["model-cache"], {"MODEL": "/models/mine"}
+        )
+    )
+    machine = Machine(stack, objects)
+    download, worker = (
+        Pod(machine, pods_of(objects)[name], name) for name in ("download", "worker")
+    )
+    assert download.start(download.main).exit_code() == 0
+    waiting = worker.start(worker.manifest["spec"]["initContainers"][0])
+    waiting.wait_for_log("mine/complete; create it")
+    assert waiting.popen.poll() is None
+    (worker.volumes["models"] / "mine").mkdir()
+    (worker.volumes["models"] / "mine/complete").touch()
+    assert waiting.exit_code() == 0

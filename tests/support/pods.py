@@ -93,6 +93,11 @@ class Pod:
         for process in self.processes.values():
             assert process.popen.poll() is None, f"{process.log_path}: {process.log[-2000:]}"
 
+    def execute(self, container, command):
+        """As `kubectl exec` does."""
+        variables = self.machine.stack.variables | self._environment(container)
+        return subprocess.run(command, env=variables, capture_output=True)
+
     def pre_stop(self):
         hook = self.main.get("lifecycle", {}).get("preStop")
         return self._execute(self.main, hook) if hook else 0
@@ -112,9 +117,9 @@ class Pod:
         return self
 
     def _execute(self, container, action):
-        command = self._command(container, action["exec"]["command"])
-        variables = self.machine.stack.variables | self._environment(container)
-        return subprocess.run(command, env=variables, capture_output=True).returncode
+        return self.execute(
+            container, self._command(container, action["exec"]["command"])
+        ).returncode
 
     def _make_volume(self, volume):
         claim = volume.get("persistentVolumeClaim", {}).get("claimName")

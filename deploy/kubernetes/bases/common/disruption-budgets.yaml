@@ -17,4 +17,5 @@ spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {trtllm-sidecar/part: worker}
+    matchExpressions:
+      - {key: trtllm-sidecar/part, operator: In, values: [worker, follower]}

@@ -11,9 +11,7 @@ marker=$HF_HUB_CACHE/complete-${digest:0:16}
 
 fill() {
   mkdir -p "$HF_HUB_CACHE"
-  if [[ $MODEL == /* ]]; then
-    [[ -f $MODEL/config.json ]] || { echo "$MODEL has no config.json; copy it there" >&2; exit 1; }
-  else
+  if [[ $MODEL != /* ]]; then
     hf download "$MODEL" --revision "${revision:-main}" --exclude 'original/*'
   fi
   if [[ $tokenizer && $tokenizer != /* ]]; then
@@ -30,4 +28,10 @@ if [[ ! -e $marker ]]; then
       until [[ -e $marker ]]; do sleep 1; done
       ;;
   esac
+fi
+
+# Only the user knows when a folder has been copied whole.
+if [[ $1 == wait && $MODEL == /* && ! -e $MODEL/complete ]]; then
+  echo "waiting for the file $MODEL/complete; create it once the model is copied there" >&2
+  until [[ -e $MODEL/complete ]]; do sleep 1; done
 fi

@@ -11,6 +11,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   name: trtllm-model
+  labels: {trtllm-sidecar/part: download}
 spec:
   # So that a later apply, with another image, finds no Job to change.
   ttlSecondsAfterFinished: 120

@@ -60,8 +60,6 @@ spec:
             - --extra-engine-args=/config/engine.yaml
             - --write-engine-args=/generated/engine.yaml
             - --probe-port=9091
-            - --drain-grace-secs=5
-            - --drain-timeout-secs=120
           envFrom:
             - configMapRef: {name: trtllm-model}
           env:
@@ -151,7 +149,7 @@ spec:
                   - -c
                   - |
                     from http.client import HTTPConnection
-                    sidecar = HTTPConnection("127.0.0.1", 9091, timeout=135)
+                    sidecar = HTTPConnection("127.0.0.1", 9091)
                     sidecar.request("POST", "/drain")
                     raise SystemExit(sidecar.getresponse().status != 200)
           resources:
