@@ -38,7 +38,10 @@ CASES = {
     "TrtllmFrontendDown": ("up", {"job": "trtllm-frontend"}, "0x30", "1x30"),
 }
 # Alerts that compare series: those of a faulty and of a healthy model, and the alert's labels.
-REQUESTS = 'dynamo_frontend_requests_total{job="trtllm-frontend",namespace="%s",status="%s",error_type="%s"}'
+REQUESTS = (
+    'dynamo_frontend_requests_total{job="trtllm-frontend",'
+    'namespace="%s",status="%s",error_type="%s"}'
+)
 FIRST_TOKEN = (
     'dynamo_frontend_time_to_first_token_seconds_bucket{job="trtllm-frontend",model="%s",le="%s"}'
 )
