@@ -20,7 +20,7 @@ demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
 test: lint $(VENV)/ai-dynamo
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --maxfail 10
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10
 
 test-grpcio:
 	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test

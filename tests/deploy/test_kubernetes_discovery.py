@@ -64,7 +64,7 @@ def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, compo
     for worker in old:
         wait_for_traffic(frontend, worker)
 
-    with steady_load(frontend, tokens=50) as done:
+    with steady_load(frontend, tokens=50, clients=3) as done:
         new = [operator.start_pod(name, f"new-{name}") for name in names]
         for leaving, coming in zip(old, new, strict=True):
             wait_until(lambda coming=coming: coming.wait_ready().calls, "traffic on a new pod")

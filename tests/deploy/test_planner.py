@@ -57,7 +57,7 @@ def test_the_planner_holds_while_there_is_room_and_scales_up_when_there_is_none(
     (planner,) = namespace.pods("planner")
     prometheus = Prometheus(namespace.machine.stack, render(overlay), namespace.pods())
 
-    with steady_load(service, tokens=20) as done:
+    with steady_load(service, tokens=20, clients=2) as done:
         namespace.wait_until(uses, "the planner's first decision")
         count = "sum(increase(dynamo_frontend_output_sequence_tokens_count[20s])) > 5"
         namespace.wait_until(lambda: done and prometheus.query(count), "two scrapes")

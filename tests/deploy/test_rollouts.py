@@ -34,7 +34,7 @@ def roll_out_the_change(namespace, apply):
     service = namespace.service
     assert what_clients_see(service) == (False, 5, False)
     old = namespace.pods("worker")
-    with steady_load(service, tokens=50) as done:
+    with steady_load(service, tokens=50, clients=3) as done:
         apply(CHANGE, {"template.jinja": TEMPLATE})
         namespace.wait_until(lambda: not set(old) & set(namespace.pods()), "the old workers to end")
         finished = len(done)
@@ -81,7 +81,7 @@ def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_names
     namespace.wait_for_rollout()
     wait_until(namespace.service.answers, "the released manifests to serve")
 
-    with steady_load(namespace.service, tokens=50):
+    with steady_load(namespace.service, tokens=50, clients=3):
         apply()
         namespace.wait_for_rollout()
     assert [len(namespace.pods(part)) for part in ("frontend", "worker", "etcd")] == [2, 1, 3]
@@ -92,7 +92,7 @@ def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_names
     (worker,) = namespace.pods("worker")
     worker_id = worker.status["worker_id"]
     members = namespace.pods("etcd")
-    with steady_load(namespace.service, tokens=50):
+    with steady_load(namespace.service, tokens=50, clients=3):
         assert evict(namespace.pods("frontend")[0]).is_success
         for number, member in enumerate(members):
             namespace.wait_until(lambda member=member: evict(member).is_success, "an eviction")

@@ -18,8 +18,9 @@ from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Handler, role_handler
+from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import role_handler
 
 
 @dataclass

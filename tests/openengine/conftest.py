@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.openengine.pool import TRANSPORTS
+from sidecar.config.settings import TRANSPORTS
 
 
 @pytest.fixture(params=TRANSPORTS)

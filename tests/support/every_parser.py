@@ -17,8 +17,9 @@ from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Aggregated, Handler
+from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
+from sidecar.serving.roles import Aggregated
 from sidecar.telemetry.metrics import Metrics
 from sidecar.vocabulary import Vocabulary
 

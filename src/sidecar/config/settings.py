@@ -13,6 +13,7 @@ from sidecar.openengine.address import Address, ZmqAddress
 from sidecar.role import Role
 from sidecar.router import ROUTER_MODES
 
+TRANSPORTS = ("builtin", "grpcio")
 ROUTER_OPTIONS = (
     "router_session_affinity_ttl_secs",
     "router_session_affinity_mode",
@@ -46,7 +47,7 @@ class Config:
         is_switch=True,
     )
     grpc_transport: str = setting(
-        values.one_of("builtin", "grpcio"),
+        values.one_of(*TRANSPORTS),
         "builtin",
         "DYN_SIDECAR_GRPC_TRANSPORT",
         "the client for Generate: builtin, or grpcio, which takes more CPU",

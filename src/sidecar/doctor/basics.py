@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings
 from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
-from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
@@ -60,7 +60,7 @@ async def limits(engine: EngineClient) -> str:
     limit = settings.context_length
     if 0 < (reported := engine.info.model.max_context_length) < limit:
         engine.settings = replace(settings, context_length=reported)
-        raise Concern(
+        raise CheckWarning(
             f"the context length is set to {limit}, but the engine's is {reported}",
             "make --context-length and --max_seq_len equal",
         )
@@ -85,7 +85,9 @@ async def engine_config(engine: EngineClient) -> str | None:
     for key, harm, remedy in harmful_settings(config.engine_config, prefills=prefills):
         raise Finding(f"{key} {harm}", remedy)
     if config.engine_config.get(key := "perf_metrics_output_dir"):
-        raise Concern(f"{key} {BINDS_FIXED_PORT}", "leave it out, or run one engine on each host")
+        raise CheckWarning(
+            f"{key} {BINDS_FIXED_PORT}", "leave it out, or run one engine on each host"
+        )
     return "no setting in the engine's file is known to break serving"
 
 
@@ -103,7 +105,7 @@ async def capabilities(engine: EngineClient) -> str:
     }
     listed = ", ".join(name for name, is_offered in offered.items() if is_offered)
     if denies(generation.guided_decoding, "supported"):
-        raise Concern(
+        raise CheckWarning(
             f"{listed}; no guided decoding, so JSON output and a forced tool_choice get a 400",
             "set guided_decoding_backend: xgrammar in the engine's --config file",
         )
@@ -121,7 +123,9 @@ async def generation(engine: EngineClient) -> str:
 
 async def logprobs(engine: EngineClient) -> str:
     if denies(engine.info.model.generation.output_logprobs, "supported"):
-        raise Concern("the engine has none, so such requests get a 400", "use the PyTorch backend")
+        raise CheckWarning(
+            "the engine has none, so such requests get a 400", "use the PyTorch backend"
+        )
     plan = engine.draft(dynamo_request(output_options={"logprobs": 2})).plan()
     chunks = await engine.send(plan).read_by(AnswerStream(plan.expectation))
     counts = [len(top) for chunk in chunks for top in chunk.get("top_logprobs", ())]
@@ -155,9 +159,11 @@ async def load(engine: EngineClient) -> str:
     try:
         sample = await engine.control.load(CONTROL_SECS)
     except ControlError as error:
-        raise Concern(error, "the router gets no KV load meanwhile; see the engine's log") from None
+        raise CheckWarning(
+            error, "the router gets no KV load meanwhile; see the engine's log"
+        ) from None
     if not sample.HasField("used_kv_blocks"):
-        raise Concern(
+        raise CheckWarning(
             "no KV load is reported, so the frontend's busy threshold cannot work",
             "start TensorRT-LLM 1.4 with --openengine-enable-load-metrics",
         )

@@ -14,7 +14,7 @@ from sidecar.doctor.client import (
     new_id,
     new_prompt,
 )
-from sidecar.doctor.findings import Concern, expect
+from sidecar.doctor.findings import CheckWarning, expect
 from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.http2.link import Link
@@ -64,7 +64,7 @@ async def stop_tokens(engine: EngineClient) -> str:
         rules = {"stop_token_ids": [stop], "ignore_eos": ignore_eos}
         reply = await engine.ask(prompt, max_tokens, stop_conditions=rules).served()
         if reply.tokens[:1] not in ([], [stop]) or reply.finish.stop_match.HasField("eos_token_id"):
-            raise Concern("the test's first token changed, or is EOS", "run this again")
+            raise CheckWarning("the test's first token changed, or is EOS", "run this again")
         return len(reply.tokens), reply.finish.reason
 
     expect(await ending(4) == (1, _STOP), "a stop token does not stop, or is not sent")
@@ -115,7 +115,7 @@ async def guided_decoding(engine: EngineClient) -> str | None:
         await engine.ask(sampling_options=options, stop_conditions={"ignore_eos": False}).served()
     broken = await engine.ask(sampling_options={"guided_decoding": {"regex": "(a"}}).ended()
     if not broken.failure:
-        raise Concern(
+        raise CheckWarning(
             "a constraint that does not compile is served as if there were none",
             "TensorRT-LLM may do that with speculative decoding; see the engine's log",
         )
@@ -150,7 +150,9 @@ async def prefix_cache(engine: EngineClient) -> str:
     other = await cached(new_id())
     expect(not other, f"{other} tokens were shared between two cache salts")
     if not again:
-        raise Concern("a repeated prompt finds nothing", "set kv_cache_config.enable_block_reuse")
+        raise CheckWarning(
+            "a repeated prompt finds nothing", "set kv_cache_config.enable_block_reuse"
+        )
     return f"a repeated prompt finds {again} tokens, and another salt none"
 
 
@@ -171,7 +173,7 @@ async def bad_prompts(engine: EngineClient) -> str:
             _expect_refusal(reply, what)
     await engine.ask().served()
     if len(prompts) == 3 and reply.failure:
-        raise Concern(
+        raise CheckWarning(
             f"prompts above {step.max_batched_tokens} tokens get a 400, in a context of {limit}",
             "set enable_chunked_prefill: true, or raise max_num_tokens",
         )
@@ -184,7 +186,7 @@ async def abort(engine: EngineClient) -> str:
     running = await engine.send_draft(draft).begun()
     twin = await engine.send_draft(draft).begun()
     if running.code == "OK":
-        raise Concern("the request ended before it could be aborted", "use a longer context")
+        raise CheckWarning("the request ended before it could be aborted", "use a longer context")
     expect(twin.code == "ALREADY_EXISTS", f"a repeated id gives {twin.code or 'an answer'}")
     first = await engine.control.abort(request_id, CONTROL_SECS)
     expect(first.status == lifecycle_pb2.ABORT_STATUS_ABORTED, "Abort does not find the request")
@@ -214,7 +216,7 @@ async def transport(engine: EngineClient) -> str:
 
 async def keepalive(engine: EngineClient) -> str:
     if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
-        raise Concern("not checked, for lack of time", "raise --timeout-secs")
+        raise CheckWarning("not checked, for lack of time", "raise --timeout-secs")
     # The link closes by itself if a ping goes unanswered.
     link = Link(engine.control.address, CONTROL_SECS, PING_TIMEOUT_SECS)
     try:
@@ -225,7 +227,7 @@ async def keepalive(engine: EngineClient) -> str:
         # A server first answers the ping that is one too many.
         await asyncio.sleep(_GOAWAY_SECS)
         if reason := link.multiplexer.closing_reason:
-            raise Concern(
+            raise CheckWarning(
                 f"pings every {PING_INTERVAL_SECS} s ended the connection ({reason})",
                 "permit them in any proxy before the engine, or a long prefill may be cut",
             )
@@ -243,7 +245,7 @@ async def burst(engine: EngineClient) -> str:
     ended = [await reply.served() for reply in replies if reply.code]
     expect(ended, "no request of the burst was served")
     if len(ended) < _BURST:
-        raise Concern(
+        raise CheckWarning(
             f"none of {_BURST} requests was refused, but only {len(ended)} were served in time",
             "for a slow engine, raise --timeout-secs",
         )

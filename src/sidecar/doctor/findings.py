@@ -20,7 +20,7 @@ class Finding(SidecarError):
         self.remedy = remedy
 
 
-class Concern(Finding):
+class CheckWarning(Finding):
     result = "warn"
 
 

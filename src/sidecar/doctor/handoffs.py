@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request, new_id, new_prompt
-from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.doctor.replies import Reply
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.legs import (
@@ -57,13 +57,13 @@ async def agreement(pair: Pair) -> str:
         "give --decode-endpoint the other engine's address",
     )
     if decode.context_length < prefill.context_length:
-        raise Concern(
+        raise CheckWarning(
             f"decode's context length is {decode.context_length} and prefill's "
             f"{prefill.context_length}, so a prompt in between holds its blocks until the timeout",
             "give both the same --max_seq_len",
         )
     if decode.engine.has_structural_tags != prefill.engine.has_structural_tags:
-        raise Concern(
+        raise CheckWarning(
             "only one engine has structural tags, so forced tool calls fail, and the model cannot "
             "think before a constrained answer",
             "give both guided_decoding_backend: xgrammar",
@@ -93,7 +93,7 @@ async def release(pair: Pair) -> str:
     held = 0 if before is None or holding is None else holding - before
     freed = await pair.prefill.frees_blocks(down_to=holding - 1) if holding and held > 0 else None
     if freed is None:
-        raise Concern(
+        raise CheckWarning(
             "the transfer was made, but the prefill's load does not show whether blocks were freed",
             "try an idle prefill with --openengine-enable-load-metrics",
         )
@@ -106,7 +106,9 @@ async def claim_after_refusal(pair: Pair) -> str:
     (draft := pair.decode.draft(request)).message.sampling.top_k = -1
     refused = await pair.decode.send(plan_decode(draft, received)).ended()
     if refused.code != "INVALID_ARGUMENT":
-        raise Concern(f"top_k -1 gave {refused.code}, so no refusal could be tried", "none needed")
+        raise CheckWarning(
+            f"top_k -1 gave {refused.code}, so no refusal could be tried", "none needed"
+        )
     await pair.release(request, received)
     return "a session that decode has refused can still be released"
 
@@ -147,7 +149,7 @@ async def subagent_affinity(pair: Pair) -> str | None:
     if not prefill.info.has_subagent_affinity:
         return None
     if not prefill.settings.subagent_key:
-        raise Concern(
+        raise CheckWarning(
             "the prefill engine offers it, but no key was given",
             "pass --subagent-affinity-auth-key-file, here and to the prefill sidecar",
         )
@@ -158,7 +160,7 @@ async def subagent_affinity(pair: Pair) -> str | None:
         received, reply = await pair.hand_off(request)
         await pair.release(request, received)
     if not reply.usage.cached_prompt_tokens:
-        raise Concern(
+        raise CheckWarning(
             "a sub-agent does not find its parent's cache",
             "set kv_cache_config.enable_block_reuse on the prefill engine",
         )

@@ -8,7 +8,7 @@ from functools import partial
 from zmq.asyncio import Context
 
 from sidecar.doctor.client import EngineClient, new_id, new_prompt
-from sidecar.doctor.findings import Concern, Finding, expect
+from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.kv_events.batch import BlockStored, Unreadable, read_batch
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.kv_events.hashes import Layout, layout_of_first_block
@@ -33,7 +33,7 @@ async def _explain_absence(engine: EngineClient) -> str:
     try:
         find_feed(engine.config, engine.info)
     except NoEvents as error:
-        raise Concern(
+        raise CheckWarning(
             "none, so KV routing cannot see this engine's cache", printable(error)
         ) from None
     except BadEvents as error:
@@ -74,7 +74,7 @@ async def _provoke_store(engine: EngineClient, link: Link, rank: int) -> Batch |
 
 async def _check_replay(link: Link, source: Source, batch: Batch) -> None:
     if source.replay is None:
-        raise Concern(
+        raise CheckWarning(
             f"{source.live} publishes, but without a replay a lost batch clears the rank",
             "set kv_cache_config.kv_events_config.replay_endpoint",
         )
@@ -92,7 +92,7 @@ async def _check_source(engine: EngineClient, source: Source) -> str:
         except Disconnected:
             raise Finding(f"{source.live} hung up", "read the engine's log") from None
         if batch is None and engine.settings.ranks > 1 and not engine.info.targets_ranks:
-            raise Concern(
+            raise CheckWarning(
                 f"{source.live} is reachable but silent; this engine chooses the rank itself",
                 "run this again under load",
             )
@@ -141,11 +141,11 @@ async def _check_hashes(engine: EngineClient, source: Source) -> str | None:
     except (Finding, Unreadable, Disconnected):
         return None  # the check of that rank says why
     if layout:
-        raise Concern(
+        raise CheckWarning(
             "the sidecar cannot compute those of salted prompts, which so get no cache affinity",
             "upgrade the sidecar, or report the engine's version",
         )
-    raise Concern(
+    raise CheckWarning(
         "their layout is unknown, so KV routing cannot heal after lost events or a restart",
         "keep the replay socket on, with ample buffer_steps, and report the engine's version",
     )

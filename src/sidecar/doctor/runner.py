@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from sidecar.config import Config
 from sidecar.doctor import basics, conformance, handoffs, kv_sources
 from sidecar.doctor.client import EngineClient
-from sidecar.doctor.findings import Concern, Finding, Row
+from sidecar.doctor.findings import CheckWarning, Finding, Row
 from sidecar.doctor.handoffs import Pair
 from sidecar.openengine.address import Address
 from sidecar.openengine.control import ControlError
@@ -47,7 +47,7 @@ def _explain(error: RequestError) -> Finding:
         return Finding(error, _READ_THE_LOG)
     cause = str(error).removesuffix(f"; {known.remedy}")
     if known.culprit is Culprit.CLIENT and "speculative decoding" in known.text:
-        return Concern(
+        return CheckWarning(
             f"this engine refuses such requests: {cause}", f"clients must {known.remedy}"
         )
     return Finding(cause, known.remedy if known.culprit is Culprit.OPERATOR else _READ_THE_LOG)

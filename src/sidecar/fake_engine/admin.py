@@ -63,7 +63,7 @@ def _set_condition(
         scheduler.crash("injected fatal error")
 
 
-def _disturb_kv(
+def _inject_kv_fault(
     engine: FakeEngine,
     rank: int = 0,
     lose: int = 0,
@@ -100,7 +100,7 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
         case "POST /pace":
             engine.scheduler.step_ms = max(0.0, float(body["step_ms"]))
         case "POST /kv":
-            _disturb_kv(engine, **body)
+            _inject_kv_fault(engine, **body)
         case "POST /faults":
             engine.inject(Fault(**body))
         case "POST /condition":

@@ -22,7 +22,7 @@ _INTERRUPTING = {"stall", "cut", "status", "error", "abort", "malformed", "overs
 
 
 @dataclass
-class Asked:
+class RecordedCall:
     """One Generate call. `outcome` is open, refused, finished, stalled, faulted or cancelled."""
 
     request: pb.GenerateRequest
@@ -35,15 +35,15 @@ class Asked:
 @dataclass
 class _Stream:
     job: Job
-    asked: Asked
+    asked: RecordedCall
     context: "Context[Any, bytes]"
     write_started: float | None = None
 
 
 class Inference:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.record: deque[Asked] = deque(maxlen=RECORD_LENGTH)
-        self.probes: deque[Asked] = deque(maxlen=RECORD_LENGTH)
+        self.record: deque[RecordedCall] = deque(maxlen=RECORD_LENGTH)
+        self.probes: deque[RecordedCall] = deque(maxlen=RECORD_LENGTH)
         self.calls = 0
         self.faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
         self.streams: dict[str, _Stream] = {}
@@ -55,7 +55,7 @@ class Inference:
 
     async def generate(self, request: pb.GenerateRequest, context: "Context[Any, bytes]") -> None:
         metadata = [(key, str(value)) for key, value in context.invocation_metadata() or ()]
-        asked = Asked(request, metadata, context.peer())
+        asked = RecordedCall(request, metadata, context.peer())
         is_probe = request.request_id.startswith(_PROBE_PREFIX)
         (self.probes if is_probe else self.record).append(asked)
         self.calls += not is_probe

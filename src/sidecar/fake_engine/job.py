@@ -50,7 +50,7 @@ class Job:
     def accept(self) -> int:
         """Add what was drawn to the outputs. Returns the number of tokens."""
         for output, sample in self._drawn:
-            sample = self._tamper(output, sample) if self._fault else sample
+            sample = self._apply_fault(output, sample) if self._fault else sample
             self.first_sample = self.first_sample or sample
             output.append(sample)
         return len(self._drawn)
@@ -91,7 +91,7 @@ class Job:
         )
         self.ended = True
 
-    def take_over(self, first: Sample) -> None:
+    def start_decode(self, first: Sample) -> None:
         """Start a decode leg: the prefill's token is streamed again, and no rule applies to it."""
         self.steps = 1
         self.outputs[0].append(first, apply_stop_rules=False)
@@ -142,7 +142,7 @@ class Job:
             last_finish.usage.CopyFrom(self.usage())
             self.ended = True
 
-    def _tamper(self, output: Output, sample: Sample) -> Sample:
+    def _apply_fault(self, output: Output, sample: Sample) -> Sample:
         fault = self._fault
         count = len(output.generated)
         if fault is None or output.index != fault.index or count < fault.after_tokens:

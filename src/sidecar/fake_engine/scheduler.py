@@ -166,7 +166,7 @@ class Scheduler:
         job.transfer = None
         if self.options.version == "1.3":
             job.cached_tokens = len(job.spec.prompt)
-        job.take_over(first)
+        job.start_decode(first)
         self.wake()
 
     def _hand_off(self, job: Job, lease: Lease, first: Sample) -> None:

@@ -13,7 +13,7 @@ from prometheus_client import start_http_server
 
 from sidecar.fake_engine.control import Control
 from sidecar.fake_engine.faults import Fault
-from sidecar.fake_engine.inference import RECORD_LENGTH, Asked, Inference
+from sidecar.fake_engine.inference import RECORD_LENGTH, Inference, RecordedCall
 from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.nodes import Follower
 from sidecar.fake_engine.options import EngineOptions
@@ -92,7 +92,7 @@ class FakeEngine:
         self._side_ports = AsyncExitStack()
 
     @property
-    def requests(self) -> list[Asked]:
+    def requests(self) -> list[RecordedCall]:
         """The latest Generate calls, oldest first."""
         return list(self.inference.record)
 

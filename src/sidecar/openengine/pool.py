@@ -21,7 +21,6 @@ from sidecar.openengine.http2.transport import Http2Connection
 
 logger = logging.getLogger(__name__)
 
-TRANSPORTS = ("builtin", "grpcio")
 # Few connections are cheap to read. But an engine with several frontends shares out its work by
 # connection, and one of those carries this many streams with ease.
 CALLS_PER_CONNECTION = 128

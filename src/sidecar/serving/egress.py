@@ -268,3 +268,5 @@ class _SenderThreads:
                 return
             keep_going = self._wake_ups.get()
             self._waiting.release()
+        # For a thread that is still sending.
+        self.close()

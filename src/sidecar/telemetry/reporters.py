@@ -15,7 +15,6 @@ from sidecar.telemetry.forward_pass import ForwardPassReporter
 from sidecar.telemetry.load import LoadReporter
 from sidecar.telemetry.metrics import ACCEPTANCE_LENGTH, Metrics
 from sidecar.telemetry.progress import Progress
-from sidecar.telemetry.requests import count_call
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +47,15 @@ class Reporters:
             self._reports.append(engine_metrics.report)
 
     def count(self, call: Progress) -> None:
-        count_call(self._metrics, call)
+        _count_call(self._metrics, call)
         if self._forward_pass:
             self._forward_pass.ended.append(call)
 
     async def start(self, settings: EngineSettings) -> None:
         await self.stop()
-        self._tasks = [asyncio.create_task(_keep_up(report, settings)) for report in self._reports]
+        self._tasks = [
+            asyncio.create_task(_restart_on_error(report, settings)) for report in self._reports
+        ]
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -62,7 +63,20 @@ class Reporters:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-async def _keep_up(report: Report, settings: EngineSettings) -> None:
+def _count_call(metrics: Metrics, call: Progress) -> None:
+    if not call.tokens:
+        return
+    metrics.output_tokens.inc(call.tokens)
+    metrics.first_token.observe(call.first_token_at - call.started_at)
+    if (steps := call.tokens / call.choices - 1) >= 1:
+        metrics.inter_token.observe((call.last_token_at - call.first_token_at) / steps)
+    # The prefill has counted these already.
+    if not call.is_decode:
+        metrics.prompt_tokens.inc(call.prompt_tokens)
+        metrics.cached_tokens.inc(call.cached_tokens)
+
+
+async def _restart_on_error(report: Report, settings: EngineSettings) -> None:
     while True:
         try:
             await report(settings)
