@@ -8,4 +8,4 @@ from sidecar.openengine.settings import EngineSettings
 def settings_of(multimodal=False, **options):
     settings = EngineOptions(**options)
     facts = EngineInfo(identity.server_info(settings, "id"), identity.model_info(settings), "toy")
-    return EngineSettings(facts, settings.window, multimodal, settings.dp_size)
+    return EngineSettings(facts, settings.context_length, multimodal, settings.dp_size)
