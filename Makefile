@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+MARKS ?= not exhaustive
 NIGHTLY_VERSION := 1.7.0.dev20261026
 NIGHTLY := $(abspath $(VENV))/dynamo-$(NIGHTLY_VERSION)
 DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
@@ -11,7 +12,7 @@ DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg test test-grpcio test-nightly soak bench bench-kv bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg test test-all test-grpcio test-nightly soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -20,10 +21,13 @@ demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
 test: lint $(VENV)/ai-dynamo
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10 -m "$(MARKS)"
+
+test-all:
+	$(MAKE) test MARKS=
 
 test-grpcio:
-	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test
+	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test-all
 
 test-nightly: $(VENV)/.dev $(NIGHTLY)
 	PYTHONPATH=$(NIGHTLY) $(BIN)/pytest --numprocesses 3 --dist loadfile tests/e2e $(ARGS)

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -12,3 +13,30 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200
 )
 settings.load_profile("seeded")
+
+# Costly cases that repeat a test in another topology or with another name. `make test` runs at
+# least one case of each of these tests, and `make test-all` runs them all.
+EXHAUSTIVE = (
+    r"test_a_choice_lands_in_content\w+\[(?!qwen3\]|deepseek_r1|mistral|gemma4)",
+    r"test_(so_do_json|markers_of_several|without_structural)\w+\[(?!qwen3|step3|mistral)",
+    r"test_a_forced_tool_call_that_comes_as_json\w+\[\w+-(?!qwen3|step3|mistral)",
+    r"test_beside_a_leg_that_cannot_think_first\w+\[prefill",
+    r"test_the_demo_answers\[demo-disagg",
+    r"test_each_topology_answers\w+\[(agg|disagg|agg_kv_router)-scripted",
+    r"test_kv_routing.py.*\[agg nats",
+    r"test_chats_under_a_system_prompt\w+\[prefill",
+    r"test_a_mixed_pair\[.*engine1",
+    r"test_handoffs_pass_both_ways\[prefill",
+    r"test_a_fleet_is_upgraded\w+\[no events",
+    r"test_a_rolling_restart_under_load\w+\[disagg",
+    r"test_rust_sidecars_are_replaced\w+\[disagg",
+    r"test_a_burst_past_the_descriptor_limit\w+\[quic",
+    r"test_under_the_operator_a_new_card\w+\[agg",
+    r"test_workers_serve_withdraw_return\w+\[disagg",
+    r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
+)
+
+
+def pytest_itemcollected(item):
+    if any(re.search(pattern, item.nodeid) for pattern in EXHAUSTIVE):
+        item.add_marker("exhaustive")

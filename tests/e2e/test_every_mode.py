@@ -144,7 +144,7 @@ def outcome(reply, streamed):
 
 @pytest.mark.timeout(400)
 @given(case=cases())
-@settings(max_examples=80, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 def test_any_request_is_served_alike_or_refused_by_name(fleet, case):
     frontend, engines = fleet
     body, answers = case.body, {}

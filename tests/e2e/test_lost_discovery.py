@@ -59,6 +59,7 @@ def test_a_signal_during_the_restart_ends_the_sidecar(stack):
 def test_an_instance_that_goes_missing_is_registered_again(stack):
     worker = stack.worker()
     frontend = stack.frontend().wait_ready()
+    worker.wait_for_state("serving")
     (instance,) = (stack.folder / "discovery").glob("v1/instances/*generate*")
     instance.unlink()
     worker.sidecar.wait_for_log("now serving", count=2)

@@ -42,7 +42,7 @@ def a_long_silence_of_a_healthy_engine(stack, transport):
 def a_frozen_engine_within_a_raised_limit(stack, transport):
     sidecar = {"grpc_transport": transport, "engine_freeze_timeout_secs": 60}
     worker = stack.worker(sidecar=sidecar, step_ms=10)
-    with open_streams(stack.frontend().wait_ready(), [worker.engine], tokens=100, count=1):
+    with open_streams(stack.frontend().wait_ready(), [worker.engine], tokens=500, count=1):
         worker.engine.signal(signal.SIGSTOP)
         # The pause is the fault, and must outlast a ping and its usual timeout.
         Timer(26, worker.engine.signal, [signal.SIGCONT]).start()

@@ -10,7 +10,7 @@ def wait_until(condition, what="the condition", timeout=30):
         waited = time.monotonic() - start
         assert waited < timeout, f"timed out waiting for {what}"
         # Most conditions are HTTP requests, which take CPU from what they wait for.
-        time.sleep(min(0.02 + waited / 10, 0.15))
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return result
 
 

@@ -23,6 +23,8 @@ def _restart(variables: dict[str, str]) -> None:
 
 
 def main(argv: list[str]) -> int:
+    # The imports make no garbage, and looking for it would slow the start.
+    gc.disable()
     try:
         config = parse_config(argv, os.environ)
     except ConfigError as error:
@@ -43,6 +45,7 @@ def main(argv: list[str]) -> int:
     descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
+    gc.enable()
     # Requests leave few cycles, and the default would look for them after every few requests.
     gc.set_threshold(20_000)
     variables = dict(os.environ)
