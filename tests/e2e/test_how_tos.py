@@ -62,7 +62,7 @@ def test_every_guide_with_commands_is_followed_here():
 def test_a_gpu_host(follow, host):  # noqa: F811
     (printed,) = follow("Serve on a GPU host")
     assert '"finish_reason": "length"' in printed
-    assert len(set(re.findall(r'"(?:prefill|decode)_worker_id": (\d+)', printed))) == 2
+    assert len(set(re.findall(r'"(?:prefill|decode)_worker_id": "(\d+)', printed))) == 2
     assert [engine["gpus"] for engine in host.engines()] == ["0", "1,2"]
 
 
