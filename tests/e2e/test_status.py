@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import subprocess
 
@@ -101,6 +102,7 @@ def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
 
 def test_a_missing_leg_a_short_decode_and_a_withdrawn_worker(stack):
     prefill = name(stack.worker("prefill", max_seq_len=8192))
+    url = stack.frontend().url
     assert set(findings_in(survey(stack))) == {("no_decode", prefill)}
 
     decode = stack.worker("decode")
@@ -114,6 +116,23 @@ def test_a_missing_leg_a_short_decode_and_a_withdrawn_worker(stack):
     findings = findings_in(survey(stack))
     assert set(findings) == {withdrawn, ("no_decode", prefill)}
     assert "cannot be reached" in findings[withdrawn]["problem"]
+    assert set(findings_in(survey(stack, frontend_url=url))) == set(findings)
+
+
+def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
+    stack.variables |= start_etcd(stack)
+    port = free_port()
+    own = {"kv_events_local_only": True}
+    leader = stack.worker(sidecar=own, follower_port=port, **event_options(2))
+    uncovered = "kv_events", name(leader)
+    assert set(findings_in(survey(stack))) == {uncovered}
+    relay = stack.sidecar(f"127.0.0.1:{port}", relay_only=True)
+    relay.wait_for_log("now serving")
+    result = survey(stack)
+    assert (result["ok"], result["workers"][1]["leader_id_hex"]) == (True, name(leader))
+    relay.signal(signal.SIGSTOP)
+    silent = "no_answer", result["workers"][1]["worker_id_hex"]
+    assert set(findings_in(survey(stack, namespace="dynamo"))) == {uncovered, silent}
 
 
 def test_a_frontend_that_lacks_the_model_lost_kv_events_and_a_frozen_sidecar(stack):
@@ -146,7 +165,7 @@ def test_with_no_worker_it_says_where_it_looked_and_makes_no_folder(stack):
 def test_a_dead_or_frozen_etcd_is_a_finding(stack, fault, problem):
     stack.variables |= start_etcd(stack)
     stack.process("etcd").signal(fault)
-    result = survey(stack, timeout_secs=5)
+    result = survey(stack, timeout_secs=3)
     assert problem in findings_in(result)["discovery",]["problem"]
     assert stack.variables["ETCD_ENDPOINTS"].removeprefix("http://") in result["looked_in"]
 
@@ -157,3 +176,9 @@ def test_watch_follows_a_change_until_ctrl_c(stack):
     watch.wait_for_log(name(stack.worker()))
     watch.signal(signal.SIGINT)
     assert (watch.exit_code(), "Traceback" in watch.log) == (130, False)
+
+
+def test_watch_ends_quietly_when_its_reader_has_gone(stack):
+    command = f"{shlex.join(OURS)} status --watch --json | head -1"
+    pipeline = stack.run("status", ["sh", "-c", command])
+    assert (pipeline.exit_code(), json.loads(pipeline.log)["ok"]) == (0, False)

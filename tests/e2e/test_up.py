@@ -217,9 +217,9 @@ def test_the_commands_that_it_prints_add_a_worker_to_its_etcd_and_show_both(host
         return re.search(rf"{title}.*:\n  (.*)", up.log)[1]
 
     variables = start_etcd(host.stack)
-    nobody = {"NATS_SERVER": f"nats://127.0.0.1:{free_port()}"}
-    up = host.serve(f"--etcd={variables['ETCD_ENDPOINTS']}", "--context-length=512", **nobody)
-    command = f"exec {printed('Add as many')} --base-port={free_port(32)}"
+    inherited = {"NATS_SERVER": f"nats://127.0.0.1:{free_port()}", "DYN_RESPONSE_PLANE": "quic"}
+    up = host.serve(f"--etcd={variables['ETCD_ENDPOINTS']}", "--context-length=512", **inherited)
+    command = f"exec env {printed('Add as many')} --base-port={free_port(32)}"
     second = host.stack.run("second", ["sh", "-c", command], **host.variables)
     second.wait_for_log("Serving through")
     status = host.stack.run("status", ["sh", "-c", printed("See the workers")], **host.variables)

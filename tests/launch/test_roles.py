@@ -73,6 +73,12 @@ def test_a_repeated_flag_names_the_right_ones(capsys, flag):
     assert "use --prefill-engine-args and --decode-engine-args" in capsys.readouterr().err
 
 
+def test_a_revision_that_yaml_reads_as_a_number_is_refused(tmp_path, capsys):
+    (tmp_path / "all.yaml").write_text("revision: 0123456")
+    assert main(["model", "--extra-engine-args=all.yaml", "--dry-run"]) == 2
+    assert "put it in quotes" in capsys.readouterr().err
+
+
 def test_a_sidecar_too_refuses_two_files():
     flags = ["--extra-engine-args=p.yaml", "--extra-engine-args", "d.yaml"]
     with pytest.raises(ConfigError, match="--override-engine-args @FILE"):

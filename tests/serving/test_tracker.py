@@ -1,5 +1,6 @@
 import time
 
+from sidecar.logs import RepeatLimit
 from sidecar.serving.tracker import MAX_LISTED, MAX_SLOWEST, RECENT_SECS, Tracker
 
 
@@ -30,3 +31,13 @@ def test_each_silence_is_logged_once_and_none_when_that_is_off(caplog):
     assert [lines_after(4), lines_after(6, limit=0), lines_after(6), lines_after(9)] == [0, 0, 1, 1]
     progress.last_token_at = start + 10
     assert [lines_after(14), lines_after(16)] == [1, 2]
+
+
+def test_streams_that_stall_together_all_get_their_line_in_turn(caplog):
+    tracker = Tracker()
+    names = [tracker.add(str(number), {}).request_id for number in range(12)]
+    for check in range(1, 7):
+        tracker.sample(time.monotonic() + 6, 5)
+        assert len(caplog.records) == 2 * check
+    limit = RepeatLimit()
+    assert [record.args[0] for record in caplog.records if limit.admit(record) == ""] == names

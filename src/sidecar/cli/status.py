@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 
@@ -76,6 +77,8 @@ def _show(config: Config, arguments: argparse.Namespace) -> int:
 
 def main(argv: list[str]) -> int:
     arguments = parser().parse_args(argv)
+    # This then ends the survey's process too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         config = _config(arguments)
         while arguments.watch:
@@ -86,3 +89,7 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # Python would otherwise try to write the rest at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

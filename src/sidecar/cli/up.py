@@ -221,6 +221,9 @@ def _summary(plan: StackPlan) -> Iterator[str]:
             f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
             f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"
         )
+    has_events = any(worker.settings.events_asked_by for worker in plan.workers)
+    if plan.launch.config.router_mode == "kv" and not has_events:
+        yield "warning: with --router-mode kv alone, the router gets no KV events; use --kv-routing"
     gpus_taken = [gpu for worker in plan.workers for gpu in worker.gpus]
     if len(set(gpus_taken)) < len(gpus_taken):
         yield "engines share a GPU; give each a low kv_cache_config.free_gpu_memory_fraction"

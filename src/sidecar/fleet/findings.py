@@ -64,11 +64,14 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
         )
     for member in survey.members:
         yield from _of_worker(member)
+        yield from _unrelayed_ranks(member, survey.members)
     for members in grouped(survey.members, lambda member: member.report.endpoint):
         yield from _rejected_cards(members)
     for members in by_model(member for member in survey.members if member.takes_requests):
-        yield from _of_legs(members)
-        yield from _unlisted_model(members, survey.frontend_models)
+        yield from (of_legs := list(_of_legs(members)))
+        # A missing leg is reason enough for a frontend not to list the model.
+        if not any(finding.kind.startswith("no_") for finding in of_legs):
+            yield from _unlisted_model(members, survey.frontend_models)
     if survey.frontend_problem:
         remedy = "Check that it runs, and --frontend-url."
         yield Finding("frontend", [], survey.frontend_problem, remedy)
@@ -88,6 +91,23 @@ def _of_worker(member: Member) -> Iterator[Finding]:
             f"the KV events of {report.kv_event_ranks_down} of its ranks cannot be read, so the "
             "router does not know their caches",
             "Its log has their addresses; check that they can be reached.",
+        )
+
+
+def _unrelayed_ranks(leader: Member, members: list[Member]) -> Iterator[Finding]:
+    if not leader.takes_requests or not leader.report.ranks_for_relays:
+        return
+    name = worker_name(leader.worker_id)
+    relays = (member.report for member in members if member.report.leader_id_hex == name)
+    missing = leader.report.ranks_for_relays - sum(relay.kv_event_ranks or 0 for relay in relays)
+    if missing > 0:
+        yield Finding(
+            "kv_events",
+            [name],
+            f"no sidecar relays the KV events of {missing} of its ranks, so the router does not "
+            "know their caches",
+            "Run a sidecar with --relay-only on each further node, or leave out "
+            "--kv-events-local-only.",
         )
 
 

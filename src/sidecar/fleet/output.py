@@ -82,6 +82,8 @@ def _table(members: list[Member]) -> Iterator[str]:
         yield "  " + "  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip()
         if not member.takes_requests:
             yield from _wrapped(printable(member.report.reason, 160), "    reason: ")
+        if leader := member.report.leader_id_hex:
+            yield f"    relays for: {printable(leader, 16)}"
         for warning in member.report.warnings:
             yield from _wrapped(printable(warning), "    warning: ")
 

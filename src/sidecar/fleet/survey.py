@@ -61,15 +61,18 @@ class Survey:
 
 def take_survey(config: Config, frontend_url: str | None, timeout_secs: float) -> Survey:
     """In a child process, since Dynamo waits for a frozen server with the interpreter locked."""
-    with multiprocessing.get_context("spawn").Pool(1, _prepare_process) as pool:
+    limit = timeout_secs + 2 * _LISTING_SECS
+    with multiprocessing.get_context("spawn").Pool(1, _prepare_process, (limit,)) as pool:
         try:
-            return pool.apply_async(_run, (config, frontend_url)).get(timeout_secs)
+            return pool.apply_async(_run, (config, frontend_url)).get(limit)
         except multiprocessing.TimeoutError:
             problem = f"no answer in {timeout_secs:g} s; check that server, or raise --timeout-secs"
             return Survey(_where(config), discovery_problem=problem)
 
 
-def _prepare_process() -> None:
+def _prepare_process(limit_secs: float) -> None:
+    # In case our parent is killed meanwhile.
+    signal.alarm(int(limit_secs) + 2)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Dynamo logs some lines whatever DYN_LOG says.
     for descriptor in (1, 2):
@@ -158,7 +161,8 @@ async def _read_discovery(config: Config, paths: set[str], survey: Survey) -> No
     survey.members = [
         member
         for member in members.values()
-        if not chosen or f"{member.namespace}-".startswith(f"{chosen}-")
+        # A sidecar that is silent and has no card may be in any namespace.
+        if not chosen or not member.namespace or f"{member.namespace}-".startswith(f"{chosen}-")
     ]
 
 

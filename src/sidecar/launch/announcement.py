@@ -1,6 +1,7 @@
 """Tries a started stack as a client would, and then tells the user how to reach it."""
 
 import json
+import os
 import shlex
 import threading
 from http import HTTPStatus
@@ -56,11 +57,24 @@ def _ask(plan: StackPlan, question: str) -> None:
         print(f"\n> {question}\n{printable(answer or '', 2000)}", flush=True)
 
 
+def _planes(plan: StackPlan) -> list[str]:
+    """The variables of ours that the whole fleet must share."""
+    names = ["DYN_RESPONSE_PLANE"]
+    if plan.launch.etcd:
+        names += ["DYN_REQUEST_PLANE", "DYN_EVENT_PLANE", "NATS_SERVER"]
+    given = {name: os.environ[name] for name in names if os.environ.get(name)}
+    # A URL may hold a password.
+    return [
+        f"{n}={'AS_BEFORE' if '@' in value else shlex.quote(value)}" for n, value in given.items()
+    ]
+
+
 def _print_next_steps(plan: StackPlan) -> None:
     launch = plan.launch
     variables = plan.dynamo_variables()
     wanted = ("DYN_FILE_KV", "ETCD_ENDPOINTS", "DYN_TCP_RESPONSE_STREAM_HOST")
     status = [f"{name}={shlex.quote(variables[name])}" for name in wanted if name in variables]
+    status += _planes(plan)
     status.append(f"trtllm-sidecar status --discovery-backend {variables['DYN_DISCOVERY_BACKEND']}")
     if launch.has_frontend:
         status.append(f"--frontend-url {shlex.quote(plan.url)}")
@@ -69,7 +83,7 @@ def _print_next_steps(plan: StackPlan) -> None:
         name = f"--served-model-name={launch.config.model_name}"
         command = ["trtllm-sidecar", "up", plan.model_path, name, *launch.worker_options]
         print("\nAdd as many again, on another host or with other CUDA_VISIBLE_DEVICES:")
-        print(f"  {shlex.join([*command, f'--etcd={launch.etcd}', '--no-frontend'])}")
+        print(" ", *_planes(plan), shlex.join([*command, f"--etcd={launch.etcd}", "--no-frontend"]))
 
 
 def announce(plan: StackPlan, stopping: threading.Event) -> None:

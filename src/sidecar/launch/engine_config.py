@@ -188,6 +188,9 @@ class EngineConfig:
                 name = printable(dotted, 200)
                 yield f"{name} in {origin} is one key to the engine; nest it, in place of the dots"
         yield from self._size_problems()
+        for key in ("revision", "tokenizer"):
+            if not isinstance(self.get(key), str | None):
+                yield self._clash(key, "the engine", "put it in quotes")
         flags = {
             "max_seq_len": (config.sources["context_length"], config.context_length),
             "tensor_parallel_size": ("--tp-size", needs.tp_size),

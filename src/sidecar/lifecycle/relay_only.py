@@ -19,7 +19,7 @@ from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
 from sidecar.telemetry.activity import Activity
-from sidecar.text import printable
+from sidecar.text import printable, worker_name
 
 _POLL_SECS = 0.5
 # A leader that is withdrawn for a moment comes back under the same id.
@@ -52,7 +52,8 @@ class RelayOnly:
         )
 
     def report(self) -> dict[str, object]:
-        return self._activity.of_kv_events()
+        leader = worker_name(self._collecting[1]) if self._collecting else None
+        return {"leader_id_hex": leader, **self._activity.of_kv_events()}
 
     def status(self) -> dict[str, object]:
         return {}

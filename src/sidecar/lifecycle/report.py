@@ -42,6 +42,9 @@ class Report:
     kv_event_ranks: int | None = None
     kv_event_ranks_down: int | None = None
     kv_event_losses: int | None = None
+    # A leader that leaves ranks to relay-only sidecars says how many, and they name their leader.
+    ranks_for_relays: int = 0
+    leader_id_hex: str | None = None
     card_conflict: bool = False
     warnings: list[str] = field(default_factory=list)
 

@@ -139,7 +139,10 @@ class Worker:
     def report(self) -> dict[str, Any]:
         """A worker's own fields of its Report."""
         status = self.status()
+        settings = self._registration.settings
+        feed = settings.kv_feed if settings else None
         return {
+            "ranks_for_relays": settings.ranks - len(feed.sources) if settings and feed else 0,
             "engine_version": status["engine"] and status["engine"]["version"],
             "context_length": status["settings"]["context_length"]["value"],
             "open_requests": status["open_requests"],

@@ -19,6 +19,8 @@ MAX_LISTED = 500
 MAX_SLOWEST = 20
 RECENT_SECS = 600
 _CHECK_SECS = 0.5
+# When many streams stall together, the others get their lines at the next checks.
+_LINES_PER_CHECK = 2
 
 _longest_wait = attrgetter("longest_wait_secs")
 
@@ -114,11 +116,14 @@ class Tracker:
 
     def sample(self, now: float, log_after_secs: float) -> None:
         self._slowest = [past for past in self._slowest if now - past.ended_at < RECENT_SECS]
+        lines_left = _LINES_PER_CHECK
         for tracked in self.open:
             silent_secs = tracked.silent_secs(now)
             tracked.longest_wait_secs = max(tracked.longest_wait_secs, silent_secs)
             last_token_at = tracked.progress.last_token_at
-            if 0 < log_after_secs <= silent_secs and tracked.logged_after != last_token_at:
+            is_due = 0 < log_after_secs <= silent_secs and tracked.logged_after != last_token_at
+            if is_due and lines_left:
+                lines_left -= 1
                 tracked.logged_after = last_token_at
                 _log_silence(tracked, silent_secs)
 
@@ -133,5 +138,5 @@ def _log_silence(tracked: Tracked, silent_secs: float) -> None:
         tracked.state,
         tracked.progress.prompt_tokens,
         tracked.progress.tokens,
-        extra=about_request(tracked.request_id, tracked.trace_headers),
+        extra=about_request(tracked.request_id, tracked.trace_headers) | {"always": True},
     )
