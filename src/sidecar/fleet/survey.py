@@ -17,6 +17,7 @@ from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.lifecycle.conflicts import CardSummary
 from sidecar.lifecycle.peers import CardWatch
 from sidecar.lifecycle.report import STATUS_ENDPOINT, Report
+from sidecar.lifecycle.runtime import create_runtime
 from sidecar.lifecycle.servers import addresses_in, unreachable_server
 from sidecar.role import Role
 from sidecar.text import printable
@@ -140,13 +141,7 @@ async def _read_discovery(config: Config, paths: set[str], survey: Survey) -> No
         config.discovery_backend == "file" and not os.path.isdir(_folder())
     ):
         return
-    runtime = DistributedRuntime(
-        asyncio.get_running_loop(),
-        config.discovery_backend,
-        config.request_plane,
-        event_plane=config.event_plane,
-        response_plane=config.response_plane,
-    )
+    runtime = create_runtime(config)
     sidecars = await runtime.endpoint(STATUS_ENDPOINT).client()
     await asyncio.sleep(_LISTING_SECS)
     ids = sidecars.instance_ids()

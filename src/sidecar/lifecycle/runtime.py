@@ -47,6 +47,16 @@ class Dynamo:
     metrics: Metrics
 
 
+def create_runtime(config: Config) -> DistributedRuntime:
+    return DistributedRuntime(
+        asyncio.get_running_loop(),
+        config.discovery_backend,
+        config.request_plane,
+        event_plane=config.event_plane,
+        response_plane=config.response_plane,
+    )
+
+
 async def open_runtime(config: Config, health: Health) -> Dynamo:
     _warn_of_liveness_overrides(config)
     runtime = await _connect(config, health)
@@ -94,13 +104,7 @@ async def _connect(config: Config, health: Health) -> DistributedRuntime:
         if problem is None:
             os.environ.update(dict.fromkeys(left_to_us, str(next(timeouts))))
             try:
-                runtime = DistributedRuntime(
-                    asyncio.get_running_loop(),
-                    config.discovery_backend,
-                    config.request_plane,
-                    event_plane=config.event_plane,
-                    response_plane=config.response_plane,
-                )
+                runtime = create_runtime(config)
             except Exception as error:  # Dynamo raises plain ones
                 if "timed out" not in str(error):
                     raise
