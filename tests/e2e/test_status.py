@@ -102,7 +102,6 @@ def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
 
 def test_a_missing_leg_a_short_decode_and_a_withdrawn_worker(stack):
     prefill = name(stack.worker("prefill", max_seq_len=8192))
-    url = stack.frontend().url
     assert set(findings_in(survey(stack))) == {("no_decode", prefill)}
 
     decode = stack.worker("decode")
@@ -116,7 +115,17 @@ def test_a_missing_leg_a_short_decode_and_a_withdrawn_worker(stack):
     findings = findings_in(survey(stack))
     assert set(findings) == {withdrawn, ("no_decode", prefill)}
     assert "cannot be reached" in findings[withdrawn]["problem"]
-    assert set(findings_in(survey(stack, frontend_url=url))) == set(findings)
+
+
+def test_a_lone_decode_is_not_blamed_on_the_frontend_and_a_waiting_worker_is_named(stack):
+    frontend = stack.frontend()
+    decode = name(stack.worker("decode"))
+    no_engine = stack.worker("prefill", sidecar={"grpc_endpoint": f"127.0.0.1:{free_port()}"})
+    no_engine.wait_for_reason("cannot be reached")
+    waiting = "waiting", name(no_engine, "waiting")
+    findings = findings_in(survey(stack, frontend_url=frontend.url))
+    assert set(findings) == {("no_prefill", decode), waiting}
+    assert "the engine cannot be reached" in findings[waiting]["problem"]
 
 
 def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
