@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from sidecar.common.text import worker_name
 from sidecar.config import Config
 from sidecar.lifecycle.health import Change, EngineHealth, Health, State, Timeouts
 from sidecar.lifecycle.monitor import run_together
@@ -12,7 +13,6 @@ from sidecar.lifecycle.report import serve_reports
 from sidecar.lifecycle.runtime import open_runtime, watch_descriptors, watch_runtime
 from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.lifecycle.worker import Worker, initial_status
-from sidecar.text import worker_name
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 
 from dynamo._core import log_message
 
-from sidecar.text import printable
+from sidecar.common.text import printable
 
 _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}
 _DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")

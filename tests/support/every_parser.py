@@ -11,6 +11,7 @@ from pathlib import Path
 from dynamo._core import get_reasoning_parser_names
 from dynamo.runtime import DistributedRuntime
 
+from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import parse_config
 from sidecar.lifecycle.card import Card, register_card
 from sidecar.lifecycle.startup import effective_settings
@@ -21,7 +22,6 @@ from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import Aggregated
 from sidecar.telemetry.metrics import Metrics
-from sidecar.vocabulary import Vocabulary
 
 # For gpt_oss, the frontend would download a vocabulary.
 NAMES = sorted(set(get_reasoning_parser_names()) - {"gpt_oss"})

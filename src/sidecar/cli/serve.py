@@ -31,7 +31,8 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar import app, descriptors
+    from sidecar import app
+    from sidecar.common import descriptors
     from sidecar.logs import configure_logging
 
     configure_logging()

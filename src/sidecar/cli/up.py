@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.cli.arguments import checked, flags_of, refuse
+from sidecar.common.role import Role
 from sidecar.config import Config, ConfigError, parse_config, values
 from sidecar.config.engine_args import OVERRIDES, EngineArgs, from_file, from_text
 from sidecar.config.parser import flag_of, spellings
@@ -19,7 +20,6 @@ from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Prefl
 from sidecar.launch.processes import say
 from sidecar.launch.script import FOLDER, script_lines
 from sidecar.launch.supervisor import supervise
-from sidecar.role import Role
 
 # The sidecar's flags that also shape the engine, with their help.
 _SHARED_VALUES = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sidecar.text import printable
+from sidecar.common.text import printable
 
 MAX_BYTES = 1 << 20
 # Counted with every alias written out.

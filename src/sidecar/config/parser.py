@@ -9,11 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.config import values
 from sidecar.config.setting import Setting
 from sidecar.config.settings import ROUTER_OPTIONS, Config
-from sidecar.errors import SidecarError
-from sidecar.text import printable
 
 SETTINGS: dict[str, Setting] = {
     field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sidecar.common.address import Address, ZmqAddress
+from sidecar.common.role import Role
 from sidecar.config import engine_args, hosts, values
 from sidecar.config.engine_args import EngineArgs
 from sidecar.config.setting import flag_only, setting, switch, variable_only
 from sidecar.config.values import Secret
-from sidecar.openengine.address import Address, ZmqAddress
-from sidecar.role import Role
 from sidecar.router import ROUTER_MODES
 
 TRANSPORTS = ("builtin", "grpcio")

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from sidecar.openengine.address import Address
-from sidecar.role import Role
-from sidecar.text import printable
+from sidecar.common.address import Address
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 
 _YES = ("true", "1", "yes", "on")
 _NO = ("false", "0", "no", "off")

@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from sidecar.common.role import Role
 from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings
 from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
 from sidecar.doctor.findings import CheckWarning, Finding, expect
@@ -12,7 +13,6 @@ from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
 from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.role import Role
 from sidecar.translate.stream import AnswerStream
 
 _CANCEL_SECS = 3

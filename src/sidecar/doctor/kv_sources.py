@@ -7,6 +7,7 @@ from functools import partial
 
 from zmq.asyncio import Context
 
+from sidecar.common.text import printable
 from sidecar.doctor.client import EngineClient, new_id, new_prompt
 from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.kv_events.batch import BlockStored, Unreadable, read_batch
@@ -15,7 +16,6 @@ from sidecar.kv_events.hashes import Layout, layout_of_first_block
 from sidecar.kv_events.sequence import Batch
 from sidecar.kv_events.sockets import Disconnected, Link
 from sidecar.openengine.settings import Source
-from sidecar.text import printable
 
 # The first batch can be lost while the subscription is on its way.
 _ATTEMPTS = 4

@@ -7,16 +7,16 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
+from sidecar.common.address import Address
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.doctor import basics, conformance, handoffs, kv_sources
 from sidecar.doctor.client import EngineClient
 from sidecar.doctor.findings import CheckWarning, Finding, Row
 from sidecar.doctor.handoffs import Pair
-from sidecar.openengine.address import Address
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
-from sidecar.role import Role
-from sidecar.text import printable
 from sidecar.translate.errors import RequestError
 from sidecar.translate.known_errors import Culprit
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
+from sidecar.common.text import printable, worker_name
 from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
 from sidecar.lifecycle.conflicts import sort_peers
-from sidecar.text import printable, worker_name
 
 _READ_STATUS = "It joins by itself once that is mended."
 # By state: the kind of finding, and what to do.

@@ -12,15 +12,15 @@ import msgspec
 import uvloop
 from dynamo.runtime import Client, DistributedRuntime
 
+from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 from sidecar.config import Config
-from sidecar.fetching import FetchFailed, fetch_json
 from sidecar.lifecycle.conflicts import CardSummary
 from sidecar.lifecycle.peers import CardWatch
 from sidecar.lifecycle.report import STATUS_ENDPOINT, Report
 from sidecar.lifecycle.runtime import create_runtime
 from sidecar.lifecycle.servers import addresses_in, unreachable_server
-from sidecar.role import Role
-from sidecar.text import printable
 
 # The states of a worker that has not told us its own.
 LISTED = "listed"

@@ -13,7 +13,7 @@ import zmq.asyncio
 from dynamo.llm import KvEventPublisher
 from dynamo.runtime import Endpoint
 
-from sidecar import descriptors
+from sidecar.common import descriptors
 from sidecar.kv_events.prompts import Prompts
 from sidecar.kv_events.relay import Relay
 from sidecar.kv_events.sequence import Clear

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Protocol
 
+from sidecar.common.text import printable
 from sidecar.kv_events.batch import Unreadable, read_batch
 from sidecar.kv_events.sequence import Batch, Clear, Sequence
 from sidecar.kv_events.view import View
 from sidecar.telemetry.metrics import RelayMetrics
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Callable
 import zmq
 from zmq.asyncio import Context, Poller, Socket
 
-from sidecar.errors import SidecarError
+from sidecar.common.address import ZmqAddress
+from sidecar.common.errors import SidecarError
 from sidecar.kv_events.sequence import Batch
-from sidecar.openengine.address import ZmqAddress
 from sidecar.openengine.settings import Source
 
 # ZMQ drops the connection on a larger one, and only the next batch would show the loss. The engine

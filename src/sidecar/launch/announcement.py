@@ -7,11 +7,11 @@ import threading
 from http import HTTPStatus
 from typing import Any
 
-from sidecar.fetching import FetchFailed, fetch_json
+from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.text import printable
 from sidecar.launch.commands import StackPlan
 from sidecar.launch.processes import TRIAL_MARK, say
 from sidecar.launch.readiness import serves_chat
-from sidecar.text import printable
 
 _ANSWER_SECS = 300
 _TRIAL_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import yaml
 
+from sidecar.common.address import Address
+from sidecar.common.role import Role
 from sidecar.config.engine_args import EVENTS
 from sidecar.config.parser import flag_of
 from sidecar.launch.loopback import loopback_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
-from sidecar.openengine.address import Address
-from sidecar.role import Role
 
 ENGINE_PROGRAM = "trtllm-serve"
 KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.config.engine_args import (
     BINDS_FIXED_PORT,
@@ -20,7 +21,6 @@ from sidecar.config.engine_args import (
 )
 from sidecar.launch.engine_keys import likely_slips
 from sidecar.launch.options import EngineNeeds, LaunchError
-from sidecar.text import printable
 
 DEFAULT_CONTEXT_LENGTH = 4096
 _ENGINES_MAX_NUM_TOKENS = 8192

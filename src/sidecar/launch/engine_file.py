@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
+from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.config.engine_args import EngineArgs
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import EngineNeeds, LaunchError
-from sidecar.role import Role
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sidecar.common.errors import SidecarError
+from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.config.engine_args import EngineArgs
-from sidecar.errors import SidecarError
-from sidecar.role import Role
 
 
 class LaunchError(SidecarError):

@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
-from sidecar.fetching import FetchFailed, fetch_json
+from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.text import printable
 from sidecar.launch.commands import StackPlan
 from sidecar.launch.engine_config import DEFAULT_CONTEXT_LENGTH
 from sidecar.launch.processes import ProcessGroup, say
 from sidecar.launch.workers import Worker
-from sidecar.text import printable
 
 POLL_SECS = 0.2
 _REMINDER_SECS = 30

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from sidecar.common.address import ZmqAddress
+from sidecar.common.role import Role
 from sidecar.config.engine_args import EVENTS
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import Launch, LaunchError
-from sidecar.openengine.address import ZmqAddress
-from sidecar.role import Role
 
 # gRPC, the sidecar's metrics, its probes and the engine's metrics. KV events and replays follow.
 _FIXED_PORTS = 4

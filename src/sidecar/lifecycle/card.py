@@ -9,10 +9,10 @@ from typing import Any
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import Endpoint
 
+from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.config.engine_args import speculation
 from sidecar.openengine.settings import EngineSettings
-from sidecar.role import Role
 from sidecar.router import router_config
 
 # What Dynamo puts in a card that names none, as those of the Rust sidecar 1.6.1 do.

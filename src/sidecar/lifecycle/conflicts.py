@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from posixpath import basename
 from typing import Any
 
+from sidecar.common.role import Role
+from sidecar.common.text import printable, worker_name
 from sidecar.config import Config
 from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, THINKS_FIRST_KEY, Card
-from sidecar.role import Role
-from sidecar.text import printable, worker_name
 
 Json = Mapping[str, Any]
 

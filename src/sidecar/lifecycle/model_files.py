@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.lifecycle.model_sources import ModelUnusable, locate_model
-from sidecar.role import Role
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

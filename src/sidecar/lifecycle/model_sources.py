@@ -11,9 +11,9 @@ from pathlib import Path
 
 from dynamo.llm import fetch_model
 
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.config import Config
-from sidecar.errors import SidecarError
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, EngineHealth, Health, Listing, State
 from sidecar.lifecycle.registration import CannotServe, CardConflict, Registration, RegistrationLost
@@ -24,7 +25,6 @@ from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.probe import make_test_token
-from sidecar.text import printable
 from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)

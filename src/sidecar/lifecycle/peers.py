@@ -11,13 +11,13 @@ from pathlib import Path
 from dynamo.llm import FpmEventSubscriber
 from dynamo.runtime import Client, Endpoint
 
+from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.lifecycle.card import DEFAULT_BLOCK_SIZE, Card
 from sidecar.lifecycle.conflicts import CardSummary
 from sidecar.lifecycle.model_files import ModelFiles
 from sidecar.lifecycle.model_sources import ModelUnusable, fetch_files
 from sidecar.openengine.settings import EngineSettings
-from sidecar.role import Role
 
 # Dynamo does not say when the first listing is in. Kubernetes discovery holds it back for 0.5 s.
 _FIRST_LISTING_SECS = {"kubernetes": 1.0}

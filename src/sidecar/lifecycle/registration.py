@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from dynamo.llm import unregister_model, update_model_taints
 from dynamo.runtime import Client
 
+from sidecar.common.errors import SidecarError
 from sidecar.config import Config
-from sidecar.errors import SidecarError
 from sidecar.lifecycle.card import Card, register_card
 from sidecar.lifecycle.conflicts import find_conflicts, find_warnings
 from sidecar.lifecycle.model_files import ModelFiles

@@ -7,6 +7,7 @@ import time
 
 from dynamo.runtime import Client
 
+from sidecar.common.text import printable, worker_name
 from sidecar.config import Config
 from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
@@ -19,7 +20,6 @@ from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
 from sidecar.telemetry.activity import Activity
-from sidecar.text import printable, worker_name
 
 _POLL_SECS = 0.5
 # A leader that is withdrawn for a moment comes back under the same id.

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from dynamo.runtime import Context, DistributedRuntime, Endpoint
 
-from sidecar import descriptors
+from sidecar.common import descriptors
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health
 from sidecar.lifecycle.servers import unreachable_server
 from sidecar.logs import log_is_blocked
-from sidecar.role import Role
 from sidecar.telemetry.metrics import Metrics
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

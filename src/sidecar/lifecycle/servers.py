@@ -6,8 +6,8 @@ import os
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
+from sidecar.common.address import Address
 from sidecar.config import Config
-from sidecar.openengine.address import Address
 
 _TIMEOUT_SECS = 1
 _FAILURES = (OSError, ValueError, asyncio.TimeoutError)

@@ -9,13 +9,13 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
+from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.lifecycle.health import Health
 from sidecar.lifecycle.registration import Registration
 from sidecar.lifecycle.send_queues import SendQueues
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
-from sidecar.text import printable
 from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from sidecar.common.errors import SidecarError
+from sidecar.common.role import Role
+from sidecar.common.text import printable
 from sidecar.config import Config
-from sidecar.errors import SidecarError
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.settings import EngineSettings
-from sidecar.role import Role
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

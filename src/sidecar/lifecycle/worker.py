@@ -10,6 +10,9 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+from sidecar.common.role import Role
+from sidecar.common.text import printable, worker_name
+from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
 from sidecar.config.parser import SETTINGS
 from sidecar.kv_events.collector import Collector
@@ -28,15 +31,12 @@ from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
-from sidecar.role import Role
 from sidecar.serving.admission import MAX_STALLED_CLIENTS
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import role_handler
 from sidecar.telemetry.activity import Activity
 from sidecar.telemetry.reporters import Reporters
-from sidecar.text import printable, worker_name
-from sidecar.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

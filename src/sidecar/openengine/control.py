@@ -11,11 +11,11 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
-from sidecar.errors import SidecarError
-from sidecar.openengine.address import Address
+from sidecar.common.address import Address
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.openengine.grpcio_transport import open_channel
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

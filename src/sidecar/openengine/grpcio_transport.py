@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import grpc
 
-from sidecar.openengine.address import Address
+from sidecar.common.address import Address
 from sidecar.openengine.call import (
     GENERATE_PATH,
     MAX_MESSAGE_BYTES,

@@ -1,10 +1,10 @@
 """Finds out whether an engine is there, usable and ready."""
 
-from sidecar.errors import SidecarError
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
-from sidecar.text import printable
 
 CLIENT_REVISION = 1
 _LAUNCH_FLAGS = "--grpc --grpc-protocol openengine"

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from sidecar.openengine.address import Address
+from sidecar.common.address import Address
 from sidecar.openengine.call import (
     PING_TIMEOUT_SECS,
     UNPROCESSED,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from sidecar.openengine.address import ZmqAddress
+from sidecar.common.address import ZmqAddress
+from sidecar.common.vocabulary import Vocabulary
 from sidecar.openengine.info import EngineInfo
-from sidecar.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Refuses new work that the sidecar has no room for, with a 529, so that open work goes on."""
 
-from sidecar import descriptors
+from sidecar.common import descriptors
 from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.request import Expectation
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from sidecar.text import printable
+from sidecar.common.text import printable
 from sidecar.translate.stream import Chunk
 
 _STUCK_AFTER_SECS = 0.005

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynamo.runtime import Context
 
+from sidecar.common.text import printable
 from sidecar.logs import about_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.admission import Admission
@@ -17,7 +18,6 @@ from sidecar.serving.request import Request
 from sidecar.serving.roles import IncomingRequest, RoleHandler
 from sidecar.serving.tracker import Tracked, Tracker
 from sidecar.telemetry.metrics import Metrics
-from sidecar.text import printable
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.stream import Chunk
 from sidecar.translate.unread_fields import UnknownFields

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
+from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.logs import about_request
 from sidecar.openengine.settings import EngineSettings
-from sidecar.role import Role
 from sidecar.serving.admission import Admission
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.handoffs import Claim, Handoffs

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
+from sidecar.common.text import printable
 from sidecar.logs import about_request, request_ids
 from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
-from sidecar.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import re
 from enum import Enum
 from typing import Any
 
-from sidecar.errors import SidecarError
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.openengine.v1 import error_pb2
-from sidecar.text import printable
 from sidecar.translate.known_errors import Culprit, KnownError, known_error
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from google.protobuf.struct_pb2 import NULL_VALUE, Value
 
-from sidecar.errors import SidecarError
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 from sidecar.openengine.v1 import kv_pb2
-from sidecar.text import printable
 
 # Protobuf parsers stop at 100 nested messages, and each level of JSON takes three.
 MAX_DEPTH = 24

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from sidecar.common.text import printable
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.text import printable
 from sidecar.translate.dynamo_request import DynamoRequest
 from sidecar.translate.errors import rejection
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from sidecar.common.text import printable
+from sidecar.common.vocabulary import CONTEXT_TOKENS, Detokenizer
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.text import printable
 from sidecar.translate.dynamo_request import DynamoRequest, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
 from sidecar.translate.guided import Guidance, fill_constraint
@@ -25,7 +26,6 @@ from sidecar.translate.metadata import (
     trace_metadata,
 )
 from sidecar.translate.reasoning import is_chat, known_as_chat
-from sidecar.vocabulary import CONTEXT_TOKENS, Detokenizer
 
 MAX_CACHE_SALT_BYTES = 256
 _PROBE_SALT = "sidecar-health-check"

@@ -7,7 +7,7 @@ that one choice of several has ended. So we find the same match as it does.
 
 from collections.abc import Sequence
 
-from sidecar.vocabulary import Detokenizer
+from sidecar.common.vocabulary import Detokenizer
 
 
 class StopStrings:

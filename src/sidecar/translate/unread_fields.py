@@ -4,7 +4,7 @@ import logging
 
 import msgspec
 
-from sidecar.text import printable
+from sidecar.common.text import printable
 from sidecar.translate import dynamo_request
 
 logger = logging.getLogger(__name__)

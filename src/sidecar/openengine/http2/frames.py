@@ -3,7 +3,7 @@
 from enum import IntEnum
 from struct import Struct
 
-from sidecar.errors import SidecarError
+from sidecar.common.errors import SidecarError
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # The protocol's default, which we never raise.

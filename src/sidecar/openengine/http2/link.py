@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import cast
 
-from sidecar.openengine.address import Address
+from sidecar.common.address import Address
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
 from sidecar.openengine.http2.pacing import MIN_STREAMS, Pacer

@@ -3,7 +3,7 @@
 import asyncio
 from weakref import WeakSet
 
-from sidecar.openengine.address import Address
+from sidecar.common.address import Address
 from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed

@@ -6,8 +6,8 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-from sidecar.errors import SidecarError
-from sidecar.text import printable
+from sidecar.common.errors import SidecarError
+from sidecar.common.text import printable
 
 MAX_BYTES = 4 << 20
 

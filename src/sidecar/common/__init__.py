@@ -1,0 +1,1 @@
+"""What every package may use. It imports none of them."""
