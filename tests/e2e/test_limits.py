@@ -19,8 +19,8 @@ SCORES = {"prompt_logprobs": 2, "max_tokens": 2, "nvext": {"extra_fields": ["pro
 
 def with_constants(**values):
     """The real limits take minutes of traffic to reach."""
-    setting = "from sidecar.serving import admission, request" + "".join(
-        f"; {'admission' if name.startswith('MAX') else 'request'}.{name} = {value}"
+    setting = "from sidecar.serving import inflight, request" + "".join(
+        f"; {'inflight' if name.startswith('MAX') else 'request'}.{name} = {value}"
         for name, value in values.items()
     )
     return (sys.executable, "-c", f"{setting}; from sidecar.cli import main; main()")

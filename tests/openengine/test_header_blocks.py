@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.openengine.http2 import frames
-from sidecar.openengine.http2.header_blocks import HeaderBlocks
+from sidecar.openengine.http2.frames import HeaderBlocks
 
 
 @given(

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.http2.frames import Code, FrameReader
 from sidecar.openengine.http2.messages import MessageReader, final_status
-from sidecar.openengine.http2.multiplexer import Multiplexer
-from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
+from sidecar.openengine.http2.multiplexer import RECEIVE_WINDOW, Ending, Multiplexer, Stream
 from tests.support.wire import GRPC_HEADERS, frame, prefixed
 
 HEADERS = frame(1, 4, 1, hpack.Encoder().encode(GRPC_HEADERS))

@@ -3,8 +3,7 @@ import pytest
 from sidecar.config.values import grpc_endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, server
 from sidecar.openengine import pool as pooling
-from sidecar.openengine.http2.link import Link
-from sidecar.openengine.http2.pacing import Pacer
+from sidecar.openengine.http2.link import Link, Pacer
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
 from tests.support.calls import Heard, pool_to

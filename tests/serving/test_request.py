@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from sidecar.serving.egress import DiscardingSink, YieldingSink
 from sidecar.serving.request import Request, State
 from sidecar.translate.legs import PrefillStream
-from sidecar.translate.merging import MAX_MERGED_TOKENS
 from sidecar.translate.request import Expectation
-from sidecar.translate.stream import AnswerStream
+from sidecar.translate.stream import MAX_MERGED_TOKENS, AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 
 

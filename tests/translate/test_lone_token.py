@@ -2,9 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.translate.lone_token import LoneTokenReader
 from sidecar.translate.request import Expectation
-from sidecar.translate.stream import AnswerStream
+from sidecar.translate.stream import AnswerStream, LoneTokenReader
 from tests.support.messages import finished, message
 
 

@@ -31,9 +31,8 @@ from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.admission import MAX_STALLED_CLIENTS
 from sidecar.serving.handler import Handler
-from sidecar.serving.inflight import InFlight
+from sidecar.serving.inflight import MAX_STALLED_CLIENTS, InFlight
 from sidecar.serving.roles import role_handler
 from sidecar.telemetry.activity import Activity
 from sidecar.telemetry.reporters import Reporters

@@ -47,6 +47,14 @@ class EngineInfo:
         return self.server.capacity.kv_block_size or None
 
     @cached_property
+    def takes_salt(self) -> bool:
+        return not denies(self.model.generation, "supports_cache_salt")
+
+    @cached_property
+    def keeps_stops(self) -> bool:
+        return not denies(self.model.generation, "supports_stop_in_output")
+
+    @cached_property
     def targets_ranks(self) -> bool:
         return self.ranks > 1 and self._advertises("trtllm_supports_dp_rank_targeting")
 

@@ -16,7 +16,7 @@ from sidecar.openengine.call import (
     Metadata,
 )
 from sidecar.openengine.grpcio_transport import GrpcioConnection
-from sidecar.openengine.http2.pacing import Pacer
+from sidecar.openengine.http2.link import Pacer
 from sidecar.openengine.http2.transport import Http2Connection
 
 logger = logging.getLogger(__name__)

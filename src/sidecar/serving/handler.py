@@ -11,16 +11,15 @@ from dynamo.runtime import Context
 from sidecar.common.text import printable
 from sidecar.logs import about_request
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.admission import Admission
 from sidecar.serving.egress import Egress, ResponseSink, Sender, YieldingSink
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.serving.roles import IncomingRequest, RoleHandler
 from sidecar.serving.tracker import Tracked, Tracker
 from sidecar.telemetry.metrics import Metrics
+from sidecar.translate.dynamo_request import UnknownFields
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.stream import Chunk
-from sidecar.translate.unread_fields import UnknownFields
 
 if TYPE_CHECKING:
     from dynamo._core import FirstTokenSource
@@ -59,7 +58,7 @@ class Handler:
         self._inflight = inflight
         self._role = role
         self._outcomes = metrics.requests
-        self.admission = Admission()
+        self.admission = inflight.admission
         self._egress = Egress()
         self._contexts: dict[Request, Context] = {}
         self._is_polling = False

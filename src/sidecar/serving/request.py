@@ -14,10 +14,9 @@ from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.markers import MarkerFilter
-from sidecar.translate.merging import merged
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.request import Plan
-from sidecar.translate.stream import AnswerStream, Chunk
+from sidecar.translate.stream import AnswerStream, Chunk, merged
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from sidecar.common.role import Role
 from sidecar.config import Config
 from sidecar.logs import about_request
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.admission import Admission
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.handoffs import Claim, Handoffs
-from sidecar.serving.inflight import InFlight
+from sidecar.serving.inflight import Admission, InFlight
 from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request

@@ -1,5 +1,6 @@
-"""The fields of Dynamo's preprocessed request that concern a worker, with their types."""
+"""Every field of Dynamo's preprocessed request: its type if we read it, and else why we do not."""
 
+import logging
 import sys
 from array import array
 from collections.abc import Sequence
@@ -7,7 +8,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from sidecar.common.text import printable
 from sidecar.translate.errors import rejection
+
+logger = logging.getLogger(__name__)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
@@ -142,3 +146,90 @@ def prompt_ids(token_ids: object) -> Sequence[int]:
     if not isinstance(token_ids, list | array) or not token_ids:
         raise rejection("the prompt is empty: token_ids must list at least one token")
     return token_ids
+
+
+MAX_REPORTED = 64
+_ROUTER = "the router has applied it"
+_FRONTEND = "the frontend applies it to the answer"
+_TRACING = "it is for tracing"
+_OTHER_ENGINES = "it is for other engines"
+
+# The fields that the sidecar does not read, and why that does no harm.
+IGNORED = {
+    "model": "a worker has one model",
+    "mdc_sum": "model cards are compared at registration",
+    "annotations": _FRONTEND,
+    "router": _ROUTER,
+    "router_config_override": _ROUTER,
+    "mm_routing_info": _ROUTER,
+    "image_cache_scope": "it is for a worker that fetches images itself",
+    "kv_hint": "it is advice, and OpenEngine cannot carry it",
+    "bootstrap_info": _OTHER_ENGINES,
+    "migration_link": _TRACING,
+    "request_timestamp_ms": _TRACING,
+    "output_options.formatted_prompt": _FRONTEND,
+    "output_options.return_tokens_as_token_ids": _FRONTEND,
+    "routing.allowed_worker_ids": _ROUTER,
+    "routing.backend_instance_id": _ROUTER,
+    "routing.decode_worker_id": _ROUTER,
+    "routing.expected_output_tokens": _ROUTER,
+    "routing.prefill_worker_id": _ROUTER,
+    "routing.priority_jump": _ROUTER,
+    "routing.routing_constraints": _ROUTER,
+    "routing.strict_priority": _ROUTER,
+    "agent_context.agent_headers": _TRACING,
+    "agent_context.input_trigger": _TRACING,
+    "agent_context.session_final": _ROUTER,
+    "extra_args.formatted_prompt": "the engine gets token ids",
+    "extra_args.mm_hashes": _ROUTER,
+    "extra_args.mm_hashes_by_modality": _ROUTER,
+    "extra_args.reasoning_ended": "the prompt's own end says the same",
+}
+# Each part of the request, by the prefix of its fields.
+_PARTS: dict[str, type[msgspec.Struct]] = {
+    "": DynamoRequest,
+    "sampling_options.": Sampling,
+    "sampling_options.guided_decoding.": Guided,
+    "stop_conditions.": Stopping,
+    "output_options.": Output,
+    "routing.": Routing,
+    "agent_context.": AgentContext,
+    "extra_args.": ExtraArgs,
+    "prefill_result.": PrefillResult,
+}
+READ = frozenset(
+    prefix + name for prefix, part in _PARTS.items() for name in part.__struct_encode_fields__
+)
+
+
+class UnknownFields:
+    """Logs each field that a later Dynamo has added, once."""
+
+    def __init__(self) -> None:
+        # For each part: its fields that we know, and those of them that are parts themselves.
+        self._seen = {part: _fields_of(part, {*READ, *IGNORED}) for part in _PARTS}
+        self._inner = {
+            part: _fields_of(part, {name[:-1] for name in _PARTS if name}) for part in _PARTS
+        }
+        self._reports_left = MAX_REPORTED
+
+    def report(self, raw: object, part: str = "") -> None:
+        if not isinstance(raw, dict) or not self._reports_left:
+            return
+        if not (seen := self._seen[part]).issuperset(raw):
+            new = [key for key, value in raw.items() if key not in seen and value is not None]
+            for key in new[: self._reports_left]:
+                seen.add(key)
+                self._reports_left -= 1
+                logger.warning(
+                    "requests have the field '%s', which this version does not know and ignores; "
+                    "if clients rely on it, upgrade the sidecar",
+                    printable(f"{part}{key}", 80),
+                )
+        for key in self._inner[part]:
+            if inner := raw.get(key):
+                self.report(inner, f"{part}{key}.")
+
+
+def _fields_of(part: str, names: set[str]) -> set[str]:
+    return {name.removeprefix(part) for name in names if name.rpartition(".")[0] == part[:-1]}

@@ -151,14 +151,14 @@ class Guidance:
 
 def fill_constraint(
     message: pb.GenerateRequest,
+    guided: Guided,
     request: DynamoRequest,
     settings: EngineSettings,
     *,
     may_think: bool,
     drop_optional: bool,
 ) -> Guidance:
-    guided = request.sampling_options.guided_decoding
-    if not guided or not (constraint := Constraint.read(guided)):
+    if not (constraint := Constraint.read(guided)):
         return Guidance()
     engine = settings.engine
     name = settings.reasoning_parser

@@ -129,9 +129,15 @@ def draft_request(
     _fill_stops(message.stopping, request, engine, stop_names)
     _fill_logprobs(message, request, engine.model.generation)
     _refuse_unseen_prompt_logprobs(request, message, settings)
-    guidance = fill_constraint(
-        message, request, settings, may_think=may_think, drop_optional=drop_optional
-    )
+    expectation = _expectation(request, message, stop_names)
+    if guided := request.sampling_options.guided_decoding:
+        guidance = fill_constraint(
+            message, guided, request, settings, may_think=may_think, drop_optional=drop_optional
+        )
+        expectation = replace(expectation, guidance=guidance)
+    if settings.reasoning_parser and not prefill:
+        markers = markers_for(settings, expectation.guidance.missing_end)
+        expectation = replace(expectation, markers=markers)
     rank = routing.dp_rank
     if prefill and routing.prefill_dp_rank is not None:
         rank = routing.prefill_dp_rank
@@ -147,11 +153,7 @@ def draft_request(
     elif RANK_KEY in dict(metadata):
         # With conversation affinity, the engine takes no rank without one.
         message.extra["conversation_id"] = request_id
-    expectation = _expectation(request, message, stop_names)
-    markers = None if prefill else markers_for(settings, guidance.missing_end)
-    if markers or request.sampling_options.guided_decoding:
-        expectation = replace(expectation, markers=markers, guidance=guidance)
-    if message.response.return_prompt_logprobs and _takes_salt(engine):
+    if message.response.return_prompt_logprobs and engine.takes_salt:
         # The engine has no logits for cached tokens. No block is cached under a new salt.
         expectation = replace(expectation, own_salt=secrets.token_hex(16))
     if expectation.stop_strings and settings.vocabulary.tokenizer:
@@ -183,12 +185,12 @@ def prompt_message(
     if request.multi_modal_data:
         message.media.extend(media_items(request, settings))
     if salt := request.routing.cache_salt:
-        if not _takes_salt(engine):
+        if not engine.takes_salt:
             raise rejection("the engine does not support cache_salt; leave it out")
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
             raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes; shorten it")
         message.kv.cache_salt = salt
-    elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and _takes_salt(engine):
+    elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and engine.takes_salt:
         message.kv.cache_salt = _PROBE_SALT
     if request.routing.lora_name:
         if denies(engine.model, "supports_lora"):
@@ -197,10 +199,6 @@ def prompt_message(
     # The frontend makes the text.
     message.extra["detokenize"] = False
     return message
-
-
-def _takes_salt(engine: EngineInfo) -> bool:
-    return not denies(engine.model.generation, "supports_cache_salt")
 
 
 def serialize(message: pb.GenerateRequest) -> bytes:
@@ -297,7 +295,7 @@ def _fill_stops(
         stopping.conditions.add(stop_token_id=token)
     if (ignore_eos := request.stop_conditions.ignore_eos) is not None:
         stopping.ignore_eos = ignore_eos
-    if not denies(engine.model.generation, "supports_stop_in_output"):
+    if engine.keeps_stops:
         # Otherwise the engine would trim every end token of the model but the tokenizer's own.
         stopping.include_stop_in_output = True
     elif names := _options_that_keep_stops(request):

@@ -13,15 +13,71 @@ from google.protobuf.message import DecodeError
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate import logprobs
 from sidecar.translate.errors import ErrorKind, RequestError, from_event, from_status, violation
-from sidecar.translate.lone_token import LoneTokenReader
+from sidecar.translate.markers import PER_TOKEN_KEYS
 from sidecar.translate.request import Expectation
 from sidecar.translate.stop_strings import StopStrings
 
 Chunk = dict[str, Any]
 
+# Backlogs are counted in chunks, so this bounds what waits for a slow client. A candidate
+# counts as a token.
+MAX_MERGED_TOKENS = 32
+_CONTINUATION_BITS = 0x808080
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _NO_USAGE = pb.Usage()
 _parse = pb.GenerateResponse.FromString
+
+
+def _shape(id_bytes: int) -> tuple[bytes, int, int]:
+    token = pb.TokenInfo(token_id=1 << 7 * (id_bytes - 1))
+    message = pb.GenerateResponse(token=pb.TokenOutput(output_index=0, tokens=[token]))
+    event = message.SerializeToString()
+    return event[:-id_bytes], len(event), _CONTINUATION_BITS >> 8 * (4 - id_bytes)
+
+
+# Three bytes cover a vocabulary of two million.
+_SHAPES = [_shape(id_bytes) for id_bytes in (1, 2, 3)]
+
+
+class LoneTokenReader:
+    """Reads the commonest message without parsing it: one token for choice 0, and nothing else.
+    Two such messages of a request differ only in their last bytes, the id as a varint."""
+
+    def __init__(self, request_id: str) -> None:
+        start = pb.GenerateResponse(request_id=request_id).SerializeToString()
+        self._by_length = {len(start) + size: (start + head, bits) for head, size, bits in _SHAPES}
+
+    def read(self, payload: bytes) -> int | None:
+        if shape := self._by_length.get(len(payload)):
+            head, continuation_bits = shape
+            if payload.startswith(head):
+                varint = int.from_bytes(payload[len(head) :], "little")
+                if varint & _CONTINUATION_BITS == continuation_bits:
+                    return varint & 0x7F | varint >> 1 & 0x3F80 | varint >> 2 & 0x1FC000
+        return None
+
+
+def _size(chunk: Chunk) -> int:
+    return len(chunk["token_ids"]) + sum(map(len, chunk.get("top_logprobs", ())))
+
+
+def merged(chunks: list[Chunk]) -> list[Chunk]:
+    """Joins chunks that are ready together, since Dynamo's cost is by the chunk. Each choice keeps
+    its order, and its finish stays a chunk of its own. Changes `chunks`."""
+    result: list[Chunk] = []
+    growing: dict[int, Chunk] = {}
+    for chunk in chunks:
+        earlier = growing.get(chunk["index"])
+        if "finish_reason" in chunk:
+            result.append(chunk)
+        elif earlier and _size(earlier) + _size(chunk) <= MAX_MERGED_TOKENS:
+            for key in PER_TOKEN_KEYS:
+                if key in chunk:
+                    earlier[key] += chunk[key]
+        else:
+            growing[chunk["index"]] = chunk
+            result.append(chunk)
+    return result
 
 
 class AnswerStream:

@@ -1,4 +1,4 @@
-"""A gRPC client for one call, Generate. Only `transport` does I/O.
+"""A gRPC client for one call, Generate. Only `link` and `transport` do I/O.
 
 docs/performance.md says why this is not a library.
 """

@@ -1,9 +1,12 @@
-"""HTTP/2 frames (RFC 9113): bytes in, whole frames out, and back."""
+"""HTTP/2 frames (RFC 9113): bytes in, whole frames and header blocks out, and back."""
 
 from enum import IntEnum
 from struct import Struct
 
+import hpack
+
 from sidecar.common.errors import SidecarError
+from sidecar.openengine.call import MAX_METADATA_BYTES
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # The protocol's default, which we never raise.
@@ -20,10 +23,14 @@ MAX_31_BITS = 2**31 - 1
 
 # Kind, flags, stream id, payload.
 Frame = tuple[int, int, int, bytes]
+Headers = dict[bytes, bytes]
 
 # The first field holds the length and the kind.
 _HEAD = Struct(">IBI")
 _HEAD_BYTES = _HEAD.size
+_PRIORITY_BYTES = 5
+_MAX_KNOWN_BLOCKS = 8
+_MAX_KNOWN_BYTES = 256
 
 
 class Code(IntEnum):
@@ -101,3 +108,50 @@ class FrameReader:
             start = end
         self._partial = data[start:]
         return frames
+
+
+class HeaderBlocks:
+    """Joins HEADERS and CONTINUATION frames, and decodes them."""
+
+    def __init__(self) -> None:
+        # The stream whose block is not yet whole. No other frame may come meanwhile.
+        self.unfinished = 0
+        self.ends_stream = False
+        self._block = bytearray()
+        self._decoder = hpack.Decoder(MAX_METADATA_BYTES)
+        # Nearly every call gets the same two blocks. Each means the same until the table changes.
+        self._known: dict[bytes, Headers] = {}
+
+    def feed(self, kind: int, flags: int, stream_id: int, payload: bytes) -> Headers | None:
+        """Feed the blocks of closed streams too: each may change the shared table."""
+        if self.unfinished:
+            if (kind, stream_id) != (CONTINUATION, self.unfinished):
+                raise Violation("a header block was interrupted")
+        elif kind != HEADERS or not stream_id:
+            raise Violation("a header frame is out of place")
+        else:
+            self.ends_stream = bool(flags & END_STREAM)
+            payload = unpadded(flags, payload)
+            payload = payload[_PRIORITY_BYTES if flags & HAS_PRIORITY else 0 :]
+        if len(self._block) + len(payload) > MAX_METADATA_BYTES:
+            raise Violation(f"headers are over {MAX_METADATA_BYTES} bytes", Code.ENHANCE_YOUR_CALM)
+        self._block += payload
+        self.unfinished = 0 if flags & END_HEADERS else stream_id
+        return None if self.unfinished else self._decode()
+
+    def _decode(self) -> Headers:
+        block = bytes(self._block)
+        self._block.clear()
+        if known := self._known.get(block):
+            return known
+        table = self._decoder.header_table
+        before = table.maxsize, tuple(table.dynamic_entries)
+        try:
+            headers: Headers = dict(self._decoder.decode(block, raw=True))
+        except hpack.HPACKError:
+            raise Violation("headers cannot be decoded", Code.COMPRESSION_ERROR) from None
+        if before != (table.maxsize, tuple(table.dynamic_entries)):
+            self._known.clear()
+        elif len(self._known) < _MAX_KNOWN_BLOCKS and len(block) <= _MAX_KNOWN_BYTES:
+            self._known[block] = headers
+        return headers

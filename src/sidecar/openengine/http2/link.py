@@ -1,4 +1,4 @@
-"""One socket, with a multiplexer on it."""
+"""One socket with a multiplexer on it, and when to read it."""
 
 import asyncio
 import logging
@@ -7,15 +7,40 @@ from typing import cast
 from sidecar.common.address import Address
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
-from sidecar.openengine.http2.pacing import MIN_STREAMS, Pacer
 
 logger = logging.getLogger(__name__)
 
+# The loop's clock counts whole milliseconds, and rounds this down.
+PAUSE_SECS = 0.002
+MIN_STREAMS = 32
 # Bodies wait while the socket is full, so only a peer that pings and never reads gets here.
 _MAX_UNWRITTEN_BYTES = 256 << 20
 # A read this long means that messages come faster than we pass them on.
 _BEHIND_BYTES = 64 << 10
 _NO_PING_REPLY = "the connection is silent, and a ping got no reply"
+
+
+class Pacer:
+    """Spaces out the reads of busy connections, with one timer for all of them.
+
+    The engine writes a step's messages one by one. Waking for each costs more than reading it, in
+    the sidecar and in the engine, so with many streams we let a few gather.
+    """
+
+    def __init__(self) -> None:
+        self._paused: list[asyncio.Transport] = []
+
+    def pause(self, socket: asyncio.Transport) -> None:
+        if not self._paused:
+            asyncio.get_running_loop().call_later(PAUSE_SECS, self._resume)
+        self._paused.append(socket)
+        socket.pause_reading()
+
+    def _resume(self) -> None:
+        for socket in self._paused:
+            if not socket.is_closing():
+                socket.resume_reading()
+        self._paused.clear()
 
 
 class Link(asyncio.Protocol):

@@ -5,7 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, UNPROCESSED
 from sidecar.openengine.http2.frames import Code
-from sidecar.openengine.http2.stream import Ending, Stream
+from sidecar.openengine.http2.multiplexer import Ending, Stream
 
 # A status's name and details.
 Status = tuple[str, str]

@@ -4,25 +4,127 @@ Each method that can change other streams returns those that have changed. The c
 owners afterwards, so that an owner may open and close streams while it listens.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import lru_cache
 from struct import Struct
+
+import hpack
 
 from sidecar.openengine.call import MAX_METADATA_BYTES
 from sidecar.openengine.http2 import frames
 from sidecar.openengine.http2.frames import DATA, END_STREAM, MAX_31_BITS, Code, Violation
-from sidecar.openengine.http2.header_blocks import HeaderBlocks
-from sidecar.openengine.http2.outbox import FIRST_WINDOW, Outbox
-from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Ending, Stream
 
-# An ordered set.
-Streams = dict[Stream, None]
-
+# What a stream that is not read may hold. The engine feels backpressure beyond it.
+RECEIVE_WINDOW = 256 << 10
+FIRST_WINDOW = 65535
+# Bodies take turns in pieces of this size, so that a long prompt does not hold up a short one.
+_TURN_BYTES = 64 << 10
 _ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(2, 7)
 _OUR_SETTINGS = {_ENABLE_PUSH: 0, _STREAM_WINDOW: RECEIVE_WINDOW, _MAX_HEADERS: MAX_METADATA_BYTES}
 _SETTING = Struct(">HI")
 _NUMBER = Struct(">I")
 _TWO_NUMBERS = Struct(">II")
 _CREDIT_AFTER_BYTES = 1 << 24
+
+
+class Ending(Enum):
+    COMPLETE = auto()
+    RESET = auto()
+    # The server says that it has not acted on the request, so it is safe to send again.
+    UNPROCESSED = auto()
+    CONNECTION_LOST = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    request_headers: Sequence[tuple[str, str]]
+    unsent: bytes | memoryview
+    # For the multiplexer's owner to call, when it is told that this stream has news.
+    on_event: Callable[[], None]
+    # 0 until the server's stream limit lets it open.
+    id: int = 0
+    send_window: int = 0
+    receive_window: int = RECEIVE_WINDOW
+
+    headers: frames.Headers | None = None
+    inbox: list[bytes] = field(default_factory=list)
+    trailers: frames.Headers | None = None
+    ending: Ending | None = None
+    reset_code: int = 0
+    reason: str = ""
+
+
+# An ordered set.
+Streams = dict[Stream, None]
+
+
+@lru_cache(maxsize=64)
+def _header_block(headers: tuple[tuple[str, str], ...]) -> bytes:
+    """Without a table, a block suits any server at any time, and can be used again."""
+    encoder = hpack.Encoder()
+    encoder.header_table_size = 0
+    return encoder.encode(headers, huffman=False)
+
+
+class Outbox:
+    """What is to be sent, within the server's settings and windows."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes | memoryview] = []
+        self.max_frame_bytes = frames.MAX_FRAME_BYTES
+        self.stream_window = FIRST_WINDOW
+        self._window = FIRST_WINDOW
+        self.uploading: deque[Stream] = deque()
+
+    def put(self, kind: int, flags: int, stream_id: int, payload: bytes = b"") -> None:
+        self.pieces.append(frames.encode(kind, flags, stream_id, payload))
+
+    def put_number(self, kind: int, stream_id: int, number: int) -> None:
+        self.put(kind, 0, stream_id, _NUMBER.pack(number))
+
+    def start(self, stream: Stream) -> None:
+        block = _header_block(tuple(stream.request_headers))
+        self.pieces.append(frames.encode_header_block(stream.id, block))
+        stream.send_window = self.stream_window
+        self.uploading.append(stream)
+
+    def stop(self, stream: Stream) -> None:
+        if stream.unsent:
+            stream.unsent = b""
+            self.uploading.remove(stream)
+
+    def increment_window(self, stream: Stream | None, amount: int) -> None:
+        """A stream's window, or else the connection's. A change of settings can narrow one."""
+        if stream:
+            window = stream.send_window = stream.send_window + amount
+        else:
+            window = self._window = self._window + amount
+        if window > MAX_31_BITS:
+            raise Violation("a window has overflowed", Code.FLOW_CONTROL_ERROR)
+
+    def take(self, *, with_bodies: bool = True) -> bytes:
+        """The waiting frames, and one turn for each body. Call again until it gives nothing."""
+        for _ in range(len(self.uploading) if with_bodies and self._window else 0):
+            stream = self.uploading.popleft()
+            self._put_piece_of_body(stream)
+            if stream.unsent:
+                self.uploading.append(stream)
+        data = b"".join(self.pieces)
+        self.pieces.clear()
+        return data
+
+    def _put_piece_of_body(self, stream: Stream) -> None:
+        body = memoryview(stream.unsent)
+        size = min(len(body), self._window, stream.send_window, self.max_frame_bytes, _TURN_BYTES)
+        if size > 0:
+            self._window -= size
+            stream.send_window -= size
+            stream.unsent = body[size:] or b""
+            flags = 0 if stream.unsent else frames.END_STREAM
+            self.pieces += frames.head(frames.DATA, flags, stream.id, size), body[:size]
 
 
 class Multiplexer:
@@ -32,7 +134,7 @@ class Multiplexer:
         # Once set, no stream can be opened here.
         self.closing_reason = ""
         self._reader = frames.FrameReader()
-        self._header_blocks = HeaderBlocks()
+        self._header_blocks = frames.HeaderBlocks()
         self._open: dict[int, Stream] = {}
         self._queued: Streams = {}
         self._changed: Streams = {}

@@ -5,10 +5,9 @@ from weakref import WeakSet
 
 from sidecar.common.address import Address
 from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
-from sidecar.openengine.http2.link import Link
+from sidecar.openengine.http2.link import Link, Pacer
 from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
-from sidecar.openengine.http2.pacing import Pacer
-from sidecar.openengine.http2.stream import RECEIVE_WINDOW, Stream
+from sidecar.openengine.http2.multiplexer import RECEIVE_WINDOW, Stream
 
 _RECONNECT_SECS = 0.1
 _CREDIT_BELOW = RECEIVE_WINDOW // 2
