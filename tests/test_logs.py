@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from sidecar.logs import RepeatLimit, passes_filter
+from sidecar.dynamo_io.logs import RepeatLimit, passes_filter
 
 
 def record(at, lineno=1, **fields):

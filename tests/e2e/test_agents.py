@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.byte_model import ByteModel, allows
-from tests.support.stack import RUST, Stack
+from tests.support.stack import NIGHTLY_FRONTEND, RUST, Stack
 from tests.support.waiting import wait_until
 
 PARSERS = {"dyn_reasoning_parser": "qwen3", "dyn_tool_call_parser": "qwen3_coder"}
@@ -26,6 +26,9 @@ THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 QUESTION = {"role": "user", "content": "Is it warm in Paris?"}
 THOUGHT = "Let me look.</think>"
 FINAL = "It is.</think>Yes, 25 °C."
+# The nightly's tags for tools demand a blank line here, and those of 1.6.1 forbid it.
+GAP = "\n\n" if NIGHTLY_FRONTEND else ""
+FINAL_WITH_TOOLS = f"It is.</think>{GAP}Yes, 25 °C."
 
 
 def call_for(city):
@@ -157,23 +160,23 @@ def messages_loop(fleet, stream):
 @pytest.mark.parametrize("client", [chat_loop, responses_loop, messages_loop])
 def test_a_whole_tool_loop(fleet, client, stream):
     loop = client(fleet, stream)
-    fleet.says(THOUGHT + call_for("Paris"))
+    fleet.says(THOUGHT + GAP + call_for("Paris"))
     assert next(loop) == ("Let me look.", "weather", {"city": "Paris"})
-    assert fleet.allows(THOUGHT + call_for("Paris"))
-    fleet.says(FINAL)
-    assert loop.send("sunny and 25") == "Yes, 25 °C."
-    assert fleet.allows(FINAL)
+    assert fleet.allows(THOUGHT + GAP + call_for("Paris"))
+    fleet.says(FINAL_WITH_TOOLS)
+    assert loop.send("sunny and 25").removeprefix(GAP) == "Yes, 25 °C."
+    assert fleet.allows(FINAL_WITH_TOOLS)
     assert "sunny and 25" in fleet.model.prompt_of(fleet.engines[-1])
     assert not [worker for worker in fleet.workers if "does not know" in worker.sidecar.log]
 
 
 @pytest.mark.parametrize("choice", ["required", NAMED, "auto"], ids=["required", "named", "auto"])
 def test_a_tool_call_follows_the_thinking_and_fits_its_schema(fleet, choice):
-    message = fleet.message(THOUGHT + call_for("Rome"), tools=TOOLS, tool_choice=choice)
+    message = fleet.message(THOUGHT + GAP + call_for("Rome"), tools=TOOLS, tool_choice=choice)
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
     assert message["reasoning_content"] == "Let me look."
-    assert not fleet.allows(THOUGHT + call_for("Oslo"))
-    assert fleet.allows(FINAL) == (choice == "auto")
+    assert not fleet.allows(THOUGHT + GAP + call_for("Oslo"))
+    assert fleet.allows(FINAL_WITH_TOOLS) == (choice == "auto")
 
 
 @pytest.mark.parametrize("choice", ["required", NAMED], ids=["required", "named"])
@@ -297,7 +300,7 @@ def test_a_prefill_engine_without_guided_decoding_still_serves_optional_tools(st
     decode = {"role": "decode", "sidecar": PARSERS | {"model_aliases": "only-here"}}
     fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, decode)
     fleet.workers[1].wait_for_status(lambda status: "--model-aliases" in str(status["warnings"]))
-    fleet.says(THOUGHT + call_for("Rome"))
+    fleet.says(THOUGHT + GAP + call_for("Rome"))
     assert fleet.chat(tools=TOOLS).json()["choices"][0]["finish_reason"] == "tool_calls"
 
 
@@ -312,7 +315,7 @@ def test_a_marker_of_several_tokens_is_found_at_any_pace_and_the_frontend_alone_
         wait_until(lambda model=model: fleet.chat(model=model, max_tokens=1).status_code == 200)
         fleet.model.dictate([engine], "a<<b?</think>1<2<")
         contents.append(fleet.chat(model=model).json()["choices"][0]["message"]["content"])
-    assert contents == ["1<2<", None, "1<2<"]
+    assert contents == ["1<2<", "1<2<" if NIGHTLY_FRONTEND else None, "1<2<"]
 
 
 def test_thinking_goes_on_after_a_migration_and_a_constrained_request_fails_whole(stack):

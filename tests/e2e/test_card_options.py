@@ -109,7 +109,7 @@ def test_a_command_line_of_the_in_process_worker(stack):
     variables = {"DYN_TRTLLM_SERVED_MODEL_NAME": "toy"}
     stack.sidecar(engine, variables=variables, max_seq_len=1000, **spelled)
     frontend = stack.frontend(model="toy").wait_ready()
-    endpoints = http.get(f"{frontend.url}/health").json()["endpoints"]
+    endpoints = http.get(f"{frontend.url}/health?instances=true").json()["endpoints"]
     assert set(endpoints) == {"dyn://shop.tensorrt_llm.ask", "dyn://trtllm-sidecar.fleet.status"}
     assert frontend.post(prompt=[10] * 1000).json()["details"]["limit"] == 1000
     hidden = stack.worker(sidecar={"endpoint_types": "none", "namespace": "behind"})

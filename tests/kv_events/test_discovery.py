@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from sidecar.app.settings import effective_settings
 from sidecar.config import ConfigError, parse_config
 from sidecar.fake_engine import EngineOptions, identity
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.v1 import kv_pb2

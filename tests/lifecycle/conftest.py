@@ -6,21 +6,24 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from sidecar.app.settings import effective_settings
 from sidecar.config import parse_config
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, write_toy_model
 from sidecar.launch.loopback import loopback_variables
+from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
+from sidecar.lifecycle.engine_monitor import EngineMonitor
 from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
-from sidecar.lifecycle.model_files import prepare_model
-from sidecar.lifecycle.monitor import DiscoveryMonitor, EngineMonitor
-from sidecar.lifecycle.registration import Registration
-from sidecar.lifecycle.runtime import open_runtime
-from sidecar.lifecycle.startup import effective_settings
+from sidecar.lifecycle.runtime_monitor import open_runtime
+from sidecar.membership.registration import Registration
+from sidecar.model.files import prepare_model
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import role_handler
+from sidecar.telemetry.metrics import Metrics
 
 
 @dataclass
@@ -64,14 +67,15 @@ async def build(tmp_path, discovery):
         config = parse_config([*flags, "--grpc-retry-interval-secs=0.05"], {})
         states = []
         health = Health(EngineHealth(Timeouts(10, 60, 1000)), lambda h, _: states.append(h.state))
-        dynamo = await open_runtime(config, health)
+        endpoint = Endpoint(await open_runtime(config, health), config.endpoint_path)
+        metrics = Metrics()
         control = Control(config.grpc_endpoint, 5)
         pool = Pool.to(config.grpc_endpoint, "builtin", 1, 5)
         inflight = InFlight(pool, control)
-        handler = Handler(inflight, role_handler(config, inflight, dynamo.metrics), dynamo.metrics)
-        registration = Registration(config, dynamo, handler, lambda _: asyncio.sleep(0))
+        handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
+        registration = Registration(config, endpoint, handler, lambda _: asyncio.sleep(0))
         registration.prepare(await prepare_model(config), {})
-        monitor = EngineMonitor(config, health, control, pool, inflight)
+        monitor = EngineMonitor(config, health, control, pool, inflight, effective_settings)
         settings = effective_settings(config, await handshake(control, "toy", 5))
         parts = Parts(engine, health, inflight, registration, monitor, settings, states)
 
@@ -79,7 +83,7 @@ async def build(tmp_path, discovery):
             for task in parts.tasks:
                 task.cancel()
             await asyncio.gather(*parts.tasks, return_exceptions=True)
-            dynamo.runtime.shutdown()
+            endpoint.runtime.shutdown()
             await asyncio.gather(*filter(None, [registration.serving]))
             handler.close()
             await asyncio.gather(pool.close(), control.close())

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from sidecar.app.probes import Probes, Request, serve_http
 from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
-from sidecar.lifecycle.probes import Probes, Request, serve_http
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from sidecar.lifecycle.registration import CardConflict, RegistrationLost
+from sidecar.dynamo_io.errors import LeaseLost
+from sidecar.membership.registration import CardConflict
 from tests.support.waiting import eventually
 
 
@@ -54,5 +55,5 @@ async def test_a_card_that_has_gone_is_a_lost_registration(build, discovery):
     await parts.registration.register(parts.settings)
     (card,) = discovery.glob("mdc/dynamo*")
     card.unlink()
-    with pytest.raises(RegistrationLost):
+    with pytest.raises(LeaseLost):
         await parts.registration.verify()

@@ -1,5 +1,5 @@
 from sidecar.config import parse_config
-from sidecar.lifecycle.servers import NatsCheck, unreachable_server
+from sidecar.dynamo_io.servers import NatsCheck, unreachable_server
 from tests.support.ports import free_port
 from tests.support.services import program
 from tests.support.stack import Stack
@@ -10,7 +10,7 @@ async def test_an_unreachable_server_is_named_without_its_password(monkeypatch):
     port = free_port()
     monkeypatch.setenv("NATS_SERVER", f"nats://user:secret@127.0.0.1:{port}")
     flags = ["--grpc-endpoint=127.0.0.1:1", "--model-path=toy", "--discovery-backend=file"]
-    problem = await unreachable_server(parse_config(flags, {}))
+    problem = await unreachable_server(parse_config(flags, {}).planes)
     assert problem.startswith(f"NATS cannot be reached at 127.0.0.1:{port};")
 
 

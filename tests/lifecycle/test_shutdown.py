@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from sidecar.config import parse_config
+from sidecar.dynamo_io.send_queues import SendQueues
 from sidecar.lifecycle.health import Health, State
-from sidecar.lifecycle.send_queues import SendQueues
 from sidecar.lifecycle.shutdown import Drain, Shutdown
 from tests.support.waiting import eventually, wait_until
 
@@ -67,17 +67,14 @@ async def test_at_the_deadline_requests_are_aborted_before_anything_is_closed():
     assert rig.done == ["card", "instance", "abort, migrates=True", "relay", "runtime"]
 
 
-async def test_a_step_that_fails_or_hangs_is_logged_and_the_rest_run(caplog):
+async def test_a_step_that_fails_or_hangs_keeps_no_other_from_running(caplog):
     async def fail():
         raise OSError("no\netcd")
 
     rig = Rig("--drain-grace-secs=0", failing={"card": fail, "relay": asyncio.Event().wait})
     await rig.run()
     assert rig.done == ["card", "instance", "relay", "runtime"]
-    assert caplog.messages == [
-        r"shutdown: removing the model card failed: no\netcd",
-        "shutdown: gave up closing relay after 2 s",
-    ]
+    assert [record.exc_info and record.exc_info[0] for record in caplog.records] == [OSError, None]
 
 
 async def test_a_restart_waits_neither_for_routers_nor_for_handoffs():

@@ -1,6 +1,6 @@
 import time
 
-from sidecar.logs import RepeatLimit
+from sidecar.dynamo_io.logs import RepeatLimit
 from sidecar.serving.tracker import MAX_LISTED, MAX_SLOWEST, RECENT_SECS, Tracker
 
 

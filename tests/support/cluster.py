@@ -178,7 +178,7 @@ class Namespace:
         def guarded():
             try:
                 work()
-            except Exception:
+            except Exception:  # noqa: BLE001
                 self._failures.append(traceback.format_exc())
 
         self._threads.append(thread := threading.Thread(target=guarded, daemon=True))

@@ -6,15 +6,15 @@ It uses the sidecar's own card and handler. A process for each would take minute
 import asyncio
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-from dynamo._core import get_reasoning_parser_names
-from dynamo.runtime import DistributedRuntime
-
-from sidecar.common.vocabulary import Vocabulary
+from sidecar.app.settings import effective_settings
 from sidecar.config import parse_config
-from sidecar.lifecycle.card import Card, register_card
-from sidecar.lifecycle.startup import effective_settings
+from sidecar.dynamo_io.cards import add_card
+from sidecar.dynamo_io.offers import parser_names
+from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.dynamo_io.servers import Planes
+from sidecar.membership.card import make_card
+from sidecar.model.files import prepare_model
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
@@ -24,25 +24,26 @@ from sidecar.serving.roles import Aggregated
 from sidecar.telemetry.metrics import Metrics
 
 # For gpt_oss, the frontend would download a vocabulary.
-NAMES = sorted(set(get_reasoning_parser_names()) - {"gpt_oss"})
+NAMES = sorted(set(parser_names(for_tools=False)) - {"gpt_oss"})
 
 
 async def serve(flags):
-    runtime = DistributedRuntime(asyncio.get_running_loop(), "file", "tcp")
+    runtime = Runtime(Planes("file", "tcp"))
     base = parse_config(flags, {})
     control = Control(base.grpc_endpoint, 30)
     engine = await handshake(control, base.model_path, 30)
     inflight = InFlight(Pool.to(base.grpc_endpoint, "builtin", 1, 30), control)
-    vocabulary = Vocabulary.read(Path(base.model_path))
+    model = await prepare_model(replace(base, verify_model=False))
     serving = []
     for number, name in enumerate(NAMES):
         config = replace(base, dyn_reasoning_parser=name)
         handler = Handler(inflight, Aggregated(inflight), Metrics())
-        handler.settings = replace(effective_settings(config, engine), vocabulary=vocabulary)
-        endpoint = runtime.endpoint(f"{base.namespace}{number}.backend.generate")
-        card = Card.of(handler.settings, base.model_path, f"{base.namespace}/{name}", ("chat",))
-        await register_card(endpoint, config, card, set(), {})
-        serving.append(endpoint.serve_endpoint(handler.generate))
+        handler.settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
+        endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")
+        card = make_card(config, model, handler.settings, {})
+        card = replace(card, model_name=f"{base.namespace}/{name}", endpoint_types=("chat",))
+        await add_card(endpoint, card, set())
+        serving.append(asyncio.create_task(endpoint.serve(handler.generate)))
     await asyncio.gather(*serving)
 
 

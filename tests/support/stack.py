@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
 import httpx
 import openai
@@ -23,14 +23,21 @@ from sidecar.launch.loopback import loopback_variables
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
-OURS = (sys.executable, "-m", "sidecar")
+# `make test-versions` names the Python of an installed copy, and the frontend's own runtime.
+PYTHON = os.environ.get("TEST_PYTHON", sys.executable)
+FRONTEND_PATH = os.environ.get("TEST_FRONTEND_PATH", os.environ.get("PYTHONPATH", ""))
+OURS = (PYTHON, "-m", "sidecar")
 RUST = (
     sys.executable,
     "-c",
     "import sys; from dynamo._core import backend; backend._run_trtllm_sidecar(sys.argv[1:])",
 )
-# Under `make test-nightly`, the frontend and the Rust sidecar are the nightly's too.
+# The workers' runtime, which holds the Rust sidecar too.
 ON_NIGHTLY = "dev" in version("ai-dynamo-runtime")
+NIGHTLY_FRONTEND = any(
+    "dev" in found.version
+    for found in distributions(name="ai-dynamo-runtime", path=FRONTEND_PATH.split(os.pathsep))
+)
 # A preexec_fn could do the same, but is unsafe once the parent has threads.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL") if shutil.which("setpriv") else ()
 http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})
@@ -98,7 +105,9 @@ class Engine(Process):
         admin_port = free_port()
         self._admin = f"http://127.0.0.1:{admin_port}"
         arguments = flags(port=self.port, admin_port=admin_port, **options)
-        super().__init__([*OURS, "fake-engine", *arguments], variables, log_path)
+        super().__init__(
+            [sys.executable, "-m", "sidecar", "fake-engine", *arguments], variables, log_path
+        )
 
     def wait_ready(self):
         def ready():
@@ -165,7 +174,7 @@ class Frontend(Process, Client):
     def __init__(self, options, variables, log_path, model):
         self.port = free_port()
         Client.__init__(self, f"http://127.0.0.1:{self.port}", model)
-        command = [sys.executable, "-m", "sidecar.launch.frontend"]
+        command = [PYTHON, "-m", "sidecar.launch.frontend"]
         super().__init__([*command, *flags(http_port=self.port, **options)], variables, log_path)
 
     def raw_chat(self, headers=None, **options):
@@ -316,7 +325,7 @@ class Stack:
         return Worker(engine, process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{probe_port}")
 
     def frontend(self, variables=None, model=None, **options):
-        merged = {**self.variables, **(variables or {})}
+        merged = {**self.variables, "PYTHONPATH": FRONTEND_PATH, **(variables or {})}
         log_path = self._log_path("frontend")
         return self._keep(Frontend(options, merged, log_path, model or self.model))
 

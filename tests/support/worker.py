@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from dynamo.runtime import Context
 
+from sidecar.app.settings import effective_settings
 from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
-from sidecar.lifecycle.startup import effective_settings
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool

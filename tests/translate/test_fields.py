@@ -40,6 +40,7 @@ REFUSED = {
     "mm_processor_kwargs": {"a": 1},
     "media_io_kwargs": {"a": 1},
     "sampling_options.best_of": 2,
+    "sampling_options.logit_bias": {"11": -100},
     "sampling_options.use_beam_search": True,
     "sampling_options.length_penalty": 2,
     "sampling_options.guided_decoding.whitespace_pattern": " ",
@@ -47,6 +48,8 @@ REFUSED = {
     "routing.lora_name": "a",
     "extra_args.sampling_options": {"sampling_options": 1},
 }
+# Only later frontends have these.
+LATER = {"multi_modal_order", "elapsed_since_arrival_ms", "sampling_options.logit_bias"}
 STRUCTS = {
     "PreprocessedRequest": "",
     "SamplingOptions": "sampling_options",
@@ -66,7 +69,7 @@ def test_each_field_has_one_fate():
 
 def test_the_installed_runtime_has_no_further_field():
     """Its decoder's error texts count each structure's fields."""
-    names = {*READ, *IGNORED} - {"multi_modal_order"}  # only later frontends have it
+    names = {*READ, *IGNORED} - LATER
     ours = Counter(name.rpartition(".")[0] for name in names)
     with (
         open(_core.__file__, "rb") as file,

@@ -6,8 +6,9 @@ import os
 
 import uvloop
 
-from sidecar.cli.arguments import checked, flags_of, refuse
+from sidecar.cli.arguments import flags_of, refuse
 from sidecar.config import ConfigError, parse_config, values
+from sidecar.config.values import checked
 from sidecar.doctor.findings import Row, as_json, has_failure, table_lines, totals
 from sidecar.doctor.runner import DoctorRun
 
@@ -40,7 +41,7 @@ def main(argv: list[str]) -> int:
     arguments, others = parser().parse_known_args(argv)
     try:
         # The engine says which model it has, so none need be named.
-        config = parse_config(["--model-path=model", *others], os.environ, flags_of(parser()))
+        config = parse_config(others, os.environ, flags_of(parser()), unneeded={"model_path": ""})
     except ConfigError as error:
         return refuse(error.problems)
     # The rows say all that the serving path would log.

@@ -1,18 +1,16 @@
 """`trtllm-sidecar`: serve as a Dynamo worker."""
 
 import gc
-import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import uvloop
 
 from sidecar.cli.arguments import refuse
+from sidecar.common import descriptors
 from sidecar.config import ConfigError, parse_config
-from sidecar.launch.options import LaunchError
-
-logger = logging.getLogger(__name__)
 
 
 def _restart(variables: dict[str, str]) -> None:
@@ -31,13 +29,13 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar import app
-    from sidecar.common import descriptors
-    from sidecar.logs import configure_logging
+    from sidecar.app.main import Sidecar
+    from sidecar.dynamo_io.logs import configure_logging
 
     configure_logging()
     if config.write_engine_args:
         from sidecar.launch.engine_file import write_engine_file
+        from sidecar.launch.options import LaunchError
 
         try:
             config = write_engine_file(config, config.write_engine_args)
@@ -50,17 +48,10 @@ def main(argv: list[str]) -> int:
     # Requests leave few cycles, and the default would look for them after every few requests.
     gc.set_threshold(20_000)
     variables = dict(os.environ)
-    code = 0
-    try:
-        further_variables = uvloop.new_event_loop().run_until_complete(app.run(config))
+    sidecar = Sidecar(config)
+    with suppress(KeyboardInterrupt):
+        further_variables = uvloop.new_event_loop().run_until_complete(sidecar.run())
         if further_variables is not None:
             _restart(variables | further_variables)
-    except KeyboardInterrupt:
-        pass
-    except Exception as error:
-        # Dynamo raises plain Exception for all that fails in its runtime.
-        logger.error("cannot serve: %s", error)
-        logger.debug("the cause", exc_info=True)
-        code = 1
     # A thread may be parked on a client that never reads, or in a download. Neither may delay us.
-    os._exit(code)
+    os._exit(int(sidecar.failed))

@@ -6,22 +6,16 @@ import signal
 import sys
 import time
 
-from sidecar.cli.arguments import checked, refuse
-from sidecar.config import Config, ConfigError, parse_config, values
-from sidecar.config.parser import SETTINGS, flag_of
+from sidecar.cli.arguments import refuse
+from sidecar.config import ConfigError, values
+from sidecar.config.parser import flag_of, read_settings, settings_of
+from sidecar.config.settings import Place
+from sidecar.config.values import checked
 from sidecar.fleet.findings import find_problems
 from sidecar.fleet.output import as_json, as_text
 from sidecar.fleet.survey import take_survey
 
-_SHARED = (
-    "discovery_backend",
-    "namespace",
-    "component",
-    "endpoint",
-    "request_plane",
-    "response_plane",
-    "event_plane",
-)
+_SHARED = {name: setting for name, setting in settings_of(Place).items() if setting.has_flag}
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _REFRESH_SECS = 2
 
@@ -48,30 +42,20 @@ def parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one line of JSON in place of the table")
     seconds = checked(values.positive_seconds)
     add("--timeout-secs", type=seconds, default=20, metavar="N", help="longest wait (20)")
-    for name in _SHARED:
-        setting = SETTINGS[name]
+    for name, setting in _SHARED.items():
         about = "only this one, with any suffix" if name == "namespace" else setting.about
         add(flag_of(name), metavar="VALUE", help=f"{about} ({setting.variable})")
     return parser
 
 
-def _config(arguments: argparse.Namespace) -> Config:
-    given = {flag_of(name): getattr(arguments, name) for name in _SHARED}
-    flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
-    wanted = {SETTINGS[name].variable for name in (*_SHARED, "namespace_suffix")}
-    variables = {name: value for name, value in os.environ.items() if name in wanted}
-    # These two are required, and unused here.
-    return parse_config(["--grpc-endpoint=127.0.0.1:1", "--model-path=model", *flags], variables)
-
-
-def _show(config: Config, arguments: argparse.Namespace) -> int:
-    survey = take_survey(config, arguments.frontend_url, arguments.timeout_secs)
+def _show(place: Place, arguments: argparse.Namespace) -> int:
+    survey = take_survey(place, arguments.frontend_url, arguments.timeout_secs)
     findings = list(find_problems(survey))
     if arguments.json:
         print(as_json(survey, findings), flush=True)
     else:
         start = (_CLEAR_SCREEN if sys.stdout.isatty() else "\n") if arguments.watch else ""
-        print(start + as_text(survey, findings, config.discovery_backend), flush=True)
+        print(start + as_text(survey, findings, place.discovery_backend), flush=True)
     return int(bool(findings))
 
 
@@ -80,11 +64,12 @@ def main(argv: list[str]) -> int:
     # This then ends the survey's process too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        config = _config(arguments)
+        flags = {flag_of(name): getattr(arguments, name) for name in _SHARED}
+        place = read_settings(Place, flags, os.environ)
         while arguments.watch:
-            _show(config, arguments)
+            _show(place, arguments)
             time.sleep(_REFRESH_SECS)
-        return _show(config, arguments)
+        return _show(place, arguments)
     except ConfigError as error:
         return refuse(error.problems)
     except KeyboardInterrupt:

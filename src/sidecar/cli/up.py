@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sidecar.cli.arguments import checked, flags_of, refuse
+from sidecar.cli.arguments import flags_of, refuse
+from sidecar.common.address import Address
 from sidecar.common.role import Role
 from sidecar.config import Config, ConfigError, parse_config, values
 from sidecar.config.engine_args import OVERRIDES, EngineArgs, from_file, from_text
-from sidecar.config.parser import flag_of, spellings
+from sidecar.config.parser import SETTINGS, flag_of, spellings
+from sidecar.config.values import checked
 from sidecar.launch.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
@@ -47,6 +49,7 @@ _SET_BY_UP = (
     "relay_only",
     "write_engine_args",
 )
+_ENGINE_VARIABLE = SETTINGS["grpc_endpoint"].variable
 _LEGS = (Role.PREFILL, Role.DECODE)
 # These belong to one `up` alone, so the command for further workers leaves them out.
 _OWN_OPTIONS = (
@@ -127,9 +130,15 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     if (key := flag_of("subagent_affinity_auth_key")) in given:
         raise ConfigError([f"`up` would show {key} in its commands; use {key}-file"])
     shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
-    flags = [f"{flag_of(name)}={value}" for name, value in shared.items() if value is not None]
-    fixed = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={arguments.model}"]
-    config = parse_config([*fixed, *flags, *others], os.environ, flags_of(parser()), _SET_BY_UP)
+    shared["model_path"] = arguments.model
+    config = parse_config(
+        others,
+        {name: value for name, value in os.environ.items() if name != _ENGINE_VARIABLE},
+        flags_of(parser()),
+        _SET_BY_UP,
+        texts={flag_of(name): value for name, value in shared.items() if value is not None},
+        unneeded={"grpc_endpoint": Address()},
+    )
     # Our flags and variables beat the user's variables for the others.
     if left := [
         config.sources[n] for n in ("relay_only", "kv_events_endpoint") if getattr(config, n)

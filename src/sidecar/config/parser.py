@@ -7,17 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sidecar.common.errors import SidecarError
 from sidecar.common.text import printable
 from sidecar.config import values
 from sidecar.config.setting import Setting
-from sidecar.config.settings import ROUTER_OPTIONS, Config
+from sidecar.config.settings import ROUTER_OPTIONS, Config, Place
 
-SETTINGS: dict[str, Setting] = {
-    field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata
-}
+T = TypeVar("T", bound=Place)
+
+
+def settings_of(kind: type[Place]) -> dict[str, Setting]:
+    """The required ones come first."""
+    found = {f.name: f.metadata["setting"] for f in dataclasses.fields(kind) if f.metadata}
+    return dict(sorted(found.items(), key=lambda item: not item[1].required))
+
+
+SETTINGS = settings_of(Config)
 _OTHER_COMMANDS = """other commands, each with its own --help:
   up           start the frontend, engines and sidecars on this host
   status       show the workers of a fleet, and what is wrong with it
@@ -151,9 +158,13 @@ def parse_config(
     environ: Mapping[str, str],
     further_flags: Sequence[str] = (),
     refused: Sequence[str] = (),
+    *,
+    texts: Mapping[str, str] | None = None,
+    unneeded: Mapping[str, Any] | None = None,
 ) -> Config:
-    """A flag beats a variable. An empty variable counts as unset. The command's `further_flags`,
-    and the settings that it has `refused`, serve only to guess at a mistyped flag."""
+    """The rest is for other commands. Their `further_flags`, and the settings that they have
+    `refused`, serve to guess at a mistyped flag. `texts` are those of flags that they have read
+    themselves, and `unneeded` has values for required settings that they do without."""
     flags, unknown = _argument_parser().parse_known_args(argv)
     # A key that starts with a dash is taken for a flag.
     keys = {after for flag, after in pairwise(argv) if flag == "--subagent-affinity-auth-key"}
@@ -164,11 +175,25 @@ def parse_config(
         problems.append(
             "--extra-engine-args is given twice; pass the second as --override-engine-args @FILE"
         )
-    parsed: dict[str, Any] = {}
+    return read_settings(Config, {**vars(flags), **(texts or {})}, environ, unneeded, problems)
+
+
+def read_settings(
+    kind: type[T],
+    flags: Mapping[str, str | None],
+    environ: Mapping[str, str],
+    unneeded: Mapping[str, Any] | None = None,
+    earlier_problems: Sequence[str] = (),
+) -> T:
+    """A flag beats a variable. An empty variable counts as unset."""
+    problems = list(earlier_problems)
+    parsed: dict[str, Any] = dict(unneeded or {})
     sources: dict[str, str] = {}
-    for name, setting in SETTINGS.items():
-        text, source = _given(name, vars(flags), environ)
+    for name, setting in settings_of(kind).items():
+        text, source = _given(name, flags, environ)
         sources[name] = source
+        if text is None and name in parsed:
+            continue
         if text is None and setting.required:
             alternative = f" or set {setting.variable}" if setting.variable else ""
             problems.append(f"{flag_of(name)} is missing: pass it{alternative} ({setting.about})")
@@ -184,4 +209,4 @@ def parse_config(
                 problems.append(f"{source}: cannot use {shown}: {error}")
     if problems := [*problems, *_conflicts(parsed)]:
         raise ConfigError(problems)
-    return Config(**parsed, sources=sources)
+    return kind(**parsed, sources=sources)

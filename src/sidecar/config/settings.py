@@ -11,7 +11,7 @@ from sidecar.config import engine_args, hosts, values
 from sidecar.config.engine_args import EngineArgs
 from sidecar.config.setting import flag_only, setting, switch, variable_only
 from sidecar.config.values import Secret
-from sidecar.router import ROUTER_MODES
+from sidecar.dynamo_io.servers import Planes
 
 TRANSPORTS = ("builtin", "grpcio")
 ROUTER_OPTIONS = (
@@ -23,8 +23,64 @@ ROUTER_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where in Dynamo a worker is. `status` needs only this."""
+
+    namespace: str = setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
+    namespace_suffix: str | None = variable_only(
+        values.path_segment, None, "DYN_NAMESPACE_WORKER_SUFFIX", "appended to the namespace"
+    )
+    component: str = setting(
+        values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
+    )
+    endpoint: str = setting(
+        values.endpoint, "generate", "DYN_ENDPOINT", "a name, or dyn://NAMESPACE.COMPONENT.NAME"
+    )
+    discovery_backend: str = setting(
+        values.one_of("kubernetes", "etcd", "file", "mem"),
+        "etcd",
+        "DYN_DISCOVERY_BACKEND",
+        "kubernetes, etcd, file or mem",
+    )
+    request_plane: str = setting(
+        values.one_of("tcp", "nats"), "tcp", "DYN_REQUEST_PLANE", "tcp or nats"
+    )
+    response_plane: str | None = setting(
+        values.one_of("tcp", "quic", "velo"),
+        None,
+        "DYN_RESPONSE_PLANE",
+        "tcp or quic, or velo where the runtime has it, as on the frontend",
+    )
+    event_plane: str | None = setting(
+        values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
+    )
+    # For each setting: its flag, its variable, or "default".
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def planes(self) -> Planes:
+        return Planes(*(getattr(self, name) for name in Planes._fields))
+
+    def own_path(self, role: Role) -> str:
+        namespace, component, name = self.usual_path(role).split(".")
+        if "." in self.endpoint:
+            component = self.endpoint.split(".")[1]
+        return f"{namespace}.{component}.{name}"
+
+    def usual_path(self, role: Role) -> str:
+        """Where the workers of a role are in our namespace, unless --endpoint moves them."""
+        *outer, name = self.endpoint.split(".")
+        namespace = outer[0] if outer else self.namespace
+        suffix = self.namespace_suffix
+        if suffix and not namespace.endswith(f"-{suffix}"):
+            namespace = f"{namespace}-{suffix}"
+        fixed = {Role.PREFILL: "prefill", Role.DECODE: "backend"}
+        return f"{namespace}.{fixed.get(role, self.component)}.{name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Place):
     # The engine
     grpc_endpoint: Address = setting(
         values.grpc_endpoint,
@@ -145,34 +201,9 @@ class Config:
         values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows data URLs only"
     )
 
-    # The worker's place in Dynamo
+    # The worker's role
     disaggregation_mode: Role = setting(
         values.role, "agg", "DYN_DISAGGREGATION_MODE", "agg, prefill or decode"
-    )
-    namespace: str = setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
-    namespace_suffix: str | None = variable_only(
-        values.path_segment, None, "DYN_NAMESPACE_WORKER_SUFFIX", "appended to the namespace"
-    )
-    component: str = setting(
-        values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
-    )
-    endpoint: str = setting(
-        values.endpoint, "generate", "DYN_ENDPOINT", "a name, or dyn://NAMESPACE.COMPONENT.NAME"
-    )
-    discovery_backend: str = setting(
-        values.one_of("kubernetes", "etcd", "file", "mem"),
-        "etcd",
-        "DYN_DISCOVERY_BACKEND",
-        "kubernetes, etcd, file or mem",
-    )
-    request_plane: str = setting(
-        values.one_of("tcp", "nats"), "tcp", "DYN_REQUEST_PLANE", "tcp or nats"
-    )
-    response_plane: str | None = setting(
-        values.one_of("tcp", "quic"), None, "DYN_RESPONSE_PLANE", "tcp or quic, as on the frontend"
-    )
-    event_plane: str | None = setting(
-        values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
     )
     route_to_encoder: bool = switch(
         "DYN_ROUTE_TO_ENCODER",
@@ -187,7 +218,7 @@ class Config:
 
     # Routing. Dynamo's variables for these are the frontend's, and often shared with its workers.
     router_mode: str | None = flag_only(
-        values.one_of(*ROUTER_MODES), "how the frontend routes to workers of this role"
+        values.router_mode, "how the frontend routes to workers of this role"
     )
     router_session_affinity_ttl_secs: int | None = flag_only(
         values.integer(1, 31_536_000), "keep a session on its worker until it is idle this long"
@@ -378,9 +409,6 @@ class Config:
         values.fraction, None, "DYN_KV_TRANSFER_PREFERRED_WEIGHT", "weight of preferred, 0 to 1"
     )
 
-    # For each setting: its flag, its variable, or "default".
-    sources: Mapping[str, str] = field(default_factory=dict)
-
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
@@ -391,8 +419,8 @@ class Config:
         return engine_args.merged(*(layer.values if layer else {} for layer in layers))
 
     @property
-    def aliases(self) -> list[str]:
-        return [alias for alias in self.model_aliases or () if alias != self.model_name]
+    def aliases(self) -> tuple[str, ...]:
+        return tuple(alias for alias in self.model_aliases or () if alias != self.model_name)
 
     @property
     def router_options(self) -> dict[str, Any]:
@@ -417,17 +445,4 @@ class Config:
 
     @property
     def endpoint_path(self) -> str:
-        namespace, component, name = self.usual_path(self.disaggregation_mode).split(".")
-        if "." in self.endpoint:
-            component = self.endpoint.split(".")[1]
-        return f"{namespace}.{component}.{name}"
-
-    def usual_path(self, role: Role) -> str:
-        """Where the workers of a role are in our namespace, unless --endpoint moves them."""
-        *outer, name = self.endpoint.split(".")
-        namespace = outer[0] if outer else self.namespace
-        suffix = self.namespace_suffix
-        if suffix and not namespace.endswith(f"-{suffix}"):
-            namespace = f"{namespace}-{suffix}"
-        fixed = {Role.PREFILL: "prefill", Role.DECODE: "backend"}
-        return f"{namespace}.{fixed.get(role, self.component)}.{name}"
+        return self.own_path(self.disaggregation_mode)

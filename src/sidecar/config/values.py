@@ -1,18 +1,22 @@
 """Readers for single values. Each raises ValueError with the remedy."""
 
+import argparse
 import ipaddress
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from sidecar.common.address import Address
 from sidecar.common.role import Role
 from sidecar.common.text import printable
+from sidecar.dynamo_io import offers
+
+T = TypeVar("T")
 
 _YES = ("true", "1", "yes", "on")
 _NO = ("false", "0", "no", "off")
@@ -41,6 +45,18 @@ class _StructuralTags(msgspec.Struct, forbid_unknown_fields=True):
     # The frontend loads no card that says "backend".
     reasoning_boundary: Literal["auto", "structural_tag"] = "auto"
     tool_arguments_any_order: bool = False
+
+
+def checked(read: Callable[[str], T]) -> Callable[[str], T]:
+    """A reader for argparse, which would otherwise hide the remedy."""
+
+    def read_for_argparse(text: str) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read_for_argparse
 
 
 def boolean(text: str) -> bool:
@@ -205,15 +221,20 @@ def endpoint_types(text: str) -> tuple[str, ...]:
 
 
 def tool_parser(text: str) -> str:
-    from dynamo._core import get_tool_parser_names
-
-    return one_of(*sorted(get_tool_parser_names()))(text)
+    return one_of(*offers.parser_names(for_tools=True))(text)
 
 
 def reasoning_parser(text: str) -> str:
-    from dynamo._core import get_reasoning_parser_names
+    return one_of(*offers.parser_names(for_tools=False))(text)
 
-    return one_of(*sorted(get_reasoning_parser_names()))(text)
+
+def router_mode(text: str) -> str:
+    if text in offers.ROUTER_MODES and text not in offers.router_modes():
+        raise ValueError(
+            f"ai-dynamo-runtime {offers.runtime_version()} does not have that mode; "
+            f"use least-loaded, or another of {', '.join(offers.router_modes())}"
+        )
+    return one_of(*offers.router_modes())(text)
 
 
 def http_url(text: str) -> str:

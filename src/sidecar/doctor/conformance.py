@@ -127,7 +127,7 @@ async def structural_tags(engine: EngineClient) -> str | None:
     if not engine.info.has_structural_tags:
         return None
     for block in (Block.IS_OPEN, Block.MAY_OPEN):
-        thinking = Thinking(PARSERS["qwen3"], block, awaits_end=True)
+        thinking = Thinking(PARSERS["qwen3"], block)
         for bare in (Constraint("json", {"type": "object"}), Constraint("choice", ["a", "b"])):
             tag = bare.after(thinking)
             assert tag

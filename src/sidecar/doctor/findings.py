@@ -31,7 +31,7 @@ def expect(condition: object, otherwise: str, remedy: str = REPORT_IT) -> None:
 
 @dataclass(frozen=True)
 class Row:
-    # engine; or prefill, decode and pair.
+    # engine; or prefill, decode and pair; or sidecar.
     subject: str
     check: str
     result: str

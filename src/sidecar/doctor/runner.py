@@ -109,6 +109,7 @@ class DoctorRun:
         finally:
             for runner in runners:
                 await runner.subject.close()
+        await CheckRunner(self, "sidecar", runners[0].subject, limit).passes(basics.runtime)
 
     async def _check_engine(self, runner: CheckRunner[EngineClient]) -> bool:
         """Returns whether the engine makes tokens."""

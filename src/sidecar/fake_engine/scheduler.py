@@ -113,7 +113,7 @@ class Scheduler:
                 self.statistics.count_step(batch, queued, self.pools, seconds)
             try:
                 await self._step(batch)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - the real engine ends in the same way
                 self.crash(f"{type(error).__name__}: {error}")
             self._publish_kv_events()
 

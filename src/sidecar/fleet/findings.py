@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sidecar.common.text import printable, worker_name
 from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
-from sidecar.lifecycle.conflicts import sort_peers
+from sidecar.membership.conflicts import sort_peers
 
 _READ_STATUS = "It joins by itself once that is mended."
 # By state: the kind of finding, and what to do.

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from sidecar.common.text import printable, worker_name
 from sidecar.fleet.findings import Finding, by_model, title_of
 from sidecar.fleet.survey import Member, Survey
-from sidecar.lifecycle.report import Report
+from sidecar.membership.report import Report
 
 _WIDTH = 100
 # What each backend cannot show.

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 import uvloop
-from dynamo.runtime import Client, DistributedRuntime
 
-from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.fetching import FetchFailed
 from sidecar.common.role import Role
 from sidecar.common.text import printable
-from sidecar.config import Config
-from sidecar.lifecycle.conflicts import CardSummary
-from sidecar.lifecycle.peers import CardWatch
-from sidecar.lifecycle.report import STATUS_ENDPOINT, Report
-from sidecar.lifecycle.runtime import create_runtime
-from sidecar.lifecycle.servers import addresses_in, unreachable_server
+from sidecar.config.settings import Place
+from sidecar.dynamo_io.cards import CardWatch
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.frontend import listed_endpoints, listed_models
+from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.dynamo_io.servers import addresses_in, unreachable_server
+from sidecar.membership.conflicts import CardSummary, summaries
+from sidecar.membership.report import STATUS_ENDPOINT, Report
 
 # The states of a worker that has not told us its own.
 LISTED = "listed"
@@ -60,15 +61,15 @@ class Survey:
     frontend_problem: str | None = None
 
 
-def take_survey(config: Config, frontend_url: str | None, timeout_secs: float) -> Survey:
+def take_survey(place: Place, frontend_url: str | None, timeout_secs: float) -> Survey:
     """In a child process, since Dynamo waits for a frozen server with the interpreter locked."""
     limit = timeout_secs + 2 * _LISTING_SECS
     with multiprocessing.get_context("spawn").Pool(1, _prepare_process, (limit,)) as pool:
         try:
-            return pool.apply_async(_run, (config, frontend_url)).get(limit)
+            return pool.apply_async(_run, (place, frontend_url)).get(limit)
         except multiprocessing.TimeoutError:
             problem = f"no answer in {timeout_secs:g} s; check that server, or raise --timeout-secs"
-            return Survey(_where(config), discovery_problem=problem)
+            return Survey(_where(place), discovery_problem=problem)
 
 
 def _prepare_process(limit_secs: float) -> None:
@@ -83,19 +84,23 @@ def _prepare_process(limit_secs: float) -> None:
     os.environ.update(_OUR_POD)
 
 
-def _run(config: Config, frontend_url: str | None) -> Survey:
-    survey = Survey(_where(config))
+def _run(place: Place, frontend_url: str | None) -> Survey:
+    survey = Survey(_where(place))
     paths: set[str] = set()
     if frontend_url:
         try:
-            survey.frontend_models, paths = _ask_frontend(frontend_url)
+            survey.frontend_models = listed_models(frontend_url)
+            paths = listed_endpoints(frontend_url)
         except FetchFailed as error:
-            survey.frontend_problem = f"the frontend at {frontend_url} cannot be read: {error}"
+            if survey.frontend_models is None:
+                survey.frontend_problem = f"the frontend at {frontend_url} cannot be read: {error}"
+            else:  # a gateway may hide /health
+                survey.looked_in += f", but not at the frontend's /health ({error})"
     try:
         # The loop stays open, since Dynamo's threads use it to the end.
-        uvloop.new_event_loop().run_until_complete(_read_discovery(config, paths, survey))
-    except Exception as error:  # Dynamo raises plain ones
-        survey.discovery_problem = f"{printable(error)}; use the workers' flags and variables"
+        uvloop.new_event_loop().run_until_complete(_read_discovery(place, paths, survey))
+    except DynamoError as error:
+        survey.discovery_problem = f"{error}; use the workers' flags and variables"
     return survey
 
 
@@ -103,56 +108,43 @@ def _folder() -> str:
     return os.environ.get("DYN_FILE_KV") or os.path.join(tempfile.gettempdir(), "dynamo_store_kv")
 
 
-def _where(config: Config) -> str:
+def _where(place: Place) -> str:
     backend = {
         "etcd": f"etcd at {addresses_in('ETCD_ENDPOINTS')}",
         "file": f"the folder {_folder()}",
         "kubernetes": f"the Kubernetes namespace {os.environ.get('POD_NAMESPACE', 'default')}",
         "mem": "this process's own memory",
-    }[config.discovery_backend]
-    namespace = _chosen_namespace(config)
+    }[place.discovery_backend]
+    namespace = _chosen_namespace(place)
     return printable(f"{backend}, Dynamo namespace {namespace}" if namespace else backend)
 
 
-def _chosen_namespace(config: Config) -> str | None:
-    return None if config.sources["namespace"] == "default" else config.namespace
+def _chosen_namespace(place: Place) -> str | None:
+    return None if place.sources["namespace"] == "default" else place.namespace
 
 
-def _ask_frontend(url: str) -> tuple[list[str], set[str]]:
-    """Its models, and the endpoints on which it sees workers."""
-    try:
-        models = [str(model["id"]) for model in fetch_json(f"{url}/v1/models")["data"]]
-    except (KeyError, TypeError):
-        raise FetchFailed("the reply is no list of models") from None
-    try:
-        listed = fetch_json(f"{url}/health")["endpoints"]
-        return models, {path.removeprefix("dyn://") for path in listed if path.count(".") == 2}
-    except (FetchFailed, KeyError, TypeError, AttributeError):  # a gateway may hide this route
-        return models, set()
-
-
-async def _read_discovery(config: Config, paths: set[str], survey: Survey) -> None:
+async def _read_discovery(place: Place, paths: set[str], survey: Survey) -> None:
     # Dynamo would wait for a NATS server that is named, even when no plane uses it.
-    if "nats" not in (config.request_plane, config.event_plane):
+    if not place.planes.use_nats:
         os.environ.pop("NATS_SERVER", None)
-    survey.discovery_problem = await unreachable_server(config)
+    survey.discovery_problem = await unreachable_server(place.planes)
     # Dynamo would make a folder that is missing.
     if survey.discovery_problem or (
-        config.discovery_backend == "file" and not os.path.isdir(_folder())
+        place.discovery_backend == "file" and not os.path.isdir(_folder())
     ):
         return
-    runtime = create_runtime(config)
-    sidecars = await runtime.endpoint(STATUS_ENDPOINT).client()
+    runtime = Runtime(place.planes)
+    await (sidecars := Endpoint(runtime, STATUS_ENDPOINT)).watch()
     await asyncio.sleep(_LISTING_SECS)
-    ids = sidecars.instance_ids()
+    ids = sidecars.instances
     answers = await asyncio.gather(*(_ask(sidecars, worker_id) for worker_id in ids))
     members = {member.worker_id: member for member in answers}
     paths |= {member.report.endpoint for member in answers if member.report.endpoint}
-    readings = (_read_cards(runtime, config, path) for path in _with_usual_paths(config, paths))
+    readings = (_read_cards(Endpoint(runtime, path)) for path in _with_usual_paths(place, paths))
     for from_cards in await asyncio.gather(*readings):
         for member in from_cards:
             members[member.worker_id] = _combined(members.get(member.worker_id), member)
-    chosen = _chosen_namespace(config)
+    chosen = _chosen_namespace(place)
     survey.members = [
         member
         for member in members.values()
@@ -161,41 +153,37 @@ async def _read_discovery(config: Config, paths: set[str], survey: Survey) -> No
     ]
 
 
-def _with_usual_paths(config: Config, paths: Iterable[str]) -> set[str]:
-    found = {*paths, config.endpoint_path} - {STATUS_ENDPOINT}
-    names = {"generate", config.endpoint_path.rpartition(".")[2]}
+def _with_usual_paths(place: Place, paths: Iterable[str]) -> set[str]:
+    own = place.own_path(Role.AGGREGATED)
+    found = {*paths, own} - {STATUS_ENDPOINT}
+    names = {"generate", own.rpartition(".")[2]}
     namespaces = {path.partition(".")[0] for path in found}
     components = ("backend", "prefill")
     return found | {f"{n}.{c}.{name}" for n in namespaces for c in components for name in names}
 
 
-async def _ask(sidecars: Client, worker_id: int) -> Member:
-    async def answer() -> Report:
-        replies = await sidecars.direct({}, worker_id, annotated=False)
-        (fields,) = [reply async for reply in replies]
-        return msgspec.convert(fields, Report)
-
+async def _ask(sidecars: Endpoint, worker_id: int) -> Member:
     try:
-        return Member(worker_id, await asyncio.wait_for(answer(), _ANSWER_SECS))
-    except Exception as error:  # Dynamo raises plain ones
-        cause = printable(error, 200) or f"no answer in {_ANSWER_SECS} s"
-        return Member(worker_id, Report(SILENT, f"its sidecar does not answer ({cause})"))
+        (fields,) = await sidecars.ask(worker_id, _ANSWER_SECS) or [None]
+        return Member(worker_id, msgspec.convert(fields, Report))
+    except (DynamoError, msgspec.ValidationError) as error:
+        reason = f"its sidecar gives no report ({printable(error, 200)})"
+        return Member(worker_id, Report(SILENT, reason))
 
 
-async def _read_cards(runtime: DistributedRuntime, config: Config, path: str) -> list[Member]:
-    endpoint = runtime.endpoint(path)
-    watch = CardWatch(endpoint, config.discovery_backend)
+async def _read_cards(endpoint: Endpoint) -> list[Member]:
+    watch = CardWatch(endpoint)
     watch.open()
-    instances = await endpoint.client()
+    await endpoint.watch()
     await asyncio.sleep(_LISTING_SECS)
     members = []
-    for worker_id, card in (await watch.read()).items():
-        listed = worker_id in instances.instance_ids()
+    for worker_id, card in summaries(await watch.read()).items():
+        listed = worker_id in endpoint.instances
         report = Report(
             LISTED if listed else UNLISTED,
             "only its model card is known" if listed else "it has a model card, but no instance",
             model=card.model_name,
-            endpoint=path,
+            endpoint=endpoint.path,
             role=Role.AGGREGATED.value if card.worker_type == "aggregated" else card.worker_type,
             context_length=card.context_length,
         )

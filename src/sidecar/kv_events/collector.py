@@ -10,10 +10,13 @@ from contextlib import closing, suppress
 
 import zmq
 import zmq.asyncio
-from dynamo.llm import KvEventPublisher
-from dynamo.runtime import Endpoint
 
 from sidecar.common import descriptors
+from sidecar.common.tasks import cancel_all, spawn
+from sidecar.common.text import printable
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.publishers import KvPublisher
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.kv_events.prompts import Prompts
 from sidecar.kv_events.relay import Relay
 from sidecar.kv_events.sequence import Clear
@@ -45,10 +48,10 @@ class Collector:
         self._shape: object = None
         self._last_engine_id: str | None = None
         self._prompts: Prompts | None = None
-        self._publishers: list[KvEventPublisher] = []
+        self._publishers: list[KvPublisher] = []
         self._views: list[View] = []
         self._relays: dict[int, Relay] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Future[None]] = []
 
     def note_prompt(self, payload: bytes, salt: str | None) -> None:
         """`payload` is a Generate call that is about to be sent."""
@@ -71,11 +74,11 @@ class Collector:
         if engine_id != self._last_engine_id:
             self._last_engine_id = engine_id
             self._prompts.forget_layout()
-        self._tasks.append(asyncio.create_task(self._tick(self._prompts)))
+        self._tasks.append(spawn(self._tick(self._prompts)))
         for source in feed.sources:
             if source.rank not in self._relays:
                 self._add_relay(source.rank, feed.block_size, leader, self._prompts)
-            self._tasks.append(asyncio.create_task(self._stay_connected(source)))
+            self._tasks.append(spawn(self._stay_connected(source)))
             replay = f"replay at {source.replay}" if source.replay else "no replay"
             logger.info(
                 "relaying KV events of rank %d from %s (%s; named by %s), %d tokens a block",
@@ -88,16 +91,9 @@ class Collector:
         self._context.term()
 
     def _add_relay(self, rank: int, block_size: int, leader: int | None, prompts: Prompts) -> None:
-        publisher = KvEventPublisher(
-            self._endpoint,
-            worker_id=leader,
-            kv_block_size=block_size,
-            dp_rank=rank,
-            # It gives the cache's contents to a new frontend, or to one that has missed an event.
-            enable_local_indexer=True,
-        )
+        publisher = KvPublisher(self._endpoint, rank, block_size, leader)
         metrics = self._metrics.relay(rank)
-        view = View(rank, block_size, publisher.publish_batch, prompts, metrics)
+        view = View(rank, block_size, publisher.publish, prompts, metrics)
         self._publishers.append(publisher)
         self._views.append(view)
         self._relays[rank] = Relay(rank, block_size, view, metrics)
@@ -107,19 +103,17 @@ class Collector:
             await asyncio.sleep(_TICK_SECS)
             prompts.trim()
             # A publisher ends with Dynamo's runtime, which others report.
-            with suppress(Exception):
+            with suppress(DynamoError):
                 for view in self._views:
                     view.send_heartbeat_if_due()
 
     async def _stop_reading(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         self._tasks.clear()
 
     def _close_publishers(self) -> None:
         for publisher in self._publishers:
-            publisher.shutdown()
+            publisher.close()
         for rank in self._relays:
             self._metrics.forget_relay(rank)
         self._publishers.clear()
@@ -143,21 +137,27 @@ class Collector:
                     finally:
                         metrics.connected.set(0)
                         give_up_at = time.monotonic() + _UNREACHABLE_SECS
-            except Exception as error:
-                lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
-                if not (lacks_descriptor or isinstance(error, Disconnected)):
-                    logger.exception("rank %d's relay failed, and starts again", source.rank)
+            except DynamoError as error:
+                logger.warning("rank %d's events cannot be published: %s", source.rank, error)
+                with suppress(DynamoError):  # the clear stays queued
                     await relay.start_over(Clear.UNREADABLE)
-                    await asyncio.sleep(_UNREACHABLE_SECS)
-                elif time.monotonic() > give_up_at:
+                await asyncio.sleep(_UNREACHABLE_SECS)
+            except (Disconnected, zmq.ZMQError, OSError) as error:
+                if time.monotonic() > give_up_at:
                     give_up_at = math.inf
-                    await self._give_up(source, lacks_descriptor or not descriptors.are_free(2))
+                    with suppress(DynamoError):
+                        await self._give_up(source, error)
             await asyncio.sleep(_RETRY_SECS)
 
-    async def _give_up(self, source: Source, lacks_descriptor: bool) -> None:
-        if not lacks_descriptor:
-            logger.warning("nothing answers at %s, rank %d's source", source.live, source.rank)
-        cause = Clear.DESCRIPTORS if lacks_descriptor else Clear.UNREACHABLE
+    async def _give_up(self, source: Source, error: Exception) -> None:
+        lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+        cause = Clear.DESCRIPTORS
+        if not lacks_descriptor and descriptors.are_free(2):
+            cause = Clear.UNREACHABLE
+            detail = f": {printable(error)}" if error.args else ""
+            logger.warning(
+                "nothing answers at %s, rank %d's source%s", source.live, source.rank, detail
+            )
         await self._relays[source.rank].start_over(cause)
 
     async def _engine_id(self) -> str:

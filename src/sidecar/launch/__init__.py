@@ -1,1 +1,1 @@
-"""Starts a whole stack on one host. Nothing on the serving path imports this."""
+"""`up`, which starts a whole stack on one host, and the config that it writes for an engine."""

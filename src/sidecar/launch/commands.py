@@ -101,9 +101,7 @@ class StackPlan:
 
     def unset_variables(self) -> list[str]:
         """Dynamo waits for a NATS server that is named, even when no plane uses it."""
-        config = self.launch.config
-        uses_nats = self.launch.etcd and "nats" in (config.request_plane, config.event_plane)
-        return [] if uses_nats else ["NATS_SERVER"]
+        return [] if self.launch.etcd and self.launch.config.planes.use_nats else ["NATS_SERVER"]
 
     @property
     def _has_own_toy_model(self) -> bool:

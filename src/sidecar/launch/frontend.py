@@ -9,19 +9,17 @@ import os
 import signal
 
 import uvloop
-from dynamo.llm import EngineType, EntrypointArgs, make_engine, run_input
-from dynamo.runtime import DistributedRuntime
 
-from sidecar.router import ROUTER_MODES, router_config
+from sidecar.config import values
+from sidecar.dynamo_io.frontend import router_config, serve_frontend
+from sidecar.dynamo_io.runtime import Runtime
+from sidecar.dynamo_io.servers import Planes
 
 
 async def _serve(arguments: argparse.Namespace) -> None:
     loop = asyncio.get_running_loop()
-    runtime = DistributedRuntime(
-        loop,
-        os.environ.get("DYN_DISCOVERY_BACKEND", "etcd"),
-        os.environ.get("DYN_REQUEST_PLANE", "tcp"),
-    )
+    backend = os.environ.get("DYN_DISCOVERY_BACKEND", "etcd")
+    runtime = Runtime(Planes(backend, os.environ.get("DYN_REQUEST_PLANE", "tcp")))
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, runtime.shutdown)
     options = {
@@ -30,21 +28,18 @@ async def _serve(arguments: argparse.Namespace) -> None:
     }
     conditional = arguments.router_conditional_disagg
     router = router_config(arguments.router_mode, options, conditional_disagg_enabled=conditional)
-    entrypoint = EntrypointArgs(
-        EngineType.Dynamic,
-        http_host=arguments.http_host,
-        http_port=arguments.http_port,
-        router_config=router,
-        migration_limit=arguments.migration_limit,
-    )
-    await run_input(runtime, "http", await make_engine(runtime, entrypoint))
+    address = arguments.http_host, arguments.http_port
+    limit = arguments.migration_limit
+    await serve_frontend(runtime, *address, router_config=router, migration_limit=limit)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--http-host", default="127.0.0.1")
     parser.add_argument("--http-port", type=int, default=8000)
-    parser.add_argument("--router-mode", choices=ROUTER_MODES, default="round-robin")
+    parser.add_argument(
+        "--router-mode", type=values.checked(values.router_mode), default="round-robin"
+    )
     parser.add_argument("--router-conditional-disagg", action="store_true")
     parser.add_argument("--router-session-affinity-ttl-secs", type=int)
     parser.add_argument("--migration-limit", type=int, default=0)

@@ -3,17 +3,12 @@
 import socket
 from pathlib import Path
 
+from sidecar.dynamo_io.servers import ON_LOOPBACK
+
 
 def loopback_variables(state_folder: Path) -> dict[str, str]:
-    # Dynamo advertises the machine's outside address unless each of these says otherwise.
-    hosts = (
-        "DYN_TCP_RPC_HOST",
-        "DYN_TCP_RESPONSE_STREAM_HOST",
-        "DYN_EVENT_PLANE_HOST",
-        "DYN_SYSTEM_HOST",
-    )
     return {
-        **dict.fromkeys(hosts, "127.0.0.1"),
+        **ON_LOOPBACK,
         "DYN_DISCOVERY_BACKEND": "file",
         "DYN_FILE_KV": str(state_folder),
         "DYN_REQUEST_PLANE": "tcp",

@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common.text import printable
+from sidecar.dynamo_io.servers import any_reachable
 from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
 from sidecar.launch.loopback import free_port, why_not_free
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.workers import Worker, gpus_needed, lay_out, ports_needed
-from sidecar.lifecycle.servers import any_reachable
 
 DEFAULT_HTTP_PORT = 8000
 # Below the ports that the kernel gives to outgoing connections.

@@ -1,1 +1,1 @@
-"""Watches the engine, answers probes, and drains."""
+"""Whether we take requests: the state machine, the monitors that feed it, and the shutdown."""

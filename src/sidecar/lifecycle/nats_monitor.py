@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
-from dynamo.runtime import Client
-
-from sidecar.config import Config
+from sidecar.common.tasks import spawn
+from sidecar.dynamo_io.errors import DynamoError, LeaseLost
+from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.dynamo_io.servers import NatsCheck
 from sidecar.lifecycle.health import Check, Health
-from sidecar.lifecycle.runtime import Dynamo
-from sidecar.lifecycle.servers import NatsCheck
 from sidecar.serving.handler import Handler
 
 _POLL_SECS = 2
@@ -33,26 +33,20 @@ class NatsMonitor:
     """
 
     def __init__(
-        self,
-        config: Config,
-        dynamo: Dynamo,
-        health: Health,
-        handler: Handler,
-        restart: Callable[[str], None],
+        self, endpoint: Endpoint, health: Health, handler: Handler, restart: Callable[[str], None]
     ) -> None:
-        component = config.endpoint_path.rpartition(".")[0]
-        self._endpoint = dynamo.runtime.endpoint(f"{component}.sidecar_ping")
+        self._endpoint = endpoint.sibling("sidecar_ping")
         self._health = health
         self._handler = handler
         self._restart = restart
         self._servers = NatsCheck()
-        self._client: Client | None = None
         self._ping_due = 0.0
         self._lost_pings = 0
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        self._serving = asyncio.ensure_future(self._endpoint.serve_endpoint(_answer_ping))
+        # It outlasts us, and ends with the runtime.
+        self._serving = spawn(self._serve_pings())
         # Learns how the server greets, and who else is in its cluster.
         await self._servers.problem()
         self._note_success()
@@ -66,6 +60,10 @@ class NatsMonitor:
                     await self._wait_out(problem)
             elif time.monotonic() >= self._ping_due:
                 await self._check_own_connection()
+
+    async def _serve_pings(self) -> None:
+        with suppress(LeaseLost):  # the discovery monitor reports it
+            await self._endpoint.serve(_answer_ping)
 
     def _note_success(self) -> None:
         self._lost_pings = 0
@@ -81,21 +79,12 @@ class NatsMonitor:
 
     async def _check_own_connection(self) -> None:
         try:
-            await asyncio.wait_for(self._ping(), _PING_TIMEOUT_SECS)
-        except Exception:  # Dynamo raises plain ones
-            self._lost_pings += self._listed()
+            await self._endpoint.ask(self._endpoint.worker_id, _PING_TIMEOUT_SECS)
+        except DynamoError:
+            # Dynamo calls only what discovery lists, which on Kubernetes an unready pod is not.
+            self._lost_pings += self._endpoint.lists_us
             self._ping_due = time.monotonic() + _SECOND_PING_AFTER_SECS
         else:
             self._note_success()
         if self._lost_pings >= 2:
             self._restart("no request gets through NATS, although a server is there")
-
-    def _listed(self) -> bool:
-        """Dynamo calls only what discovery lists, which on Kubernetes an unready pod is not."""
-        return bool(self._client and self._endpoint.connection_id() in self._client.instance_ids())
-
-    async def _ping(self) -> None:
-        self._client = self._client or await self._endpoint.client()
-        await self._client.wait_for_instances()
-        async for _ in await self._client.direct({}, self._endpoint.connection_id()):
-            pass

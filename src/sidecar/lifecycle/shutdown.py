@@ -7,13 +7,14 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sidecar.common.text import printable
+from sidecar.common.tasks import spawn
 from sidecar.config import Config
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.send_queues import SendQueues
 from sidecar.lifecycle.health import Health
-from sidecar.lifecycle.registration import Registration
-from sidecar.lifecycle.send_queues import SendQueues
+from sidecar.membership.registration import Registration
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.translate.errors import ErrorKind, RequestError
@@ -45,8 +46,10 @@ async def _attempt(name: str, step: Step) -> None:
         await asyncio.wait_for(step(), _SHUTDOWN_STEP_SECS)
     except asyncio.TimeoutError:
         logger.warning("shutdown: gave up %s after %g s", name, _SHUTDOWN_STEP_SECS)
-    except Exception as error:
-        logger.warning("shutdown: %s failed: %s", name, printable(error))
+    except DynamoError as error:
+        logger.warning("shutdown: %s failed: %s", name, error)
+    except Exception:
+        logger.exception("shutdown: %s failed", name)
 
 
 class Drain:
@@ -162,10 +165,11 @@ class Shutdown:
 
     async def until_requested(self, work: Awaitable[T]) -> T | None:
         """Runs `work`, which is cancelled when the shutdown is requested. Then gives None."""
-        task = asyncio.ensure_future(work)
-        requested = asyncio.create_task(self.requested.wait())
+        task = asyncio.ensure_future(work)  # noqa: TID251 - awaited below
+        requested = spawn(self.requested.wait())
         try:
-            await asyncio.wait([task, requested], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, requested]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return task.result() if task.done() else None
         finally:
             task.cancel()

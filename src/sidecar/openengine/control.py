@@ -84,7 +84,7 @@ class Control:
     async def replacing_if_silent(self, calls: Awaitable[T]) -> T:
         """Awaits `calls`, which use this connection. If they hang while a new connection gets an
         answer, that takes over, and all calls on the old one fail."""
-        pending = asyncio.ensure_future(calls)
+        pending = asyncio.ensure_future(calls)  # noqa: TID251 - awaited below
         try:
             while not (await asyncio.wait([pending], timeout=_SECOND_TRY_AFTER_SECS))[0]:
                 await self._try_new_connection(pending)

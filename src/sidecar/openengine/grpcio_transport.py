@@ -6,6 +6,7 @@ from collections.abc import Callable
 import grpc
 
 from sidecar.common.address import Address
+from sidecar.common.tasks import spawn
 from sidecar.openengine.call import (
     GENERATE_PATH,
     MAX_MESSAGE_BYTES,
@@ -57,7 +58,7 @@ class _GrpcioCall:
         self._listener: Listener | None = listener
         self._flowing = asyncio.Event()
         self._flowing.set()
-        self._reader = asyncio.create_task(self._read())
+        self._reader = spawn(self._read())
 
     def pause(self) -> None:
         self._flowing.clear()

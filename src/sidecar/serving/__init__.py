@@ -1,1 +1,1 @@
-"""The Dynamo side: registration, the request handler and the way back to the frontend."""
+"""Open requests: the handler, each role's part, handoffs, and the way back to the frontend."""

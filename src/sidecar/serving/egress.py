@@ -6,31 +6,24 @@ parked until that client reads or leaves. Chunks that are slow to convert have t
 """
 
 import asyncio
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from sidecar.common.text import printable
+from sidecar.dynamo_io.runtime import UNBLOCKED_SENDS, Sender, client_has_gone
 from sidecar.translate.stream import Chunk
+
+logger = logging.getLogger(__name__)
 
 _STUCK_AFTER_SECS = 0.005
 # Longer than a usual conversion, since several at once would only compete with the event loop.
 _SLOW_STUCK_AFTER_SECS = 0.25
-# Dynamo queues 128 frames for each request, so this many can never block.
-_DIRECT_SENDS = 32
-_CLIENT_GONE = "response stream is closed"
-
-
-class Sender(Protocol):
-    def send(self, chunk: Chunk) -> None: ...
-
-    def close(self) -> None: ...
-
-    def close_with_error(self, message: str) -> None: ...
 
 
 class ResponseSink(ABC):
@@ -86,7 +79,7 @@ class YieldingSink(ResponseSink):
 
     async def chunks_of(self, answering: Coroutine[Any, Any, None]) -> AsyncGenerator[Chunk, None]:
         """Run `answering`, yield what it puts here, and raise what it raises."""
-        task = asyncio.create_task(answering)
+        task = asyncio.create_task(answering)  # noqa: TID251 - awaited below
         task.add_done_callback(lambda _: self._backlog.put_nowait(None))
         try:
             while (item := await self._backlog.get()) is not None:
@@ -110,7 +103,7 @@ class PushSink(ResponseSink):
         self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
-        self._direct_sends_left = _DIRECT_SENDS
+        self._direct_sends_left = UNBLOCKED_SENDS
 
     def expect_slow_chunks(self) -> None:
         self._direct_sends_left = min(self._direct_sends_left, 0)
@@ -159,10 +152,11 @@ class PushSink(ResponseSink):
             self._send(chunk)
         except Exception as error:
             self.broken = True
-            if _CLIENT_GONE not in str(error):
+            if not client_has_gone(error):
+                logger.exception("a chunk cannot be sent")
                 self.error = f"Dynamo refused a chunk: {printable(error)}"
                 # Here, since this can block as a send does. A plain close would pass for success.
-                with suppress(Exception):
+                with suppress(RuntimeError):
                     self._sender.close_with_error(self.error)
             self._threads.call_on_loop(lambda: self.on_broken())
 

@@ -4,14 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dynamo.runtime import Context
-
-from sidecar.common.text import printable
-from sidecar.logs import about_request
+from sidecar.dynamo_io.logs import log_request
+from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.egress import Egress, ResponseSink, Sender, YieldingSink
+from sidecar.serving.egress import Egress, ResponseSink, YieldingSink
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.serving.roles import IncomingRequest, RoleHandler
@@ -21,27 +19,10 @@ from sidecar.translate.dynamo_request import UnknownFields
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.stream import Chunk
 
-if TYPE_CHECKING:
-    from dynamo._core import FirstTokenSource
-
 logger = logging.getLogger(__name__)
 
 # Asking each request's context this often is much cheaper than a future for each.
 _CANCELLATION_POLL_SECS = 0.1
-
-
-def _log(level: int, tracked: Tracked, message: object, *, exc_info: bool = False) -> None:
-    if logger.isEnabledFor(level):
-        logger.log(
-            level,
-            "request %s: %s",
-            printable(tracked.request_id, 256),
-            message,
-            extra=about_request(tracked.request_id, tracked.trace_headers),
-            exc_info=exc_info,
-            # Repeats are limited by the caller's line.
-            stacklevel=2,
-        )
 
 
 class Handler:
@@ -50,7 +31,7 @@ class Handler:
     # Set before the endpoint is served, and again for each new engine.
     settings: EngineSettings
     # Tells the routers when a prompt has been computed. A prefill worker has none.
-    first_tokens: "FirstTokenSource | None" = None
+    first_tokens: FirstTokenSource | None = None
 
     def __init__(self, inflight: InFlight, role: RoleHandler, metrics: Metrics) -> None:
         self.tracker = Tracker()
@@ -99,8 +80,8 @@ class Handler:
                 ending = await self._run(raw, context, sink, tracked)
             except RequestError as error:
                 ending = error.with_traceback(None)
-            except Exception as error:
-                _log(logging.ERROR, tracked, "cannot serve it", exc_info=True)
+            except Exception as error:  # noqa: BLE001 - a bug fails this request alone
+                log_request(logger, logging.ERROR, *tracked.ids, "cannot serve it", bug=error)
                 ending = internal_error(error)
             if isinstance(ending, RequestError):
                 ending = await self._report(ending, tracked, sink)
@@ -110,7 +91,7 @@ class Handler:
                 self.admission.release(sink)
             await sink.delivered()
             if sink.error:
-                _log(logging.WARNING, tracked, sink.error)
+                log_request(logger, logging.WARNING, *tracked.ids, sink.error)
                 outcome = "failed"
         finally:
             self.tracker.remove(tracked, outcome)
@@ -163,7 +144,8 @@ class Handler:
         error = request.error
         if request.for_retry and error and error.known and error.known.is_bad_constraint:
             # Agents pass on tools whose schemas they cannot correct.
-            _log(logging.INFO, tracked, f"its tool calls are not constrained: {error}")
+            note = f"its tool calls are not constrained: {error}"
+            log_request(logger, logging.INFO, *tracked.ids, note)
             return await self._run(request.for_retry, context, sink, tracked, drop_optional=True)
         return "cancelled" if request.cancelled else request.error or "completed"
 
@@ -182,6 +164,6 @@ class Handler:
         if error.may_be_fatal and await self._inflight.engine_is_down():
             error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
         refused = error.kind is ErrorKind.REJECTED
-        _log(logging.DEBUG if refused else logging.WARNING, tracked, error)
+        log_request(logger, logging.DEBUG if refused else logging.WARNING, *tracked.ids, error)
         sink.put(error.as_chunk())
         return "refused" if refused else "interrupted" if error.kind.migrates else "failed"

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sidecar.logs import about_request
+from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.egress import DiscardingSink, ResponseSink
 from sidecar.serving.inflight import InFlight
@@ -88,12 +88,8 @@ class Handoffs:
 
     def abandon(self, request_id: str, trace_headers: Mapping[str, str], reason: str) -> None:
         self._counters["abandoned"].inc()
-        logger.warning(
-            "request %s: its KV blocks may stay held until the prefill engine's timeout: %s",
-            request_id,
-            reason,
-            extra=about_request(request_id, trace_headers),
-        )
+        line = f"its KV blocks may stay held until the prefill engine's timeout: {reason}"
+        log_request(logger, logging.WARNING, request_id, trace_headers, line)
 
     def _start(self, plan: Plan, sink: ResponseSink) -> Request:
         request = Request(AnswerStream(plan.expectation), sink, self._limit_secs)

@@ -8,7 +8,8 @@ import secrets
 from collections.abc import Callable, Iterator
 
 from sidecar.common import descriptors
-from sidecar.logs import about_request
+from sidecar.common.tasks import spawn
+from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
@@ -74,10 +75,10 @@ class InFlight:
         self.on_call_start: Callable[[bytes, str | None], None] = lambda _payload, _salt: None
         self.on_call_end: Callable[[Progress], None] = lambda _: None
         self._tokens_of_past_calls = 0
-        self._health_check: asyncio.Task[bool] | None = None
+        self._health_check: asyncio.Future[bool] | None = None
         self._pool = pool
         self._control = control
-        self._aborts: dict[str, asyncio.Task[None]] = {}
+        self._aborts: dict[str, asyncio.Future[None]] = {}
 
     @property
     def idle(self) -> bool:
@@ -122,7 +123,7 @@ class InFlight:
     async def engine_is_down(self) -> bool:
         """Asks the engine now. Requests that fail together share one call."""
         if self._health_check is None or self._health_check.done():
-            self._health_check = asyncio.create_task(self._check_health())
+            self._health_check = spawn(self._check_health())
         return await asyncio.shield(self._health_check)
 
     async def _check_health(self) -> bool:
@@ -143,13 +144,13 @@ class InFlight:
 
     def _send_abort(self, request_id: str) -> None:
         if request_id not in self._aborts:
-            self._aborts[request_id] = asyncio.create_task(self._abort(request_id))
+            self._aborts[request_id] = spawn(self._abort(request_id))
 
     async def _abort(self, request_id: str) -> None:
         try:
             await self._control.abort(request_id, _ABORT_TIMEOUT_SECS)
         except ControlError as error:
             # The call is cancelled too, at the latest when its wait for the usage is over.
-            logger.debug("request %s: %s", request_id, error, extra=about_request(request_id, {}))
+            log_request(logger, logging.DEBUG, request_id, {}, error)
         finally:
             del self._aborts[request_id]

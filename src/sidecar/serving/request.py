@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-from sidecar.logs import about_request
+from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
@@ -124,7 +124,7 @@ class Request:
                 chunks += stream.receive(payload)
                 if stream.complete:
                     break
-        except Exception as raised:
+        except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
             error = self._as_request_error(raised)
         if not self.cancelled:
             for chunk in merged(chunks) if len(chunks) > 1 else chunks:
@@ -153,7 +153,7 @@ class Request:
         self.needs_abort = code == "UNAVAILABLE"
         try:
             self._put_all(self.stream.receive_status(code, details))
-        except Exception as raised:
+        except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
             self.fail(self._as_request_error(raised))
         else:
             self._exit()
@@ -226,12 +226,7 @@ class Request:
         if isinstance(raised, RequestError):
             return raised
         request_id = self.stream.expected.request_id
-        logger.error(
-            "request %s: cannot read its stream",
-            request_id,
-            exc_info=raised,
-            extra=about_request(request_id, {}),
-        )
+        log_request(logger, logging.ERROR, request_id, {}, "cannot read its stream", bug=raised)
         return internal_error(raised)
 
     def _put_all(self, chunks: list[Chunk]) -> None:

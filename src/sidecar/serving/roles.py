@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from sidecar.common.role import Role
 from sidecar.config import Config
-from sidecar.logs import about_request
+from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.handoffs import Claim, Handoffs
@@ -112,12 +112,8 @@ class Prefill:
             if stream.handoff_received and (request.error or sink.broken):
                 self._counters["abandoned"].inc()
                 reason = request.error or sink.error or "the frontend has gone"
-                logger.warning(
-                    "request %s: its handoff is lost: %s",
-                    request_id,
-                    reason,
-                    extra=about_request(request_id, trace_headers),
-                )
+                line = f"its handoff is lost: {reason}"
+                log_request(logger, logging.WARNING, request_id, trace_headers, line)
             elif stream.handoff_received:
                 self._counters["issued"].inc()
                 self._inflight.last_handoff_at = time.monotonic()

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
-from sidecar.common.text import printable
-from sidecar.logs import about_request, request_ids
+from sidecar.dynamo_io.logs import log_request, request_ids
 from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
 
@@ -41,6 +40,10 @@ class Tracked:
     outcome: str = ""
 
     @property
+    def ids(self) -> tuple[str, Mapping[str, str]]:
+        return self.request_id, self.trace_headers
+
+    @property
     def state(self) -> str:
         return self.outcome or (self.request.state.name.lower() if self.request else "delivering")
 
@@ -64,7 +67,7 @@ class Tracked:
         else:
             times["silent_secs"] = self.silent_secs(now)
         return {
-            **request_ids(self.request_id, self.trace_headers),
+            **request_ids(*self.ids),
             "state": self.state,
             **({} if self.outcome else {"waits_for": self.waits_for}),
             "prompt_tokens": progress.prompt_tokens,
@@ -129,14 +132,9 @@ class Tracker:
 
 
 def _log_silence(tracked: Tracked, silent_secs: float) -> None:
-    logger.warning(
-        "request %s: no token for %.1f s, and the %s is the slow side "
-        "(state %s, %d prompt tokens, %d output tokens)",
-        printable(tracked.request_id, 256),
-        silent_secs,
-        tracked.waits_for,
-        tracked.state,
-        tracked.progress.prompt_tokens,
-        tracked.progress.tokens,
-        extra=about_request(tracked.request_id, tracked.trace_headers) | {"always": True},
+    progress = tracked.progress
+    line = (
+        f"no token for {silent_secs:.1f} s, and the {tracked.waits_for} is the slow side (state "
+        f"{tracked.state}, {progress.prompt_tokens} prompt tokens, {progress.tokens} output tokens)"
     )
+    log_request(logger, logging.WARNING, *tracked.ids, line, always=True)

@@ -6,10 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from dynamo.llm import FpmDirectPublisher
-from dynamo.runtime import Endpoint
-
 from sidecar.config.engine_args import Speculation
+from sidecar.dynamo_io.publishers import StepPublisher
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.settings import EngineSettings
 from sidecar.telemetry.metrics import Metrics
 from sidecar.telemetry.progress import Progress
@@ -44,7 +43,7 @@ class ForwardPassReporter:
             "engine exposes no statistics of its steps"
         )
         ranks = settings.ranks
-        publisher = FpmDirectPublisher(self._endpoint, str(self._endpoint.connection_id()), ranks)
+        publisher = StepPublisher(self._endpoint, ranks)
         interval = self._speculation.stream_interval if self._speculation else None
         estimators = [StepEstimator(interval) for _ in range(ranks)]
         published_at = [0.0] * ranks
@@ -63,10 +62,10 @@ class ForwardPassReporter:
                     if estimator.load != Step() and now - published_at[rank] > _KEEP_BUSY_SECS:
                         steps = steps or [estimator.load]
                     for step in steps:
-                        publisher.publish(dp_rank=rank, **vars(step))
+                        publisher.publish(rank, vars(step))
                         published_at[rank] = now
         finally:
-            publisher.shutdown()
+            publisher.close()
 
 
 def _by_rank(calls: Iterable[Progress], ranks: int) -> list[list[Progress]]:

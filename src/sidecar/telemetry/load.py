@@ -6,9 +6,8 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from dynamo.llm import WorkerMetricsPublisher
-from dynamo.runtime import Endpoint
-
+from sidecar.dynamo_io.publishers import LoadPublisher
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import server_pb2
@@ -40,11 +39,10 @@ class LoadReporter:
         metrics: Metrics,
         open_calls: Callable[[], Iterable[Progress]],
     ) -> None:
-        self._endpoint = endpoint
         self._control = control
         self._metrics = metrics
         self._open_calls = open_calls
-        self._publisher: WorkerMetricsPublisher | None = None
+        self._publisher = LoadPublisher(endpoint)
         self._sampled_at: dict[int, float] = {}
 
     async def report(self, settings: EngineSettings) -> None:
@@ -55,7 +53,7 @@ class LoadReporter:
         try:
             while True:
                 fresh = await self._poll(settings)
-                self._expire(settings)
+                await self._expire(settings)
                 pause = _POLL_SECS if fresh else min(pause * 2, _SLOWEST_POLL_SECS)
                 await asyncio.sleep(pause)
         finally:
@@ -73,25 +71,18 @@ class LoadReporter:
         for rank, used, total in samples:
             self._sampled_at[rank] = time.monotonic()
             self._metrics.set_blocks(rank, used, total or settings.blocks_per_rank)
-            await self._publish(rank, settings.in_card_blocks(used))
+            await self._publisher.publish(rank, settings.in_card_blocks(used))
         return bool(samples)
 
-    async def _publish(self, rank: int, used: int) -> None:
-        if self._publisher is None:
-            publisher = WorkerMetricsPublisher()
-            await publisher.create_endpoint(self._endpoint)
-            self._publisher = publisher
-        self._publisher.publish(rank, kv_used_blocks=used)
-
-    def _expire(self, settings: EngineSettings) -> None:
+    async def _expire(self, settings: EngineSettings) -> None:
         for rank, sampled_at in self._sampled_at.items():
             if rank >= settings.ranks:
                 continue
             self._metrics.load_age.labels(rank).set(age := time.monotonic() - sampled_at)
-            if age > STALE_SECS and self._publisher:
+            if age > STALE_SECS:
                 self._metrics.set_blocks(rank, None, settings.blocks_per_rank)
                 # Dynamo cannot take a value back, and a stale "busy" would keep requests away.
-                self._publisher.publish(rank, kv_used_blocks=self._estimate(rank, settings))
+                await self._publisher.publish(rank, self._estimate(rank, settings))
 
     def _estimate(self, rank: int, settings: EngineSettings) -> int:
         calls = (call for call in self._open_calls() if call.rank(settings.ranks) == rank)

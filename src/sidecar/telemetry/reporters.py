@@ -4,10 +4,11 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
-from dynamo.runtime import Endpoint
-
+from sidecar.common.tasks import cancel_all, spawn
 from sidecar.config import Config
 from sidecar.config.engine_args import speculation
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.control import Control
 from sidecar.openengine.settings import EngineSettings
 from sidecar.telemetry.engine_metrics import EngineMetrics
@@ -34,7 +35,7 @@ class Reporters:
         self._metrics = metrics
         self._reports: list[Report] = [LoadReporter(endpoint, control, metrics, open_calls).report]
         self._forward_pass: ForwardPassReporter | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Future[None]] = []
         drafts = speculation(config.engine_config)
         if config.publishes_forward_passes:
             self._forward_pass = ForwardPassReporter(endpoint, open_calls, metrics, drafts)
@@ -43,7 +44,7 @@ class Reporters:
             engine_metrics = EngineMetrics(
                 config.metrics_url, metrics.worker_labels, ACCEPTANCE_LENGTH if drafts else None
             )
-            endpoint.metrics.register_prometheus_expfmt_callback(engine_metrics.render)
+            endpoint.add_metrics(engine_metrics.render)
             self._reports.append(engine_metrics.report)
 
     def count(self, call: Progress) -> None:
@@ -53,14 +54,10 @@ class Reporters:
 
     async def start(self, settings: EngineSettings) -> None:
         await self.stop()
-        self._tasks = [
-            asyncio.create_task(_restart_on_error(report, settings)) for report in self._reports
-        ]
+        self._tasks = [spawn(_restart_on_error(report, settings)) for report in self._reports]
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
 
 def _count_call(metrics: Metrics, call: Progress) -> None:
@@ -80,6 +77,6 @@ async def _restart_on_error(report: Report, settings: EngineSettings) -> None:
     while True:
         try:
             await report(settings)
-        except Exception:
-            logger.exception("a reporter failed, and starts again")
+        except DynamoError as error:
+            logger.warning("cannot publish metrics, and will try again: %s", error)
         await asyncio.sleep(_RESTART_SECS)

@@ -39,6 +39,7 @@ class Sampling(msgspec.Struct, frozen=True):
     length_penalty: float | None = None
     top_k: Signed | None = None
     seed: int | None = None
+    logit_bias: dict[Any, float] | None = None
     n: Choices | None = None
     best_of: Choices | None = None
     use_beam_search: bool | None = None
@@ -83,6 +84,7 @@ class ParserArguments(msgspec.Struct, frozen=True):
 
 class Extensions(msgspec.Struct, frozen=True):
     extra_fields: list[str] | None = None
+    metadata_upload: Any = None
 
 
 class ExtraArgs(msgspec.Struct, frozen=True):
@@ -152,6 +154,7 @@ MAX_REPORTED = 64
 _ROUTER = "the router has applied it"
 _FRONTEND = "the frontend applies it to the answer"
 _TRACING = "it is for tracing"
+_LORA = "it comes with lora_name, which decides"
 _OTHER_ENGINES = "it is for other engines"
 
 # The fields that the sidecar does not read, and why that does no harm.
@@ -167,10 +170,14 @@ IGNORED = {
     "bootstrap_info": _OTHER_ENGINES,
     "migration_link": _TRACING,
     "request_timestamp_ms": _TRACING,
+    "elapsed_since_arrival_ms": _TRACING,
     "output_options.formatted_prompt": _FRONTEND,
     "output_options.return_tokens_as_token_ids": _FRONTEND,
     "routing.allowed_worker_ids": _ROUTER,
     "routing.backend_instance_id": _ROUTER,
+    "routing.base_model_name": _LORA,
+    "routing.lora_resolution_version": _LORA,
+    "routing.lora_source_uri": _LORA,
     "routing.decode_worker_id": _ROUTER,
     "routing.expected_output_tokens": _ROUTER,
     "routing.prefill_worker_id": _ROUTER,

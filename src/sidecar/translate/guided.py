@@ -40,6 +40,8 @@ _MODES = {
 _REGEX_ESCAPES = str.maketrans(
     {**{mark: "\\" + mark for mark in "\\^$.|?*+()[]{}"}, "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 )
+# With this trigger, a tag that looks optional holds the client's response_format too.
+_HARMONY_ANSWER = "<|channel|>final"
 # TensorRT-LLM's xgrammar is too old for the format `optional`.
 _NOTHING = {"type": "grammar", "grammar": 'root ::= ""'}
 
@@ -76,19 +78,18 @@ class Constraint:
     @property
     def allows_free_text(self) -> bool:
         """As the tag for optional tool calls does. Any thinking fits such a constraint."""
-        if self.mode != "structural_tag" or not isinstance(tag := _parsed(self.value), dict):
-            return False
-        if not isinstance(outer := tag.get("format"), dict):
-            return False
-        kind = outer.get("type")
-        return kind == "any_text" or (kind == "triggered_tags" and not outer.get("at_least_one"))
+        rest: Any = self._as_format() if self.mode == "structural_tag" else None
+        match rest:
+            # The frontend may put the end of the thinking, and white space, before the calls.
+            case {"type": "sequence", "elements": [first, *gaps, last]}:
+                if _is_rest_of_thought(first) and all(_kind(gap) == "const_string" for gap in gaps):
+                    rest = last
+        if _kind(rest) == "triggered_tags":
+            return not rest.get("at_least_one") and _HARMONY_ANSWER not in str(rest.get("triggers"))
+        return _kind(rest) == "any_text"
 
     def has_own_thinking(self, end_marker: str) -> bool:
-        if self.mode != "structural_tag":
-            return False
-        tag = _parsed(self.value)
-        outer = tag.get("format") if isinstance(tag, dict) else None
-        return _ends_a_tag_with(outer, end_marker)
+        return self.mode == "structural_tag" and _ends_a_tag_with(self._as_format(), end_marker)
 
     def after(self, thinking: Thinking) -> "Constraint | None":
         """None if it is so malformed that the engine had better see it as it is."""
@@ -141,7 +142,7 @@ class Guidance:
 
     # The reasoning parser for which it starts with a thinking block.
     thinks_first: str | None = None
-    # The marker that the frontend waits for, and that the constraint does not allow.
+    # The markers that the frontend waits for, and that the constraint does not allow.
     missing_end: str | None = None
     # The frontend added it for optional tool calls, so the request can do without.
     is_optional: bool = False
@@ -176,8 +177,8 @@ def fill_constraint(
         if may_think and thinking.block is not Block.NONE and (wider := constraint.after(thinking)):
             constraint = wider
             guidance = Guidance(thinks_first=name)
-        elif thinking.awaits_end and not (parser.end_looks_like_json and constraint.mode == "json"):
-            guidance = Guidance(missing_end=parser.end)
+        elif not (parser.end_looks_like_json and constraint.mode == "json"):
+            guidance = Guidance(missing_end=thinking.missing_end)
     elif name and is_chat(request, prompt, settings):
         _refuse_lost_answer(name, constraint)
     constraint.fill(message.guided, engine)
@@ -205,6 +206,14 @@ def _parsed(value: object) -> Any:
         return msgspec.json.decode(value) if isinstance(value, str) else value
     except (msgspec.DecodeError, RecursionError):
         return None
+
+
+def _kind(element: object) -> object:
+    return element.get("type") if isinstance(element, dict) else None
+
+
+def _is_rest_of_thought(tag: Any) -> bool:
+    return _kind(tag) == "tag" and not tag.get("begin") and _kind(tag.get("content")) == "any_text"
 
 
 def _ends_a_tag_with(outer: Any, marker: str) -> bool:

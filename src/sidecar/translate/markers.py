@@ -25,7 +25,7 @@ class Markers:
 def markers_for(settings: EngineSettings, missing_end: str | None) -> Markers | None:
     parser = PARSERS.get(settings.reasoning_parser or "")
     vocabulary = settings.vocabulary
-    if parser and vocabulary.tokenizer and parser.end not in vocabulary.added_texts:
+    if parser and vocabulary.decoder and parser.end not in vocabulary.added_texts:
         return Markers(missing_end, partial(vocabulary.ends_with, parser.end[0]))
     return Markers(missing_end) if missing_end else None
 

@@ -74,8 +74,8 @@ class Block(Enum):
 class Thinking:
     parser: Parser
     block: Block
-    # Whether the frontend would take an answer without an end marker for thinking.
-    awaits_end: bool
+    # What must stand before an answer with no thinking, lest the frontend take it for thinking.
+    missing_end: str | None = None
 
 
 def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | None:
@@ -112,18 +112,21 @@ def read_thinking(
     opened = tail.endswith(parser.start.rstrip())
     in_doubt = known_as_chat(request, settings) is None
     if not runs or not ((opened and in_doubt) or is_chat(request, prompt, settings)):
-        return Thinking(parser, Block.NONE, awaits_end=False)
+        return Thinking(parser, Block.NONE)
     awaits_end = parser.starts_inside or (opened and parser.reads_prompt)
-    if opened:
-        block = Block.IS_OPEN if awaits_end else Block.MUST_OPEN
-    elif tail.endswith(parser.end) or switch is False:
+    # With thinking off, some versions of a parser would put a thought into `content`.
+    if tail.endswith(parser.end) or switch is False:
         block = Block.NONE
+    elif opened:
+        block = Block.IS_OPEN if awaits_end else Block.MUST_OPEN
     elif awaits_end:
         block = Block.MUST_OPEN
     else:
         # Without a sign, this may be a completion, whose text no parser cleans.
         block = Block.MAY_OPEN if switch or request.require_reasoning else Block.NONE
-    return Thinking(parser, block, awaits_end)
+    # Versions also differ in where a parser starts. A whole empty block suits them all.
+    missing_end = parser.end if opened and awaits_end else parser.start + parser.end
+    return Thinking(parser, block, missing_end if opened or awaits_end else None)
 
 
 def _switch(request: DynamoRequest, parser: Parser) -> bool | None:

@@ -13,7 +13,7 @@ from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.translate.dynamo_request import DynamoRequest, Sampling, prompt_ids
+from sidecar.translate.dynamo_request import DynamoRequest, Extensions, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
 from sidecar.translate.guided import Guidance, fill_constraint
 from sidecar.translate.markers import Markers, markers_for
@@ -156,10 +156,10 @@ def draft_request(
     if message.response.return_prompt_logprobs and engine.takes_salt:
         # The engine has no logits for cached tokens. No block is cached under a new salt.
         expectation = replace(expectation, own_salt=secrets.token_hex(16))
-    if expectation.stop_strings and settings.vocabulary.tokenizer:
+    if expectation.stop_strings and (decoder := settings.vocabulary.decoder):
         skip_special = request.output_options.skip_special_tokens is not False
         tail = message.token_ids.ids[-CONTEXT_TOKENS:]
-        detokenizer = partial(settings.vocabulary.detokenizer, tail, skip_special=skip_special)
+        detokenizer = partial(decoder.detokenizer, tail, skip_special=skip_special)
         expectation = replace(expectation, detokenizer=detokenizer)
     elif expectation.stop_strings and not prefill:
         message.extra["detokenize"] = True
@@ -217,6 +217,8 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         "best_of above n": (sampling.best_of or 1) > (sampling.n or 1),
         "use_beam_search": sampling.use_beam_search,
         "length_penalty": sampling.length_penalty not in (None, 1),
+        "logit_bias": any((sampling.logit_bias or {}).values()),
+        "nvext.metadata_upload": (request.extra_args.nvext or Extensions()).metadata_upload,
         "max_thinking_tokens": request.stop_conditions.max_thinking_tokens is not None,
         "prompt_embeds": request.prompt_embeds is not None,
         "encoder_result": request.encoder_result is not None,

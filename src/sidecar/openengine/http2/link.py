@@ -5,6 +5,7 @@ import logging
 from typing import cast
 
 from sidecar.common.address import Address
+from sidecar.common.tasks import spawn
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.http2.multiplexer import Multiplexer
 
@@ -61,9 +62,7 @@ class Link(asyncio.Protocol):
         self._socket_full = False
         self._pacer = pacer
         self._keepalive = Keepalive(ping_timeout_secs)
-        self._connecting = asyncio.create_task(
-            self._connect(address, connect_timeout_secs, delay_secs)
-        )
+        self._connecting = spawn(self._connect(address, connect_timeout_secs, delay_secs))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)

@@ -1,19 +1,14 @@
-"""Watches the engine and discovery, and feeds the state machine."""
+"""Watches the engine, and feeds the state machine."""
 
 import asyncio
 import logging
-import os
-import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common.tasks import run_together
 from sidecar.config import Config
-from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, EngineHealth, Health, Listing, State
-from sidecar.lifecycle.registration import CannotServe, CardConflict, Registration, RegistrationLost
-from sidecar.lifecycle.startup import effective_settings
+from sidecar.lifecycle.health import Check, EngineHealth, Health, State
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,
@@ -21,6 +16,7 @@ from sidecar.openengine.handshake import (
     check_health,
     handshake,
 )
+from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.inflight import InFlight
@@ -29,33 +25,12 @@ from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
 
-_TICK_SECS = 0.25
+TICK_SECS = 0.25
 _POLL_SECS = 0.5
 _CONFIRM_SECS = 0.2
 _CONNECT_SECS = 2
 _REMINDER_SECS = 30
 _TEST_TOKEN_TIMEOUT_SECS = 35
-_VERIFY_SECS = 1
-# Dynamo's default. It renews a lease half-way, so a worker that is cut off has at least half left.
-_LEASE_SECS = 30
-_NOT_LISTED = (
-    "discovery does not list this worker, so it registers again; if that lasts, look for "
-    "Dynamo's errors in this log"
-)
-_POD_NOT_LISTED = (
-    "Kubernetes discovery does not list this pod; check that all its containers are ready, and "
-    "that a Service labelled nvidia.com/dynamo-discovery-enabled=true selects it"
-)
-
-
-async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Until all have returned, or one has raised."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class EngineMonitor:
@@ -63,7 +38,13 @@ class EngineMonitor:
     and tells the inflight when to refuse requests and when to give up on open ones."""
 
     def __init__(
-        self, config: Config, health: Health, control: Control, pool: Pool, inflight: InFlight
+        self,
+        config: Config,
+        health: Health,
+        control: Control,
+        pool: Pool,
+        inflight: InFlight,
+        settle: Callable[[Config, EngineInfo], EngineSettings],
     ) -> None:
         assert health.engine
         # From the latest handshake.
@@ -75,6 +56,7 @@ class EngineMonitor:
         self._engine: EngineHealth = health.engine
         self._control = control
         self._pool = pool
+        self._settle = settle
         self._was_healthy = False
         self._inflight = inflight
         self._test_token_due = asyncio.Event()
@@ -143,7 +125,7 @@ class EngineMonitor:
             info = await handshake(
                 self._control, config.model_name, timeout, with_sources=not config.disable_kv_events
             )
-            settings = effective_settings(config, info)
+            settings = self._settle(config, info)
             try:
                 await asyncio.wait_for(self._pool.connect(), _CONNECT_SECS)
             except asyncio.TimeoutError:
@@ -183,9 +165,9 @@ class EngineMonitor:
         tokens = 0
         while True:
             began = time.monotonic()
-            await asyncio.sleep(_TICK_SECS)
+            await asyncio.sleep(TICK_SECS)
             # Time for which we were paused ourselves is not held against the engine.
-            seconds = min(time.monotonic() - began, 2 * _TICK_SECS)
+            seconds = min(time.monotonic() - began, 2 * TICK_SECS)
             if (latest := self._inflight.tokens_seen) != tokens:
                 tokens = latest
                 self._engine.progressed()
@@ -210,105 +192,3 @@ class EngineMonitor:
                 )
             logger.info("waiting for the engine at %s: %s", address, reason)
             pause = _REMINDER_SECS
-
-
-class DiscoveryMonitor:
-    """Keeps the worker in discovery exactly while it can serve, and checks that it really is there.
-
-    It runs on the event loop, and owns the registration until the drain begins.
-    """
-
-    def __init__(
-        self,
-        health: Health,
-        engine: EngineMonitor,
-        registration: Registration,
-        restart: Callable[[str], None],
-    ) -> None:
-        self._health = health
-        self._engine = engine
-        self._registration = registration
-        self._restart = restart
-        self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
-        self._listing_checked_at = time.monotonic()
-
-    async def run(self) -> None:
-        try:
-            await run_together(self._keep_registered(), self._keep_verifying())
-        except RegistrationLost as error:
-            self._restart(str(error))
-
-    async def _keep_registered(self) -> None:
-        while True:
-            try:
-                await self._reconcile()
-            except RegistrationLost:
-                raise
-            except CardConflict as conflict:
-                self._health.report(Check.REGISTRATION, str(conflict))
-            except Exception as error:  # Dynamo raises plain ones
-                self._report_failure(printable(error, 300) or "it does not answer")
-                # At random, so that two workers that refused each other do not do so again.
-                await asyncio.sleep(random.uniform(0.5, 1.5))
-            await self._engine.updated.wait()
-            self._engine.updated.clear()
-
-    def _report_failure(self, cause: str) -> None:
-        if self._health.passes(*NEEDED_TO_REGISTER):
-            remedy = "check the discovery backend, and this worker's access to it"
-            self._health.report(Check.REGISTRATION, f"cannot register ({cause}); {remedy}")
-        else:
-            logger.warning("cannot leave discovery, and will try again: %s", cause)
-
-    async def _reconcile(self) -> None:
-        health = self._health
-        registration = self._registration
-        if not health.passes(Check.RUNTIME, Check.DISCOVERY):
-            return
-        if not health.passes(*NEEDED_TO_REGISTER):
-            await registration.remove_instance()
-        elif health.passes(Check.REGISTRATION):
-            await self._check_listing()
-        elif settings := self._engine.settings:
-            await registration.register(settings)
-            self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
-            health.report(Check.LISTING, None)
-            if settings is self._engine.settings:
-                health.report(Check.REGISTRATION, None)
-
-    async def _check_listing(self) -> None:
-        registration = self._registration
-        await registration.settle_tie()
-        now = time.monotonic()
-        seconds = min(now - self._listing_checked_at, 2 * _TICK_SECS)
-        self._listing_checked_at = now
-        again = self._listing.elapsed(seconds, listed=registration.listed)
-        problem = _POD_NOT_LISTED if registration.listed_only_when_ready else _NOT_LISTED
-        self._health.report(Check.LISTING, problem if self._listing.missing else None)
-        if again:
-            await registration.register_again()
-
-    async def _keep_verifying(self) -> None:
-        lease = os.environ.get("ETCD_LEASE_TTL", "")
-        limit = (int(lease) if lease.isdigit() else _LEASE_SECS) / 2
-        silent_secs = 0.0
-        while True:
-            began = time.monotonic()
-            try:
-                await asyncio.wait_for(self._registration.verify(), 2 * _VERIFY_SECS)
-            except (RegistrationLost, CannotServe):
-                raise
-            except Exception as error:
-                logger.debug("discovery does not answer: %r", error)
-                await asyncio.sleep(_VERIFY_SECS)
-                silent_secs += min(time.monotonic() - began, 3 * _VERIFY_SECS)
-                if silent_secs >= limit:
-                    self._health.report(
-                        Check.DISCOVERY,
-                        f"discovery has not answered for {limit:g} s, so this worker's lease may "
-                        "be over; check the discovery backend and the network to it",
-                    )
-            else:
-                silent_secs = 0.0
-                self._health.report(Check.DISCOVERY, None)
-                await asyncio.sleep(_VERIFY_SECS)

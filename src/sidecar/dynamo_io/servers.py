@@ -1,18 +1,44 @@
-"""Whether etcd and NATS can be reached. Dynamo's runtime uses both, and does not say."""
+"""Which servers Dynamo's runtime uses, and whether they can be reached.
+
+Workaround, to 1.7: the runtime does not say, and waits for them with the interpreter locked.
+"""
 
 import asyncio
 import json
 import os
 from contextlib import closing, suppress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sidecar.common.address import Address
-from sidecar.config import Config
 
 _TIMEOUT_SECS = 1
 _FAILURES = (OSError, ValueError, asyncio.TimeoutError)
+# They bound the runtime's wait.
+CONNECT_TIMEOUT_VARIABLES = (
+    "ETCD_STARTUP_CONNECT_TIMEOUT_SECONDS",
+    "NATS_STARTUP_CONNECT_TIMEOUT_SECONDS",
+)
+# Dynamo advertises the machine's outside address unless each of these says otherwise.
+ON_LOOPBACK = {
+    f"DYN_{name}_HOST": "127.0.0.1"
+    for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
+}
 # Each variable's default in Dynamo.
 _DEFAULT_PORTS = {"ETCD_ENDPOINTS": 2379, "NATS_SERVER": 4222}
+
+
+class Planes(NamedTuple):
+    """Named as the runtime takes them. None leaves the choice to Dynamo."""
+
+    discovery_backend: str
+    request_plane: str
+    event_plane: str | None = None
+    response_plane: str | None = None
+
+    @property
+    def use_nats(self) -> bool:
+        return "nats" in (self.request_plane, self.event_plane)
 
 
 def _parse(urls: list[str], default_port: int) -> list[Address]:
@@ -57,12 +83,12 @@ async def any_reachable(variable: str, urls: str | None = None) -> bool:
     return any(accepted) or not accepted
 
 
-async def unreachable_server(config: Config) -> str | None:
+async def unreachable_server(planes: Planes) -> str | None:
     """Why the runtime could not be opened now."""
     needed = {}
-    if config.discovery_backend == "etcd":
+    if planes.discovery_backend == "etcd":
         needed["etcd"] = "ETCD_ENDPOINTS"
-    if "nats" in (config.request_plane, config.event_plane) or os.environ.get("NATS_SERVER"):
+    if planes.use_nats or os.environ.get("NATS_SERVER"):
         needed["NATS"] = "NATS_SERVER"
     for name, variable in needed.items():
         if not await any_reachable(variable):
@@ -93,8 +119,9 @@ class NatsCheck:
             return False
         with closing(writer), suppress(*_FAILURES):
             greeting = await asyncio.wait_for(reader.readline(), _TIMEOUT_SECS)
-            members = json.loads(greeting.removeprefix(b"INFO ")).get("connect_urls", [])
-            self._cluster = _parse(members, address.port) or self._cluster
+            match json.loads(greeting.removeprefix(b"INFO ")):
+                case {"connect_urls": list(members)}:
+                    self._cluster = _parse(list(map(str, members)), address.port) or self._cluster
             self._greets = True
             return True
         # A server that wants the TLS handshake first never greets us.

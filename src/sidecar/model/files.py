@@ -15,8 +15,11 @@ from typing import Any
 
 from sidecar.common.role import Role
 from sidecar.common.text import printable
+from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
-from sidecar.lifecycle.model_sources import ModelUnusable, locate_model
+from sidecar.dynamo_io.servers import ON_LOOPBACK
+from sidecar.model.sources import ModelUnusable, locate_model
+from sidecar.model.tokenizer import NO_TOKENIZER_FILE, read_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +28,7 @@ _NO_TEMPLATE = re.compile("chat_template field is required|does not contain a pr
 _CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
 _TRIAL_TIMEOUT_SECS = 120
 _MAX_LINE_BYTES = 1 << 24
-_TRIAL_VARIABLES = {
-    "DYN_LOG": "error,dynamo_llm::discovery=warn",
-    "DYN_LOGGING_JSONL": "1",
-    "DYN_TCP_RPC_HOST": "127.0.0.1",
-    "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
-    "DYN_EVENT_PLANE_HOST": "127.0.0.1",
-    "DYN_SYSTEM_HOST": "127.0.0.1",
-}
+_TRIAL_VARIABLES = {"DYN_LOG": "error,dynamo_llm::discovery=warn", "DYN_LOGGING_JSONL": "1"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +38,10 @@ class ModelFiles:
     path: str
     # The routes that the frontend can serve with them, of those that were asked for.
     endpoint_types: tuple[str, ...]
-    # A model card for these files, which holds their checksums.
+    vocabulary: Vocabulary
+    # A model card for these files, which holds their checksums. Without a trial it is empty.
     card: dict[str, Any]
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
 
 
 @dataclass
@@ -53,15 +50,33 @@ class _Trial:
     loaded: bool = False
     # Why the frontend cannot load the model.
     error: str | None = None
+    # Such as a traceback.
+    other_lines: list[str] = field(default_factory=list)
 
 
 async def prepare_model(config: Config) -> ModelFiles:
     folder, path = await locate_model(config)
     types = config.endpoint_types
+    card: dict[str, Any] = {}
+    warnings: list[str] = []
     # The frontend reads no file of a prefill worker, or of one with no routes.
-    if not config.verify_model or config.disaggregation_mode is Role.PREFILL or not types:
-        return ModelFiles(folder, path, types, (await _run_trial(config, folder, "")).card)
-    warnings = []
+    if config.verify_model and (config.disaggregation_mode is Role.PREFILL or not types):
+        card = (await _run_trial(config, folder, "")).card
+    elif config.verify_model:
+        card, types = await _verify(config, folder, warnings)
+    vocabulary = await asyncio.to_thread(read_vocabulary, folder)
+    if not vocabulary.decoder:
+        warnings.append(NO_TOKENIZER_FILE)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return ModelFiles(folder, path, types, vocabulary, card, tuple(warnings))
+
+
+async def _verify(
+    config: Config, folder: Path, warnings: list[str]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The card, and the routes that work."""
+    types = config.endpoint_types
     trial = await _run_trial(config, folder, "chat" if "chat" in types else "completions")
     if not trial.card.get("tokenizer"):
         raise ModelUnusable(
@@ -82,9 +97,7 @@ async def prepare_model(config: Config) -> ModelFiles:
             "the check that the frontend can load the model did not finish; it needs a writable "
             "folder for temporary files, and --verify-model=false leaves it out"
         )
-    for warning in warnings:
-        logger.warning("%s", warning)
-    return ModelFiles(folder, path, types, trial.card, tuple(warnings))
+    return trial.card, types
 
 
 def _explain(config: Config, folder: Path, error: str) -> str:
@@ -116,12 +129,20 @@ def _trial_variables() -> dict[str, str]:
         variables["DYN_SELF_HOST_METADATA"] = hosting
     # The trial gets another HOME, and must still find packages that were installed under ours.
     variables["PYTHONUSERBASE"] = site.getuserbase()
-    return variables | _TRIAL_VARIABLES
+    return variables | _TRIAL_VARIABLES | ON_LOOPBACK
 
 
 async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
-    """Dynamo computes a card only by registering it, so a private discovery takes this one.
-    With no `route`, the frontend is left out."""
+    """With no `route`, the frontend is left out."""
+    card = {
+        "model_path": str(folder),
+        "model_name": config.model_name,
+        "endpoint_types": [route or "completions"],
+        "template": config.custom_jinja_template,
+        "aliases": config.aliases,
+        "router_mode": config.router_mode,
+        "router_options": config.router_options,
+    }
     trial = _Trial()
     variables = _trial_variables()
     with ExitStack() as cleanup:
@@ -131,13 +152,8 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
         except OSError:
             route = ""
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "sidecar.lifecycle.trial_frontend"),
-            f"--folder={folder}",
-            f"--name={config.model_name}",
-            f"--template={config.custom_jinja_template or ''}",
-            f"--aliases={json.dumps(config.aliases)}",
-            f"--router={json.dumps([config.router_mode, config.router_options])}",
-            f"--load={route}",
+            *(sys.executable, "-m", "sidecar.model.trial"),
+            *(json.dumps(card), "load" if route else "register"),
             env=variables,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
@@ -152,6 +168,8 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+    if any(line.startswith("Traceback") for line in trial.other_lines):
+        raise RuntimeError(f"the model's trial has crashed: {' | '.join(trial.other_lines[-3:])}")
     if not trial.card:
         cause = printable(trial.error or "the process that reads it ended early", 400)
         raise ModelUnusable(
@@ -166,6 +184,7 @@ async def _read_trial(output: asyncio.StreamReader, trial: _Trial) -> None:
         try:
             fields = dict(json.loads(line))
         except (ValueError, TypeError):
+            trial.other_lines.append(printable(line.decode(errors="replace").rstrip()))
             continue
         trial.card = fields.get("card", trial.card)
         trial.loaded = "loaded" in fields

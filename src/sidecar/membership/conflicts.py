@@ -7,16 +7,12 @@ whose card has another checksum. Only its own log says so.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from posixpath import basename
-from typing import Any
 
 from sidecar.common.role import Role
 from sidecar.common.text import printable, worker_name
-from sidecar.config import Config
-from sidecar.lifecycle.card import COMPARES_CARDS_KEY, DEFAULT_BLOCK_SIZE, THINKS_FIRST_KEY, Card
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
+from sidecar.membership.card import COMPARES_CARDS_KEY, THINKS_FIRST_KEY
 
-Json = Mapping[str, Any]
-
-_WORKER_TYPES = {Role.AGGREGATED: "aggregated", Role.PREFILL: "prefill", Role.DECODE: "decode"}
 _FILE_SLOTS = {
     "model_info": "config.json",
     "tokenizer": "tokenizer file",
@@ -82,31 +78,29 @@ class CardSummary:
         )
 
     @classmethod
-    def expected(cls, card: Card, config: Config, preview: Json) -> "CardSummary":
-        """What our peers will read, given a `preview` that has the checksums of our files, our
-        aliases and our router settings."""
-        role = config.disaggregation_mode
-        runtime = {
-            "context_length": card.context_length,
-            "tool_call_parser": config.dyn_tool_call_parser,
-            "reasoning_parser": config.dyn_reasoning_parser,
-            "structural_tag": card.structural_tags(config),
-            "runtime_data": {"default_thinking_mode": config.dyn_default_thinking_mode},
-            "exclude_tools_when_tool_choice_none": config.exclude_tools_when_tool_choice_none,
-        }
+    def expected(cls, card: Card, preview: Json) -> "CardSummary":
+        """What our peers will read. `preview` is a card that Dynamo has made of our files, aliases
+        and router settings. While it is empty, those are not compared."""
         ours = {
             "source_path": card.model_path,
             "display_name": card.model_name,
-            "worker_type": _WORKER_TYPES[role],
-            "model_type": "prefill" if role is Role.PREFILL else "|".join(card.endpoint_types),
+            "worker_type": None if card.role is Role.AGGREGATED else card.role.value,
+            "model_type": "prefill" if card.role is Role.PREFILL else "|".join(card.endpoint_types),
             "kv_cache_block_size": card.block_size,
-            "runtime_config": runtime,
+            "runtime_config": card.runtime,
         }
         return cls.read({**preview, **ours})
 
     def serves_with(self, other: "CardSummary") -> bool:
         """Whether the frontend takes the two for workers of the same kind."""
         return (self.model_name, self.worker_type) == (other.model_name, other.worker_type)
+
+
+Peers = Mapping[int, CardSummary]
+
+
+def summaries(cards: Mapping[int, Json]) -> dict[int, CardSummary]:
+    return {worker: CardSummary.read(card) for worker, card in cards.items()}
 
 
 def _leaves(section: Json) -> Iterator[tuple[str, object]]:
@@ -153,6 +147,8 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
         yield difference, "pass --disable-kv-events or give both engines one tokens_per_block"
     if ours.model_path != peer.model_path:
         yield _versus("the model path", ours.model_path, peer.model_path), "use its --model-path"
+    if set(ours.files.values()) == {"none"}:
+        return
     for difference in _file_differences(ours.files, peer.files):
         template = "chat template" in difference
         yield difference, "use its --custom-jinja-template" if template else "use the same files"
@@ -197,16 +193,14 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     )
 
 
-def sort_peers(
-    ours: CardSummary, peers: Mapping[int, CardSummary]
-) -> tuple[list[int], dict[int, str]]:
+def sort_peers(ours: CardSummary, peers: Peers) -> tuple[list[int], dict[int, str]]:
     """Those with our card, and those in conflict with it."""
     found = {worker: _find_conflict(ours, peer, worker) for worker, peer in peers.items()}
     alike = [worker for worker in peers if not found[worker] and ours.serves_with(peers[worker])]
     return alike, {worker: conflict for worker, conflict in found.items() if conflict}
 
 
-def find_conflicts(ours: CardSummary, peers: Mapping[int, CardSummary]) -> dict[int, str]:
+def find_conflicts(ours: CardSummary, peers: Peers) -> dict[int, str]:
     """The peers that keep us out, each with the reason.
 
     Where peers disagree, the frontend has rejected some, and does not say which. Not one that
@@ -223,7 +217,7 @@ def find_conflicts(ours: CardSummary, peers: Mapping[int, CardSummary]) -> dict[
     return {worker: note + conflict for worker, conflict in conflicts.items()}
 
 
-def find_warnings(ours: CardSummary, peers: Mapping[int, CardSummary]) -> Iterator[str]:
+def find_warnings(ours: CardSummary, peers: Peers) -> Iterator[str]:
     """For a worker that has joined these peers."""
     _, conflicts = sort_peers(ours, peers)
     if conflicts:

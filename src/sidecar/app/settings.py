@@ -1,25 +1,19 @@
-"""The effective settings: what the operator, the engine and the node say, put together."""
+"""The effective settings: what the operator and the engine say, and what cannot be met."""
 
-import asyncio
 import logging
 import os
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from sidecar.common.errors import SidecarError
 from sidecar.common.role import Role
 from sidecar.common.text import printable
 from sidecar.config import Config
+from sidecar.dynamo_io import offers
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
-
-# The operator copies node labels to the pod after it is scheduled.
-_TOPOLOGY_WAIT_SECS = 30
 
 
 def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
@@ -120,32 +114,19 @@ def log_settings(config: Config, settings: EngineSettings) -> None:
         )
 
 
-class TopologyMissing(SidecarError):
-    pass
-
-
-def _read_domains(folder: Path) -> dict[str, str]:
-    try:
-        files = [path for path in folder.iterdir() if path.is_file()]
-        found = {p.name: p.read_text().strip() for p in files if not p.name.startswith(".")}
-    except (OSError, UnicodeError):
-        return {}
-    return {domain: value for domain, value in found.items() if value}
-
-
-async def wait_for_topology(config: Config) -> dict[str, str]:
-    """Where this worker runs, as Dynamo's operator describes it: one file for each domain."""
-    if not config.topology_enabled:
-        return {}
-    folder = Path(config.topology_folder)
-    wanted = config.kv_transfer_domain
-    logger.info("reading topology domain %s from %s", wanted, folder)
-    deadline = time.monotonic() + _TOPOLOGY_WAIT_SECS
-    while wanted not in (domains := _read_domains(folder)):
-        if time.monotonic() > deadline:
-            raise TopologyMissing(
-                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s; "
-                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH"
+def runtime_warnings(config: Config) -> Iterator[str]:
+    if warning := offers.version_warning():
+        yield warning
+    if config.disaggregation_mode is Role.DECODE and offers.has_admission_gate():
+        yield (
+            "while this runtime's admission gate is on, it drops a cancelled request before this "
+            "worker sees it, and the KV blocks stay held until the prefill engine's timeout. A "
+            "nightly's is always on, and a release's only with DYN_ENGINE_REQUEST_LIMIT or a "
+            "DYN_BACKEND_ADMISSION_ limit; there, lower the engine's kv_transfer_timeout_ms"
+        )
+    for name in ("canary_enabled", "endpoint_health_status"):
+        if getattr(config, name):
+            yield (
+                f"{config.sources[name]} makes /live on DYN_SYSTEM_PORT fail while the engine is "
+                "away, which can deadlock a pod; unset it, or probe the pod at --probe-port"
             )
-        await asyncio.sleep(0.5)
-    return domains

@@ -1,17 +1,12 @@
 """What a sidecar tells `trtllm-sidecar status`, and the Dynamo endpoint on which it does so."""
 
-import asyncio
 import logging
-import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from typing import Any
 
-from dynamo.runtime import DistributedRuntime
-
-from sidecar.config import Config
-from sidecar.lifecycle.health import Health
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.runtime import Endpoint, Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -49,30 +44,13 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
-async def serve_reports(
-    runtime: DistributedRuntime,
-    config: Config,
-    health: Health,
-    details: Callable[[], dict[str, Any]],
-) -> None:
+async def serve_reports(runtime: Runtime, describe: Callable[[], Report]) -> None:
     """Runs as long as the runtime, whatever the worker's state."""
 
     async def answer(request: object) -> AsyncIterator[dict[str, Any]]:
-        report = Report(
-            health.state.value,
-            health.reason,
-            model=config.model_name,
-            endpoint=config.endpoint_path,
-            role=RELAY_ROLE if config.relay_only else config.disaggregation_mode.value,
-            host=socket.gethostname(),
-            probe_port=config.probe_port,
-            sidecar_version=version("trtllm-sidecar"),
-            **details(),
-        )
-        yield asdict(report)
+        yield asdict(describe())
 
     try:
-        await runtime.endpoint(STATUS_ENDPOINT).serve_endpoint(answer, graceful_shutdown=False)
-    except Exception as error:  # Dynamo raises plain ones
+        await Endpoint(runtime, STATUS_ENDPOINT).serve(answer, graceful_shutdown=False)
+    except DynamoError as error:
         logger.warning("`trtllm-sidecar status` will show only this worker's card: %s", error)
-    await asyncio.Event().wait()

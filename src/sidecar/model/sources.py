@@ -9,11 +9,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from dynamo.llm import fetch_model
-
 from sidecar.common.errors import SidecarError
 from sidecar.common.text import printable
 from sidecar.config import Config
+from sidecar.dynamo_io.cards import fetch_model
+from sidecar.dynamo_io.errors import DynamoError
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +42,19 @@ async def fetch_files(model: str, revision: str | None = None, flag: str = "--mo
     if Path(model).is_dir():
         return Path(model)
     logger.info("fetching the tokenizer files of %s", model)
+    if not revision:
+        try:
+            return Path(await fetch_model(model))
+        except DynamoError as error:
+            # Workaround, to 1.7: it fails on mirrors that send no ETag.
+            logger.info("Dynamo's downloader failed (%s), so Hugging Face's own is tried", error)
     try:
-        if not revision:
-            try:
-                return Path(await fetch_model(model, ignore_weights=True))
-            except Exception as error:  # it fails on mirrors that send no ETag
-                logger.debug("Dynamo's downloader failed: %s", printable(error))
         return await asyncio.to_thread(_fetch_with_hub_client, model, revision)
     except Exception as error:
+        # The client passes on the errors of its HTTP library, which differs by version.
+        library = type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore"))
+        if not library and not isinstance(error, OSError):
+            raise
         flags = f"{flag}, --revision" if revision else flag
         raise ModelUnusable(
             f"{model} is not a folder, and fetching it from Hugging Face failed "

@@ -4,22 +4,25 @@ import asyncio
 import hashlib
 import socket
 import time
+from contextlib import suppress
+from typing import Any
 
-from dynamo.runtime import Client
-
-from sidecar.common.text import printable, worker_name
+from sidecar.common.errors import SidecarError
+from sidecar.common.tasks import run_together
+from sidecar.common.text import worker_name
 from sidecar.config import Config
+from sidecar.dynamo_io.errors import DynamoError, LeaseLost
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.lifecycle.card import SHARED_ENGINE_KEY
 from sidecar.lifecycle.health import Check, Health
-from sidecar.lifecycle.monitor import run_together
-from sidecar.lifecycle.runtime import RUNTIME_ENDED, Dynamo
 from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
+from sidecar.membership.card import SHARED_ENGINE_KEY
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
 from sidecar.telemetry.activity import Activity
+from sidecar.telemetry.metrics import Metrics
 
 _POLL_SECS = 0.5
 # A leader that is withdrawn for a moment comes back under the same id.
@@ -29,14 +32,21 @@ _LEADER_TIMEOUT_SECS = 5
 class RelayOnly:
     """Owns the control channel to its node and the relay of its ranks, on the event loop."""
 
-    def __init__(self, config: Config, dynamo: Dynamo, health: Health, shutdown: Shutdown) -> None:
+    def __init__(
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        metrics: Metrics,
+        health: Health,
+        shutdown: Shutdown,
+    ) -> None:
         self._config = config
-        self._dynamo = dynamo
+        self._endpoint = endpoint
         self._health = health
         self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
-        self._collector = Collector(dynamo.endpoint, self._control, dynamo.metrics)
-        self._activity = Activity(dynamo.metrics)
+        self._collector = Collector(endpoint, self._control, metrics)
+        self._activity = Activity(metrics)
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         self._leader_seen_at = 0.0
@@ -51,7 +61,7 @@ class RelayOnly:
             run_together(self._follow(), self._watch_lease(), self._activity.run())
         )
 
-    def report(self) -> dict[str, object]:
+    def report(self) -> dict[str, Any]:
         leader = worker_name(self._collecting[1]) if self._collecting else None
         return {"leader_id_hex": leader, **self._activity.of_kv_events()}
 
@@ -65,48 +75,43 @@ class RelayOnly:
         """A relay has no entry that it could look for, so it makes one that nothing calls."""
         if self._config.discovery_backend == "kubernetes":  # it has no leases
             return
-        component = self._config.endpoint_path.rpartition(".")[0]
-        marker = self._dynamo.runtime.endpoint(f"{component}.kv_relay")
-        await marker.register_endpoint_instance()
-        relays = await marker.client()
-        while marker.connection_id() not in relays.instance_ids():
-            await asyncio.sleep(_POLL_SECS / 10)
-        while marker.connection_id() in relays.instance_ids():
+        marker = self._endpoint.sibling("kv_relay")
+        while not marker.lists_us:
+            with suppress(DynamoError):  # `_follow` reports it
+                await marker.add_instance()
+                await marker.watch()
+            await asyncio.sleep(_POLL_SECS)
+        while marker.lists_us:
             await asyncio.sleep(_POLL_SECS)
         self._shutdown.request_restart("discovery has dropped this relay")
 
     async def _follow(self) -> None:
-        workers = await self._dynamo.endpoint.client()
         while True:
             try:
-                await self._attach(workers)
+                await self._attach()
             except (ControlError, EngineNotReady) as error:
                 self._health.report(Check.REGISTRATION, str(error))
+            except LeaseLost:
+                self._shutdown.request_restart("Dynamo's runtime has shut down")
+            except DynamoError as error:
+                problem = f"discovery does not answer ({error}); check its backend"
+                self._health.report(Check.REGISTRATION, problem)
             except (NoEvents, BadEvents) as error:
-                raise RuntimeError(f"--relay-only has nothing to relay: {error}") from None
+                raise SidecarError(f"--relay-only has nothing to relay: {error}") from None
             else:
                 self._health.report(Check.REGISTRATION, None)
             await asyncio.sleep(_POLL_SECS)
 
     async def _close_runtime(self) -> None:
-        self._dynamo.runtime.shutdown()
+        self._endpoint.runtime.shutdown()
 
-    async def _attach(self, workers: Client) -> None:
+    async def _attach(self) -> None:
         engine = await handshake_with_follower(
             self._control, self._config.grpc_connect_attempt_timeout_secs
         )
         feed = find_feed(self._config, engine)
-        try:
-            leader = await workers.wait_for_instance_by_runtime_data(
-                SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS
-            )
-        except Exception as error:  # Dynamo raises plain ones
-            if RUNTIME_ENDED in str(error):
-                self._shutdown.request_restart("Dynamo's runtime has shut down")
-            if not isinstance(error, TimeoutError):
-                raise EngineNotReady(
-                    f"discovery does not answer ({printable(error, 200)}); check its backend"
-                ) from None
+        leader = await self._endpoint.find(SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS)
+        if leader is None:
             if self._collecting and time.monotonic() > self._leader_seen_at + _LEADER_TIMEOUT_SECS:
                 await self._collector.collect(None, engine.server.instance_id)
                 self._collecting = None
@@ -114,7 +119,7 @@ class RelayOnly:
             raise EngineNotReady(
                 "no leader leaves this engine's ranks to us; its sidecar needs "
                 "--kv-events-local-only, and the same namespace and role as this one"
-            ) from None
+            )
         self._leader_seen_at = time.monotonic()
         if self._collecting != (feed, leader):
             self._claim_ranks(feed)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from sidecar.common.errors import SidecarError
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health, State
 from sidecar.serving.tracker import Tracker
@@ -84,7 +85,7 @@ class Probes:
         try:
             self._server = await serve_http(config.probe_host, config.probe_port, self.answer)
         except OSError as error:
-            raise OSError(f"{error}; choose another --probe-port or --probe-host") from error
+            raise SidecarError(f"{error}; choose another --probe-port or --probe-host") from error
 
     async def answer(self, request: Request) -> Reply:
         health = self._health

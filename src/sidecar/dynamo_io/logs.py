@@ -5,10 +5,12 @@ import logging
 import os
 import re
 import select
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Any
 
 from dynamo._core import log_message
 
@@ -18,6 +20,7 @@ _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "
 _DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
 _LINES_PER_WINDOW = 5
 _WINDOW_SECS = 10
+_MAX_CAUSES = 4
 _BLOCKED_AFTER_SECS = 1
 
 
@@ -32,9 +35,21 @@ def request_ids(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, 
     return {name: printable(value, 256) for name, value in ids.items() if value}
 
 
-def about_request(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, object]:
-    """The `extra` of a log call."""
-    return {"fields": request_ids(request_id, trace_headers)}
+def log_request(
+    logger: logging.Logger,
+    level: int,
+    request_id: str,
+    trace_headers: Mapping[str, str],
+    message: object,
+    *,
+    bug: BaseException | None = None,
+    always: bool = False,
+) -> None:
+    if logger.isEnabledFor(level):
+        extra = {"fields": request_ids(request_id, trace_headers), "always": always}
+        line = f"request {printable(request_id, 256)}: {message}"
+        # Repeats are limited by the caller's line.
+        logger.log(level, "%s", line, extra=extra, exc_info=bug, stacklevel=2)
 
 
 def passes_filter(directives: str, target: str, level: str) -> bool:
@@ -50,7 +65,7 @@ def passes_filter(directives: str, target: str, level: str) -> bool:
 def _write_json(
     record: logging.LogRecord, level: str, message: str, fields: Mapping[str, str]
 ) -> None:
-    """In the form of Dynamo's own lines, since its log call takes no fields."""
+    """Workaround, to 1.7: Dynamo's log call takes no fields, so this writes a line in its form."""
     time = datetime.fromtimestamp(record.created, timezone.utc)
     line = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
@@ -107,6 +122,20 @@ class RepeatLimit:
         return f" ({left_out} such lines were left out)" if left_out else ""
 
 
+class SafeFormatter(logging.Formatter):
+    """Escapes and bounds each exception's text, which may come from outside."""
+
+    def formatException(self, exc_info: Any) -> str:
+        parts: list[str] = []
+        error = exc_info[1]
+        while error and len(parts) < _MAX_CAUSES:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            ending = f"{type(error).__name__}: {printable(error)}"
+            parts.append(f"Traceback (most recent call last):\n{frames}{ending}")
+            error = error.__cause__ or (not error.__suppress_context__ and error.__context__)
+        return "\nThat led to:\n".join(reversed(parts))
+
+
 class _DynamoHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
@@ -136,7 +165,9 @@ class _DynamoHandler(logging.Handler):
 
 
 def configure_logging() -> None:
-    logging.basicConfig(handlers=[_DynamoHandler()], format="%(message)s", force=True)
+    handler = _DynamoHandler()
+    handler.setFormatter(SafeFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
     # Dynamo does the filtering. This only saves formatting lines that it would drop.
     verbose = re.search("debug|trace", os.environ.get("DYN_LOG", ""), re.IGNORECASE)
     logging.getLogger("sidecar").setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -1,7 +1,7 @@
 """Which answers are still on their way out, according to the kernel's table of TCP sockets.
 
-Dynamo takes an answer's last chunks into queues that it does not show. But it opens one
-connection for each answer, and chunks wait in those queues only while that connection is full.
+Workaround, to 1.7: Dynamo takes an answer's last chunks into queues that it does not show. But it
+opens one connection for each answer, and chunks wait only while that connection is full.
 """
 
 import os

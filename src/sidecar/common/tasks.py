@@ -1,0 +1,52 @@
+"""The only ways to start a task, so that none dies unnoticed."""
+
+import asyncio
+from collections.abc import Awaitable, Collection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_DEAD_TASK = "dead_task"
+
+
+async def run_together(*work: Awaitable[object]) -> None:
+    """Until all have returned, or one has raised."""
+    tasks = list(map(asyncio.ensure_future, work))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def spawn(work: Awaitable[T]) -> "asyncio.Future[T]":
+    """For a task that outlives its caller. If it raises, so does `watch_spawned`."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(_report_death)
+    return task
+
+
+async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
+
+
+async def watch_spawned() -> None:
+    loop = asyncio.get_running_loop()
+    death: asyncio.Future[None] = loop.create_future()
+
+    def handle(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if _DEAD_TASK in context and not death.done():
+            death.set_exception(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    loop.set_exception_handler(handle)
+    await death
+
+
+def _report_death(task: "asyncio.Future[Any]") -> None:
+    if not task.cancelled() and (error := task.exception()):
+        context = {"message": "a task has died", "exception": error, _DEAD_TASK: True}
+        task.get_loop().call_exception_handler(context)

@@ -1,0 +1,141 @@
+"""Model cards in discovery: writing ours, and reading everyone's."""
+
+import asyncio
+import functools
+import json
+import operator
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dynamo import llm
+
+from sidecar.common.role import Role
+from sidecar.dynamo_io.errors import bounded, typed_errors
+from sidecar.dynamo_io.frontend import router_config
+from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
+
+Json = Mapping[str, Any]
+
+# What Dynamo puts in a card that names none, as those of the Rust sidecar 1.6.1 do.
+DEFAULT_BLOCK_SIZE = 16
+_ROUTES = {"chat": llm.ModelType.Chat, "completions": llm.ModelType.Completions}
+# Each role's worker type, and the peers without which it cannot serve.
+_WORKER_TYPES = {
+    Role.AGGREGATED: (llm.WorkerType.Aggregated, None),
+    Role.PREFILL: (llm.WorkerType.Prefill, [[llm.WorkerType.Decode]]),
+    Role.DECODE: (llm.WorkerType.Decode, [[llm.WorkerType.Prefill]]),
+}
+# Dynamo does not say when the first listing is in. Kubernetes discovery holds it back for 0.5 s.
+_FIRST_LISTING_SECS = {"kubernetes": 1.0}
+_USUAL_FIRST_LISTING_SECS = 0.1
+# A watch that has ended, with the lease for one, would show its last cards for ever.
+_REOPEN_AFTER_SECS = 15
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a worker registers. When any of it changes, the card must be replaced."""
+
+    model_path: str
+    model_name: str
+    endpoint_types: tuple[str, ...]
+    role: Role = Role.AGGREGATED
+    block_size: int = DEFAULT_BLOCK_SIZE
+    template: str | None = None
+    aliases: tuple[str, ...] = ()
+    router_mode: str | None = None
+    router_options: Json = field(default_factory=dict)
+    # The part `runtime_config`, as it stands in the card's JSON. None leaves a field unset.
+    runtime: Json = field(default_factory=dict)
+
+
+async def add_card(endpoint: Endpoint, card: Card, taints: set[str]) -> None:
+    runtime = llm.ModelRuntimeConfig()
+    runtime.taints = taints
+    fields = dict(card.runtime)
+    runtime.set_structural_tag(fields.pop("structural_tag", None))
+    for key, data in fields.pop("runtime_data", {}).items():
+        runtime.set_engine_specific(key, json.dumps(data))
+    for name, value in fields.items():
+        if value is not None:
+            setattr(runtime, name, value)
+    worker_type, needs = _WORKER_TYPES[card.role]
+    routes = functools.reduce(
+        operator.or_, (_ROUTES[kind] for kind in card.endpoint_types), llm.ModelType.Empty
+    )
+    router = router_config(card.router_mode, card.router_options) if card.router_mode else None
+    with typed_errors(OSError):
+        registering = llm.register_model(
+            llm.ModelInput.Tokens,
+            llm.ModelType.Prefill if card.role is Role.PREFILL else routes,
+            endpoint.native,
+            card.model_path,
+            card.model_name,
+            kv_cache_block_size=card.block_size,
+            worker_type=worker_type,
+            needs=needs,
+            runtime_config=runtime,
+            custom_template_path=card.template,
+            ignore_weights=True,
+            model_aliases=list(card.aliases) or None,
+            router_config=router,
+        )
+        await registering
+
+
+async def remove_card(endpoint: Endpoint) -> None:
+    await bounded(llm.unregister_model(endpoint.native))
+
+
+async def set_taints(endpoint: Endpoint, taints: set[str]) -> None:
+    """Workaround, to 1.7: with the taints that the card has already, this is the one call that
+    only reads discovery. It raises NoSuchCard if the card has gone."""
+    await bounded(llm.update_model_taints(endpoint.native, taints))
+
+
+async def first_token_source(endpoint: Endpoint, role: Role) -> FirstTokenSource | None:
+    with typed_errors():
+        return await endpoint.native.first_token_source(_WORKER_TYPES[role][0])
+
+
+async def fetch_model(name: str) -> str:
+    """Its folder in the Hugging Face cache, with all that a card needs."""
+    with typed_errors():
+        return await llm.fetch_model(name, ignore_weights=True)
+
+
+class CardWatch:
+    """The cards on an endpoint, by worker id, our own included.
+
+    Workaround, to 1.7: Dynamo shows them only to a subscriber of the workers' forward-pass
+    metrics, which in a large fleet is a lot of traffic. So keep the watch open only briefly.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        backend = endpoint.runtime.planes.discovery_backend
+        self._delay = _FIRST_LISTING_SECS.get(backend, _USUAL_FIRST_LISTING_SECS)
+        self._subscriber: llm.FpmEventSubscriber | None = None
+        self._opened_at = 0.0
+
+    def open(self) -> llm.FpmEventSubscriber:
+        if self._subscriber is None or time.monotonic() > self._opened_at + _REOPEN_AFTER_SECS:
+            self.close()
+            with typed_errors():
+                self._subscriber = llm.FpmEventSubscriber(self._endpoint.native)
+                self._subscriber.start_tracking()
+            self._opened_at = time.monotonic()
+        return self._subscriber
+
+    async def read(self) -> dict[int, Json]:
+        subscriber = self.open()
+        await asyncio.sleep(self._opened_at + self._delay - time.monotonic())
+        cards = subscriber.get_model_cards()
+        return {int(worker): json.loads(card) for worker, card in cards.items()}
+
+    def close(self) -> None:
+        if self._subscriber:
+            self._subscriber.shutdown()
+            self._subscriber = None

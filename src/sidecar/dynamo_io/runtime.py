@@ -1,0 +1,125 @@
+"""Dynamo's runtime, and an endpoint on it: its instances, and the calls to and from it."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Protocol
+
+from dynamo._core import FirstTokenSource
+from dynamo.runtime import Client, Context, DistributedRuntime
+
+from sidecar.dynamo_io.errors import bounded, typed_errors
+from sidecar.dynamo_io.servers import Planes
+
+__all__ = ["Context", "FirstTokenSource"]
+
+# Workaround, to 1.7: a send blocks once 128 chunks wait for its client. This many never do.
+UNBLOCKED_SENDS = 32
+# Dynamo's own limit on open requests.
+REQUEST_LIMIT = 10_000
+
+
+class Sender(Protocol):
+    """Dynamo passes one to a handler that has a parameter named `response_sender`."""
+
+    def send(self, chunk: dict[str, Any]) -> None:
+        """Raises RuntimeError when the client has gone, and ValueError for a bad chunk."""
+
+    def close(self) -> None: ...
+
+    def close_with_error(self, message: str) -> None: ...
+
+
+def client_has_gone(error: Exception) -> bool:
+    """Workaround, to 1.7: only the text tells this from another failure to send."""
+    return "response stream is closed" in str(error)
+
+
+def limit_requests(count: int) -> None:
+    """Workaround, to 1.7: Dynamo opens an answer's connection before we see its request, so only
+    its own limit is quick enough for a burst. That is read when the runtime opens."""
+    os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(count))
+
+
+def round_trip() -> "asyncio.Future[bool]":
+    """Done as soon as one of the runtime's threads has run a task."""
+    context = Context()
+    context.stop_generating()
+    return context.async_killed_or_stopped()
+
+
+class Runtime:
+    def __init__(self, planes: Planes) -> None:
+        """Waits for etcd and NATS, and lets no other thread run meanwhile."""
+        self.planes = planes
+        with typed_errors(ValueError):
+            self.native = DistributedRuntime(asyncio.get_running_loop(), **planes._asdict())
+
+    def report_live(self) -> None:
+        self.native.set_health_status(True)
+
+    def add_route(self, name: str, answer: Callable[[Any], Awaitable[dict[str, Any]]]) -> None:
+        """At /engine/NAME on DYN_SYSTEM_PORT."""
+        self.native.register_engine_route(name, answer)
+
+    def shutdown(self) -> None:
+        self.native.shutdown()
+
+
+class Endpoint:
+    def __init__(self, runtime: Runtime, path: str) -> None:
+        self.runtime = runtime
+        self.path = path
+        self.native = runtime.native.endpoint(path)
+        self.worker_id = self.native.connection_id()
+        self._client: Client | None = None
+
+    def sibling(self, name: str) -> "Endpoint":
+        return Endpoint(self.runtime, f"{self.path.rpartition('.')[0]}.{name}")
+
+    @property
+    def instances(self) -> list[int]:
+        """The workers that discovery lists, once `watch` has been called."""
+        return self._client.instance_ids() if self._client else []
+
+    @property
+    def lists_us(self) -> bool:
+        return self.worker_id in self.instances
+
+    async def watch(self) -> Client:
+        self._client = self._client or await bounded(self.native.client())
+        return self._client
+
+    async def add_instance(self) -> None:
+        await bounded(self.native.register_endpoint_instance())
+
+    async def remove_instance(self) -> None:
+        await bounded(self.native.unregister_endpoint_instance())
+
+    async def find(self, key: str, value: str, timeout_secs: float) -> int | None:
+        """The worker whose card has this in its runtime data."""
+        client = await self.watch()
+        with typed_errors():
+            try:
+                return await client.wait_for_instance_by_runtime_data(key, value, timeout_secs)
+            except TimeoutError:
+                return None
+
+    async def ask(self, worker_id: int, timeout_secs: float) -> list[Any]:
+        """Sends an empty request."""
+
+        async def replies() -> list[Any]:
+            client = await self.watch()
+            await client.wait_for_instances()
+            return [reply async for reply in await client.direct({}, worker_id, annotated=False)]
+
+        with typed_errors(ValueError):
+            return await asyncio.wait_for(replies(), timeout_secs)
+
+    async def serve(self, handler: Callable[..., AsyncIterator[Any]], **options: Any) -> None:
+        """Adds our instance, and returns when the runtime has shut down."""
+        with typed_errors():
+            await self.native.serve_endpoint(handler, **options)
+
+    def add_metrics(self, render: Callable[[], str]) -> None:
+        self.native.metrics.register_prometheus_expfmt_callback(render)

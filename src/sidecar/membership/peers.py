@@ -1,0 +1,118 @@
+"""Our peers: those of the other leg, and the choices of a card that let us join our own kind."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sidecar.common.role import Role
+from sidecar.config import Config
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.membership.card import make_card
+from sidecar.membership.conflicts import CardSummary, Peers, summaries
+from sidecar.model.files import ModelFiles
+from sidecar.model.sources import ModelUnusable, fetch_files
+from sidecar.openengine.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+# The two legs are often started together, and one is always first.
+_OTHER_LEG_WAIT_SECS = 5
+
+
+class OtherLeg:
+    """A prefill's decode workers, or the reverse. Their absence is only a warning: if each leg
+    waited for the other, Kubernetes would list neither."""
+
+    def __init__(self, runtime: Runtime, config: Config) -> None:
+        self._role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
+        self._endpoint = Endpoint(runtime, config.usual_path(self._role))
+        self._aliases = config.aliases
+        # Aggregated and decode workers share an endpoint, so only their cards tell them apart.
+        self._known: dict[int, CardSummary] = {}
+        self._alone_secs = 0
+
+    @property
+    def _cards(self) -> list[CardSummary]:
+        cards = filter(None, map(self._known.get, self._endpoint.instances))
+        return [card for card in cards if card.worker_type == self._role.value]
+
+    def warnings(self) -> Iterator[str]:
+        if self._alone_secs >= _OTHER_LEG_WAIT_SECS:
+            yield (
+                f"no {self._role} worker is listed at {self._endpoint.path}. Without one, the "
+                "frontend answers no request for this model in this namespace, not even from "
+                "aggregated workers; start one, or check why it is not ready"
+            )
+        if any(card.aliases != self._aliases for card in self._cards):
+            yield (
+                "prefill and decode have different --model-aliases, and the frontend serves only "
+                "those that both name; give both the same"
+            )
+
+    def thinks_first(self) -> str | None:
+        """The reasoning parser for which each of them can continue a thought, if there is one."""
+        parsers = {card.thinks_first for card in self._cards}
+        all_known = self._known.keys() >= set(self._endpoint.instances)
+        return parsers.pop() if all_known and len(parsers) == 1 else None
+
+    async def watch(self, is_serving: Callable[[], bool]) -> None:
+        while True:
+            with suppress(DynamoError):  # the discovery monitor reports what fails here
+                await self._read_cards()
+                self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
+                if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
+                    logger.warning("%s", next(self.warnings()))
+            await asyncio.sleep(1)
+
+    async def _read_cards(self) -> None:
+        await self._endpoint.watch()
+        listed = set(self._endpoint.instances)
+        # A worker that comes back may have another card.
+        self._known = {worker: card for worker, card in self._known.items() if worker in listed}
+        if len(self._known) < len(listed):
+            with closing(CardWatch(self._endpoint)) as watch:
+                self._known = summaries(await watch.read())
+
+
+async def propose_card(
+    config: Config,
+    model: ModelFiles,
+    settings: EngineSettings,
+    topology: dict[str, str],
+    peers: Peers,
+) -> tuple[Card, EngineSettings]:
+    """Where the operator's settings leave a choice, makes the one that our peers have made."""
+    path = model.path
+    name = config.model_name
+    likeliest_first = sorted(peers.values(), key=lambda peer: not peer.compares_cards)
+    for peer in likeliest_first:
+        if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
+            path = peer.model_path
+            # A name that is merely the path follows the path's spelling.
+            if not config.served_model_name and peer.model_name == path:
+                name = path
+            break
+    # With KV events, the router must hash prompts in the engine's own blocks. Without them the
+    # size is only a unit, and the default is the one that earlier releases can join.
+    sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
+    size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
+    settings = replace(settings, card_block_size=size)
+    card = make_card(config, model, settings, topology)
+    return replace(card, model_path=path, model_name=name), settings
+
+
+async def _leads_to(folder: Path, path: str) -> bool:
+    """Only the very same folder counts. A card says nothing of the weights, so a folder with
+    equal checksums may hold a fine-tune."""
+    with suppress(OSError, ValueError, ModelUnusable):
+        if Path(path).is_dir():
+            return folder.samefile(path)
+        # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
+        if f"models--{path.replace('/', '--')}" in folder.resolve().parts:
+            return folder.samefile(await fetch_files(path))
+    return False
