@@ -4,15 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 MARKS ?= not exhaustive
-NIGHTLY_VERSION := 1.7.0.dev20261026
-NIGHTLY := $(abspath $(VENV))/dynamo-$(NIGHTLY_VERSION)
 DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
 	--ask 'What is the capital of France?' $(ARGS)
 
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg test test-all test-grpcio test-nightly soak bench bench-kv bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -29,8 +27,15 @@ test-all:
 test-grpcio:
 	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test-all
 
-test-nightly: $(VENV)/.dev $(NIGHTLY)
-	PYTHONPATH=$(NIGHTLY) $(BIN)/pytest --numprocesses 3 --dist loadfile tests/e2e $(ARGS)
+unit: $(VENV)/.dev
+	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 4 --dist worksteal \
+		-m "not process" $(addprefix --ignore=tests/,e2e deploy dynamo_io doctor)
+
+test-plain: $(VENV)/.dev
+	$(BIN)/python scripts/versions.py plain
+
+test-versions: $(VENV)/.dev
+	$(BIN)/python scripts/versions.py $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
 	$(BIN)/python -m benchmarks.heavy; heavy=$$?; \
@@ -71,11 +76,6 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.cpu
 	$(INSTALL) --editable '.[cpu,guided,dev]'
 	@touch $@
-
-# Beside the pinned runtime, for the processes that put it first on their path.
-$(NIGHTLY): | $(BIN)/python
-	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ \
-		ai-dynamo-runtime==$(NIGHTLY_VERSION)
 
 # NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.
 $(VENV)/ai-dynamo: | $(BIN)/python

@@ -4,8 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
 RUN python -m venv /opt/sidecar
-# huggingface_hub fetches tokenizers from the mirrors that Dynamo's own downloader cannot read.
-RUN /opt/sidecar/bin/pip install --no-cache-dir --constraint constraints.txt . huggingface_hub
+RUN /opt/sidecar/bin/pip install --no-cache-dir --constraint constraints.txt .
 
 FROM python:3.12-slim
 COPY --from=build /opt/sidecar /opt/sidecar

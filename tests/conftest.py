@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 
 import pytest
 from hypothesis import settings
@@ -12,7 +13,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200
 )
-settings.load_profile("seeded")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # Costly cases that repeat a test in another topology or with another name. `make test` runs at
 # least one case of each of these tests, and `make test-all` runs them all.
@@ -26,8 +28,9 @@ EXHAUSTIVE = (
     r"test_kv_routing.py.*\[agg nats",
     r"test_chats_under_a_system_prompt\w+\[prefill",
     r"test_a_mixed_pair\[.*engine1",
-    r"test_handoffs_pass_both_ways\[prefill",
-    r"test_a_fleet_is_upgraded\w+\[no events",
+    r"test_handoffs_pass_both_ways\[.*prefill",
+    r"test_a_fleet_is_upgraded\w+\[.*no events",
+    r"test_last_release.py.*\[3f0667a",
     r"test_a_rolling_restart_under_load\w+\[disagg",
     r"test_rust_sidecars_are_replaced\w+\[disagg",
     r"test_a_burst_past_the_descriptor_limit\w+\[quic",
@@ -37,6 +40,26 @@ EXHAUSTIVE = (
 )
 
 
+_running = []
+
+
+def _refuse_processes(event, _):
+    if _running and event in ("subprocess.Popen", "os.posix_spawn", "os.fork"):
+        pytest.fail("a unit test starts no process; mark this one with pytest.mark.process")
+
+
+sys.addaudithook(_refuse_processes)
+
+
+@pytest.fixture(autouse=True)
+def _unit_tests_start_no_process(request):
+    _running[:] = [] if request.node.get_closest_marker("process") else [request.node]
+    yield
+    _running.clear()
+
+
 def pytest_itemcollected(item):
+    if item.path.parent.name in ("e2e", "deploy", "dynamo_io"):
+        item.add_marker("process")
     if any(re.search(pattern, item.nodeid) for pattern in EXHAUSTIVE):
         item.add_marker("exhaustive")

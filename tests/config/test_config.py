@@ -17,6 +17,7 @@ def problems(*argv, **environ):
     return caught.value.problems
 
 
+@pytest.mark.process
 def test_every_flag_variable_and_default_of_the_rust_sidecar_is_taken():
     rust_help = subprocess.run([*RUST, "--help"], capture_output=True, text=True).stdout
     entries = re.split(r"\n +(?=--[a-z])", rust_help)[1:]
@@ -38,6 +39,7 @@ def test_the_manual_lists_every_setting():
 
 
 @pytest.mark.parametrize("flag", ["--version", "--help"])
+@pytest.mark.process
 def test_version_and_help(flag):
     assert "trtllm-sidecar " in subprocess.check_output([*OURS, flag], text=True)
 

@@ -138,7 +138,7 @@ def test_a_restart_with_another_window_registers_again(stack):
         worker.engine.kill()
         worker.engine.command.append("--max-seq-len=8000")
         worker.engine.start()
-        worker.sidecar.wait_for_log("context length changed from 4096 to 8000")
+        worker.wait_for_status(lambda s: s["settings"]["context_length"]["value"] == 8000)
     for worker in (first, second):
         setting = worker.wait_for_state("serving")["settings"]["context_length"]
         assert setting == {"value": 8000, "source": "engine"}

@@ -85,9 +85,8 @@ def test_a_restart_with_another_block_size_registers_again(stack):
     worker.engine.kill()
     worker.engine.command.append("--tokens-per-block=64")
     worker.engine.start()
-    worker.sidecar.wait_for_log("block size changed from 32 to 64")
-    worker.sidecar.wait_for_log("now serving", count=2)
-    assert block_size_on_card(stack) == 64
+    wait_until(lambda: [c["card_json"]["kv_cache_block_size"] for c in stack.cards()] == [64])
+    worker.wait_for_state("serving")
     start_router(stack).frontend.complete([12] * 129, max_tokens=1)
     wait_until(lambda: worker.metric("sidecar_kv_stored_blocks_total") == 2, "the new blocks")
 

@@ -1,4 +1,4 @@
-"""The promise to users, held against the last release as the repository's history has it."""
+"""The promise to users, held against each release as the repository's history has it."""
 
 import re
 import subprocess
@@ -8,19 +8,25 @@ import pytest
 
 from tests.support.host import ROOT
 from tests.support.kv import event_options
-from tests.support.manifests import RELEASE
 from tests.support.stack import OURS, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
 
+RELEASES = ("3f0667a", "b591289")
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
+
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(tmp_path_factory, release):
     """Its command. It shares our dependencies, and nothing else."""
     folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", RELEASE]
+    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", release]
     if subprocess.run(archive).returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}; fetch the whole history")
+        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     install = [sys.executable, "-m", "pip", "install", *options, f"--target={folder}/installed"]
     subprocess.run([*install, folder / "source.tar"], check=True)
@@ -55,7 +61,7 @@ def test_the_release_joins_a_fleet_that_we_began(stack, released):
 
 
 @pytest.mark.parametrize("old_role", ["prefill", "decode"])
-def test_handoffs_pass_both_ways(stack, released, old_role):
+def test_handoffs_pass_both_ways(stack, release, released, old_role):
     options = {"guided_backend": "xgrammar", "sidecar": {"dyn_reasoning_parser": "qwen3"}}
     prefill, decode = (
         stack.worker(role, released if role == old_role else OURS, **options)
@@ -64,10 +70,10 @@ def test_handoffs_pass_both_ways(stack, released, old_role):
     frontend = stack.frontend().wait_ready()
     assert_whole_answer(frontend, 20, [11] * 100)
     assert "session" in decode.engine.last_request["kv"]
-    # Two of ours would let the model think first.
     frontend.chat("w20", max_tokens=2, response_format={"type": "json_object"})
-    for worker in (prefill, decode):
-        assert list(worker.engine.last_request["guided"]) == ["json_schema"]
+    assert prefill.engine.last_request["guided"] == decode.engine.last_request["guided"]
+    if release == RELEASES[0]:  # it cannot let the model think first
+        assert list(decode.engine.last_request["guided"]) == ["json_schema"]
     wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
 
 

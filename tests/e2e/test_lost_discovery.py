@@ -164,7 +164,7 @@ def test_a_relay_only_sidecar_that_loses_its_lease_relays_again(stack):
     relay.wait_for_log("now serving")
 
     def relays():
-        instances = http.get(f"{frontend.url}/health").json().get("instances", ())
+        instances = http.get(f"{frontend.url}/health?instances=true").json().get("instances", ())
         return [one["instance_id"] for one in instances if one["endpoint"] == "kv_relay"]
 
     revoke_lease(stack, *wait_until(relays))

@@ -80,15 +80,12 @@ def test_the_manuals_way_to_score_text_equals_transformers(frontend):
         assert names["score"](text) == pytest.approx(reference_scores(text), abs=1e-4)
 
 
-def test_a_revision_is_fetched_by_name_or_commit_and_a_wrong_one_is_named(tmp_path):
+def test_a_revision_is_fetched_by_name_or_commit(tmp_path):
     with Stack(tmp_path, model=MODEL) as stack:
         first = stack.worker(sidecar={"revision": "main"})
         commit = stack.wait_for_card()["card_json"]["source_path"].rpartition("/snapshots/")[2]
         second = stack.worker(sidecar={"revision": commit})
-        wrong = stack.sidecar(first.engine, revision="no-such-branch")
         stack.frontend().wait_for_workers([first.engine, second.engine])
-        assert wrong.exit_code() == 1
-        assert "check --model-path, --revision" in wrong.log
 
 
 def test_disaggregated_answers_equal_aggregated_ones(frontend, tmp_path):

@@ -4,7 +4,9 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
+from tests.support.host import ROOT
 from tests.support.stack import RUST, Stack, http
 from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
@@ -152,3 +154,17 @@ def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, roles):
             old.sidecar.exit_code()
     assert len(done) > 20
     assert_whole_answer(frontend)
+
+
+def test_with_the_manifests_setting_a_stopping_frontend_lets_a_long_stream_finish(stack):
+    manifest = yaml.safe_load((ROOT / "deploy/kubernetes/bases/common/frontend.yaml").read_text())
+    pod = manifest["spec"]["template"]["spec"]
+    name = "DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS"
+    (seconds,) = (entry["value"] for entry in pod["containers"][0]["env"] if entry["name"] == name)
+    assert int(seconds) < pod["terminationGracePeriodSeconds"]
+    stack.worker(step_ms=100)
+    frontend = stack.frontend({name: seconds}).wait_ready()
+    stream = frontend.complete([10], max_tokens=75, stream=True)
+    next(stream)
+    frontend.signal()
+    assert [chunk.choices[0].finish_reason for chunk in stream if chunk.choices][-1] == "length"

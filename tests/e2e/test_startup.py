@@ -52,7 +52,7 @@ def test_bad_settings_come_together_with_exit_code_2():
     result = subprocess.run([*OURS, *arguments], capture_output=True, text=True)
     assert result.returncode == 2
     named = [line.split()[1].rstrip(":") for line in result.stderr.splitlines()]
-    assert named == ["--grpc-endpoint", "--grpc-connections", "--model-path", "--enable-rl"]
+    assert named == ["--grpc-endpoint", "--model-path", "--grpc-connections", "--enable-rl"]
 
 
 def test_a_unix_socket_and_another_name(stack):

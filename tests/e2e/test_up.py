@@ -264,10 +264,12 @@ def test_a_base_model_is_announced_with_completions(host):
 
 
 def test_the_frontends_own_warning_is_shown_when_it_cannot_load_the_model(host):
-    Path(host.stack.model, "tokenizer.json").write_text("not JSON")
+    Path(host.stack.model, "tokenizer_config.json").write_text('{"chat_template": "{% if"}')
     up = host.start("--verify-model=false")
     up.wait_for_log("waiting for the frontend to load the model")
-    wait_until(lambda: re.search(r"\[frontend\].* WARN .*tokenizer.json", up.log), "its warning")
+    wait_until(
+        lambda: re.search(r"\[frontend\].* WARN .*(template|formatter)", up.log), "its warning"
+    )
 
 
 def test_it_says_what_it_waits_for_and_nothing_outlives_its_own_kill(host):

@@ -6,10 +6,10 @@ import yaml
 
 from sidecar.cli.up import main, read_launch
 from sidecar.config.engine_args import EVENTS
+from sidecar.launch.commands import FOLDER
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import LaunchError
 from sidecar.launch.preflight import Preflight
-from sidecar.launch.script import FOLDER
 
 EVERYTHING = ("--disagg", "--kv-routing", "--publish-metrics")
 CLEAN = """\

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from sidecar.config import ConfigError, parse_config
-from sidecar.launch.engine_file import write_engine_file
+from sidecar.launch.engine_config import write_engine_file
 from sidecar.launch.options import LaunchError
 from tests.support.stack import OURS
 
@@ -88,6 +88,7 @@ def test_a_missing_file_of_overrides_is_named(write):
         write("", "--override-engine-args=@gone.yaml")
 
 
+@pytest.mark.process
 def test_the_command_says_why_it_cannot_write(tmp_path):
     (tmp_path / "engine.yaml").touch()
     command = [*OURS, *USUAL, "--write-engine-args=no/folder.yaml"]

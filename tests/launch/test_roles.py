@@ -5,9 +5,9 @@ import yaml
 
 from sidecar.cli.up import main, read_launch
 from sidecar.config import ConfigError, parse_config
+from sidecar.launch.commands import FOLDER
 from sidecar.launch.engine_keys import likely_slips
 from sidecar.launch.preflight import Preflight
-from sidecar.launch.script import FOLDER
 
 PREFILL = """tensor_parallel_size: 2
 max_seq_len: 8232

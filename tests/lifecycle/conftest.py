@@ -10,10 +10,10 @@ from sidecar.app.settings import effective_settings
 from sidecar.config import parse_config
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, write_toy_model
-from sidecar.launch.loopback import loopback_variables
+from sidecar.launch.commands import loopback_variables
 from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
 from sidecar.lifecycle.engine_monitor import EngineMonitor
-from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
+from sidecar.lifecycle.health import EngineHealth, Health
 from sidecar.lifecycle.runtime_monitor import open_runtime
 from sidecar.membership.registration import Registration
 from sidecar.model.files import prepare_model
@@ -22,7 +22,7 @@ from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import role_handler
+from sidecar.serving.roles import Roles
 from sidecar.telemetry.metrics import Metrics
 
 
@@ -66,16 +66,16 @@ async def build(tmp_path, discovery):
         flags += ["--discovery-backend=file", "--event-plane=zmq", "--verify-model=false"]
         config = parse_config([*flags, "--grpc-retry-interval-secs=0.05"], {})
         states = []
-        health = Health(EngineHealth(Timeouts(10, 60, 1000)), lambda h, _: states.append(h.state))
+        health = Health(EngineHealth(10, 60, 1000), lambda h, _: states.append(h.state))
         endpoint = Endpoint(await open_runtime(config, health), config.endpoint_path)
         metrics = Metrics()
         control = Control(config.grpc_endpoint, 5)
         pool = Pool.to(config.grpc_endpoint, "builtin", 1, 5)
         inflight = InFlight(pool, control)
-        handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
+        handler = Handler(inflight, Roles(config, inflight, metrics), metrics)
         registration = Registration(config, endpoint, handler, lambda _: asyncio.sleep(0))
         registration.prepare(await prepare_model(config), {})
-        monitor = EngineMonitor(config, health, control, pool, inflight, effective_settings)
+        monitor = EngineMonitor(config, health, inflight, effective_settings)
         settings = effective_settings(config, await handshake(control, "toy", 5))
         parts = Parts(engine, health, inflight, registration, monitor, settings, states)
 

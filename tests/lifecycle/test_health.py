@@ -4,18 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.lifecycle.health import Change, Check, EngineHealth, Health, Listing, State, Timeouts
+from sidecar.lifecycle.health import Check, EngineHealth, Health, Listing, State
 
 
 def healthy_engine(progress_secs=60):
-    engine = EngineHealth(Timeouts(10, progress_secs, 1000))
+    engine = EngineHealth(10, progress_secs, 1000)
     engine.answered()
     engine.progressed()
     return engine
 
 
 def test_an_engine_must_make_a_token_before_it_is_healthy():
-    engine = EngineHealth(Timeouts(10, 60, 1000))
+    engine = EngineHealth(10, 60, 1000)
     engine.answered()
     assert "first token" in engine.unhealthy_reason
     assert engine.wants_test_token
@@ -152,7 +152,7 @@ def test_a_new_reason_is_told_once_and_an_ordinary_start_not_at_all():
         health.report(check, None)
     for _ in range(2):
         health.report(Check.REGISTRATION, "a conflict")
-    assert changes == [("a conflict", Change.REASON)]
+    assert changes == [("a conflict", False)]
 
 
 def seconds_until_it_flips(listing):

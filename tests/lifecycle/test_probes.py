@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from sidecar.app.probes import Probes, Request, serve_http
-from sidecar.lifecycle.health import EngineHealth, Health, Timeouts
+from sidecar.lifecycle.health import EngineHealth, Health
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ async def test_only_a_post_from_loopback_drains(method, peer, status):
     async def drain():
         drained.append(True)
 
-    probes = Probes(SimpleNamespace(), Health(EngineHealth(Timeouts(1, 1, 1)), print), drain)
+    probes = Probes(SimpleNamespace(), Health(EngineHealth(1, 1, 1), print), drain)
     assert (await probes.answer(Request(method, "/drain", peer)))[0] == status
     assert bool(drained) == (status == 200)
 

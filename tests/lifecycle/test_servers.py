@@ -1,3 +1,5 @@
+import pytest
+
 from sidecar.config import parse_config
 from sidecar.dynamo_io.servers import NatsCheck, unreachable_server
 from tests.support.ports import free_port
@@ -14,6 +16,7 @@ async def test_an_unreachable_server_is_named_without_its_password(monkeypatch):
     assert problem.startswith(f"NATS cannot be reached at 127.0.0.1:{port};")
 
 
+@pytest.mark.process
 async def test_a_cluster_is_reachable_while_any_member_is(tmp_path, monkeypatch):
     ports, routes = [free_port(), free_port()], [free_port(), free_port()]
     with Stack(tmp_path) as stack:

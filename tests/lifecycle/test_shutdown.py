@@ -28,7 +28,7 @@ class Rig:
         self.handler = SimpleNamespace(open_requests=0)
         self.health = Health(None, lambda *_: None)
         self.shutdown = Shutdown(self.health)
-        self._drain = Drain(config, self.registration, self.inflight, self.handler)
+        self.shutdown.drain = Drain(config, self.registration, self.inflight, self.handler)
 
     def step(self, name):
         async def run():
@@ -43,8 +43,10 @@ class Rig:
         self.handler.open_requests = 0
 
     def run(self):
-        closers = {f"closing {name}": self.step(name) for name in ("relay", "runtime")}
-        return asyncio.create_task(self.shutdown.run(self._drain, closers))
+        self.shutdown.closers = {
+            f"closing {name}": self.step(name) for name in ("relay", "runtime")
+        }
+        return asyncio.create_task(self.shutdown.run())
 
 
 async def test_nothing_is_closed_while_a_request_is_open():

@@ -162,3 +162,10 @@ async def test_a_prompt_like_the_engines_padding_is_salted():
     async with running_worker(dp_size=2) as worker:
         assert (await worker.ask(token_ids=[1]))[-1]["finish_reason"] == "length"
         assert not worker.engine.scheduler.crashed.is_set()
+
+
+async def test_a_logit_bias_is_refused_before_it_reaches_the_engine():
+    async with running_worker() as worker:
+        (chunk,) = await worker.ask(sampling_options={"logit_bias": {"11": -100.0}})
+        assert "logit_bias" in chunk["error"]["public"]["message"]
+        assert (worker.outcomes, worker.engine.requests) == ({"refused": 1}, [])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.serving.egress import DiscardingSink, YieldingSink
+from sidecar.serving.egress import ResponseSink, YieldingSink
 from sidecar.serving.request import Request, State
 from sidecar.translate.legs import PrefillStream
 from sidecar.translate.request import Expectation
@@ -44,7 +44,7 @@ async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
     assert (chunk["disaggregated_params"]["session_id"], request.error) == ("7", None)
 
 
-class Collecting(DiscardingSink):
+class Collecting(ResponseSink):
     def __init__(self):
         super().__init__()
         self.chunks = []
@@ -91,7 +91,7 @@ def test_merging_changes_neither_the_answer_nor_the_failure(messages, logprobs):
 
 async def test_the_states_of_an_answer_that_ends_on_a_stop_token():
     expected = Expectation("id", 1, 9, stop_ids=frozenset({2}))
-    request = Request(AnswerStream(expected), DiscardingSink())
+    request = Request(AnswerStream(expected), ResponseSink())
     states = [request.state]
     for payload in (tokens(7), tokens(2), finished()):
         request.on_messages([payload])

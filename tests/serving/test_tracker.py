@@ -40,4 +40,4 @@ def test_streams_that_stall_together_all_get_their_line_in_turn(caplog):
         tracker.sample(time.monotonic() + 6, 5)
         assert len(caplog.records) == 2 * check
     limit = RepeatLimit()
-    assert [record.args[0] for record in caplog.records if limit.admit(record) == ""] == names
+    assert [r.fields["request_id"] for r in caplog.records if limit.admit(r) == ""] == names

@@ -5,7 +5,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from sidecar.fake_engine import toy_model, write_toy_model
+from sidecar.fake_engine import scripted, write_toy_model
 
 THINK = ("<think>", "</think>")
 # A system message stands at the very end of the prompt, so that a request can choose that end.
@@ -25,13 +25,13 @@ class ByteModel:
     def __init__(self, folder, markers=THINK):
         """Each of `markers` is one token. All other text takes a token for each byte."""
         self.path = str(write_toy_model(folder))
-        alphabet = [*toy_model.SPECIAL_WORDS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+        alphabet = [*scripted.SPECIAL_WORDS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
         spare = [f"_{n}" for n in range(1024 - len(alphabet) - len(markers))]
         vocabulary = {text: token for token, text in enumerate(alphabet + spare)}
         self.tokenizer = tokenizer = Tokenizer(models.BPE(vocabulary, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(list(toy_model.SPECIAL_WORDS))
+        tokenizer.add_special_tokens(list(scripted.SPECIAL_WORDS))
         tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
         tokenizer.save(str(folder / "tokenizer.json"))
         config = folder / "tokenizer_config.json"
@@ -39,7 +39,7 @@ class ByteModel:
 
     def dictate(self, engines, text, times=1):
         """The next answer of these engines, which are one or a pair, is `text`."""
-        tokens = [*self.tokenizer.encode(text).ids, toy_model.EOS_ID]
+        tokens = [*self.tokenizer.encode(text).ids, scripted.EOS_ID]
         for engine in engines:
             engine.inject("tokens", tokens=tokens, times=times)
 

@@ -20,7 +20,7 @@ from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import Aggregated
+from sidecar.serving.roles import Roles
 from sidecar.telemetry.metrics import Metrics
 
 # For gpt_oss, the frontend would download a vocabulary.
@@ -37,7 +37,7 @@ async def serve(flags):
     serving = []
     for number, name in enumerate(NAMES):
         config = replace(base, dyn_reasoning_parser=name)
-        handler = Handler(inflight, Aggregated(inflight), Metrics())
+        handler = Handler(inflight, Roles(config, inflight, Metrics()), Metrics())
         handler.settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
         endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")
         card = make_card(config, model, handler.settings, {})

@@ -19,7 +19,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.fake_engine import write_toy_model
-from sidecar.launch.loopback import loopback_variables
+from sidecar.launch.commands import loopback_variables
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 

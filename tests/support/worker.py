@@ -14,7 +14,7 @@ from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import role_handler
+from sidecar.serving.roles import Roles
 from sidecar.telemetry.metrics import Metrics
 from tests.support.stack import chosen_transport
 from tests.support.waiting import eventually
@@ -90,7 +90,7 @@ async def running_worker(*flags, **options):
         control, pool = Control(address, 5), Pool.to(address, config.grpc_transport, 1, 5)
         inflight, metrics = InFlight(pool, control), Metrics()
         settings = effective_settings(config, await handshake(control, "toy", 5))
-        handler = Handler(inflight, role_handler(config, inflight, metrics), metrics)
+        handler = Handler(inflight, Roles(config, inflight, metrics), metrics)
         handler.settings = settings
         try:
             yield Worker(engine, handler, pool, inflight, metrics)

@@ -96,3 +96,21 @@ def test_a_field_that_we_have_never_seen_is_logged_once_and_without_its_value(ca
     assert "secret" not in caplog.text
     unknown.report({f"field{number}": 1 for number in range(1000)})
     assert len(caplog.records) == MAX_REPORTED
+
+
+@pytest.mark.parametrize("bias", [None, {}, {"11": 0}])
+def test_a_logit_bias_that_changes_nothing_is_served(bias):
+    request = read_request({"token_ids": [10], "sampling_options": {"logit_bias": bias}})
+    assert draft_request(request, "id", settings_of(), {}).message.token_ids.ids == [10]
+
+
+def test_the_fields_that_dynamo_1_7_adds_are_known(caplog):
+    lora = dict.fromkeys(("base_model_name", "lora_source_uri", "lora_resolution_version"), "x")
+    UnknownFields().report({"elapsed_since_arrival_ms": 1, "routing": lora})
+    assert caplog.records == []
+
+
+def test_an_upload_of_metadata_is_refused():
+    request = {"token_ids": [10], "extra_args": {"nvext": {"metadata_upload": {"url": "s3://a"}}}}
+    with pytest.raises(RequestError, match="metadata_upload"):
+        draft_request(read_request(request), "id", settings_of(), {})

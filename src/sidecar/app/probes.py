@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health, State
 from sidecar.serving.tracker import Tracker

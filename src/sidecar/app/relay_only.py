@@ -7,22 +7,20 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError, worker_name
 from sidecar.common.tasks import run_together
-from sidecar.common.text import worker_name
 from sidecar.config import Config
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
-from sidecar.lifecycle.health import Check, Health
-from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
+from sidecar.lifecycle.health import Check
+from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.membership.card import SHARED_ENGINE_KEY
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
-from sidecar.telemetry.activity import Activity
-from sidecar.telemetry.metrics import Metrics
+from sidecar.telemetry.metrics import Activity, Metrics
 
 _POLL_SECS = 0.5
 # A leader that is withdrawn for a moment comes back under the same id.
@@ -32,17 +30,10 @@ _LEADER_TIMEOUT_SECS = 5
 class RelayOnly:
     """Owns the control channel to its node and the relay of its ranks, on the event loop."""
 
-    def __init__(
-        self,
-        config: Config,
-        endpoint: Endpoint,
-        metrics: Metrics,
-        health: Health,
-        shutdown: Shutdown,
-    ) -> None:
+    def __init__(self, config: Config, endpoint: Endpoint, metrics: Metrics, shutdown: Shutdown):
         self._config = config
         self._endpoint = endpoint
-        self._health = health
+        self._health = shutdown.health
         self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
         self._collector = Collector(endpoint, self._control, metrics)
@@ -50,8 +41,7 @@ class RelayOnly:
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         self._leader_seen_at = 0.0
-        self.drain: Drain | None = None
-        self.closers: dict[str, Step] = {
+        shutdown.closers = {
             "closing the KV event relay": self._collector.close,
             "closing Dynamo's runtime": self._close_runtime,
         }
@@ -64,12 +54,6 @@ class RelayOnly:
     def report(self) -> dict[str, Any]:
         leader = worker_name(self._collecting[1]) if self._collecting else None
         return {"leader_id_hex": leader, **self._activity.of_kv_events()}
-
-    def status(self) -> dict[str, object]:
-        return {}
-
-    def variables_for_restart(self) -> dict[str, str]:
-        return {}
 
     async def _watch_lease(self) -> None:
         """A relay has no entry that it could look for, so it makes one that nothing calls."""

@@ -4,8 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 
-from sidecar.common.role import Role
-from sidecar.common.text import printable
+from sidecar.common import Role, printable
 from sidecar.config import Config
 from sidecar.dynamo_io import offers
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count

@@ -1,7 +1,6 @@
 """A sidecar that serves requests: its parts, wired together."""
 
 import asyncio
-import json
 import math
 import time
 from dataclasses import replace
@@ -9,9 +8,8 @@ from importlib.metadata import version
 from typing import Any
 
 from sidecar.app.settings import effective_settings, log_settings, runtime_warnings, unmet_settings
-from sidecar.common.role import Role
+from sidecar.common import Role, printable, worker_name
 from sidecar.common.tasks import run_together
-from sidecar.common.text import printable, worker_name
 from sidecar.config import Config
 from sidecar.config.parser import SETTINGS
 from sidecar.dynamo_io.cards import first_token_source
@@ -20,13 +18,13 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.kv_events.collector import Collector
 from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
 from sidecar.lifecycle.engine_monitor import EngineMonitor
-from sidecar.lifecycle.health import Check, Health, State
+from sidecar.lifecycle.health import Check, State
 from sidecar.lifecycle.nats_monitor import NatsMonitor
 from sidecar.lifecycle.runtime_monitor import watch_stalled_clients
-from sidecar.lifecycle.shutdown import Drain, Shutdown, Step
+from sidecar.lifecycle.shutdown import Drain, Shutdown
 from sidecar.membership.card import wait_for_topology
 from sidecar.membership.peers import OtherLeg
-from sidecar.membership.registration import TAINTS_VARIABLE, Registration
+from sidecar.membership.registration import Registration
 from sidecar.model.files import ModelFiles, prepare_model
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
@@ -34,25 +32,14 @@ from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import role_handler
-from sidecar.telemetry.activity import Activity
-from sidecar.telemetry.metrics import Metrics
+from sidecar.serving.roles import Roles
+from sidecar.telemetry.metrics import Activity, Metrics
 from sidecar.telemetry.reporters import Reporters
 
 _GAUGE_SAMPLE_SECS = 0.25
 
 
-def id_forms(worker_id: int | None) -> dict[str, object]:
-    """Many JSON readers round the number. Dynamo's metrics have it in hexadecimal, and its logs
-    in decimal."""
-    return {
-        "worker_id": worker_id,
-        "worker_id_hex": worker_id and worker_name(worker_id),
-        "worker_id_decimal": worker_id and str(worker_id),
-    }
-
-
-def initial_status(config: Config) -> dict[str, Any]:
+def initial_status(config: Config, worker_id: int | None = None) -> dict[str, Any]:
     """Every key of a worker's /status, as it is before Dynamo's runtime has opened."""
     settings = {
         name: {"value": getattr(config, name), "source": config.sources[name]}
@@ -62,7 +49,10 @@ def initial_status(config: Config) -> dict[str, Any]:
     return {
         "version": version("trtllm-sidecar"),
         "dynamo_version": runtime_version(),
-        **id_forms(None),
+        # Many JSON readers round the number. Dynamo's metrics have it in hexadecimal.
+        "worker_id": worker_id,
+        "worker_id_hex": worker_id and worker_name(worker_id),
+        "worker_id_decimal": worker_id and str(worker_id),
         "model_context_length": None,
         "warnings": list(runtime_warnings(config)),
         "engine": None,
@@ -76,18 +66,11 @@ def initial_status(config: Config) -> dict[str, Any]:
 class Worker:
     """Owns the connections to the engine and all that uses them. It runs on the event loop."""
 
-    def __init__(
-        self,
-        config: Config,
-        endpoint: Endpoint,
-        metrics: Metrics,
-        health: Health,
-        shutdown: Shutdown,
-    ) -> None:
+    def __init__(self, config: Config, endpoint: Endpoint, metrics: Metrics, shutdown: Shutdown):
         self._config = config
         self._endpoint = endpoint
         self._metrics = metrics
-        self._health = health
+        self._health = shutdown.health
         self._shutdown = shutdown
         self._model: ModelFiles | None = None
         address = config.grpc_endpoint
@@ -105,9 +88,7 @@ class Worker:
         self._inflight = inflight = InFlight(self._pool, control)
         is_leg = config.disaggregation_mode is not Role.AGGREGATED
         self._other_leg = other = OtherLeg(endpoint.runtime, config) if is_leg else None
-        role = role_handler(
-            config, inflight, metrics, other.thinks_first if other else lambda: None
-        )
+        role = Roles(config, inflight, metrics, other.thinks_first if other else lambda: None)
         self._handler = Handler(inflight, role, metrics)
         self.describe_requests = self._handler.tracker.describe
         self._activity = Activity(metrics, lambda: inflight.tokens_seen)
@@ -116,11 +97,9 @@ class Worker:
         inflight.on_call_start = self._collector.note_prompt
         inflight.on_call_end = self._reporters.count
         self._registration = Registration(config, endpoint, self._handler, self._on_new_engine)
-        self._engine_monitor = EngineMonitor(
-            config, health, control, self._pool, inflight, effective_settings
-        )
-        self.drain: Drain | None = Drain(config, self._registration, inflight, self._handler)
-        self.closers: dict[str, Step] = {
+        self._engine_monitor = EngineMonitor(config, self._health, inflight, effective_settings)
+        shutdown.drain = Drain(config, self._registration, inflight, self._handler)
+        shutdown.closers = {
             "stopping the reporters": self._reporters.stop,
             "closing the KV event relay": self._collector.close,
             "closing Dynamo's runtime": self._close_runtime,
@@ -153,7 +132,7 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         config = self._config
-        status = initial_status(config)
+        status = initial_status(config, self._endpoint.worker_id)
         shown = status["settings"]
         warnings = [*status["warnings"], *self._registration.warnings]
         warnings += self._other_leg.warnings() if self._other_leg else ()
@@ -175,14 +154,10 @@ class Worker:
             if config.context_length is None:
                 shown["context_length"] = {"value": settings.context_length, "source": "engine"}
         return status | {
-            **id_forms(self._registration.worker_id),
             "warnings": warnings,
             "open_requests": self._handler.open_requests,
             "open_engine_calls": len(self._inflight.requests),
         }
-
-    def variables_for_restart(self) -> dict[str, str]:
-        return {TAINTS_VARIABLE: json.dumps(sorted(self._registration.taints))}
 
     async def _serve(self) -> None:
         await self._prepare()

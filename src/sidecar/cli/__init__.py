@@ -5,13 +5,7 @@ import os
 import sys
 
 # Imported on demand, so that serving never loads what only another command needs.
-_COMMANDS = {
-    "serve": "serve",
-    "up": "up",
-    "status": "status",
-    "doctor": "doctor",
-    "fake-engine": "fake_engine",
-}
+_COMMANDS = ("serve", "up", "status", "doctor", "fake-engine")
 
 
 def main() -> None:
@@ -20,4 +14,4 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     argv = sys.argv[1:]
     command = argv.pop(0) if argv and argv[0] in _COMMANDS else "serve"
-    sys.exit(importlib.import_module(f"sidecar.cli.{_COMMANDS[command]}").main(argv))
+    sys.exit(importlib.import_module(f"sidecar.cli.{command.replace('-', '_')}").main(argv))

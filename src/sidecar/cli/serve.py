@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 import uvloop
 
@@ -13,7 +14,7 @@ from sidecar.common import descriptors
 from sidecar.config import ConfigError, parse_config
 
 
-def _restart(variables: dict[str, str]) -> None:
+def _restart(variables: dict[str, str]) -> NoReturn:
     """Dynamo's runtime cannot get a second lease. Becoming a new process needs no supervisor,
     and spares a pod the kubelet's back-off, during which the engine's probes would fail."""
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
@@ -29,12 +30,13 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar.app.main import Sidecar
+    from sidecar.app.main import run
     from sidecar.dynamo_io.logs import configure_logging
+    from sidecar.membership.registration import TAINTS_VARIABLE
 
     configure_logging()
     if config.write_engine_args:
-        from sidecar.launch.engine_file import write_engine_file
+        from sidecar.launch.engine_config import write_engine_file
         from sidecar.launch.options import LaunchError
 
         try:
@@ -48,10 +50,10 @@ def main(argv: list[str]) -> int:
     # Requests leave few cycles, and the default would look for them after every few requests.
     gc.set_threshold(20_000)
     variables = dict(os.environ)
-    sidecar = Sidecar(config)
+    code: int | None = 0
     with suppress(KeyboardInterrupt):
-        further_variables = uvloop.new_event_loop().run_until_complete(sidecar.run())
-        if further_variables is not None:
-            _restart(variables | further_variables)
+        code = uvloop.new_event_loop().run_until_complete(run(config))
+    if code is None:
+        _restart(variables | {TAINTS_VARIABLE: os.environ.get(TAINTS_VARIABLE, "[]")})
     # A thread may be parked on a client that never reads, or in a download. Neither may delay us.
-    os._exit(int(sidecar.failed))
+    os._exit(code)

@@ -5,22 +5,21 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from sidecar.cli.arguments import flags_of, refuse
+from sidecar.common import Role
 from sidecar.common.address import Address
-from sidecar.common.role import Role
 from sidecar.config import Config, ConfigError, parse_config, values
 from sidecar.config.engine_args import OVERRIDES, EngineArgs, from_file, from_text
 from sidecar.config.parser import SETTINGS, flag_of, spellings
 from sidecar.config.values import checked
-from sidecar.launch.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
+from sidecar.launch.commands import FOLDER, LOAD_FLAG, METRICS_FLAG, StackPlan, script_lines
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
 from sidecar.launch.processes import say
-from sidecar.launch.script import FOLDER, script_lines
 from sidecar.launch.supervisor import supervise
 
 # The sidecar's flags that also shape the engine, with their help.
@@ -188,26 +187,16 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     if arguments.launcher and prefills + arguments.workers > 1:
         raise ConfigError(["--launcher gives all GPUs to one engine; start a single worker"])
     rest = Role.DECODE if prefills else Role.AGGREGATED
+    given = {f.name: getattr(arguments, f.name) for f in fields(Launch) if f.name in arguments}
     launch = Launch(
         config=_sidecar_config(arguments, others),
         sidecar_flags=tuple(others),
         roles=(Role.PREFILL,) * prefills + (rest,) * arguments.workers,
         role_files=role_files,
         role_overrides=role_overrides,
-        kv_routing=arguments.kv_routing,
-        tp_size=arguments.tp_size,
-        engine=arguments.engine,
-        trtllm_version=arguments.trtllm_version,
-        launcher=tuple(arguments.launcher),
-        http_host=arguments.http_host,
-        http_port=arguments.http_port,
-        base_port=arguments.base_port,
-        migration_limit=arguments.migration_limit,
-        question=arguments.ask,
-        restarts_engines=arguments.restart_engines,
-        etcd=arguments.etcd,
         has_frontend=not arguments.no_frontend,
         worker_options=(*_worker_options(arguments), *others),
+        **given,
     )
     return launch, arguments.dry_run
 

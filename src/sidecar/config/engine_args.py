@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 
 MAX_BYTES = 1 << 20
 # Counted with every alias written out.

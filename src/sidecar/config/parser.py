@@ -9,11 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 from sidecar.config import values
-from sidecar.config.setting import Setting
-from sidecar.config.settings import ROUTER_OPTIONS, Config, Place
+from sidecar.config.settings import ROUTER_OPTIONS, Config, Place, Setting
 
 T = TypeVar("T", bound=Place)
 

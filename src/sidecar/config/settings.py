@@ -1,15 +1,14 @@
 """Every setting of the sidecar. A field's flag is its name, with dashes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sidecar.common import Role
 from sidecar.common.address import Address, ZmqAddress
-from sidecar.common.role import Role
-from sidecar.config import engine_args, hosts, values
+from sidecar.config import engine_args, values
 from sidecar.config.engine_args import EngineArgs
-from sidecar.config.setting import flag_only, setting, switch, variable_only
 from sidecar.config.values import Secret
 from sidecar.dynamo_io.servers import Planes
 
@@ -21,6 +20,39 @@ ROUTER_OPTIONS = (
     "active_prefill_tokens_threshold",
     "active_prefill_tokens_threshold_frac",
 )
+
+
+@dataclass(frozen=True)
+class Setting:
+    read: Callable[[str], Any]
+    default: str | None
+    variable: str | None
+    about: str
+    required: bool = False
+    has_flag: bool = True
+    is_switch: bool = False
+
+
+def setting(
+    read: Callable[[str], Any], default: str | None, variable: str | None, about: str, **kind: bool
+) -> Any:
+    return field(metadata={"setting": Setting(read, default, variable, about, **kind)})
+
+
+def switch(
+    variable: str, about: str, read: Callable[[str], Any] = values.boolean, default: str = "false"
+) -> Any:
+    return setting(read, default, variable, about, is_switch=True)
+
+
+def flag_only(read: Callable[[str], Any], about: str) -> Any:
+    return setting(read, None, None, about)
+
+
+def variable_only(
+    read: Callable[[str], Any], default: str | None, variable: str, about: str
+) -> Any:
+    return setting(read, default, variable, about, has_flag=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,12 +127,10 @@ class Config(Place):
         "DYN_SIDECAR_GRPC_CONNECTIONS",
         "the most connections for Generate",
     )
-    pace_reads: bool = setting(
-        values.boolean,
-        "true",
+    pace_reads: bool = switch(
         "DYN_SIDECAR_PACE_READS",
         "let a busy connection's messages gather for up to 2 ms, which saves CPU",
-        is_switch=True,
+        default="true",
     )
     grpc_transport: str = setting(
         values.one_of(*TRANSPORTS),
@@ -162,12 +192,10 @@ class Config(Place):
     custom_jinja_template: str | None = setting(
         values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
     )
-    verify_model: bool = setting(
-        values.boolean,
-        "true",
+    verify_model: bool = switch(
         "DYN_SIDECAR_VERIFY_MODEL",
         "check at start-up that Dynamo's frontend can load the model's files",
-        is_switch=True,
+        default="true",
     )
     dyn_tool_call_parser: str | None = setting(
         values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
@@ -255,12 +283,10 @@ class Config(Place):
         "DYN_SIDECAR_KV_TRANSFER_TIMEOUT_SECS",
         "the engines' kv_transfer_timeout_ms, in seconds",
     )
-    release_handoffs: bool = setting(
-        values.boolean,
-        "true",
+    release_handoffs: bool = switch(
         "DYN_SIDECAR_RELEASE_HANDOFFS",
         "free the prefill's blocks when decode refuses a request",
-        is_switch=True,
+        default="true",
     )
 
     # KV events
@@ -287,7 +313,7 @@ class Config(Place):
         ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_REPLAY_ENDPOINT", "where rank 0 replays"
     )
     kv_event_hosts: tuple[str, ...] | None = setting(
-        hosts.host_list, None, "DYN_TRTLLM_KV_EVENT_HOSTS", "the engine's nodes, in rank order"
+        values.host_list, None, "DYN_TRTLLM_KV_EVENT_HOSTS", "the engine's nodes, in rank order"
     )
     slurm_nodes: str | None = variable_only(
         str, None, "SLURM_STEP_NODELIST", "those nodes, when no list is given"

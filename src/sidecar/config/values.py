@@ -2,18 +2,18 @@
 
 import argparse
 import ipaddress
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from sidecar.common import Role, printable
 from sidecar.common.address import Address
-from sidecar.common.role import Role
-from sidecar.common.text import printable
 from sidecar.dynamo_io import offers
 
 T = TypeVar("T")
@@ -25,6 +25,10 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<
 _MAX_SECONDS = 10**9
 _MAX_KEY_BYTES = 4096
 _AGGREGATED = ("aggregated", "pd", "prefill_and_decode")
+MAX_HOSTS = 65536
+_OUTER_COMMA = re.compile(r",(?![^\[]*\])")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_HOSTS_FORM = "use a comma list of hosts, with ranges as in gpu[01-04,07]"
 
 
 @dataclass(frozen=True)
@@ -265,3 +269,40 @@ def grpc_endpoint(text: str) -> Address:
     if not 0 < (port := int(parts["port"] or 80)) <= 65535:
         raise ValueError("use a port from 1 to 65535")
     return Address(parts["ipv6"] or parts["name"], port)
+
+
+def host_list(text: str) -> tuple[str, ...]:
+    """Plain hosts, or Slurm's compressed form such as `gpu[08-11,15],login`."""
+    items = filter(None, (item.strip() for item in _OUTER_COMMA.split(text)))
+    hosts = tuple(itertools.islice(itertools.chain(*map(_expand, items)), MAX_HOSTS + 1))
+    if not 0 < len(hosts) <= MAX_HOSTS:
+        raise ValueError(f"name 1 to {MAX_HOSTS} hosts")
+    return hosts
+
+
+def _expand(item: str) -> Iterator[str]:
+    if ":" in item:
+        try:
+            yield str(ipaddress.IPv6Address(item.strip("[]")))
+        except ValueError:
+            raise ValueError(f"{_HOSTS_FORM}, and no ports") from None
+        return
+    # Literal text and bracket contents alternate.
+    parts = re.split(r"\[([^\]]*)\]", item)
+    if len(parts) > 9 or not re.fullmatch(r"[\w.-]*", "".join(parts[::2]), re.ASCII):
+        raise ValueError(_HOSTS_FORM)
+    choices = [_numbers(part) if place % 2 else [part] for place, part in enumerate(parts)]
+    yield from map("".join, itertools.product(*choices))
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for piece in ranges.split(","):
+        if not (bounds := _RANGE.fullmatch(piece)):
+            raise ValueError(_HOSTS_FORM)
+        first = int(bounds[1])
+        last = int(bounds[2] or bounds[1])
+        if not 0 <= last - first < MAX_HOSTS - len(numbers):
+            raise ValueError(f"a range must rise, and name at most {MAX_HOSTS} hosts")
+        numbers += (str(number).zfill(len(bounds[1])) for number in range(first, last + 1))
+    return numbers

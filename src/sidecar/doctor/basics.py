@@ -5,11 +5,10 @@ import time
 from dataclasses import replace
 
 from sidecar.app.settings import effective_settings
-from sidecar.common.role import Role
+from sidecar.common import Role
 from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings
 from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
 from sidecar.doctor.findings import CheckWarning, Finding, expect
-from sidecar.dynamo_io.offers import version_warning
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
 from sidecar.openengine.info import denies
@@ -170,8 +169,3 @@ async def load(engine: EngineClient) -> str:
         )
     blocks = f"{sample.used_kv_blocks} of {sample.total_kv_blocks} KV blocks in use"
     return f"{blocks}, {sample.running_requests} requests open"
-
-
-async def runtime(_: EngineClient) -> None:
-    if warning := version_warning():
-        raise CheckWarning(*warning.split("; "))

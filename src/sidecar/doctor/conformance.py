@@ -10,17 +10,17 @@ from typing import Any
 from sidecar.doctor.client import (
     CONTROL_SECS,
     EngineClient,
+    Reply,
     dynamo_request,
     new_id,
     new_prompt,
 )
 from sidecar.doctor.findings import CheckWarning, expect
-from sidecar.doctor.replies import Reply
 from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
-from sidecar.serving.probe import make_test_token
+from sidecar.serving.inflight import make_test_token
 from sidecar.translate.errors import ErrorKind
 from sidecar.translate.guided import Constraint
 from sidecar.translate.metadata import RANK_KEY

@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 
 REPORT_IT = "the sidecar relies on this; report it, with this output and the engine's version"
 _WIDTH = 100

@@ -3,9 +3,15 @@
 import json
 from dataclasses import dataclass
 
-from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request, new_id, new_prompt
+from sidecar.doctor.client import (
+    CONTROL_SECS,
+    EngineClient,
+    Reply,
+    dynamo_request,
+    new_id,
+    new_prompt,
+)
 from sidecar.doctor.findings import CheckWarning, Finding, expect
-from sidecar.doctor.replies import Reply
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.legs import (
     Handoff,
@@ -24,6 +30,7 @@ _NO_RELEASES = "start the decode sidecars with --release-handoffs false, and rep
 class Pair:
     prefill: EngineClient
     decode: EngineClient
+    timeout_secs: float
 
     def cancel_calls(self) -> None:
         self.prefill.cancel_calls()
@@ -165,3 +172,7 @@ async def subagent_affinity(pair: Pair) -> str | None:
             "set kv_cache_config.enable_block_reuse on the prefill engine",
         )
     return "the signature is accepted, and a sub-agent finds its parent's cache"
+
+
+CHECKS = (agreement, handoff, release, subagent_affinity)
+CONFORMANCE_CHECKS = (claim_after_refusal, first_logprob, handoff_after_cancel)

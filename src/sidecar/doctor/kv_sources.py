@@ -7,7 +7,7 @@ from functools import partial
 
 from zmq.asyncio import Context
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.doctor.client import EngineClient, new_id, new_prompt
 from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.kv_events.batch import BlockStored, Unreadable, read_batch

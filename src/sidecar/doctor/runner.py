@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
+from sidecar.common import Role, printable
 from sidecar.common.address import Address
-from sidecar.common.role import Role
-from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.doctor import basics, conformance, handoffs, kv_sources
 from sidecar.doctor.client import EngineClient
 from sidecar.doctor.findings import CheckWarning, Finding, Row
 from sidecar.doctor.handoffs import Pair
+from sidecar.dynamo_io.offers import version_warning
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
 from sidecar.translate.errors import RequestError
@@ -54,31 +54,6 @@ def _explain(error: RequestError) -> Finding:
 
 
 @dataclass
-class CheckRunner(Generic[Subject]):
-    doctor_run: "DoctorRun"
-    name: str
-    subject: Subject
-    timeout_secs: float
-
-    async def passes(
-        self, check: Callable[[Subject], Awaitable[str | None]], name: str = ""
-    ) -> bool:
-        name = name or check.__name__.replace("_", " ")
-        outcome = await _outcome(check(self.subject), self.timeout_secs)
-        self.subject.cancel_calls()
-        if isinstance(outcome, Finding):
-            self._note(Row(self.name, name, outcome.result, outcome.detail, outcome.remedy))
-            return outcome.result != "fail"
-        if outcome:
-            self._note(Row(self.name, name, "pass", printable(outcome)))
-        return True
-
-    def _note(self, row: Row) -> None:
-        self.doctor_run.rows.append(row)
-        self.doctor_run.on_row(row)
-
-
-@dataclass
 class DoctorRun:
     timeout_secs: float
     with_conformance: bool
@@ -94,50 +69,56 @@ class DoctorRun:
                 "prefill": replace(config, disaggregation_mode=Role.PREFILL),
                 "decode": replace(own, disaggregation_mode=Role.DECODE, grpc_endpoint=decode),
             }
-        limit = self.timeout_secs
-        runners = [
-            CheckRunner(self, name, EngineClient(own, limit), limit)
-            for name, own in configs.items()
-        ]
+        engines = {name: EngineClient(own, self.timeout_secs) for name, own in configs.items()}
         try:
-            usable = [await self._check_engine(runner) for runner in runners]
+            usable = [await self._check_engine(*named) for named in engines.items()]
             if decode and all(usable):
                 # A decode leg that is cancelled before its transfer ends leaves blocks held.
-                limit += config.kv_transfer_timeout_secs
-                pair = Pair(*(runner.subject for runner in runners))
-                await self._check_pair(CheckRunner(self, "pair", pair, limit))
+                limit = self.timeout_secs + config.kv_transfer_timeout_secs
+                await self._check_pair(Pair(engines["prefill"], engines["decode"], limit))
         finally:
-            for runner in runners:
-                await runner.subject.close()
-        await CheckRunner(self, "sidecar", runners[0].subject, limit).passes(basics.runtime)
+            for engine in engines.values():
+                await engine.close()
+        if warning := version_warning():
+            self._note(Row("sidecar", "runtime", "warn", *warning.split("; ")))
 
-    async def _check_engine(self, runner: CheckRunner[EngineClient]) -> bool:
-        """Returns whether the engine makes tokens."""
-        for essential in (*_CONTACT, basics.capabilities, basics.generation):
-            if not await runner.passes(essential):
-                return False
-        for check in (basics.engine_config, basics.logprobs, basics.cancellation, basics.load):
-            await runner.passes(check)
-        for name, of_source in kv_sources.checks_of(runner.subject).items():
-            await runner.passes(of_source, name)
-        for behaviour in conformance.CHECKS if self.with_conformance else ():
-            await runner.passes(behaviour)
+    async def _passes(
+        self,
+        title: str,
+        subject: Subject,
+        check: Callable[[Subject], Awaitable[str | None]],
+        name: str = "",
+    ) -> bool:
+        name = name or check.__name__.replace("_", " ")
+        outcome = await _outcome(check(subject), subject.timeout_secs)
+        subject.cancel_calls()
+        if isinstance(outcome, Finding):
+            self._note(Row(title, name, outcome.result, outcome.detail, outcome.remedy))
+            return outcome.result != "fail"
+        if outcome:
+            self._note(Row(title, name, "pass", printable(outcome)))
         return True
 
-    async def _check_pair(self, runner: CheckRunner[Pair]) -> None:
-        checks = [
-            handoffs.agreement,
-            handoffs.handoff,
-            handoffs.release,
-            handoffs.subagent_affinity,
-        ]
-        if self.with_conformance:
-            checks += [
-                handoffs.claim_after_refusal,
-                handoffs.first_logprob,
-                handoffs.handoff_after_cancel,
-            ]
-        for check in checks:
+    def _note(self, row: Row) -> None:
+        self.rows.append(row)
+        self.on_row(row)
+
+    async def _check_engine(self, title: str, engine: EngineClient) -> bool:
+        """Returns whether the engine makes tokens."""
+        for essential in (*_CONTACT, basics.capabilities, basics.generation):
+            if not await self._passes(title, engine, essential):
+                return False
+        for check in (basics.engine_config, basics.logprobs, basics.cancellation, basics.load):
+            await self._passes(title, engine, check)
+        for name, of_source in kv_sources.checks_of(engine).items():
+            await self._passes(title, engine, of_source, name)
+        for behaviour in conformance.CHECKS if self.with_conformance else ():
+            await self._passes(title, engine, behaviour)
+        return True
+
+    async def _check_pair(self, pair: Pair) -> None:
+        further = handoffs.CONFORMANCE_CHECKS if self.with_conformance else ()
+        for check in (*handoffs.CHECKS, *further):
             # Each further one could leave more blocks held.
-            if not await runner.passes(check):
+            if not await self._passes("pair", pair, check):
                 return

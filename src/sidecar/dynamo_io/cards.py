@@ -11,7 +11,7 @@ from typing import Any
 
 from dynamo import llm
 
-from sidecar.common.role import Role
+from sidecar.common import Role
 from sidecar.dynamo_io.errors import bounded, typed_errors
 from sidecar.dynamo_io.frontend import router_config
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from dynamo.llm.exceptions import DynamoException
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 
 T = TypeVar("T")
 DISCOVERY_TIMEOUT_SECS = 10

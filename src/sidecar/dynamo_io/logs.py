@@ -14,7 +14,7 @@ from typing import Any
 
 from dynamo._core import log_message
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 
 _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}
 _DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")

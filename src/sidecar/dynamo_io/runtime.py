@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
 from dynamo._core import FirstTokenSource
@@ -37,7 +37,7 @@ def client_has_gone(error: Exception) -> bool:
 
 def limit_requests(count: int) -> None:
     """Workaround, to 1.7: Dynamo opens an answer's connection before we see its request, so only
-    its own limit is quick enough for a burst. That is read when the runtime opens."""
+    its own limit is quick enough for a burst. tests/e2e/test_limits.py holds it to that."""
     os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(count))
 
 
@@ -54,16 +54,10 @@ class Runtime:
         self.planes = planes
         with typed_errors(ValueError):
             self.native = DistributedRuntime(asyncio.get_running_loop(), **planes._asdict())
-
-    def report_live(self) -> None:
-        self.native.set_health_status(True)
-
-    def add_route(self, name: str, answer: Callable[[Any], Awaitable[dict[str, Any]]]) -> None:
-        """At /engine/NAME on DYN_SYSTEM_PORT."""
-        self.native.register_engine_route(name, answer)
-
-    def shutdown(self) -> None:
-        self.native.shutdown()
+        self.set_live = self.native.set_health_status
+        # At /engine/NAME on DYN_SYSTEM_PORT.
+        self.add_route = self.native.register_engine_route
+        self.shutdown = self.native.shutdown
 
 
 class Endpoint:
@@ -72,6 +66,7 @@ class Endpoint:
         self.path = path
         self.native = runtime.native.endpoint(path)
         self.worker_id = self.native.connection_id()
+        self.add_metrics = self.native.metrics.register_prometheus_expfmt_callback
         self._client: Client | None = None
 
     def sibling(self, name: str) -> "Endpoint":
@@ -120,6 +115,3 @@ class Endpoint:
         """Adds our instance, and returns when the runtime has shut down."""
         with typed_errors():
             await self.native.serve_endpoint(handler, **options)
-
-    def add_metrics(self, render: Callable[[], str]) -> None:
-        self.native.metrics.register_prometheus_expfmt_callback(render)

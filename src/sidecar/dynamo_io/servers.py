@@ -67,19 +67,18 @@ def _unreachable(name: str, variable: str) -> str:
     )
 
 
-async def _accepts_connections(address: Address) -> bool:
-    try:
+async def _connect(address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    with suppress(*_FAILURES):
         connecting = asyncio.open_connection(address.host, address.port)
-        _, writer = await asyncio.wait_for(connecting, _TIMEOUT_SECS)
-    except _FAILURES:
-        return False
-    writer.close()
-    return True
+        return await asyncio.wait_for(connecting, _TIMEOUT_SECS)
+    return None
 
 
 async def any_reachable(variable: str, urls: str | None = None) -> bool:
     """`urls` stand in for the variable's value."""
-    accepted = await asyncio.gather(*map(_accepts_connections, _configured(variable, urls)))
+    accepted = await asyncio.gather(*map(_connect, _configured(variable, urls)))
+    for _, writer in filter(None, accepted):
+        writer.close()
     return any(accepted) or not accepted
 
 
@@ -112,11 +111,9 @@ class NatsCheck:
         return _unreachable("NATS", "NATS_SERVER")
 
     async def _answers(self, address: Address) -> bool:
-        try:
-            connecting = asyncio.open_connection(address.host, address.port)
-            reader, writer = await asyncio.wait_for(connecting, _TIMEOUT_SECS)
-        except _FAILURES:
+        if not (connection := await _connect(address)):
             return False
+        reader, writer = connection
         with closing(writer), suppress(*_FAILURES):
             greeting = await asyncio.wait_for(reader.readline(), _TIMEOUT_SECS)
             match json.loads(greeting.removeprefix(b"INFO ")):

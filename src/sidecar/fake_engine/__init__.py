@@ -2,8 +2,7 @@
 
 from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.scripted import scripted_tokens
+from sidecar.fake_engine.scripted import scripted_tokens, write_toy_model
 from sidecar.fake_engine.server import FakeEngine
-from sidecar.fake_engine.toy_model import write_toy_model
 
 __all__ = ["EngineOptions", "FakeEngine", "Fault", "scripted_tokens", "write_toy_model"]

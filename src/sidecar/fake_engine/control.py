@@ -9,9 +9,9 @@ import grpc
 
 from sidecar.fake_engine import identity
 from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.identity import describe_sources
 from sidecar.fake_engine.inference import RECORD_LENGTH, Inference
 from sidecar.fake_engine.job import Job
-from sidecar.fake_engine.nodes import describe_sources
 from sidecar.fake_engine.scheduler import Scheduler
 from sidecar.fake_engine.spec import Spec
 from sidecar.fake_engine.validation import INVALID, UNIMPLEMENTED

@@ -1,16 +1,77 @@
-"""Deterministic tokens. Each depends only on its place and the token before it, so a request
-that migrates to another engine continues exactly."""
+"""Deterministic tokens, and a model folder without weights whose tokenizer spells them.
 
+Each token depends only on its place and the token before it, so a request that migrates to another
+engine continues exactly.
+"""
+
+import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from sidecar.fake_engine import toy_model
 from sidecar.fake_engine.grammar import Compiler
 from sidecar.fake_engine.spec import Sample, Spec
 
+SPECIAL_WORDS = ("<unk>", "<s>", "</s>", "<eot>")
+_FIXED_WORDS = (*SPECIAL_WORDS, "system", "user", "assistant", "tool", "developer", ":")
+FIRST_PLAIN_ID = len(_FIXED_WORDS)
+EOS_ID = 2
+FURTHER_EOS_ID = 3
+
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} : "
+    "{% if m.content is string %}{{ m.content }} {% elif m.content %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<unk>' }} {% endfor %}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}assistant :{% endif %}"
+)
+
+
+def word(token: int) -> str:
+    return _FIXED_WORDS[token] if token < FIRST_PLAIN_ID else f"w{token}"
+
+
+def write_toy_model(folder: Path | str, vocab_size: int = 1024) -> Path:
+    """Write a tokenizer in which id N, from 10 up, is the word `wN`. Returns the folder."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    ids = {"bos_token_id": 1, "eos_token_id": [EOS_ID, FURTHER_EOS_ID]}
+    files = {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": token, "content": content, "special": True, **flags}
+                for token, content in enumerate(SPECIAL_WORDS)
+            ],
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "model": {
+                "type": "WordLevel",
+                "unk_token": "<unk>",
+                "vocab": {word(token): token for token in range(vocab_size)},
+            },
+        },
+        "tokenizer_config.json": {
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+            "unk_token": "<unk>",
+            "chat_template": _CHAT_TEMPLATE,
+        },
+        "config.json": {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "max_position_embeddings": 131072,
+            "vocab_size": vocab_size,
+            **ids,
+        },
+        "generation_config.json": ids,
+    }
+    path = Path(folder)
+    path.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (path / name).write_text(json.dumps(content))
+    return path
+
 
 def _follower(previous: int, position: int, index: int, vocab_size: int) -> int:
-    plain = vocab_size - toy_model.FIRST_PLAIN_ID
-    return toy_model.FIRST_PLAIN_ID + (previous * 31 + position * 17 + index * 101) % plain
+    plain = vocab_size - FIRST_PLAIN_ID
+    return FIRST_PLAIN_ID + (previous * 31 + position * 17 + index * 101) % plain
 
 
 def scripted_tokens(
@@ -47,30 +108,30 @@ class _ScriptedSampler:
 
 class ScriptedSource:
     blocking = False
-    eos_id = toy_model.EOS_ID
-    further_eos_ids = frozenset({toy_model.FURTHER_EOS_ID})
+    eos_id = EOS_ID
+    further_eos_ids = frozenset({FURTHER_EOS_ID})
 
     def __init__(self, vocab_size: int) -> None:
-        if vocab_size <= toy_model.FIRST_PLAIN_ID:
-            raise ValueError(f"vocab_size must be above {toy_model.FIRST_PLAIN_ID}")
+        if vocab_size <= FIRST_PLAIN_ID:
+            raise ValueError(f"vocab_size must be above {FIRST_PLAIN_ID}")
         self.vocab_size = vocab_size
-        self._ids = {toy_model.word(token): token for token in range(vocab_size)}
+        self._ids = {word(token): token for token in range(vocab_size)}
         self.compiler = Compiler(lambda info: info(list(self._ids), stop_token_ids=[self.eos_id]))
 
     def encode(self, text: str) -> list[int]:
         return [self._ids.get(word, 0) for word in text.split()]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(f" {toy_model.word(token)}" for token in ids)
+        return "".join(f" {word(token)}" for token in ids)
 
     def detokenizer(self) -> Callable[[int], str]:
         separator = ""
 
         def add(token: int) -> str:
             nonlocal separator
-            if token < len(toy_model.SPECIAL_WORDS):
+            if token < len(SPECIAL_WORDS):
                 return ""
-            text = separator + toy_model.word(token)
+            text = separator + word(token)
             separator = " "
             return text
 

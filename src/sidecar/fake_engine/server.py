@@ -13,9 +13,9 @@ from prometheus_client import start_http_server
 
 from sidecar.fake_engine.control import Control
 from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.identity import Follower
 from sidecar.fake_engine.inference import RECORD_LENGTH, Inference, RecordedCall
 from sidecar.fake_engine.kv_stream import KvStream
-from sidecar.fake_engine.nodes import Follower
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.scheduler import Scheduler
 from sidecar.fake_engine.scripted import ScriptedSource

@@ -4,15 +4,71 @@ A claim is one line on a TCP connection to the prefill process, and so is its an
 """
 
 import asyncio
+import base64
+import hashlib
+import json
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from sidecar.fake_engine import sessions
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.spec import Sample, Spec
 from sidecar.openengine.v1 import kv_pb2
+
+
+def content_digest(spec: Spec, options: EngineOptions) -> str:
+    """Stands in for the tensors: a claim must be for the same tokens and media. The C++
+    transceiver can look the blocks up in the prefix cache, so it needs the same salt too."""
+    salt = spec.salt if options.transceiver == "cpp" else ""
+    return hashlib.sha256(json.dumps([spec.prompt, salt, spec.media]).encode()).hexdigest()
+
+
+def new_session(
+    options: EngineOptions, number: int, port: int, rank: int, first: Sample
+) -> kv_pb2.KvSessionRef:
+    session = kv_pb2.KvSessionRef(session_id=str(number), transfer_backend="NIXL", dp_rank=rank)
+    attributes = session.attributes_struct
+    attributes.update({"first_gen_tokens": [first.token], "ctx_dp_rank": rank})
+    if options.version == "1.4":
+        session.session_id = attributes["disagg_request_id"] = str(secrets.randbits(63))
+    address = f"tcp://127.0.0.1:{port}"
+    if options.transceiver == "cpp":
+        attributes["opaque_state"] = base64.b64encode(address.encode()).decode()
+    else:
+        attributes["ctx_info_endpoint"] = address
+        session.endpoints.add(host="127.0.0.1", port=port, protocol="tcp")
+    if first.logprob is not None:
+        entries = [[token, value, at] for at, (token, value) in enumerate(first.candidates, 1)]
+        if entries and first.token not in dict(first.candidates):
+            entries.append([first.token, first.logprob, first.rank])
+        attributes["first_gen_log_probs"] = [entries or first.logprob]
+    return session
+
+
+def prefill_port(session: kv_pb2.KvSessionRef) -> int:
+    """Only the port is read: fake engines find each other on loopback alone."""
+    if session.endpoints:
+        return session.endpoints[0].port
+    address = base64.b64decode(session.attributes_struct.fields["opaque_state"].string_value)
+    return int(address.rpartition(b":")[2])
+
+
+def first_sample(session: kv_pb2.KvSessionRef, spec: Spec) -> Sample:
+    attributes = session.attributes_struct.fields
+    token = int(attributes["first_gen_tokens"].list_value.values[0].number_value)
+    if spec.output_top_n is None or "first_gen_log_probs" not in attributes:
+        return Sample(token)
+    entry = attributes["first_gen_log_probs"].list_value.values[0]
+    if not entry.HasField("list_value"):
+        return Sample(token, entry.number_value)
+    rows = [
+        [cell.number_value for cell in row.list_value.values] for row in entry.list_value.values
+    ]
+    logprob, rank = next((value, int(at)) for which, value, at in rows if which == token)
+    candidates = [(int(which), value) for which, value, _ in rows[: spec.output_top_n]]
+    return Sample(token, logprob, rank, candidates)
 
 
 class TransferFailed(Exception):
@@ -51,16 +107,16 @@ class Transceiver:
     ) -> kv_pb2.KvSessionRef:
         self.counts["issued"] += 1
         port = self._server.sockets[0].getsockname()[1]
-        session = sessions.new_session(self._options, self.counts["issued"], port, rank, first)
+        session = new_session(self._options, self.counts["issued"], port, rank, first)
         name = session.session_id
         expiry = asyncio.get_running_loop().call_later(self._timeout, self._free, name, "expired")
-        self.held[name] = _Held(sessions.content_digest(spec, self._options), free_blocks, expiry)
+        self.held[name] = _Held(content_digest(spec, self._options), free_blocks, expiry)
         return session
 
     async def claim(self, session: kv_pb2.KvSessionRef, spec: Spec) -> Sample:
         """Fetch a session's blocks. Returns the prefill's first token."""
         try:
-            first = sessions.first_sample(session, spec)
+            first = first_sample(session, spec)
             answer = await asyncio.wait_for(self._ask(session, spec), self._timeout)
         except (OSError, ValueError, LookupError, OverflowError, asyncio.TimeoutError) as error:
             answer = f"{type(error).__name__} {error}"
@@ -72,9 +128,9 @@ class Transceiver:
     async def _ask(self, session: kv_pb2.KvSessionRef, spec: Spec) -> str:
         if self._broken:
             return "a cancelled request has left the transceiver in a bad state"
-        reader, writer = await asyncio.open_connection("127.0.0.1", sessions.prefill_port(session))
+        reader, writer = await asyncio.open_connection("127.0.0.1", prefill_port(session))
         with closing(writer):
-            digest = sessions.content_digest(spec, self._options)
+            digest = content_digest(spec, self._options)
             writer.write(f"{session.session_id} {digest}\n".encode())
             return (await reader.readline()).decode().strip()
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from sidecar.common.text import printable, worker_name
+from sidecar.common import printable, worker_name
 from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
 from sidecar.membership.conflicts import sort_peers
 

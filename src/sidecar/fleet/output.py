@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from sidecar.common.text import printable, worker_name
+from sidecar.common import printable, worker_name
 from sidecar.fleet.findings import Finding, by_model, title_of
 from sidecar.fleet.survey import Member, Survey
 from sidecar.membership.report import Report

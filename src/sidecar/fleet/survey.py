@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import uvloop
 
+from sidecar.common import Role, printable
 from sidecar.common.fetching import FetchFailed
-from sidecar.common.role import Role
-from sidecar.common.text import printable
 from sidecar.config.settings import Place
 from sidecar.dynamo_io.cards import CardWatch
 from sidecar.dynamo_io.errors import DynamoError

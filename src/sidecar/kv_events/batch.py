@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError
 
 # Reading takes about ten times as much memory.
 MAX_BATCH_BYTES = 64 << 20

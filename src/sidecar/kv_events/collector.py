@@ -11,9 +11,8 @@ from contextlib import closing, suppress
 import zmq
 import zmq.asyncio
 
-from sidecar.common import descriptors
+from sidecar.common import descriptors, printable
 from sidecar.common.tasks import cancel_all, spawn
-from sidecar.common.text import printable
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.publishers import KvPublisher
 from sidecar.dynamo_io.runtime import Endpoint
@@ -48,8 +47,7 @@ class Collector:
         self._shape: object = None
         self._last_engine_id: str | None = None
         self._prompts: Prompts | None = None
-        self._publishers: list[KvPublisher] = []
-        self._views: list[View] = []
+        self._views: dict[View, KvPublisher] = {}
         self._relays: dict[int, Relay] = {}
         self._tasks: list[asyncio.Future[None]] = []
 
@@ -94,8 +92,7 @@ class Collector:
         publisher = KvPublisher(self._endpoint, rank, block_size, leader)
         metrics = self._metrics.relay(rank)
         view = View(rank, block_size, publisher.publish, prompts, metrics)
-        self._publishers.append(publisher)
-        self._views.append(view)
+        self._views[view] = publisher
         self._relays[rank] = Relay(rank, block_size, view, metrics)
 
     async def _tick(self, prompts: Prompts) -> None:
@@ -112,11 +109,10 @@ class Collector:
         self._tasks.clear()
 
     def _close_publishers(self) -> None:
-        for publisher in self._publishers:
+        for publisher in self._views.values():
             publisher.close()
         for rank in self._relays:
             self._metrics.forget_relay(rank)
-        self._publishers.clear()
         self._views.clear()
         self._prompts = None
         self._relays.clear()

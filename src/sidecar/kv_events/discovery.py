@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from sidecar.common import SidecarError, printable
 from sidecar.common.address import ZmqAddress
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.config.engine_args import EVENTS, event_blockers, lookup
-from sidecar.config.hosts import host_list
+from sidecar.config.values import host_list
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.settings import Feed, Source
 from sidecar.openengine.v1 import kv_pb2

@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing
-from typing import Protocol
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.kv_events.batch import Unreadable, read_batch
 from sidecar.kv_events.sequence import Batch, Clear, Sequence
+from sidecar.kv_events.sockets import Link
 from sidecar.kv_events.view import View
 from sidecar.telemetry.metrics import RelayMetrics
 
@@ -26,13 +26,6 @@ _CLEAR_CAUSES = {
     Clear.UNREADABLE: "a batch cannot be read",
     Clear.DESCRIPTORS: "the sidecar has no file descriptor left to reach its events",
 }
-
-
-class Upstream(Protocol):
-    async def next_batch(self, patience_secs: float) -> Batch | None: ...
-
-    def replay(self, start: int, *, unless_live: bool) -> AsyncGenerator[Batch, None]:
-        """With `unless_live`, gives nothing if a live batch comes first."""
 
 
 class Relay:
@@ -58,32 +51,32 @@ class Relay:
         self._unsent.clear()
         await self._carry_out(self._sequence.start_over(cause))
 
-    async def follow(self, upstream: Upstream) -> None:
-        """Runs until `upstream` raises."""
-        await self._catch_up(upstream)
+    async def follow(self, link: Link) -> None:
+        """Runs until `link` raises."""
+        await self._catch_up(link)
         while True:
             await self._view.withdraw_guesses()
-            if batch := await upstream.next_batch(_QUIET_SECS):
-                await self._take(batch, upstream)
+            if batch := await link.next_batch(_QUIET_SECS):
+                await self._take(batch, link)
             else:
-                await self._catch_up(upstream)
+                await self._catch_up(link)
 
-    async def _take(self, batch: Batch, upstream: Upstream) -> None:
+    async def _take(self, batch: Batch, link: Link) -> None:
         sequence = self._sequence
         await self._carry_out(sequence.notice_rewind(batch))
         if sequence.is_ahead(batch):
             if sequence.expected:
                 self._metrics.gaps.inc()
-            await self._catch_up(upstream, until=batch)
+            await self._catch_up(link, until=batch)
         await self._carry_out(sequence.accept(batch))
 
-    async def _catch_up(self, upstream: Upstream, until: Batch | None = None) -> None:
+    async def _catch_up(self, link: Link, until: Batch | None = None) -> None:
         """A reply can lose its middle or its end, so ask again while that brings anything."""
         sequence = self._sequence
         first_missing = self._sequence.expected
         for _ in range(_REPLAY_ROUNDS):
             asked = sequence.expected
-            async with aclosing(upstream.replay(asked, unless_live=until is None)) as batches:
+            async with aclosing(link.replay(asked, unless_live=until is None)) as batches:
                 async for batch in batches:
                     if sequence.is_ahead(batch) and sequence.expected > asked:
                         break

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Callable
 import zmq
 from zmq.asyncio import Context, Poller, Socket
 
+from sidecar.common import SidecarError
 from sidecar.common.address import ZmqAddress
-from sidecar.common.errors import SidecarError
 from sidecar.kv_events.sequence import Batch
 from sidecar.openengine.settings import Source
 
@@ -133,7 +133,8 @@ class Link:
             spare.close()
 
     async def replay(self, start: int, *, unless_live: bool) -> AsyncGenerator[Batch, None]:
-        """Ends early when the engine is silent. A new socket keeps late replies out of the next."""
+        """Ends early when the engine is silent or, with `unless_live`, if a live batch comes
+        first. A new socket keeps late replies out of the next."""
         if (address := self._source.replay) is None:
             return
         with _open(self._context, zmq.DEALER, address, self._ipv6) as socket:

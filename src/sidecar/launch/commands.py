@@ -2,19 +2,20 @@
 
 import importlib.util
 import os
+import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
 import yaml
 
+from sidecar.common import Role
 from sidecar.common.address import Address
-from sidecar.common.role import Role
 from sidecar.config.engine_args import EVENTS
 from sidecar.config.parser import flag_of
-from sidecar.launch.loopback import loopback_variables
+from sidecar.dynamo_io.servers import ON_LOOPBACK
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
 
@@ -27,6 +28,8 @@ RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
 _OURSELVES = (sys.executable, "-m", "sidecar")
 _AFFINITY = "attention_dp_config.kv_cache_routing_conversation_affinity"
 _LOOPBACK = "127.0.0.1"
+# Stands for the folder that the script makes. No argument can hold a NUL.
+FOLDER = Path("\0")
 
 
 class Stage(IntEnum):
@@ -44,6 +47,17 @@ class Command:
     stage: Stage
     arguments: tuple[str, ...]
     variables: Mapping[str, str]
+
+
+def loopback_variables(state_folder: Path) -> dict[str, str]:
+    """What keeps a Dynamo stack on this host, with no etcd or NATS."""
+    return {
+        **ON_LOOPBACK,
+        "DYN_DISCOVERY_BACKEND": "file",
+        "DYN_FILE_KV": str(state_folder),
+        "DYN_REQUEST_PLANE": "tcp",
+        "DYN_EVENT_PLANE": "zmq",
+    }
 
 
 def _flags(named: Mapping[str, object]) -> Iterator[str]:
@@ -246,3 +260,27 @@ class StackPlan:
         arguments = (*_OURSELVES, *_flags(flags), *launch.sidecar_flags)
         stage = Stage.PREFILL_SIDECAR if worker.role is Role.PREFILL else Stage.SIDECAR
         return Command(f"{worker.name} sidecar", stage, arguments, variables)
+
+
+def _word(text: str) -> str:
+    return '"$STATE"'.join(part and shlex.quote(part) for part in text.split(str(FOLDER))) or "''"
+
+
+def _words(texts: Iterable[str]) -> str:
+    return " ".join(map(_word, texts))
+
+
+def script_lines(plan: StackPlan) -> Iterator[str]:
+    """For --dry-run."""
+    yield "#!/usr/bin/env bash"
+    yield from (f"unset {name}" for name in plan.unset_variables())
+    yield "STATE=$(mktemp -d)"
+    yield """trap 'kill $(jobs -p); wait; rm -r "$STATE"' EXIT"""
+    for path, text in plan.files().items():
+        yield f"\nprintf %s {shlex.quote(text)} > {_word(str(path))}"
+    yield from map(_words, plan.preparations())
+    for command in plan.commands():
+        variables = " ".join(f"{name}={_word(value)}" for name, value in command.variables.items())
+        yield f"\n# {command.name}"
+        yield " \\\n  ".join(filter(None, (variables, _words(command.arguments)))) + " &"
+    yield "\nwait -n"

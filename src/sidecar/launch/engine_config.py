@@ -1,19 +1,24 @@
 """An engine's --config file: our defaults, overridden by the user's files and overrides."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
-from sidecar.common.text import printable
+import yaml
+
+from sidecar.common import Role, printable
 from sidecar.config import Config
 from sidecar.config.engine_args import (
     BINDS_FIXED_PORT,
     EVENT_SWITCHES,
     EVENTS,
+    EngineArgs,
     event_blockers,
     harmful_settings,
     lookup,
@@ -21,6 +26,8 @@ from sidecar.config.engine_args import (
 )
 from sidecar.launch.engine_keys import likely_slips
 from sidecar.launch.options import EngineNeeds, LaunchError
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT_LENGTH = 4096
 _ENGINES_MAX_NUM_TOKENS = 8192
@@ -30,6 +37,9 @@ _BE_TRUE = "set it to true, or leave it out"
 _ABSENT = object()
 
 Values = Mapping[str, Any]
+# Each rank adds its number to both.
+_EVENTS_PORT = 5557
+_REPLAY_PORT = 6557
 
 
 @dataclass(frozen=True)
@@ -237,3 +247,33 @@ class EngineConfig:
         for key in (f"{EVENTS}.endpoint", f"{EVENTS}.replay_endpoint"):
             if (count := self._needs.engines_on_host) > 1 and lookup(self._chosen, key):
                 yield self._clash(key, f"{count} workers on one host", "leave it out")
+
+
+def write_engine_file(config: Config, path: Path) -> Config:
+    """--write-engine-args, for an engine that something else starts, such as a kubelet. Returns
+    the sidecar's settings, with the engine's as they were written."""
+    role = config.disaggregation_mode
+    needs = EngineNeeds(
+        transceiver_asked_by=None if role is Role.AGGREGATED else f"the role {role}",
+        gpus=config.gpus_per_node and config.gpus_per_node * config.engine_nodes,
+        remote_ranks=config.engine_nodes > 1 and not config.kv_events_local_only,
+    )
+    engine = EngineConfig(config, needs, _EVENTS_PORT, _REPLAY_PORT)
+    given = filter(None, (config.extra_engine_args, config.override_engine_args))
+    if any(path.resolve() == Path(args.origin).expanduser().resolve() for args in given):
+        raise LaunchError("--write-engine-args would overwrite your own file; name another")
+    try:
+        # A sidecar may restart just as its engine reads the file.
+        draft = path.with_name(f".{path.name}")
+        draft.write_text(yaml.safe_dump(engine.values))
+        draft.replace(path)
+    except (OSError, ValueError) as error:
+        raise LaunchError(
+            f"--write-engine-args: {error}; name a file in a writable folder"
+        ) from None
+    for line in engine.describe():
+        logger.info("engine config: %s", line, extra={"always": True})
+    for warning in engine.warnings():
+        logger.warning("%s", warning)
+    written = EngineArgs(str(path), engine.values)
+    return replace(config, extra_engine_args=written, override_engine_args=None)

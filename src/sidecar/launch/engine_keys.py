@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 
 # Of TensorRT-LLM's LlmArgs, by section. Some are here only so that they pass for no other.
 _KEYS = {

@@ -1,10 +1,9 @@
 """What `up` is asked to start, and what that needs of an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.role import Role
+from sidecar.common import Role, SidecarError
 from sidecar.config import Config
 from sidecar.config.engine_args import EngineArgs
 
@@ -33,6 +32,8 @@ class EngineNeeds:
 
 @dataclass(frozen=True)
 class Launch:
+    """A field with the name of one of `up`'s options holds that option."""
+
     # The sidecar's own reading of the flags and variables that it shares with `up`.
     config: Config
     # Flags that go to every sidecar as they are.
@@ -45,13 +46,13 @@ class Launch:
     # trtllm, or one of the fake engine's sources.
     engine: str
     trtllm_version: str | None
-    launcher: tuple[str, ...]
+    launcher: Sequence[str]
     http_host: str
     http_port: int
     base_port: int | None
     migration_limit: int
-    question: str | None
-    restarts_engines: bool
+    ask: str | None
+    restart_engines: bool
     # The endpoints of an etcd to join. Without them, discovery is a folder of our own.
     etcd: str | None
     has_frontend: bool

@@ -6,14 +6,14 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.dynamo_io.servers import any_reachable
 from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
-from sidecar.launch.loopback import free_port, why_not_free
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.workers import Worker, gpus_needed, lay_out, ports_needed
 
@@ -29,6 +29,23 @@ folders = engine and engine.submodule_search_locations or []
 own = [f for top in folders for f in pathlib.Path(top, "grpc").glob("**/openengine_pb2*.py")]
 sys.exit(0 if own or util.find_spec("openengine") else 3)
 """
+
+
+def why_not_free(port: int, host: str = "127.0.0.1") -> str | None:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except (OSError, TypeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None
+
+
+def free_port(preferred: int) -> int:
+    if not why_not_free(preferred):
+        return preferred
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _run(*command: str) -> "subprocess.CompletedProcess[str]":

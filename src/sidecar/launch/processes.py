@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError
 from sidecar.launch.commands import Command, Stage
 from sidecar.launch.reaper import kill_sessions
 

@@ -5,10 +5,9 @@ import subprocess
 import threading
 import time
 
-from sidecar.launch.announcement import announce
 from sidecar.launch.commands import Command, StackPlan, Stage
 from sidecar.launch.processes import ProcessDied, ProcessGroup, say
-from sidecar.launch.readiness import POLL_SECS, wait_until_listed
+from sidecar.launch.readiness import POLL_SECS, announce, wait_until_listed
 
 _FIRST_PAUSE_SECS = 1
 _LONGEST_PAUSE_SECS = 60
@@ -63,7 +62,7 @@ def supervise(plan: StackPlan) -> int:
             # On a thread, so that a slow answer delays no Ctrl-C.
             threading.Thread(target=announce, args=(plan, stopping), daemon=True).start()
             # Only from here on, since an engine that has never served would fail again.
-            watched = EngineRestarts(group) if plan.launch.restarts_engines else group
+            watched = EngineRestarts(group) if plan.launch.restart_engines else group
             while True:
                 watched.check()
                 time.sleep(POLL_SECS)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from sidecar.common import Role
 from sidecar.common.address import ZmqAddress
-from sidecar.common.role import Role
 from sidecar.config.engine_args import EVENTS
 from sidecar.launch.engine_config import EngineConfig
 from sidecar.launch.options import Launch, LaunchError

@@ -9,7 +9,7 @@ from contextlib import suppress
 from sidecar.common.tasks import run_together
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, EngineHealth, Health, State
-from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,
     EngineUnusable,
@@ -17,10 +17,8 @@ from sidecar.openengine.handshake import (
     handshake,
 )
 from sidecar.openengine.info import EngineInfo
-from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.inflight import InFlight
-from sidecar.serving.probe import make_test_token
+from sidecar.serving.inflight import InFlight, make_test_token
 from sidecar.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
@@ -33,19 +31,14 @@ _REMINDER_SECS = 30
 _TEST_TOKEN_TIMEOUT_SECS = 35
 
 
+Settle = Callable[[Config, EngineInfo], EngineSettings]
+
+
 class EngineMonitor:
     """Asks the engine and keeps time, on the event loop. It owns the engine's part of the health,
     and tells the inflight when to refuse requests and when to give up on open ones."""
 
-    def __init__(
-        self,
-        config: Config,
-        health: Health,
-        control: Control,
-        pool: Pool,
-        inflight: InFlight,
-        settle: Callable[[Config, EngineInfo], EngineSettings],
-    ) -> None:
+    def __init__(self, config: Config, health: Health, inflight: InFlight, settle: Settle) -> None:
         assert health.engine
         # From the latest handshake.
         self.settings: EngineSettings | None = None
@@ -54,8 +47,7 @@ class EngineMonitor:
         self._config = config
         self._health = health
         self._engine: EngineHealth = health.engine
-        self._control = control
-        self._pool = pool
+        self._control = inflight.control
         self._settle = settle
         self._was_healthy = False
         self._inflight = inflight
@@ -127,7 +119,7 @@ class EngineMonitor:
             )
             settings = self._settle(config, info)
             try:
-                await asyncio.wait_for(self._pool.connect(), _CONNECT_SECS)
+                await asyncio.wait_for(self._inflight.pool.connect(), _CONNECT_SECS)
             except asyncio.TimeoutError:
                 raise EngineNotReady("the engine takes no connections for requests") from None
             self.settings = settings
@@ -139,7 +131,7 @@ class EngineMonitor:
             await self._test_token_due.wait()
             try:
                 if settings := self.settings:
-                    await make_test_token(self._pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
+                    await make_test_token(self._inflight.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
                     self._engine.progressed()
                 else:
                     await asyncio.sleep(_POLL_SECS)

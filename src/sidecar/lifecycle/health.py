@@ -5,7 +5,6 @@ any state --drain--> DRAINING
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 
 _NO_ANSWER_YET = "the engine has not answered yet"
@@ -45,24 +44,19 @@ class Check(Enum):
 NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS)
 
 
-@dataclass(frozen=True)
-class Timeouts:
-    freeze_secs: float
-    # 0 turns the check off.
-    progress_secs: float
-    prefill_tokens_per_sec: float
-
-
 class EngineHealth:
     """Judges the engine on two things: whether it answers, and whether it makes tokens.
 
     A token proves both, so a busy engine is never faulted for a slow health reply.
     """
 
-    def __init__(self, timeouts: Timeouts) -> None:
+    def __init__(self, freeze_secs: float, progress_secs: float, prefill_rate: float) -> None:
+        """A `progress_secs` of 0 turns that check off. The rate is in tokens a second."""
         # How long the engine has been there and of no use. Only a restart is likely to help.
         self.stuck_secs = 0.0
-        self._timeouts = timeouts
+        self._freeze_secs = freeze_secs
+        self._progress_secs = progress_secs
+        self._prefill_rate = prefill_rate
         self._not_ready_reason: str | None = _NO_ANSWER_YET
         self._reachable = False
         self._made_token = False
@@ -132,7 +126,7 @@ class EngineHealth:
     def unhealthy_reason(self) -> str | None:
         if self._frozen:
             return (
-                f"the engine has not answered for {self._timeouts.freeze_secs:g} s; "
+                f"the engine has not answered for {self._freeze_secs:g} s; "
                 f"{_CHECK_ENGINE} and restart it, or raise --engine-freeze-timeout-secs"
             )
         if self._wedged:
@@ -141,35 +135,33 @@ class EngineHealth:
                 f"{self._test_token_error}; "
                 f"{_CHECK_ENGINE} and restart it, or raise --engine-progress-timeout-secs"
             )
-        if not self._not_ready_reason and not self._made_token and self._timeouts.progress_secs:
+        if not self._not_ready_reason and not self._made_token and self._progress_secs:
             return f"the engine has not made its first token yet{self._test_token_error}"
         return self._not_ready_reason
 
     @property
     def wants_test_token(self) -> bool:
-        progress_secs = self._timeouts.progress_secs
-        if not progress_secs or self._not_ready_reason:
+        if not self._progress_secs or self._not_ready_reason:
             return False
-        return not self._made_token or self._silent_secs >= min(progress_secs / 4, 10)
+        return not self._made_token or self._silent_secs >= min(self._progress_secs / 4, 10)
 
     @property
     def streams_are_lost(self) -> bool:
         """An engine that is shutting down refuses new calls, but may still finish open ones."""
-        gone_quiet = self._not_ready_reason and self._silent_secs >= self._timeouts.freeze_secs
+        gone_quiet = self._not_ready_reason and self._silent_secs >= self._freeze_secs
         return bool(self._frozen or self._wedged or gone_quiet)
 
     @property
     def _frozen(self) -> bool:
-        return (self._unanswered_secs or 0) >= self._timeouts.freeze_secs
+        return (self._unanswered_secs or 0) >= self._freeze_secs
 
     @property
     def _token_timeout(self) -> float:
-        timeouts = self._timeouts
-        return timeouts.progress_secs + self._longest_prompt / timeouts.prefill_tokens_per_sec
+        return self._progress_secs + self._longest_prompt / self._prefill_rate
 
     @property
     def _wedged(self) -> bool:
-        checking = self._timeouts.progress_secs > 0 and not self._not_ready_reason
+        checking = self._progress_secs > 0 and not self._not_ready_reason
         return checking and self._silent_secs >= self._token_timeout
 
 
@@ -206,18 +198,13 @@ class Listing:
         return True
 
 
-class Change(Enum):
-    STATE = auto()
-    # The state is the same, but something else is wrong.
-    REASON = auto()
-
-
 class Health:
     """Owns the state and its reason, on the event loop. A relay-only sidecar has no `engine`."""
 
     def __init__(
-        self, engine: EngineHealth | None, on_change: Callable[["Health", Change], None]
+        self, engine: EngineHealth | None, on_change: Callable[["Health", bool], None]
     ) -> None:
+        """`on_change` is also told whether the state has changed, or only the reason."""
         self.engine = engine
         self.state = State.WAITING
         self.reason = _NO_ANSWER_YET
@@ -257,8 +244,8 @@ class Health:
     def _move(self, state: State, reason: str, *, routine: bool = False) -> None:
         if self.state is State.DRAINING or (state, reason) == (self.state, self.reason):
             return
-        change = Change.REASON if state is self.state else Change.STATE
+        is_new_state = state is not self.state
         self.state = state
         self.reason = reason
-        if change is Change.STATE or not routine:
-            self._on_change(self, change)
+        if is_new_state or not routine:
+            self._on_change(self, is_new_state)

@@ -7,8 +7,7 @@ import os
 import time
 from contextlib import suppress
 
-from sidecar.common import descriptors
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError, descriptors
 from sidecar.config import Config
 from sidecar.dynamo_io.errors import NoAnswer
 from sidecar.dynamo_io.logs import log_is_blocked
@@ -72,7 +71,7 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
             else:
                 health.report(Check.DISCOVERY, None)
                 # A pod starts its engine only after /live has passed, so that cannot depend on it.
-                runtime.report_live()
+                runtime.set_live(True)
                 return runtime
         if time.monotonic() > deadline:
             raise SidecarError(f"{problem}, or raise --grpc-startup-deadline-secs")

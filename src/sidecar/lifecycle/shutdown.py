@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from sidecar.common.tasks import spawn
@@ -137,7 +137,10 @@ class Shutdown:
         self.requested = asyncio.Event()
         # Whether a new process is to follow. A wish to stop overrides that, even a late one.
         self.restarts = False
-        self._health = health
+        # The service sets these, once there is one.
+        self.drain: Drain | None = None
+        self.closers: dict[str, Step] = {}
+        self.health = health
         self._finished = asyncio.Event()
         self._signalled = False
 
@@ -149,7 +152,7 @@ class Shutdown:
 
     def request(self, reason: str) -> None:
         self.restarts = False
-        self._health.drain(reason)
+        self.health.drain(reason)
         self.requested.set()
 
     def request_restart(self, cause: str) -> None:
@@ -175,13 +178,13 @@ class Shutdown:
             task.cancel()
             requested.cancel()
 
-    async def run(self, drain: Drain | None, closers: Mapping[str, Step]) -> None:
+    async def run(self) -> None:
         try:
-            if drain:
-                await drain.run(engine_stays=lambda: self.restarts)
+            if self.drain:
+                await self.drain.run(engine_stays=lambda: self.restarts)
         except Exception:
             logger.exception("shutdown: the drain failed")
-        for name, step in closers.items():
+        for name, step in self.closers.items():
             await _attempt(name, step)
         self._finished.set()
         await asyncio.sleep(_CHECK_SECS)  # for the reply to POST /drain

@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError
 from sidecar.config import Config
 from sidecar.config.engine_args import speculation
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from posixpath import basename
 
-from sidecar.common.role import Role
-from sidecar.common.text import printable, worker_name
+from sidecar.common import Role, printable, worker_name
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
 from sidecar.membership.card import COMPARES_CARDS_KEY, THINKS_FIRST_KEY
 

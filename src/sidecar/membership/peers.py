@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sidecar.common.role import Role
+from sidecar.common import Role
 from sidecar.config import Config
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
 from sidecar.dynamo_io.errors import DynamoError

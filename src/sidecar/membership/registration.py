@@ -10,9 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError, printable
 from sidecar.common.tasks import spawn
-from sidecar.common.text import printable
 from sidecar.config import Config
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
@@ -29,7 +28,7 @@ from sidecar.membership.peers import propose_card
 from sidecar.model.files import ModelFiles
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.handler import Handler
-from sidecar.serving.probe import PROBE_REQUEST
+from sidecar.serving.inflight import PROBE_REQUEST
 
 logger = logging.getLogger(__name__)
 
@@ -199,7 +198,8 @@ class Registration:
         peers = summaries(await self._cards.read())
         peers.pop(self.worker_id, None)
         card, settings = await propose_card(*ours, peers)
-        self._log_changes(card)
+        if self._published not in (None, card):
+            logger.warning("the engine's limits have changed, so this worker registers again")
         if conflicts := find_conflicts(CardSummary.expected(card, self.preview), peers):
             await self._give_way(conflicts)
         self.in_conflict = False
@@ -220,17 +220,6 @@ class Registration:
             if warning not in self.warnings:
                 self.warnings.append(warning)
                 logger.warning("%s", warning)
-
-    def _log_changes(self, card: Card) -> None:
-        if not self._published:
-            return
-        before, after = (CardSummary.expected(one, {}) for one in (self._published, card))
-        for field in ("context_length", "block_size"):
-            if getattr(before, field) != getattr(after, field):
-                logger.warning(
-                    "the %s changed from %s to %s, so this worker registers again",
-                    *(field.replace("_", " "), getattr(before, field), getattr(after, field)),
-                )
 
     async def _wait_until_accepted(self) -> None:
         while not self._accepted:
@@ -276,4 +265,5 @@ class Registration:
         async with self._taints_lock:
             await cards.set_taints(self._endpoint, set(taints))
             self.taints = set(taints)
+        os.environ[TAINTS_VARIABLE] = json.dumps(taints)
         return {"status": "ok", "taints": sorted(self.taints)}

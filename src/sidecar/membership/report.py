@@ -1,10 +1,13 @@
 """What a sidecar tells `trtllm-sidecar status`, and the Dynamo endpoint on which it does so."""
 
 import logging
+import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from typing import Any
 
+from sidecar.config import Config
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 
@@ -12,7 +15,6 @@ logger = logging.getLogger(__name__)
 
 # The same for every fleet, since Dynamo has no call that lists namespaces.
 STATUS_ENDPOINT = "trtllm-sidecar.fleet.status"
-RELAY_ROLE = "relay"
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,18 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
-async def serve_reports(runtime: Runtime, describe: Callable[[], Report]) -> None:
+async def serve_reports(runtime: Runtime, config: Config, describe: Callable[[], Report]) -> None:
     """Runs as long as the runtime, whatever the worker's state."""
 
     async def answer(request: object) -> AsyncIterator[dict[str, Any]]:
-        yield asdict(describe())
+        yield asdict(describe()) | {
+            "model": config.model_name,
+            "endpoint": config.endpoint_path,
+            "role": "relay" if config.relay_only else config.disaggregation_mode.value,
+            "host": socket.gethostname(),
+            "probe_port": config.probe_port,
+            "sidecar_version": version("trtllm-sidecar"),
+        }
 
     try:
         await Endpoint(runtime, STATUS_ENDPOINT).serve(answer, graceful_shutdown=False)

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sidecar.common.role import Role
-from sidecar.common.text import printable
+from sidecar.common import Role, printable
 from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
 from sidecar.dynamo_io.servers import ON_LOOPBACK

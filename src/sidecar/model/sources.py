@@ -9,8 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 from sidecar.config import Config
 from sidecar.dynamo_io.cards import fetch_model
 from sidecar.dynamo_io.errors import DynamoError

@@ -10,7 +10,7 @@ import msgspec
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.common.vocabulary import UNREADABLE, AddedToken, Detokenizer, Vocabulary
 from sidecar.model.sources import ModelUnusable
 

@@ -1,4 +1,4 @@
-"""What a transport offers for one Generate call. It does no I/O itself."""
+"""One Generate call, as both transports offer it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -33,19 +33,3 @@ class Call(Protocol):
 
     def cancel(self) -> None:
         """End the call if it is open. The listener hears nothing more."""
-
-
-class Connection(Protocol):
-    @property
-    def open_calls(self) -> int: ...
-
-    @property
-    def is_full(self) -> bool:
-        """Whether a further call is known to wait for the server's limit on streams."""
-
-    def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call: ...
-
-    async def connect(self) -> None:
-        """Wait until calls can be made."""
-
-    async def close(self) -> None: ...

@@ -1,7 +1,6 @@
 """Finds out whether an engine is there, usable and ready."""
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2

@@ -11,7 +11,6 @@ from sidecar.openengine.call import (
     PING_TIMEOUT_SECS,
     UNPROCESSED,
     Call,
-    Connection,
     Listener,
     Metadata,
 )
@@ -31,6 +30,7 @@ RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
 # A server that stops gracefully can refuse one call twice.
 _RESENDS_AT_ONCE = 2
 
+Connection = GrpcioConnection | Http2Connection
 _load = attrgetter("open_calls")
 
 
@@ -55,9 +55,6 @@ class Pool:
             return cls(GrpcioConnection(address, *timeouts) for _ in range(size))
         pacer = Pacer() if pace_reads else None
         return cls(Http2Connection(address, *timeouts, pacer) for _ in range(size))
-
-    def __repr__(self) -> str:
-        return f"Pool(open_calls={self.loads})"
 
     @property
     def loads(self) -> list[int]:

@@ -8,14 +8,13 @@ parked until that client reads or leaves. Chunks that are slow to convert have t
 import asyncio
 import logging
 import threading
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.dynamo_io.runtime import UNBLOCKED_SENDS, Sender, client_has_gone
 from sidecar.translate.stream import Chunk
 
@@ -26,8 +25,8 @@ _STUCK_AFTER_SECS = 0.005
 _SLOW_STUCK_AFTER_SECS = 0.25
 
 
-class ResponseSink(ABC):
-    """One request's way back to the frontend."""
+class ResponseSink:
+    """One request's way back to the frontend. This one, for a call without a client, discards."""
 
     def __init__(self) -> None:
         # Whether chunks can no longer be delivered. `on_broken` is then called, on the event loop.
@@ -36,31 +35,21 @@ class ResponseSink(ABC):
         # Why, unless it is only that the client has gone.
         self.error: str | None = None
 
-    def expect_slow_chunks(self) -> None:  # noqa: B027
+    def expect_slow_chunks(self) -> None:
         """A chunk may take Dynamo long to read, which must then not happen on the event loop."""
 
-    @abstractmethod
     def put(self, chunk: Chunk) -> int:
         """Queue a chunk. Returns the length of the backlog."""
+        return 0
 
-    @abstractmethod
     def after_backlog(self, callback: Callable[[], None]) -> None:
         """Call back, on the event loop, once all that is queued now has gone out."""
+        callback()
 
     async def delivered(self) -> None:
         event = asyncio.Event()
         self.after_backlog(event.set)
         await event.wait()
-
-
-class DiscardingSink(ResponseSink):
-    """For a call that no client has asked for."""
-
-    def put(self, chunk: Chunk) -> int:
-        return 0
-
-    def after_backlog(self, callback: Callable[[], None]) -> None:
-        callback()
 
 
 class YieldingSink(ResponseSink):

@@ -12,7 +12,7 @@ from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.egress import Egress, ResponseSink, YieldingSink
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
-from sidecar.serving.roles import IncomingRequest, RoleHandler
+from sidecar.serving.roles import IncomingRequest, Roles
 from sidecar.serving.tracker import Tracked, Tracker
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import UnknownFields
@@ -33,7 +33,7 @@ class Handler:
     # Tells the routers when a prompt has been computed. A prefill worker has none.
     first_tokens: FirstTokenSource | None = None
 
-    def __init__(self, inflight: InFlight, role: RoleHandler, metrics: Metrics) -> None:
+    def __init__(self, inflight: InFlight, role: Roles, metrics: Metrics) -> None:
         self.tracker = Tracker()
         self.received_requests = 0
         self._inflight = inflight

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.egress import DiscardingSink, ResponseSink
+from sidecar.serving.egress import ResponseSink
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
@@ -76,7 +76,7 @@ class Handoffs:
         except RequestError as error:
             self.abandon(claim.request_id, claim.trace_headers, f"no request can claim it: {error}")
             return
-        request = self._start(plan, DiscardingSink())
+        request = self._start(plan, ResponseSink())
         request.cancel()
         self._open_releases += 1
 

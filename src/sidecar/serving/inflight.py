@@ -13,10 +13,14 @@ from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
+from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.egress import ResponseSink
 from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
+from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.request import Expectation, Plan
+from sidecar.translate.request import Expectation, Plan, draft_request
+from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +35,13 @@ _AMPLE_DESCRIPTORS = 16384
 _ABORT_TIMEOUT_SECS = 5
 _HEALTH_TIMEOUT_SECS = 1
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
+# One greedy token, which every role runs whole, so that no KV session is made.
+PROBE_REQUEST = {
+    "token_ids": [10],
+    "stop_conditions": {"max_tokens": 1},
+    "sampling_options": {"temperature": 0},
+    "_HEALTH_CHECK": True,
+}
 
 
 class Admission:
@@ -76,8 +87,8 @@ class InFlight:
         self.on_call_end: Callable[[Progress], None] = lambda _: None
         self._tokens_of_past_calls = 0
         self._health_check: asyncio.Future[bool] | None = None
-        self._pool = pool
-        self._control = control
+        self.pool = pool
+        self.control = control
         self._aborts: dict[str, asyncio.Future[None]] = {}
 
     @property
@@ -112,7 +123,7 @@ class InFlight:
             return
         request_id = plan.expectation.request_id
         self.on_call_start(plan.payload, plan.salt)
-        request.start(self._pool, plan, lambda: self._send_abort(request_id))
+        request.start(self.pool, plan, lambda: self._send_abort(request_id))
         self.requests[request_id] = request
         request.done.add_done_callback(lambda _: self._forget(request_id))
 
@@ -128,7 +139,7 @@ class InFlight:
 
     async def _check_health(self) -> bool:
         try:
-            await check_health(self._control, _HEALTH_TIMEOUT_SECS)
+            await check_health(self.control, _HEALTH_TIMEOUT_SECS)
         except EngineNotReady:
             return True
         except ControlError as error:
@@ -148,9 +159,26 @@ class InFlight:
 
     async def _abort(self, request_id: str) -> None:
         try:
-            await self._control.abort(request_id, _ABORT_TIMEOUT_SECS)
+            await self.control.abort(request_id, _ABORT_TIMEOUT_SECS)
         except ControlError as error:
             # The call is cancelled too, at the latest when its wait for the usage is over.
             log_request(logger, logging.DEBUG, request_id, {}, error)
         finally:
             del self._aborts[request_id]
+
+
+async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: float) -> None:
+    """Shows that an idle engine works, or raises RequestError. It counts in no metric and holds no
+    drain. The engine's own probe has an unsalted prompt, which can kill an attention-DP rank."""
+    request_id = f"health-{secrets.token_hex(8)}"
+    plan = draft_request(read_request(PROBE_REQUEST), request_id, settings, {}).plan()
+    request = Request(AnswerStream(plan.expectation), ResponseSink())
+    request.start(pool, plan, abort=lambda: None)
+    try:
+        await asyncio.wait_for(request.answered.wait(), timeout_secs)
+    except asyncio.TimeoutError:
+        raise RequestError(ErrorKind.TIMED_OUT, f"none came in {timeout_secs:g} s") from None
+    finally:
+        request.cancel()
+    if request.error:
+        raise request.error

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
-from sidecar.common.role import Role
+from sidecar.common import Role
 from sidecar.config import Config
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
@@ -54,66 +55,60 @@ class IncomingRequest:
         self.admission.admit(self.sink, draft.expectation)
         return draft
 
-    def refuse_handoff(self) -> None:
-        if self.has("prefill_result"):
-            raise rejection("prefill_result reached a worker that is not in decode mode")
 
+class Roles:
+    """A decode worker serves a request without a handoff whole, as a prefill does a probe."""
 
-class RoleHandler(Protocol):
+    def __init__(
+        self,
+        config: Config,
+        inflight: InFlight,
+        metrics: Metrics,
+        decode_thinks_first: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._role = config.disaggregation_mode
+        self._inflight = inflight
+        self._counters = metrics.handoffs
+        self._decode_thinks_first = decode_thinks_first
+        self._handoffs = Handoffs(
+            inflight, metrics, config.kv_transfer_timeout_secs, releasing=config.release_handoffs
+        )
+
     def start(self, incoming: IncomingRequest) -> Request:
         """Raises RequestError to refuse the request."""
-
-
-def _start(
-    inflight: InFlight, incoming: IncomingRequest, plan: Plan, stream: AnswerStream
-) -> Request:
-    request = Request(stream, incoming.sink)
-    if plan.expectation.max_tokens == 0:
-        # A request that migrates after its last token has nothing left to make.
-        request.finish()
-    elif not incoming.already_stopped:
-        inflight.start(request, plan)
-    return request
-
-
-class Aggregated:
-    def __init__(self, inflight: InFlight) -> None:
-        self._inflight = inflight
-
-    def start(self, incoming: IncomingRequest) -> Request:
-        incoming.refuse_handoff()
+        if incoming.has("prefill_result"):
+            if self._role is not Role.DECODE:
+                raise rejection("prefill_result reached a worker that is not in decode mode")
+            return self._decode(incoming)
+        if self._role is Role.PREFILL and not incoming.has("_HEALTH_CHECK"):
+            return self._prefill(incoming)
         plan = incoming.draft().plan()
-        return _start(self._inflight, incoming, plan, AnswerStream(plan.expectation))
+        return self._start(incoming, plan, AnswerStream(plan.expectation))
 
+    def _start(self, incoming: IncomingRequest, plan: Plan, stream: AnswerStream) -> Request:
+        request = Request(stream, incoming.sink)
+        if plan.expectation.max_tokens == 0:
+            # A request that migrates after its last token has nothing left to make.
+            request.finish()
+        elif not incoming.already_stopped:
+            self._inflight.start(request, plan)
+        return request
 
-class Prefill:
-    def __init__(
-        self, inflight: InFlight, metrics: Metrics, decode_thinks_first: Callable[[], str | None]
-    ) -> None:
-        self._inflight = inflight
-        self._decode_thinks_first = decode_thinks_first
-        self._counters = metrics.handoffs
-
-    def start(self, incoming: IncomingRequest) -> Request:
-        if incoming.has("_HEALTH_CHECK"):
-            return Aggregated(self._inflight).start(incoming)
-        incoming.refuse_handoff()
+    def _prefill(self, incoming: IncomingRequest) -> Request:
         # A decode worker that knows only the bare constraint would fail on a token of thinking.
         is_guided = incoming.parsed.sampling_options.guided_decoding is not None
         parser = self._decode_thinks_first() if is_guided else None
         plan = plan_prefill(incoming.draft(parser, prefill=True, may_think=bool(parser)))
         stream = PrefillStream(plan.expectation)
-        request = _start(self._inflight, incoming, plan, stream)
+        request = self._start(incoming, plan, stream)
         sink = incoming.sink
-        request_id = incoming.request_id
-        trace_headers = incoming.trace_headers
+        ids = incoming.request_id, incoming.trace_headers
 
         def count(_: asyncio.Future[None]) -> None:
             if stream.handoff_received and (request.error or sink.broken):
                 self._counters["abandoned"].inc()
                 reason = request.error or sink.error or "the frontend has gone"
-                line = f"its handoff is lost: {reason}"
-                log_request(logger, logging.WARNING, request_id, trace_headers, line)
+                log_request(logger, logging.WARNING, *ids, f"its handoff is lost: {reason}")
             elif stream.handoff_received:
                 self._counters["issued"].inc()
                 self._inflight.last_handoff_at = time.monotonic()
@@ -121,15 +116,7 @@ class Prefill:
         request.done.add_done_callback(count)
         return request
 
-
-class Decode:
-    def __init__(self, inflight: InFlight, handoffs: Handoffs) -> None:
-        self._inflight = inflight
-        self._handoffs = handoffs
-
-    def start(self, incoming: IncomingRequest) -> Request:
-        if not incoming.has("prefill_result"):
-            return Aggregated(self._inflight).start(incoming)
+    def _decode(self, incoming: IncomingRequest) -> Request:
         try:
             handoff = read_handoff(incoming.parsed.prefill_result or PrefillResult())
         except RequestError as error:
@@ -138,30 +125,12 @@ class Decode:
         claim = Claim(
             incoming.parsed, incoming.request_id, incoming.settings, handoff, incoming.trace_headers
         )
-        try:
+        with ExitStack() as unless_claimed:
+            unless_claimed.callback(self._handoffs.release, claim)
             parser = handoff.thinks_first
             leg = {"may_think": bool(parser), "drop_optional": handoff.unconstrained}
             plan = plan_decode(incoming.draft(parser, **leg), handoff)
-        except Exception:
-            self._handoffs.release(claim)
-            raise
-        if plan.expectation.max_tokens:
-            return self._handoffs.claim(claim, plan, incoming.sink)
-        self._handoffs.release(claim)
-        return _start(self._inflight, incoming, plan, AnswerStream(plan.expectation))
-
-
-def role_handler(
-    config: Config,
-    inflight: InFlight,
-    metrics: Metrics,
-    decode_thinks_first: Callable[[], str | None] = lambda: None,
-) -> RoleHandler:
-    if config.disaggregation_mode is Role.PREFILL:
-        return Prefill(inflight, metrics, decode_thinks_first)
-    if config.disaggregation_mode is Role.DECODE:
-        handoffs = Handoffs(
-            inflight, metrics, config.kv_transfer_timeout_secs, releasing=config.release_handoffs
-        )
-        return Decode(inflight, handoffs)
-    return Aggregated(inflight)
+            if plan.expectation.max_tokens:
+                unless_claimed.pop_all()
+                return self._handoffs.claim(claim, plan, incoming.sink)
+        return self._start(incoming, plan, AnswerStream(plan.expectation))

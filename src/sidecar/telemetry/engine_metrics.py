@@ -6,8 +6,8 @@ import re
 import time
 from collections.abc import Mapping
 
+from sidecar.common import printable
 from sidecar.common.fetching import FetchFailed, fetch
-from sidecar.common.text import printable
 
 logger = logging.getLogger(__name__)
 

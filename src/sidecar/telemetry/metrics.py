@@ -1,8 +1,12 @@
 """The sidecar's own metrics, which appear on Dynamo's /metrics. docs/metrics.md lists them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -29,6 +33,8 @@ _RELAY_COUNTERS = {
     "malformed": "Messages that could not be read",
     "mismatches": "Batches whose block size is not the registered one",
 }
+_RATE_SECS = 5
+_HISTORY_SECS = 300
 
 
 def values_of(metric: Counter | Gauge, **labels: str) -> list[float]:
@@ -63,10 +69,50 @@ class Metrics:
         self._dynamo_labels = dict(dynamo_labels or {})
         # On every sample, so that no query merges two models, or prefill and decode.
         self.worker_labels = dict(worker_labels or {})
-        self._add_request_metrics()
-        self._add_worker_metrics()
-        self._add_kv_metrics()
         self._acceptance_length: Gauge | None = None
+        requests = self._counter("sidecar_requests", "Requests by outcome", ["outcome"])
+        self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        handoffs = self._counter("sidecar_handoffs", "KV handoffs by outcome", ["outcome"])
+        self.handoffs = {outcome: handoffs.labels(outcome) for outcome in _HANDOFF_OUTCOMES}
+        self.prompt_tokens = self._counter("sidecar_prompt_tokens", "Prompt tokens processed")
+        self.cached_tokens = self._counter("sidecar_cached_tokens", "Prompt tokens found cached")
+        self.output_tokens = self._counter("sidecar_output_tokens", "Tokens from the engine")
+        self.first_token = self._histogram(
+            "sidecar_time_to_first_token_seconds", "From the engine call to its first token"
+        )
+        self.inter_token = self._histogram(
+            "sidecar_inter_token_seconds", "Each request's mean time between tokens"
+        )
+
+        self.state = self._gauge("sidecar_state", "1 for the worker's present state", ["state"])
+        self.card_conflict = self._gauge(
+            "sidecar_card_conflict", "1 while a peer's model card keeps this worker out"
+        )
+        self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
+        self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open Generate calls")
+        self.pool_busiest = self._gauge(
+            "sidecar_pool_busiest_connection_calls", "Open calls on the busiest connection"
+        )
+        self.loop_lag = self._histogram("sidecar_event_loop_lag_seconds", "How late a timer fires")
+
+        self._relay_counters = {
+            name: self._counter(f"sidecar_kv_{name}", about, ["dp_rank"])
+            for name, about in _RELAY_COUNTERS.items()
+        }
+        self.kv_clears = self._counter(
+            "sidecar_kv_clears", "Times that a rank was cleared", ["dp_rank", "reason"]
+        )
+        self.kv_connected = self._gauge(
+            "sidecar_kv_source_connected", "1 while a rank's events can be read", ["dp_rank"]
+        )
+        self.load_age = self._gauge(
+            "sidecar_load_age_seconds", "Age of the last load sample", ["dp_rank"]
+        )
+        labels = ["dp_rank", *self._dynamo_labels]
+        self._total_blocks = self._gauge("dynamo_component_total_blocks", "KV blocks", labels)
+        self.cache_usage = self._gauge(
+            "dynamo_component_gpu_cache_usage_percent", "Share of them in use, 0 to 1", labels
+        )
 
     def render(self) -> str:
         return generate_latest(self).decode()
@@ -107,53 +153,6 @@ class Metrics:
             self._acceptance_length = self._gauge(ACCEPTANCE_LENGTH, "Tokens a step", names)
         self._acceptance_length.labels(rank, *self._dynamo_labels.values()).set(tokens)
 
-    def _add_request_metrics(self) -> None:
-        requests = self._counter("sidecar_requests", "Requests by outcome", ["outcome"])
-        self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
-        handoffs = self._counter("sidecar_handoffs", "KV handoffs by outcome", ["outcome"])
-        self.handoffs = {outcome: handoffs.labels(outcome) for outcome in _HANDOFF_OUTCOMES}
-        self.prompt_tokens = self._counter("sidecar_prompt_tokens", "Prompt tokens processed")
-        self.cached_tokens = self._counter("sidecar_cached_tokens", "Prompt tokens found cached")
-        self.output_tokens = self._counter("sidecar_output_tokens", "Tokens from the engine")
-        self.first_token = self._histogram(
-            "sidecar_time_to_first_token_seconds", "From the engine call to its first token"
-        )
-        self.inter_token = self._histogram(
-            "sidecar_inter_token_seconds", "Each request's mean time between tokens"
-        )
-
-    def _add_worker_metrics(self) -> None:
-        self.state = self._gauge("sidecar_state", "1 for the worker's present state", ["state"])
-        self.card_conflict = self._gauge(
-            "sidecar_card_conflict", "1 while a peer's model card keeps this worker out"
-        )
-        self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
-        self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open Generate calls")
-        self.pool_busiest = self._gauge(
-            "sidecar_pool_busiest_connection_calls", "Open calls on the busiest connection"
-        )
-        self.loop_lag = self._histogram("sidecar_event_loop_lag_seconds", "How late a timer fires")
-
-    def _add_kv_metrics(self) -> None:
-        self._relay_counters = {
-            name: self._counter(f"sidecar_kv_{name}", about, ["dp_rank"])
-            for name, about in _RELAY_COUNTERS.items()
-        }
-        self.kv_clears = self._counter(
-            "sidecar_kv_clears", "Times that a rank was cleared", ["dp_rank", "reason"]
-        )
-        self.kv_connected = self._gauge(
-            "sidecar_kv_source_connected", "1 while a rank's events can be read", ["dp_rank"]
-        )
-        self.load_age = self._gauge(
-            "sidecar_load_age_seconds", "Age of the last load sample", ["dp_rank"]
-        )
-        labels = ["dp_rank", *self._dynamo_labels]
-        self._total_blocks = self._gauge("dynamo_component_total_blocks", "KV blocks", labels)
-        self.cache_usage = self._gauge(
-            "dynamo_component_gpu_cache_usage_percent", "Share of them in use, 0 to 1", labels
-        )
-
     def _counter(self, name: str, about: str, labels: Sequence[str] = ()) -> Counter:
         return Counter(name, about, labels, registry=self.registry)
 
@@ -162,3 +161,60 @@ class Metrics:
 
     def _histogram(self, name: str, about: str) -> Histogram:
         return Histogram(name, about, buckets=_SECONDS, registry=self.registry)
+
+
+class _Totals(NamedTuple):
+    at: float
+    output_tokens: int
+    prompt_tokens: float
+    cached_tokens: float
+    kv_event_losses: float
+
+
+class Activity:
+    """Recent rates, for readers that have no Prometheus. It runs on the event loop."""
+
+    def __init__(self, metrics: Metrics, output_tokens: Callable[[], int] = lambda: 0) -> None:
+        self._metrics = metrics
+        # The metric would miss the tokens of open requests.
+        self._output_tokens = output_tokens
+        self._history = deque([self._totals()], _HISTORY_SECS)
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await asyncio.sleep(1)
+            self._history.append(self._totals())
+
+    def of_requests(self) -> dict[str, Any]:
+        now = self._totals()
+        oldest = self._history[0]
+        recent = self._history[-min(_RATE_SECS, len(self._history))]
+        rate = (now.output_tokens - recent.output_tokens) / max(now.at - recent.at, 1)
+        prompt_tokens = now.prompt_tokens - oldest.prompt_tokens
+        cached_tokens = now.cached_tokens - oldest.cached_tokens
+        usages = values_of(self._metrics.cache_usage)
+        return {
+            "tokens_per_second": round(rate, 1),
+            "cache_hit_rate": round(cached_tokens / prompt_tokens, 3) if prompt_tokens else None,
+            "kv_usage": round(sum(usages) / len(usages), 3) if usages else None,
+        }
+
+    def of_kv_events(self) -> dict[str, Any]:
+        connected = values_of(self._metrics.kv_connected)
+        losses = self._totals().kv_event_losses - self._history[0].kv_event_losses
+        return {
+            "kv_event_ranks": len(connected),
+            "kv_event_ranks_down": connected.count(0),
+            "kv_event_losses": int(losses),
+        }
+
+    def _totals(self) -> _Totals:
+        metrics = self._metrics
+        return _Totals(
+            time.monotonic(),
+            self._output_tokens(),
+            sum(values_of(metrics.prompt_tokens)),
+            sum(values_of(metrics.cached_tokens)),
+            sum(values_of(metrics.kv_clears, reason="gap")),
+        )

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.translate.errors import rejection
 
 logger = logging.getLogger(__name__)

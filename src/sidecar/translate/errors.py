@@ -4,8 +4,7 @@ import re
 from enum import Enum
 from typing import Any
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 from sidecar.openengine.v1 import error_pb2
 from sidecar.translate.known_errors import Culprit, KnownError, known_error
 
@@ -66,6 +65,7 @@ def internal_error(error: Exception) -> RequestError:
     return RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(error).__name__}")
 
 
+# In both tables, any other code means FAILED.
 _STATUS_KINDS = {
     "INVALID_ARGUMENT": ErrorKind.REJECTED,
     "UNIMPLEMENTED": ErrorKind.REJECTED,
@@ -79,11 +79,6 @@ _STATUS_KINDS = {
     "ABORTED": ErrorKind.INCOMPLETE,
     "DEADLINE_EXCEEDED": ErrorKind.TIMED_OUT,
     "RESOURCE_EXHAUSTED": ErrorKind.OVERLOADED,
-    "INTERNAL": ErrorKind.FAILED,
-    "UNKNOWN": ErrorKind.FAILED,
-    "DATA_LOSS": ErrorKind.FAILED,
-    "PERMISSION_DENIED": ErrorKind.FAILED,
-    "UNAUTHENTICATED": ErrorKind.FAILED,
 }
 
 _EVENT_KINDS = {
@@ -93,12 +88,6 @@ _EVENT_KINDS = {
     "DUPLICATE_REQUEST": ErrorKind.REJECTED,
     "CANCELLED": ErrorKind.INCOMPLETE,
     "OVERLOADED": ErrorKind.OVERLOADED,
-    "MODEL_NOT_FOUND": ErrorKind.FAILED,
-    "REQUEST_NOT_FOUND": ErrorKind.FAILED,
-    "KV_SESSION_NOT_FOUND": ErrorKind.FAILED,
-    "KV_TRANSFER_FAILED": ErrorKind.FAILED,
-    "INTERNAL": ErrorKind.FAILED,
-    "UNSPECIFIED": ErrorKind.FAILED,
 }
 
 _EVENT_NAMES = {n: name.removeprefix("ERROR_CODE_") for name, n in error_pb2.ErrorCode.items()}
@@ -137,7 +126,7 @@ def from_status(code: str, details: str, *, after_tokens: bool = False) -> Reque
 
 def from_event(error: error_pb2.EngineError, *, after_tokens: bool = False) -> RequestError:
     code = _EVENT_NAMES.get(error.code, "UNSPECIFIED")
-    kind = _EVENT_KINDS[code]
+    kind = _EVENT_KINDS.get(code, ErrorKind.FAILED)
     if kind is ErrorKind.FAILED and error.retryable:
         kind = ErrorKind.INCOMPLETE
     return _request_error(code, error.message, kind, after_tokens)

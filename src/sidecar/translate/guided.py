@@ -73,20 +73,16 @@ class Constraint:
                 "the constraint in response_format, tools or the guided option has more than "
                 f"{MAX_CONSTRAINT_BYTES} bytes; make it smaller"
             )
-        return cls(asked[0], value)
+        return cls(asked[0], _with_usable_triggers(value) if guided.structural_tag else value)
 
     @property
     def allows_free_text(self) -> bool:
         """As the tag for optional tool calls does. Any thinking fits such a constraint."""
-        rest: Any = self._as_format() if self.mode == "structural_tag" else None
-        match rest:
-            # The frontend may put the end of the thinking, and white space, before the calls.
-            case {"type": "sequence", "elements": [first, *gaps, last]}:
-                if _is_rest_of_thought(first) and all(_kind(gap) == "const_string" for gap in gaps):
-                    rest = last
-        if _kind(rest) == "triggered_tags":
-            return not rest.get("at_least_one") and _HARMONY_ANSWER not in str(rest.get("triggers"))
-        return _kind(rest) == "any_text"
+        calls = _after_thought(self.value) if self.mode == "structural_tag" else None
+        if _kind(calls) == "triggered_tags":
+            triggers = str(calls.get("triggers"))
+            return not calls.get("at_least_one") and _HARMONY_ANSWER not in triggers
+        return _kind(calls) == "any_text"
 
     def has_own_thinking(self, end_marker: str) -> bool:
         return self.mode == "structural_tag" and _ends_a_tag_with(self._as_format(), end_marker)
@@ -212,8 +208,24 @@ def _kind(element: object) -> object:
     return element.get("type") if isinstance(element, dict) else None
 
 
-def _is_rest_of_thought(tag: Any) -> bool:
-    return _kind(tag) == "tag" and not tag.get("begin") and _kind(tag.get("content")) == "any_text"
+def _after_thought(tag: object) -> Any:
+    """A tag's format, without the end of the thinking that the frontend may have put first."""
+    outer = parsed.get("format") if isinstance(parsed := _parsed(tag), dict) else None
+    match outer:
+        case {"type": "sequence", "elements": [{"begin": "", "content": text}, *gaps, rest]}:
+            if _kind(text) == "any_text" and all(_kind(gap) == "const_string" for gap in gaps):
+                return rest
+    return outer
+
+
+def _with_usable_triggers(tag: object) -> object:
+    """Dynamo 1.7 excludes a part of a call's own trigger, and xgrammar then allows no call."""
+    match calls := _after_thought(parsed := _parsed(tag)):
+        case {"triggers": list(triggers), "excludes": list(excludes)}:
+            kept = [text for text in excludes if not any(str(text) in str(t) for t in triggers)]
+            calls["excludes"] = kept
+            return tag if kept == excludes else parsed
+    return tag
 
 
 def _ends_a_tag_with(outer: Any, marker: str) -> bool:

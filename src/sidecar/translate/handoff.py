@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from google.protobuf.struct_pb2 import NULL_VALUE, Value
 
-from sidecar.common.errors import SidecarError
-from sidecar.common.text import printable
+from sidecar.common import SidecarError, printable
 from sidecar.openengine.v1 import kv_pb2
 
 # Protobuf parsers stop at 100 nested messages, and each level of JSON takes three.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from sidecar.common.text import printable
+from sidecar.common import printable
 from sidecar.common.vocabulary import CONTEXT_TOKENS, Detokenizer
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.info import EngineInfo, denies
@@ -16,7 +16,6 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import DynamoRequest, Extensions, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
 from sidecar.translate.guided import Guidance, fill_constraint
-from sidecar.translate.markers import Markers, markers_for
 from sidecar.translate.media import media_items
 from sidecar.translate.metadata import (
     RANK_KEY,
@@ -25,7 +24,7 @@ from sidecar.translate.metadata import (
     subagent_metadata,
     trace_metadata,
 )
-from sidecar.translate.reasoning import is_chat, known_as_chat
+from sidecar.translate.reasoning import Markers, is_chat, known_as_chat, markers_for
 
 MAX_CACHE_SALT_BYTES = 256
 _PROBE_SALT = "sidecar-health-check"

@@ -41,6 +41,8 @@ spec:
             - {name: DYN_HTTP_PORT, value: "8000"}
             # Without this, a request that a worker's fault or drain cuts short is lost.
             - {name: DYN_MIGRATION_LIMIT, value: "3"}
+            # Without this, it cuts its open streams 5 s after SIGTERM.
+            - {name: DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS, value: "140"}
             - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
             - name: HF_TOKEN
               valueFrom:

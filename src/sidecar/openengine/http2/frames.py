@@ -5,7 +5,7 @@ from struct import Struct
 
 import hpack
 
-from sidecar.common.errors import SidecarError
+from sidecar.common import SidecarError
 from sidecar.openengine.call import MAX_METADATA_BYTES
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

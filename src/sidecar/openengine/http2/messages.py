@@ -13,24 +13,10 @@ Status = tuple[str, str]
 _PREFIX = Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
 _SHORT_PREFIXES = {_PREFIX_BYTES + length: _PREFIX.pack(0, length) for length in range(256)}
-_STATUS_NAMES = {
-    b"0": "OK",
-    b"1": "CANCELLED",
-    b"3": "INVALID_ARGUMENT",
-    b"4": "DEADLINE_EXCEEDED",
-    b"5": "NOT_FOUND",
-    b"6": "ALREADY_EXISTS",
-    b"7": "PERMISSION_DENIED",
-    b"8": "RESOURCE_EXHAUSTED",
-    b"9": "FAILED_PRECONDITION",
-    b"10": "ABORTED",
-    b"11": "OUT_OF_RANGE",
-    b"12": "UNIMPLEMENTED",
-    b"13": "INTERNAL",
-    b"14": "UNAVAILABLE",
-    b"15": "DATA_LOSS",
-    b"16": "UNAUTHENTICATED",
-}
+_STATUSES = """OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS
+    PERMISSION_DENIED RESOURCE_EXHAUSTED FAILED_PRECONDITION ABORTED OUT_OF_RANGE UNIMPLEMENTED
+    INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED"""
+_STATUS_NAMES = {b"%d" % number: name for number, name in enumerate(_STATUSES.split())}
 # gRPC's own tables, for a stream that ends without a status.
 _FOR_RESET: dict[int, str] = {
     Code.REFUSED_STREAM: "UNAVAILABLE",

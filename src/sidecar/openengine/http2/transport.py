@@ -107,6 +107,7 @@ class Http2Connection:
 
     @property
     def is_full(self) -> bool:
+        """Whether a further call is known to wait for the server's limit on streams."""
         return bool(self._newest and 0 < self._newest.multiplexer.max_streams <= self.open_calls)
 
     def link(self) -> Link:
