@@ -3,8 +3,7 @@ import shlex
 import subprocess
 import sys
 
-from sidecar.cli import doctor, status, up
-from sidecar.cli.arguments import flags_of
+from sidecar.cli import doctor, flags_of, status, up
 from tests.support.host import ROOT
 from tests.support.services import program
 

@@ -1,11 +1,23 @@
 """The `trtllm-sidecar` command. Each subcommand is a module with a `main(argv) -> int`."""
 
+import argparse
 import importlib
 import os
 import sys
+from collections.abc import Iterable
 
 # Imported on demand, so that serving never loads what only another command needs.
 _COMMANDS = ("serve", "up", "status", "doctor", "fake-engine")
+
+
+def flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    return [flag for action in parser._actions for flag in action.option_strings]
+
+
+def refuse(problems: Iterable[str]) -> int:
+    for problem in problems:
+        print(f"trtllm-sidecar: {problem}", file=sys.stderr)
+    return 2
 
 
 def main() -> None:

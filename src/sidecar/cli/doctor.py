@@ -6,7 +6,7 @@ import os
 
 import uvloop
 
-from sidecar.cli.arguments import flags_of, refuse
+from sidecar.cli import flags_of, refuse
 from sidecar.config import ConfigError, parse_config, values
 from sidecar.config.values import checked
 from sidecar.doctor.findings import Row, as_json, has_failure, table_lines, totals

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import uvloop
 
-from sidecar.cli.arguments import refuse
+from sidecar.cli import refuse
 from sidecar.common import descriptors
 from sidecar.config import ConfigError, parse_config
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from sidecar.cli.arguments import refuse
+from sidecar.cli import refuse
 from sidecar.config import ConfigError, values
 from sidecar.config.parser import flag_of, read_settings, settings_of
 from sidecar.config.settings import Place

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from sidecar.cli.arguments import flags_of, refuse
+from sidecar.cli import flags_of, refuse
 from sidecar.common import Role
 from sidecar.common.address import Address
 from sidecar.config import Config, ConfigError, parse_config, values

@@ -78,7 +78,7 @@ class Constraint:
     @property
     def allows_free_text(self) -> bool:
         """As the tag for optional tool calls does. Any thinking fits such a constraint."""
-        calls = _after_thought(self.value) if self.mode == "structural_tag" else None
+        calls: Any = _after_thought(self.value) if self.mode == "structural_tag" else None
         if _kind(calls) == "triggered_tags":
             triggers = str(calls.get("triggers"))
             return not calls.get("at_least_one") and _HARMONY_ANSWER not in triggers

@@ -17,8 +17,8 @@ from sidecar.translate.dynamo_request import DynamoRequest
 _TAIL_TOKENS = 32
 # A template puts a role and a marker or two behind its last token of its own.
 _TEMPLATE_TOKENS = 8
-Chunk = dict[str, Any]
 
+Chunk = dict[str, Any]
 PER_TOKEN_KEYS = ("token_ids", "log_probs", "top_logprobs")
 
 
