@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.kv import event_options
+from tests.support.services import start_nats
 from tests.support.stack import OURS, PYTHON
+from tests.support.waiting import wait_until
 
 
 def patched(*statements):
@@ -58,7 +60,33 @@ def test_a_tokenizer_that_cannot_be_read_stops_the_start_even_without_a_trial(st
     options = {"verify_model": "false"} if role == "agg" else {}
     sidecar = stack.worker(role, sidecar=options).sidecar
     assert sidecar.exit_code(30) == 1
-    assert f"cannot read {path} with tokenizers" in sidecar.log
+    assert f"cannot read {path} " in sidecar.log
+
+
+def test_a_broken_config_is_not_blamed_on_discovery_and_an_empty_section_is_no_fault(stack):
+    path = Path(stack.model, "tokenizer_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": None}))
+    Path(stack.model, "config.json").write_text("{")
+    sidecar = stack.worker(sidecar={"verify_model": "false"}).sidecar
+    assert sidecar.exit_code(30) == 1
+    assert "/config.json; add or correct that file" in sidecar.log
+
+
+def test_a_failed_registration_of_the_ping_endpoint_is_tried_again(stack):
+    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
+    fails_once = patched(
+        "from sidecar.dynamo_io import errors, runtime",
+        "serve, tried = runtime.Endpoint.serve, set()",
+        "async def flaky(self, *arguments, **options):",
+        "    if self.path.endswith('ping') and not tried:",
+        "        tried.add(1)",
+        "        raise errors.DynamoError('Unable to register service for discovery')",
+        "    await serve(self, *arguments, **options)",
+        "runtime.Endpoint.serve = flaky",
+    )
+    worker = stack.worker(program=fails_once)
+    wait_until(lambda: list(stack.folder.glob("discovery/v1/instances/*ping*")), "pings")
+    worker.wait_for_state("serving")
 
 
 def test_without_a_tokenizer_file_the_status_says_what_is_lost(stack):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sidecar.serving.egress import ResponseSink, YieldingSink
 from sidecar.serving.request import Request, State
+from sidecar.telemetry.steps import StepEstimator
 from sidecar.translate.legs import PrefillStream
 from sidecar.translate.request import Expectation
 from sidecar.translate.stream import MAX_MERGED_TOKENS, AnswerStream
@@ -42,6 +43,15 @@ async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
     request.on_status("UNAVAILABLE", "")
     (chunk,) = [chunk async for chunk in sink.chunks_of(request.answered.wait())]
     assert (chunk["disaggregated_params"]["session_id"], request.error) == ("7", None)
+
+
+async def test_cached_media_tokens_count_as_part_of_the_prompt():
+    request = Request(AnswerStream(Expectation("id", 4, 1)), ResponseSink())
+    usage = {"prompt_tokens": 580, "cached_prompt_tokens": 576}
+    request.on_messages([tokens(7), finished(usage=usage)])
+    request.on_status("OK", "")
+    (step,) = StepEstimator().sample([], [request.progress])
+    assert (step.scheduled_sum_prefill_tokens, step.scheduled_sum_prefill_kv_tokens) == (4, 576)
 
 
 class Collecting(ResponseSink):

@@ -26,12 +26,17 @@ class NoSuchCard(DynamoError):
     pass
 
 
+class BadModelConfig(DynamoError):
+    pass
+
+
 class LeaseLost(DynamoError):
     """Discovery has dropped all that this process registered. Only a new process gets a lease."""
 
 
 # Workaround, to 1.7: Dynamo raises a plain Exception for all of these.
 _BY_TEXT = {
+    r"config\.json": BadModelConfig,
     "Could not find key|bucket is not registered": NoSuchCard,
     # The last is from a new watch, once the runtime has shut itself down for want of a lease.
     "lease not found|filesystem error: No such file|cancelled before it was established": LeaseLost,

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from sidecar.common.tasks import spawn
-from sidecar.dynamo_io.errors import DynamoError, LeaseLost
+from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import NatsCheck
 from sidecar.lifecycle.health import Check, Health
@@ -62,8 +62,10 @@ class NatsMonitor:
                 await self._check_own_connection()
 
     async def _serve_pings(self) -> None:
-        with suppress(LeaseLost):  # the discovery monitor reports it
-            await self._endpoint.serve(_answer_ping)
+        while True:
+            with suppress(DynamoError):  # the discovery monitor reports it
+                return await self._endpoint.serve(_answer_ping)
+            await asyncio.sleep(_POLL_SECS)
 
     def _note_success(self) -> None:
         self._lost_pings = 0

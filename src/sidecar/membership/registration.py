@@ -15,7 +15,7 @@ from sidecar.common.tasks import spawn
 from sidecar.config import Config
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
-from sidecar.dynamo_io.errors import LeaseLost, NoSuchCard, bounded
+from sidecar.dynamo_io.errors import BadModelConfig, LeaseLost, NoSuchCard, bounded
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.membership.conflicts import (
     CardSummary,
@@ -243,7 +243,10 @@ class Registration:
             )
         # Set first, so that a call that fails half-way is undone too.
         self._published = card
-        await bounded(cards.add_card(self._endpoint, card, self.taints))
+        try:
+            await bounded(cards.add_card(self._endpoint, card, self.taints))
+        except BadModelConfig as error:
+            raise SidecarError(f"{error}; add or correct that file, or --model-path") from None
 
     async def _serve(self, name: str) -> None:
         config = self._config

@@ -22,8 +22,8 @@ NO_TOKENIZER_FILE = (
 
 
 class _AddedTokens(msgspec.Struct):
-    added_tokens: list[AddedToken] = []
-    added_tokens_decoder: dict[int, AddedToken] = {}
+    added_tokens: list[AddedToken] | None = None
+    added_tokens_decoder: dict[int, AddedToken] | None = None
 
 
 class _Decoder:
@@ -70,7 +70,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         try:
             content = path.read_bytes()
             listed = msgspec.json.decode(content, type=_AddedTokens)
-            added |= listed.added_tokens_decoder | {t.id: t for t in listed.added_tokens}
+            added |= listed.added_tokens_decoder or {t.id: t for t in listed.added_tokens or ()}
             decoder = _Decoder(content) if path.name == "tokenizer.json" else None
         except Exception as error:
             # Version 0 of the library raises a plain Exception.
@@ -78,7 +78,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             if type(error) is not Exception and not isinstance(error, expected):
                 raise
             raise ModelUnusable(
-                f"cannot read {path} with tokenizers {version('tokenizers')} "
-                f"({printable(error, 300)}); fetch or correct that file, or upgrade that library"
+                f"cannot read {path} ({printable(error, 300)}); fetch or correct that file. "
+                f"A new kind of tokenizer may need a later tokenizers than {version('tokenizers')}"
             ) from error
     return Vocabulary(added, decoder)

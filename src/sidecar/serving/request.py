@@ -216,6 +216,7 @@ class Request:
         if self._call:
             self._call.cancel()
             self._call = None
+        self.progress.prompt_tokens = self.stream.prompt_tokens
         self.progress.cached_tokens = self.stream.cached_tokens
         self.stream.drop_prompt_logprobs()
         if not self.done.done():

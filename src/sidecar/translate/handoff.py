@@ -7,7 +7,7 @@ import math
 from typing import Annotated, Any
 
 import msgspec
-from google.protobuf.struct_pb2 import NULL_VALUE, Value
+from google.protobuf.struct_pb2 import Struct, Value
 
 from sidecar.common import SidecarError, printable
 from sidecar.openengine.v1 import kv_pb2
@@ -89,14 +89,15 @@ def to_json(session: kv_pb2.KvSessionRef) -> dict[str, Any]:
 
 def from_json(handoff: object) -> kv_pb2.KvSessionRef:
     fields = _checked(handoff)
-    attributes = Value()
-    _write(attributes, fields.attributes, "attributes", 0, _Limits())
+    _check(fields.attributes, "attributes", 0, _Limits())
+    attributes = Struct()
+    attributes.update(fields.attributes)
     return kv_pb2.KvSessionRef(
         session_id=fields.session_id,
         transfer_backend=fields.transfer_backend,
         endpoints=[msgspec.structs.asdict(endpoint) for endpoint in fields.endpoints],
         dp_rank=fields.dp_rank,
-        attributes_struct=attributes.struct_value,
+        attributes_struct=attributes,
     )
 
 
@@ -130,27 +131,20 @@ def _read(value: Value, path: str, depth: int, limits: _Limits) -> Any:
     raise _bad(path, "is a value with no kind")
 
 
-def _write(target: Value, value: object, path: str, depth: int, limits: _Limits) -> None:
+def _check(value: object, path: str, depth: int, limits: _Limits) -> None:
     limits.count_value(path, depth)
     match value:
-        case None:
-            target.null_value = NULL_VALUE
-        case bool():
-            target.bool_value = value
         case str():
-            target.string_value = limits.count_text(value)
+            limits.count_text(value)
         case int() if abs(value) > _MAX_EXACT_INTEGER:
             raise _bad(path, "is an integer past 2^53, which must travel as a string")
-        case int() | float():
-            target.number_value = _finite(value, path)
+        case int() | float() | None:
+            _finite(value or 0, path)
         case list():
-            target.list_value.SetInParent()
             for at, item in enumerate(value):
-                _write(target.list_value.values.add(), item, f"{path}[{at}]", depth + 1, limits)
+                _check(item, f"{path}[{at}]", depth + 1, limits)
         case dict() if all(isinstance(key, str) for key in value):
-            target.struct_value.SetInParent()
             for key, item in value.items():
-                field = target.struct_value.fields[limits.count_text(key)]
-                _write(field, item, f"{path}.{key[:64]}", depth + 1, limits)
+                _check(item, f"{path}.{limits.count_text(key)[:64]}", depth + 1, limits)
         case _:
             raise _bad(path, "is not a JSON value")

@@ -90,6 +90,7 @@ class AnswerStream:
         self.tokens_seen = 0
         # Of those, the ones that came behind another in the same message.
         self.further_tokens = 0
+        self.prompt_tokens = expected.prompt_tokens
         self.cached_tokens = 0
         # For each choice, a stop token that waits for its finish.
         self.held: dict[int, Chunk] = {}
@@ -326,7 +327,7 @@ class AnswerStream:
 
     def _usage(self, completion_tokens: int, reported: pb.Usage) -> dict[str, Any]:
         # With media, only the engine knows the prompt's length.
-        prompt_tokens = reported.prompt_tokens or self.expected.prompt_tokens
+        self.prompt_tokens = prompt_tokens = reported.prompt_tokens or self.prompt_tokens
         usage: dict[str, Any] = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
@@ -338,7 +339,7 @@ class AnswerStream:
             cached = prefill.cached_tokens
         elif reported.HasField("cached_prompt_tokens"):
             cached = reported.cached_prompt_tokens
+        self.cached_tokens = min(self.cached_tokens if cached is None else cached, prompt_tokens)
         if cached is not None:
-            self.cached_tokens = min(cached, prompt_tokens)
             usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
         return usage
