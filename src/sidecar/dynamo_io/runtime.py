@@ -38,7 +38,8 @@ def client_has_gone(error: Exception) -> bool:
 def limit_requests(count: int) -> None:
     """Workaround, to 1.7: Dynamo opens an answer's connection before we see its request, so only
     its own limit is quick enough for a burst. tests/e2e/test_limits.py holds it to that."""
-    os.environ.setdefault("DYN_ENGINE_REQUEST_LIMIT", str(count))
+    os.environ.setdefault("DYN_TCP_WORKER_POOL_SIZE", str(count))
+    os.environ.setdefault("DYN_TCP_WORK_QUEUE_SIZE", "16")
 
 
 def round_trip() -> "asyncio.Future[bool]":
