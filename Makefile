@@ -10,7 +10,7 @@ DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-constraints bench-planner lint stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -18,7 +18,7 @@ demo: $(VENV)/.cpu
 demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
-test: lint $(VENV)/ai-dynamo
+test: lint $(VENV)/ai-dynamo $(VENV)/xgrammar-0.1.32
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10 -m "$(MARKS)"
 
 test-all:
@@ -34,7 +34,7 @@ unit: $(VENV)/.dev
 test-plain: $(VENV)/.dev
 	$(BIN)/python scripts/versions.py plain
 
-test-versions: $(VENV)/.dev
+test-versions: $(VENV)/.dev $(VENV)/xgrammar-0.1.32
 	$(BIN)/python scripts/versions.py $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
@@ -47,6 +47,9 @@ soak: $(VENV)/.dev
 
 bench-kv: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.kv_routing
+
+bench-constraints: $(VENV)/.dev $(VENV)/xgrammar-0.1.32
+	$(BIN)/python -m benchmarks.constraints $(ARGS)
 
 bench-planner: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.planner
@@ -80,6 +83,10 @@ $(VENV)/.dev: $(VENV)/.cpu
 # NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.
 $(VENV)/ai-dynamo: | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ ai-dynamo==1.6.1
+
+# TensorRT-LLM 1.3 has this one, and 1.4 the one in constraints.txt.
+$(VENV)/xgrammar-0.1.32: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ xgrammar==0.1.32
 
 # Its pins clash with ours.
 $(VENV)/aiperf/bin/aiperf: | $(BIN)/python

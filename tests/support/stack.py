@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.fake_engine import write_toy_model
 from sidecar.launch.commands import loopback_variables
+from tests.support.grammars import with_xgrammar_of
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -304,7 +305,9 @@ class Stack:
 
     def engine(self, **options):
         options = {"model": self.model, **options}
-        return self._keep(Engine(options, self.variables, self._log_path("engine")))
+        line = "1.3" if options.get("generation") in ("1.3", "A") else "1.4"
+        variables = with_xgrammar_of(line, self.variables)
+        return self._keep(Engine(options, variables, self._log_path("engine")))
 
     def sidecar(self, engine, program=OURS, variables=None, **options):
         address = getattr(engine, "address", engine)

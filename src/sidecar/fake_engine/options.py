@@ -34,7 +34,7 @@ class EngineOptions:
     dp_size: int = _option(1, "attention-DP ranks")
     conversation_affinity: bool = _option(False, "keep each conversation on its first rank")
     auth_key: str = _option("", "with that, put a signed sub-agent on its parent's rank")
-    draft_tokens: int = _option(0, "speculative decoding: up to this many more tokens a step")
+    draft_tokens: int = _option(0, "one-model speculation: up to this many more tokens a step")
     enable_penalty: bool = _option(False, "allow penalties with --draft-tokens")
     max_beam_width: int = _option(1, "above 1, every request is refused")
     kv_events_endpoint: str = _option("", "publish KV events here, as tcp://127.0.0.1:5557")

@@ -203,9 +203,13 @@ class Scheduler:
             spec.guide = None
             try:
                 spec.grammar = await asyncio.to_thread(self.source.compiler.compile, *guide)
-            except RuntimeError as error:
-                job.fail(f"Guided decoding error: {error}")
-                return False
+            except (RuntimeError, ValueError) as error:
+                # With one-model speculation, the real engine only logs this.
+                if not self.options.draft_tokens:
+                    if spec.session:
+                        raise  # nothing catches it on a decode leg
+                    job.fail(f"Guided decoding error: {error}")
+                    return False
         # The accepted share of a draft differs from step to step.
         accepted = (job.steps + len(spec.prompt)) % (self.options.draft_tokens + 1)
         for _ in range(1 + accepted if job.steps else 1):

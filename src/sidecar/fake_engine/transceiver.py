@@ -122,7 +122,7 @@ class Transceiver:
             answer = f"{type(error).__name__} {error}"
         if answer != "sent":
             self.counts["bad_claims"] += 1
-            raise TransferFailed(f"KV cache transfer failed: {answer}")
+            raise TransferFailed(f"Error in kv cache transfer for generation requests: {answer}")
         return first
 
     async def _ask(self, session: kv_pb2.KvSessionRef, spec: Spec) -> str:

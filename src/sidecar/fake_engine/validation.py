@@ -95,6 +95,8 @@ def _speculation_refusal(spec: Spec, options: EngineOptions) -> str | None:
     outputs = {"prompt_logprobs": spec.prompt_top_n, "logprobs": spec.output_top_n}
     if asked := ", ".join(name for name, top_n in outputs.items() if top_n is not None):
         return f"The following output options are not supported with speculative decoding: {asked}."
+    if sampling.min_p and options.version == "1.3":
+        return "min_p is not supported with one-model speculative decoding."
     repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
     penalizes = repeats or sampling.presence_penalty or sampling.frequency_penalty
     if penalizes and not options.enable_penalty:
