@@ -23,6 +23,7 @@ EXHAUSTIVE = (
     r"test_(so_do_json|markers_of_several|without_structural)\w+\[(?!qwen3|step3|mistral)",
     r"test_a_forced_tool_call_that_comes_as_json\w+\[\w+-(?!qwen3|step3|mistral)",
     r"test_beside_a_leg_that_cannot_think_first\w+\[prefill",
+    r"test_no_engine_dies_and_no_handoff\w+\[(?!qwen3_coder)",
     r"test_the_demo_answers\[demo-disagg",
     r"test_each_topology_answers\w+\[(agg|disagg|agg_kv_router)-scripted",
     r"test_kv_routing.py.*\[agg nats",

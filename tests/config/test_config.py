@@ -149,7 +149,7 @@ def test_the_frontends_router_variables_do_not_reach_the_card():
 
 def test_options_of_structural_tags_go_over_the_defaults():
     tags = parse_config(BASE, {"DYN_STRUCTURAL_TAG": '{"schema": "strict"}'}).dyn_structural_tag
-    assert (tags["scope"], tags["schema"]) == ("always", "strict")
+    assert (tags["scope"], tags["schema"]) == ("auto", "strict")
 
 
 def test_a_revision_of_a_folder_is_refused(tmp_path):

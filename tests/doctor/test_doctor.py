@@ -259,6 +259,19 @@ async def test_structural_tags_on_one_engine_of_a_pair_draw_a_warning():
 
 
 @pytest.mark.parametrize(
+    ("prefill", "text"),
+    [
+        ({"draft_tokens": 2}, "lets a broken constraint through"),
+        ({"generation": "1.3"}, "versions"),
+    ],
+)
+async def test_a_prefill_that_proves_nothing_of_a_constraint_draws_a_warning(prefill, text):
+    usual = {"transceiver": "python", "guided_backend": "xgrammar"}
+    found, _ = await examine(usual | prefill, usual)
+    assert (found["constraints"][0], text in found["constraints"][1]) == ("warn", True)
+
+
+@pytest.mark.parametrize(
     ("layout", "salted_otherwise", "result", "text"),
     [
         ("python", False, "pass", "the python layout"),
@@ -293,7 +306,7 @@ async def test_speculative_decoding_draws_warnings_and_strands_nothing(monkeypat
     found, _ = await examine(
         complete(), complete(draft_tokens=3), prepare=prefills.append, with_conformance=True
     )
-    warned = "logprobs", "prompt logprobs", "first logprob"
+    warned = "logprobs", "prompt logprobs", "first logprob", "guided decoding"
     assert {check: result for check, (result, _) in found.items()} == dict.fromkeys(warned, "warn")
     assert not prefills[0].scheduler.transceiver.held
 

@@ -1,12 +1,14 @@
 """Agents on a reasoning model, through the real clients. Each test dictates what the model says."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 import pytest
 
-from tests.support.byte_model import ByteModel, allows
+from tests.support.byte_model import ByteModel
+from tests.support.grammars import allows
 from tests.support.stack import NIGHTLY_FRONTEND, RUST, Stack
 from tests.support.waiting import wait_until
 
@@ -19,6 +21,7 @@ PARAMETERS = {
 }
 FUNCTION = {"name": "weather", "description": "Today's weather", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+STRICT = [{"type": "function", "function": FUNCTION | {"strict": True}}]
 NAMED = {"type": "function", "function": {"name": "weather"}}
 AS_JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": PARAMETERS}}
 YES_OR_NO = {"guided_choice": ["yes", "no"]}
@@ -26,8 +29,7 @@ THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 QUESTION = {"role": "user", "content": "Is it warm in Paris?"}
 THOUGHT = "Let me look.</think>"
 FINAL = "It is.</think>Yes, 25 °C."
-# The nightly's tags for tools demand a blank line here, and those of 1.6.1 forbid it.
-GAP = "\n\n" if NIGHTLY_FRONTEND else ""
+GAP = "\n\n"
 FINAL_WITH_TOOLS = f"It is.</think>{GAP}Yes, 25 °C."
 
 
@@ -162,17 +164,16 @@ def test_a_whole_tool_loop(fleet, client, stream):
     loop = client(fleet, stream)
     fleet.says(THOUGHT + GAP + call_for("Paris"))
     assert next(loop) == ("Let me look.", "weather", {"city": "Paris"})
-    assert fleet.allows(THOUGHT + GAP + call_for("Paris"))
     fleet.says(FINAL_WITH_TOOLS)
     assert loop.send("sunny and 25").removeprefix(GAP) == "Yes, 25 °C."
-    assert fleet.allows(FINAL_WITH_TOOLS)
+    assert "guided" not in fleet.engines[0].last_request
     assert "sunny and 25" in fleet.model.prompt_of(fleet.engines[-1])
     assert not [worker for worker in fleet.workers if "does not know" in worker.sidecar.log]
 
 
 @pytest.mark.parametrize("choice", ["required", NAMED, "auto"], ids=["required", "named", "auto"])
 def test_a_tool_call_follows_the_thinking_and_fits_its_schema(fleet, choice):
-    message = fleet.message(THOUGHT + GAP + call_for("Rome"), tools=TOOLS, tool_choice=choice)
+    message = fleet.message(THOUGHT + GAP + call_for("Rome"), tools=STRICT, tool_choice=choice)
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
     assert message["reasoning_content"] == "Let me look."
     assert not fleet.allows(THOUGHT + GAP + call_for("Oslo"))
@@ -224,8 +225,8 @@ def test_a_broken_constraint_gets_a_400_behind_a_thinking_block_too(fleet, optio
 def test_a_tool_whose_schema_does_not_compile_is_still_offered_but_cannot_be_forced(fleet, odd):
     schema = {"type": "object", "properties": {"x": odd}}
     tools = [*TOOLS, {"type": "function", "function": {"name": "odd", "parameters": schema}}]
-    assert fleet.chat(tools=tools, max_tokens=5).json()["usage"]["completion_tokens"] == 5
-    assert "guided" not in fleet.engines[-1].last_request
+    for offered in (tools, STRICT + tools[1:]):
+        assert fleet.chat(tools=offered, max_tokens=5).json()["usage"]["completion_tokens"] == 5
     assert fleet.chat(tools=tools, tool_choice="required").status_code == 400
 
 
@@ -301,7 +302,8 @@ def test_a_prefill_engine_without_guided_decoding_still_serves_optional_tools(st
     fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, decode)
     fleet.workers[1].wait_for_status(lambda status: "--model-aliases" in str(status["warnings"]))
     fleet.says(THOUGHT + GAP + call_for("Rome"))
-    assert fleet.chat(tools=TOOLS).json()["choices"][0]["finish_reason"] == "tool_calls"
+    assert fleet.chat(tools=STRICT).json()["choices"][0]["finish_reason"] == "tool_calls"
+    assert ["guided" in engine.last_request for engine in fleet.engines] == [False, False]
 
 
 def test_a_marker_of_several_tokens_is_found_at_any_pace_and_the_frontend_alone_misses_it(stack):
@@ -326,9 +328,70 @@ def test_thinking_goes_on_after_a_migration_and_a_constrained_request_fails_whol
     fleet.says(FINAL)
     message = fleet.chat().json()["choices"][0]["message"]
     assert (message["reasoning_content"][-6:], message["content"]) == ("It is.", "Yes, 25 °C.")
-    for options in ({"extra_body": YES_OR_NO}, {"tools": TOOLS}):
+    for options in ({"extra_body": YES_OR_NO}, {"tools": STRICT}):
         calls = engine.state["calls"]
         engine.inject("cut", after_tokens=3)
         with pytest.raises(openai.APIStatusError) as refusal:
             fleet.frontend.chat("Warm?", **options)
         assert (refusal.value.status_code, engine.state["calls"]) == (503, calls + 1)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, stream):
+    fleet = Fleet(stack, {}, {}, migration_limit=1)
+    loop = chat_loop(fleet, stream)
+    text = THOUGHT + GAP + call_for("Paris")
+    fleet.says(text)
+    for engine in fleet.engines:
+        engine.post("pace", step_ms=50)
+
+    def halfway():
+        return [e for e in fleet.engines if e.state["running"] and e.calls[-1]["tokens_sent"] > 20]
+
+    def all_sent():
+        return dying.state["generated_tokens"] - before[dying] == dying.calls[-1]["tokens_sent"]
+
+    before = {engine: engine.state["generated_tokens"] for engine in fleet.engines}
+    with ThreadPoolExecutor(1) as pool:
+        first_turn = pool.submit(next, loop)
+        (dying,) = wait_until(halfway, "a part of the call")
+        dying.post("condition", wedged=True)
+        wait_until(all_sent, "its last token")
+        (other,) = (engine for engine in fleet.engines if engine is not dying)
+        other.post("reset")
+        other.post("pace", step_ms=0)
+        rest = fleet.model.tokenizer.encode(text).ids[dying.calls[-1]["tokens_sent"] :]
+        other.inject("tokens", tokens=[*rest, 2])
+        dying.kill()
+        assert first_turn.result() == ("Let me look.", "weather", {"city": "Paris"})
+    fleet.model.dictate([other], FINAL)
+    assert loop.send("sunny and 25") == "Yes, 25 °C."
+
+
+@pytest.mark.parametrize("parser_version", ["", "2"])
+def test_an_option_that_the_frontend_cannot_load_stops_the_start(stack, parser_version):
+    stack.variables |= {"DYN_PARSER_VERSION": parser_version} if parser_version else {}
+    # From 1.7 on, the second generation is the default for qwen3_coder.
+    parser = "qwen3_coder" if parser_version else "hermes"
+    options = {"dyn_structural_tag": '{"tool_arguments_any_order": true}'}
+    worker = stack.worker(
+        guided_backend="xgrammar", sidecar=PARSERS | options | {"dyn_tool_call_parser": parser}
+    )
+    if parser_version:
+        assert stack.frontend().wait_ready().chat("w20", max_tokens=1).choices
+    else:
+        assert worker.sidecar.exit_code(60) == 1
+        assert "tool_arguments_any_order" in worker.sidecar.log
+        assert "or set DYN_PARSER_VERSION=2" in worker.sidecar.log
+
+
+def test_a_constraint_past_the_compile_limit_is_refused_until_the_flag_is_raised(stack):
+    choices = {"guided_choice": [f"choice number {number}" for number in range(300)]}
+    fleet = Fleet(stack, {"sidecar": {"max_compile_secs": 0.1}})
+    reply = fleet.chat(max_tokens=1, **choices)
+    assert (reply.status_code, "--max-compile-secs" in reply.text) == (400, True)
+    assert "guided" not in fleet.engines[0].last_request
+    fleet.workers[0].sidecar.signal()
+    assert fleet.workers[0].sidecar.exit_code() == 0
+    stack.sidecar(fleet.engines[0], max_compile_secs=1)
+    assert fleet.frontend.wait_ready().chat("?", max_tokens=1, extra_body=choices).choices

@@ -77,6 +77,53 @@ def test_handoffs_pass_both_ways(stack, release, released, old_role):
     wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
 
 
+TOOLS = {"guided_backend": "xgrammar", "sidecar": {"dyn_tool_call_parser": "glm47"}}
+
+
+def offer(frontend, pattern="^a$", **options):
+    rule = {"type": "string", "pattern": pattern}
+    schema = {"type": "object", "properties": {"a": rule}, "required": ["a"]}
+    function = {"name": "f", "parameters": schema | {"additionalProperties": False}}
+    messages = [{"role": "user", "content": "w20"}]
+    tools = [{"type": "function", "function": function}]
+    return frontend.post(
+        "chat/completions", messages=messages, tools=tools, max_tokens=2, **options
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_a_frontend_comes_to_the_new_default_for_tools_when_it_restarts(stack, released):
+    old = stack.worker(program=released, **TOOLS)
+    frontend = stack.frontend().wait_ready()
+    new = stack.worker(**TOOLS)
+    frontend.wait_for_workers([old.engine, new.engine])
+    assert "restart it once all agree" in new.status["warnings"][0]
+    old.sidecar.signal()
+    assert old.sidecar.exit_code() == 0
+    assert (offer(frontend).status_code, "guided" in new.engine.last_request) == (200, True)
+    assert offer(frontend, r"\p{L}").status_code == 200
+    frontend = stack.frontend().wait_ready()
+    assert (offer(frontend).status_code, "guided" in new.engine.last_request) == (200, False)
+
+
+@pytest.mark.parametrize("old_role", ["prefill", "decode"])
+def test_a_tag_that_only_we_can_repair_ends_no_decode_engine(stack, released, old_role):
+    # As it comes, the tag does not compile on decode's xgrammar. The other prefill has a later one.
+    lines = {"prefill": "1.4" if old_role == "prefill" else "1.3", "decode": "1.3"}
+    prefill, decode = (
+        stack.worker(role, released if role == old_role else OURS, generation=line, **TOOLS)
+        for role, line in lines.items()
+    )
+    frontend = stack.frontend().wait_ready()
+    reply = offer(frontend, tool_choice="required")
+    if "json_schema" in prefill.engine.last_request["guided"] or old_role == "prefill":
+        assert reply.status_code == 200
+    else:
+        assert (reply.status_code, "needs TensorRT-LLM 1.4" in reply.text) == (400, True)
+    assert_whole_answer(frontend)
+    assert decode.state_changes == ["serving"]
+
+
 @pytest.mark.parametrize("command", ["serve", "up", "doctor", "fake-engine"])
 def test_every_flag_and_variable_is_still_there(released, command):
     def names(program):
@@ -115,6 +162,9 @@ def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released
     before, after = (worker.wait_for_state("serving") for worker in (old, new))
     assert set(key_paths(before)) - set(key_paths(after)) == set()
     defaults = {k: v for k, v in before["settings"].items() if v["source"] == "default"}
+    if tags := defaults.get("dyn_structural_tag"):
+        # That default steered models away from valid calls.
+        tags["value"]["scope"] = "auto"
     assert {name: after["settings"][name] for name in defaults} == defaults
     for path in ("/live", "/ready", "/engine/live", "/drain"):
         theirs, ours = (http.get(worker.probe_url + path) for worker in (old, new))

@@ -12,7 +12,7 @@ import pytest
 from tests.support.host import ROOT
 from tests.support.ports import free_port
 from tests.support.real_model import MODEL, QUESTION, THINKING_TEMPLATE, reference, reference_scores
-from tests.support.stack import NIGHTLY_FRONTEND, Stack
+from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)
@@ -64,9 +64,7 @@ def test_it_thinks_and_then_calls_a_tool(frontend):
     options = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
     (call,) = after_thinking(frontend, QUESTION, **options)["tool_calls"]
     assert call["function"]["name"] == "show_map"
-    (city,) = json.loads(call["function"]["arguments"]).values()
-    # The tag allows blank lines around a value, and the nightly's parser keeps them.
-    assert (city.strip() if NIGHTLY_FRONTEND else city) == "Paris"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
 
 
 def test_the_manuals_way_to_score_text_equals_transformers(frontend):

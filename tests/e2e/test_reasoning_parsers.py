@@ -13,7 +13,8 @@ import pytest
 
 from sidecar.translate.reasoning import PARSERS, PASS_ALL, PASS_NONE
 from tests.support import every_parser
-from tests.support.byte_model import ByteModel, allows
+from tests.support.byte_model import ByteModel
+from tests.support.grammars import allows
 from tests.support.stack import Stack, flags
 from tests.support.waiting import wait_until
 
@@ -41,7 +42,7 @@ class Fleet:
         self.model = ByteModel(stack.folder / name, markers)
         self.engine = stack.engine(**engine_options).wait_ready()
         given = flags(grpc_endpoint=self.engine.address, model_path=self.model.path, namespace=name)
-        stack.run(name, [sys.executable, Path(every_parser.__file__), *given])
+        stack.run(name, [sys.executable, Path(every_parser.__file__), "reasoning", *given])
 
     def ask(self, parser, ending, options):
         messages = [{"role": "system", "content": ending}, {"role": "user", "content": "?"}]

@@ -122,3 +122,25 @@ def test_a_suggestion_is_never_a_refused_flag(capsys, typed):
     refused = "--route-to-encoder", "--enable-rl", "--probe-port", "--probe-host", "--relay-only"
     message = capsys.readouterr().err
     assert ("no such flag" in message, [flag for flag in refused if flag in message]) == (True, [])
+
+
+MTP = '{"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 1}'
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([f"--override-engine-args={MTP}}}"], ["turns torch.compile off"]),
+        ([f'--override-engine-args={MTP}, "guided_decoding_backend": null}}'], []),
+        ([f"--override-engine-args={MTP.replace('MTP', 'NGram')}}}"], []),
+        ([f"--prefill-override-engine-args={MTP}}}"], ["torch.compile", "broken constraint"]),
+        (
+            ['--prefill-override-engine-args={"guided_decoding_backend": null}'],
+            ["differ in guided"],
+        ),
+    ],
+)
+def test_what_a_grammar_backend_costs_or_risks_is_said_in_a_line(capsys, flags, expected):
+    assert main(["org/model", "--dry-run", *flags]) == 0
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert all(text in line for text, line in zip(expected, warnings, strict=True))

@@ -8,6 +8,7 @@ from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
 from sidecar.serving import handoffs
+from sidecar.serving.constraint_trials import ConstraintTrials
 from sidecar.translate.known_errors import KNOWN_ERRORS
 from tests.support.waiting import eventually
 from tests.support.worker import running_worker
@@ -79,18 +80,24 @@ async def test_the_client_is_answered_before_the_release_is_through():
         (Fault("status", code="UNIMPLEMENTED"), 2, "released"),
         (Fault("status", code="INVALID_ARGUMENT", times=2), 2, "abandoned"),
         (Fault("status", code="INVALID_ARGUMENT", after_tokens=1), 1, "claimed"),
-        (Fault("status", code="FAILED_PRECONDITION"), 1, "abandoned"),
+        (Fault("status", code="FAILED_PRECONDITION"), 2, "released"),
         (Fault("status", code="UNAVAILABLE"), 1, "abandoned"),
-        (Fault("status", code="INTERNAL"), 1, "abandoned"),
+        (Fault("status", code="CANCELLED"), 1, "abandoned"),
+        (Fault("status", message="Received RST_STREAM with error code 2"), 1, "abandoned"),
+        (Fault("status", message="words of a later version"), 2, "released"),
+        (Fault("error", message="words of a later version"), 2, "released"),
+        (Fault("status", code="UNAVAILABLE", message="The queue is full", times=3), 4, "released"),
+        (Fault("error", message="Request 7 timed out"), 1, "abandoned"),
         (Fault("error", message="Error in kv cache transfer"), 1, "abandoned"),
         (Fault("error", message="Token ID out of range", after_tokens=1), 1, "claimed"),
-        (Fault("error", code="INVALID_ARGUMENT"), 1, "abandoned"),
+        (Fault("error", code="INVALID_ARGUMENT"), 2, "released"),
     ],
 )
-async def test_only_a_refusal_by_validation_is_followed_by_a_release(fault, calls, outcome):
+async def test_any_failure_before_the_transfer_is_followed_by_a_release(fault, calls, outcome):
     async with pair() as (prefill, decode):
         decode.engine.inject(fault)
         await decode.ask(**await prefilled(prefill))
+        await eventually(lambda: decode.handoffs)
         assert (await settled(decode), len(decode.engine.requests)) == ({outcome: 1}, calls)
         assert held(prefill) == (outcome == "abandoned")
 
@@ -125,7 +132,7 @@ async def test_the_salt_for_prompt_logprobs_travels_with_the_handoff(refused):
     [
         (["--release-handoffs=false"], {}, {}),
         ([], {"max_seq_len": 100}, {}),
-        ([], {}, {"RELEASE_WITHIN_SECS": -1}),
+        ([], {}, {"RELEASE_WITHIN": -1}),
         ([], {}, {"MAX_OPEN_RELEASES": 0}),
     ],
 )
@@ -231,3 +238,55 @@ async def test_a_malformed_request_counts_its_handoff_as_lost():
     async with pair() as (prefill, decode):
         await decode.ask(**await prefilled(prefill), sampling_options={"n": 0})
         assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])
+
+
+async def test_min_p_on_a_speculative_decode_engine_is_a_400_and_is_released():
+    async with pair(generation="1.3", modalities="", draft_tokens=2) as (prefill, decode):
+        (chunk,) = await decode.ask(**await prefilled(prefill, sampling_options={"min_p": 0.1}))
+        assert "min_p" in chunk["error"]["public"]["message"]
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+
+
+def constrained(**guided):
+    return {"sampling_options": {"guided_decoding": guided}}
+
+
+def guided_pair(**prefill_options):
+    backend = {"guided_backend": "xgrammar"}
+    return pair(prefill_options=backend | prefill_options, **backend)
+
+
+async def test_a_broken_constraint_that_passes_prefill_is_refused_and_released():
+    async with guided_pair(draft_tokens=2) as (prefill, decode):
+        (chunk,) = await decode.ask(**await prefilled(prefill, **constrained(regex="(a")))
+        assert "correct the constraint" in chunk["error"]["public"]["message"]
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+        assert decode.engine.scheduler.ready
+
+
+async def test_without_the_trial_it_would_end_the_decode_engine(monkeypatch):
+    monkeypatch.setattr(ConstraintTrials, "needed_for", lambda *_: None)
+    async with guided_pair(draft_tokens=2) as (prefill, decode):
+        await decode.ask(**await prefilled(prefill, **constrained(regex="(a")))
+        assert not decode.engine.scheduler.ready
+
+
+async def test_a_constraint_is_tried_once_and_requests_with_one_id_stay_apart():
+    async with guided_pair() as (prefill, decode):
+        for _ in range(2):
+            legs = [await prefilled(prefill, **constrained(regex="a+")) for _ in range(3)]
+            answers = await asyncio.gather(*(decode.ask(Context("same"), **leg) for leg in legs))
+            assert [answer[-1]["finish_reason"] for answer in answers] == ["length"] * 3
+        assert (await settled(decode), len(decode.engine.inference.probes)) == ({"claimed": 6}, 1)
+
+
+async def test_a_request_that_is_cancelled_during_its_trial_is_released():
+    async with guided_pair() as (prefill, decode):
+        decode.engine.scheduler.wedged = True
+        asking = decode.ask(**await prefilled(prefill, **constrained(regex="a+")))
+        await eventually(lambda: decode.engine.inference.probes)
+        asking.cancel()
+        decode.engine.scheduler.wedged = False
+        decode.engine.scheduler.wake()
+        await eventually(lambda: decode.handoffs)
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)

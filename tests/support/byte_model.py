@@ -1,6 +1,5 @@
 """A model folder whose tokens spell any text, so that a test can dictate what the engine says."""
 
-import functools
 import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -45,20 +44,3 @@ class ByteModel:
 
     def prompt_of(self, engine):
         return self.tokenizer.decode(engine.last_request["token_ids"]["ids"], False)
-
-
-@functools.cache
-def _compiled(mode, guide):
-    import xgrammar
-
-    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]), max_threads=1)
-    return getattr(compiler, f"compile_{mode.removeprefix('ebnf_')}")(guide)
-
-
-def allows(guided, text):
-    """Whether real xgrammar takes `text` as a whole answer, under a Generate call's `guided`."""
-    import xgrammar
-
-    ((mode, guide),) = guided.items()
-    matcher = xgrammar.GrammarMatcher(_compiled(mode, guide), terminate_without_stop_token=True)
-    return matcher.accept_string(text) and matcher.is_terminated()

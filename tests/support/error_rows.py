@@ -7,6 +7,11 @@ from pathlib import Path
 
 _PAGE = Path(__file__).parents[2] / "docs" / "errors.md"
 _FAULT_KINDS = {"status": "status", "error event": "error", "no terminal": "cut", "finish": "abort"}
+_BY_CULPRIT = {
+    "client": ("Backend.InvalidArgument", 400, False),
+    "load": ("WorkerOverloaded", 529, True),
+    "network": ("Backend.CannotConnect", 503, True),
+}
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,7 @@ def _known_rows():
         message = text.replace("*", "1")
         kind = "status" if code else "error"
         fault = {"kind": kind, "code": code or "INTERNAL", "message": message, "retryable": False}
-        if whose == "client":
-            yield Row(fault, "Backend.InvalidArgument", 400, False)
-        else:
-            yield Row(fault, "Backend.Unknown", 500, False)
+        yield Row(fault, *_BY_CULPRIT.get(whose, ("Backend.Unknown", 500, False)))
 
 
 ROWS = list(_rows())

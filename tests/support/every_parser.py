@@ -1,6 +1,7 @@
-"""A program that serves one engine under each reasoning parser, as a model of that name.
+"""A program that serves one engine under each parser, as a model of that name.
 
-It uses the sidecar's own card and handler. A process for each would take minutes to start.
+Its first argument is `reasoning` or `tools`, and the rest are the sidecar's flags. It uses the
+sidecar's own card and handler. A process for each would take minutes to start.
 """
 
 import asyncio
@@ -23,11 +24,12 @@ from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import Roles
 from sidecar.telemetry.metrics import Metrics
 
-# For gpt_oss, the frontend would download a vocabulary.
+# For gpt_oss and harmony, the frontend would download a vocabulary.
 NAMES = sorted(set(parser_names(for_tools=False)) - {"gpt_oss"})
+TOOL_NAMES = sorted(set(parser_names(for_tools=True)) - {"harmony"})
 
 
-async def serve(flags):
+async def serve(kind, *flags):
     runtime = Runtime(Planes("file", "tcp"))
     base = parse_config(flags, {})
     control = Control(base.grpc_endpoint, 30)
@@ -35,8 +37,9 @@ async def serve(flags):
     inflight = InFlight(Pool.to(base.grpc_endpoint, "builtin", 1, 30), control)
     model = await prepare_model(replace(base, verify_model=False))
     serving = []
-    for number, name in enumerate(NAMES):
-        config = replace(base, dyn_reasoning_parser=name)
+    for number, name in enumerate(TOOL_NAMES if kind == "tools" else NAMES):
+        setting = "dyn_tool_call_parser" if kind == "tools" else "dyn_reasoning_parser"
+        config = replace(base, **{setting: name})
         handler = Handler(inflight, Roles(config, inflight, Metrics()), Metrics())
         handler.settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
         endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")
@@ -48,4 +51,4 @@ async def serve(flags):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(sys.argv[1:]))
+    asyncio.run(serve(*sys.argv[1:]))

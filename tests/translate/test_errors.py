@@ -64,13 +64,36 @@ def test_the_manual_lists_exactly_the_known_texts():
         ),
         ("Guided decoding error: CUDA error: out of memory", False),
         ("Guided decoding error: LLGuidance matcher error: token does not fit", True),
-        ("illegal memory access in speculative decoding", False),
         ("Error in kv cache transfer for generation requests", False),
     ],
 )
 def test_an_engine_bug_stays_a_500_and_allows_no_release(text, after_tokens):
     error = errors.from_status("INTERNAL", text, after_tokens=after_tokens)
     assert (error.kind.http_status, error.before_transfer) == (500, False)
+
+
+@pytest.mark.parametrize(
+    ("code", "text", "status"),
+    [
+        ("INTERNAL", "min_p is not supported with one-model speculative decoding.", 400),
+        ("INTERNAL", "min_p requires advanced_sampling_mode full with speculative decoding", 400),
+        ("INTERNAL", "bad_words are not supported with tree speculative decoding", 400),
+        ("INTERNAL", "MTP returns only the sampled token's logprob", 400),
+        ("INTERNAL", "logprobs are not supported with relaxed acceptance", 400),
+        ("INTERNAL", "`max_tokens` (0) must be greater than 0", 400),
+        ("INTERNAL", "Assertion failed: !mInputTokenIds.empty()", 400),
+        ("INTERNAL", "Assertion failed: repetitionpenalty.value() > 0.f", 400),
+        ("INTERNAL", "illegal memory access in speculative decoding", 500),
+        ("UNAVAILABLE", "Executor submission queue is full", 529),
+        ("UNAVAILABLE", "Connection refused", 503),
+        ("UNIMPLEMENTED", "the reply is not gRPC: HTTP status b'404', content type b''", 503),
+        ("UNIMPLEMENTED", "Received http2 header with status: 404", 503),
+        ("UNIMPLEMENTED", "", 503),
+        ("UNIMPLEMENTED", "LoRA selection is not supported", 400),
+    ],
+)
+def test_errors_are_known_by_their_family(code, text, status):
+    assert errors.from_status(code, text).kind.http_status == status
 
 
 def test_a_constraint_cannot_pass_for_another_error():
@@ -83,7 +106,6 @@ def test_a_constraint_cannot_pass_for_another_error():
     [
         ("json_schema", '{"type": "strng"}'),
         ("json_schema", "{"),
-        ("json_schema", '{"$ref": "#"}'),
         ("json_schema", '{"type": "object", "required": [1]}'),
         ("json_schema", '{"type": "string", "pattern": "(?<=a)b"}'),
         ("regex", "(a"),

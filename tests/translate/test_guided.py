@@ -1,11 +1,14 @@
-"""Which tags a request can do without. The shapes are those of Dynamo's parsers."""
+"""Which tags a request can do without, and which constraints would stall the engine."""
 
 import json
 
 import pytest
 
-from sidecar.translate.dynamo_request import Guided
+from benchmarks.constraints import STALLING, USUAL
+from sidecar.config import parse_config
+from sidecar.translate.errors import RequestError
 from sidecar.translate.guided import Constraint
+from sidecar.translate.tool_tags import allows_free_text, repaired_format
 
 THOUGHT = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": "</think>"}
 GAP = {"type": "const_string", "value": "\n\n"}
@@ -41,15 +44,32 @@ def sequence(*elements):
 )
 def test_only_a_tag_that_demands_nothing_is_optional(spell, shape, is_optional):
     tag = spell({"type": "structural_tag", "format": shape})
-    assert Constraint("structural_tag", tag).allows_free_text == is_optional
+    assert allows_free_text(Constraint("structural_tag", tag).tag_format) == is_optional
 
 
-@pytest.mark.parametrize("spell", [dict, json.dumps])
-def test_an_exclusion_that_would_forbid_every_call_is_dropped_and_others_stay(spell):
-    def tag(*excludes):
-        calls = OPTIONAL | {"triggers": ["<call>\n<name="], "excludes": list(excludes)}
-        return {"type": "structural_tag", "format": sequence(THOUGHT, GAP, calls)}
+def test_an_exclusion_that_would_forbid_every_call_is_dropped_and_others_stay():
+    calls = OPTIONAL | {"triggers": ["<call>\n<name="], "excludes": ["<think>", "<name="]}
+    repaired = repaired_format(sequence(THOUGHT, GAP, calls))
+    assert repaired == sequence(THOUGHT, calls | {"excludes": ["<think>"]})
 
-    faulty = Guided(structural_tag=spell(tag("<think>", "<name=")))
-    assert Constraint.read(faulty).value == tag("<think>")
-    assert Constraint.read(Guided(structural_tag=spell(tag("a b")))).value == spell(tag("a b"))
+
+LIMIT = parse_config(["--grpc-endpoint=a:1", "--model-path=m"], {}).max_compile_secs
+
+
+@pytest.mark.parametrize("name", USUAL)
+def test_what_users_bring_is_well_within_the_limit(name):
+    assert USUAL[name].check_compile_time(LIMIT) < LIMIT
+
+
+@pytest.mark.parametrize("name", STALLING)
+def test_what_would_stall_the_engine_is_refused_with_the_cause_and_the_flag(name):
+    cause, constraint = STALLING[name]
+    with pytest.raises(RequestError, match=f"of 5 s, mostly for its {cause};.*--max-compile-secs"):
+        constraint.check_compile_time(LIMIT)
+    assert constraint.check_compile_time(10**9) > LIMIT
+
+
+@pytest.mark.parametrize("depth", [130, 100_000])
+def test_deep_nesting_is_refused(depth):
+    with pytest.raises(RequestError, match="nests more than 128 deep"):
+        Constraint("json", '{"items":' * depth + "{}" + "}" * depth).check_compile_time(LIMIT)

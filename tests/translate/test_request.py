@@ -62,7 +62,6 @@ def guided(**fields):
         (guided(json={}, regex="a"), "json and regex"),
         (guided(structural_tag={}), "structural_tag"),
         (guided(choice=[]), "guided_choice"),
-        (guided(choice=["a"] * 20_001), "more than 20000 entries"),
         (guided(json={"enum": [1000] * 10**6}), "more than 4194304 bytes"),
         (guided(regex="a" * (5 << 20)), "more than 4194304 bytes"),
     ],

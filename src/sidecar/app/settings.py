@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from sidecar.common import Role, printable
 from sidecar.config import Config
+from sidecar.config.values import holds_all_tools
 from sidecar.dynamo_io import offers
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed, rank_count
 from sidecar.openengine.handshake import EngineUnusable
@@ -44,6 +45,9 @@ def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
         allow_remote_media=config.allow_remote_media,
         reasoning_parser=config.dyn_reasoning_parser,
         chats_are_marked=bool(config.dyn_default_thinking_mode),
+        holds_all_tools=holds_all_tools(config.dyn_structural_tag),
+        holds_lax_tools=(config.dyn_structural_tag or {}).get("schema") == "strict",
+        max_compile_secs=config.max_compile_secs,
         endpoint_types=config.endpoint_types,
         subagent_key=os.fsencode(key.text) if key else None,
     )
@@ -75,7 +79,7 @@ def unmet_settings(config: Config, engine: EngineInfo) -> Iterator[str]:
     if (tags or config.dyn_reasoning_parser) and not engine.has_structural_tags:
         yield (
             "the engine has no structural tags, so the model cannot think before a constrained "
-            "answer, and optional tool calls are not held to their schemas; start it with "
+            "answer, and strict tools are not held to their schemas; start it with "
             "guided_decoding_backend: xgrammar"
         )
     asked = config.dyn_structural_tag and config.sources["dyn_structural_tag"] != "default"

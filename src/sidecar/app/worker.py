@@ -88,7 +88,7 @@ class Worker:
         self._inflight = inflight = InFlight(self._pool, control)
         is_leg = config.disaggregation_mode is not Role.AGGREGATED
         self._other_leg = other = OtherLeg(endpoint.runtime, config) if is_leg else None
-        role = Roles(config, inflight, metrics, other.thinks_first if other else lambda: None)
+        role = Roles(config, inflight, metrics, other.decode_workers if other else None)
         self._handler = Handler(inflight, role, metrics)
         self.describe_requests = self._handler.tracker.describe
         self._activity = Activity(metrics, lambda: inflight.tokens_seen)

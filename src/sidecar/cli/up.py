@@ -13,7 +13,13 @@ from sidecar.cli import flags_of, refuse
 from sidecar.common import Role
 from sidecar.common.address import Address
 from sidecar.config import Config, ConfigError, parse_config, values
-from sidecar.config.engine_args import OVERRIDES, EngineArgs, from_file, from_text
+from sidecar.config.engine_args import (
+    OVERRIDES,
+    EngineArgs,
+    from_file,
+    from_text,
+    has_one_model_speculation,
+)
 from sidecar.config.parser import SETTINGS, flag_of, spellings
 from sidecar.config.values import checked
 from sidecar.launch.commands import FOLDER, LOAD_FLAG, METRICS_FLAG, StackPlan, script_lines
@@ -201,6 +207,25 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     return launch, arguments.dry_run
 
 
+def _unlike_legs(plan: StackPlan) -> Iterator[str]:
+    prefill = plan.workers[0]
+    backends = {str(worker.settings.get("guided_decoding_backend")) for worker in plan.workers}
+    if len(backends) > 1:
+        yield (
+            "prefill and decode differ in guided_decoding_backend, so constraints get a 400, and "
+            "strict tools are not held to their schemas; give both the same"
+        )
+    elif (
+        prefill.role is Role.PREFILL
+        and prefill.settings.get("guided_decoding_backend")
+        and has_one_model_speculation(prefill.settings.values)
+    ):
+        yield (
+            "a speculative prefill engine lets a broken constraint through. These decode workers "
+            "try each first; behind an earlier release or the Rust sidecar, an engine would die"
+        )
+
+
 def _summary(plan: StackPlan) -> Iterator[str]:
     first, *others = (list(worker.settings.describe()) for worker in plan.workers)
     shared = [line for line in first if all(line in other for other in others)]
@@ -219,6 +244,7 @@ def _summary(plan: StackPlan) -> Iterator[str]:
             f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
             f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"
         )
+    yield from (f"warning: {warning}" for warning in _unlike_legs(plan))
     has_events = any(worker.settings.events_asked_by for worker in plan.workers)
     if plan.launch.config.router_mode == "kv" and not has_events:
         yield "warning: with --router-mode kv alone, the router gets no KV events; use --kv-routing"

@@ -108,6 +108,13 @@ def speculation(values: Mapping[str, Any]) -> Speculation | None:
     )
 
 
+def has_one_model_speculation(values: Mapping[str, Any]) -> bool:
+    """Its drafts are made inside the model's own step, where a constraint's errors are lost."""
+    method = str(lookup(values, "speculative_config.decoding_type") or "").upper()
+    has_two = lookup(values, "speculative_config.eagle3_one_model") is False
+    return method not in ("", "NGRAM", "AUTO", "USER_PROVIDED", "SAVESTATE") and not has_two
+
+
 def from_file(path: str) -> EngineArgs:
     try:
         with open(Path(path).expanduser(), "rb") as file:

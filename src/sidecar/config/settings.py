@@ -213,8 +213,14 @@ class Config(Place):
         values.structural_tags,
         "true",
         "DYN_STRUCTURAL_TAG",
-        "hold tool calls to their schemas: true, false or a JSON object of options",
+        "hold forced and strict tool calls to their schemas: true, false or JSON with options",
         is_switch=True,
+    )
+    max_compile_secs: float = setting(
+        values.positive_seconds,
+        "5",
+        "DYN_SIDECAR_MAX_COMPILE_SECS",
+        "refuse a constraint that the engine could take longer than this to compile",
     )
     exclude_tools_when_tool_choice_none: bool = setting(
         values.boolean,

@@ -5,7 +5,7 @@ import ipaddress
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -40,9 +40,9 @@ class Secret:
 
 
 class _StructuralTags(msgspec.Struct, forbid_unknown_fields=True):
-    """Dynamo's options, with the defaults of its in-process workers."""
+    """Dynamo's options."""
 
-    scope: Literal["always", "auto"] = "always"
+    scope: Literal["always", "auto"] = "auto"
     schema: Literal["auto", "strict"] = "auto"
     allow_tool_calls_with_structured_output: bool = False
     exclude_special_tokens: bool | None = None
@@ -197,6 +197,11 @@ def structural_tags(text: str) -> dict[str, Any] | None:
         cause = printable(error, 120)
         raise ValueError(f"{cause}; use true, false, or a JSON object with any of {keys}") from None
     return msgspec.structs.asdict(options)
+
+
+def holds_all_tools(tags: Mapping[str, Any] | None) -> bool:
+    """Whether these options give a tag to requests that ask for none."""
+    return tags is not None and tags.get("scope") == "always"
 
 
 def model_path(text: str) -> str:

@@ -21,6 +21,7 @@ from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from sidecar.serving.inflight import make_test_token
+from sidecar.translate import formats
 from sidecar.translate.errors import ErrorKind
 from sidecar.translate.guided import Constraint
 from sidecar.translate.metadata import RANK_KEY
@@ -33,6 +34,7 @@ _LENGTH = pb.FINISH_REASON_LENGTH
 _PINGS = 4
 _GOAWAY_SECS = 0.2
 _BURST = 1500
+_TOOL = {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}, "required": ["a"]}
 _SCORING: dict[str, Any] = {
     "output_options": {"prompt_logprobs": 1},
     "extra_args": {"nvext": {"extra_fields": ["prompt_logprobs"]}},
@@ -126,15 +128,16 @@ async def guided_decoding(engine: EngineClient) -> str | None:
 async def structural_tags(engine: EngineClient) -> str | None:
     if not engine.info.has_structural_tags:
         return None
-    for block in (Block.IS_OPEN, Block.MAY_OPEN):
-        thinking = Thinking(PARSERS["qwen3"], block)
-        for bare in (Constraint("json", {"type": "object"}), Constraint("choice", ["a", "b"])):
-            tag = bare.after(thinking)
-            assert tag
-            options = {"temperature": 0.0, "guided_decoding": {"structural_tag": tag.value}}
-            rules = {"ignore_eos": False}
-            await engine.ask(sampling_options=options, stop_conditions=rules).served()
-    return "constraints that start with a thinking block are accepted"
+    bare = Constraint("json", {"type": "object"}), Constraint("choice", ["a", "b"])
+    thoughts = [Thinking(PARSERS["qwen3"], block) for block in (Block.IS_OPEN, Block.MAY_OPEN)]
+    tags = [constraint.after(thinking) for constraint in bare for thinking in thoughts]
+    for style in ("json", "qwen_xml", "deepseek_xml", "glm_xml"):
+        arguments = formats.json_value(_TOOL) | {"style": style}
+        tags.append(Constraint.of_format(formats.tag("<call>", arguments, "</call>")).repaired())
+    for tag in filter(None, tags):
+        options = {"temperature": 0.0, "guided_decoding": {"structural_tag": tag.value}}
+        await engine.ask(sampling_options=options, stop_conditions={"ignore_eos": False}).served()
+    return "constraints that start with a thinking block are accepted, and those for tool calls"
 
 
 async def prefix_cache(engine: EngineClient) -> str:

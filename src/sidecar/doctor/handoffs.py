@@ -78,6 +78,24 @@ async def agreement(pair: Pair) -> str:
     return "the same model, and decode's context is long enough"
 
 
+async def constraints(pair: Pair) -> str | None:
+    """Only whole requests are sent, which a broken constraint fails alone."""
+    engines = pair.prefill, pair.decode
+    if not all(engine.info.model.generation.guided_decoding.supported for engine in engines):
+        return None
+    broken = {"guided_decoding": {"regex": "(a"}}
+    remedy = (
+        "use this release's sidecar on decode, which tries each constraint first; behind an "
+        "earlier one or the Rust sidecar, a request can end the decode engine"
+    )
+    if not (await pair.prefill.ask(max_tokens=1, sampling_options=broken).ended()).failure:
+        raise CheckWarning("prefill lets a broken constraint through, as under speculation", remedy)
+    if len(versions := {engine.info.server.engine_version for engine in engines}) > 1:
+        named = " and ".join(sorted(versions))
+        raise CheckWarning(f"the versions {named} may not compile the same constraints", remedy)
+    return "prefill refuses a broken constraint, and decode has the same version"
+
+
 async def handoff(pair: Pair) -> str:
     request = dynamo_request(new_prompt(pair.prefill.block_size * 2), 6)
     received, prefilled = await pair.hand_off(request)
@@ -174,5 +192,5 @@ async def subagent_affinity(pair: Pair) -> str | None:
     return "the signature is accepted, and a sub-agent finds its parent's cache"
 
 
-CHECKS = (agreement, handoff, release, subagent_affinity)
+CHECKS = (agreement, constraints, handoff, release, subagent_affinity)
 CONFORMANCE_CHECKS = (claim_after_refusal, first_logprob, handoff_after_cancel)

@@ -21,6 +21,7 @@ from sidecar.config.engine_args import (
     EngineArgs,
     event_blockers,
     harmful_settings,
+    has_one_model_speculation,
     lookup,
     merged,
 )
@@ -122,6 +123,11 @@ class EngineConfig:
         for layer in self._user_layers:
             origin = printable(layer.source, 200)
             yield from (f"in {origin}, {slip}" for slip in likely_slips(layer.values))
+        if self.get("guided_decoding_backend") and has_one_model_speculation(self.values):
+            yield (
+                "guided_decoding_backend turns torch.compile off under this speculative decoding; "
+                "if no client needs JSON output or forced tool calls, set it to null"
+            )
 
     def describe(self) -> Iterator[str]:
         """Each effective key, with its value and its source."""
@@ -137,7 +143,7 @@ class EngineConfig:
     def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
         needs = self._needs
         config = self._config
-        # Tool calls are held to their schemas by guided decoding.
+        # JSON output and forced tool calls need a backend.
         always = {"max_seq_len": DEFAULT_CONTEXT_LENGTH, "guided_decoding_backend": "xgrammar"}
         yield _Layer("default", always)
         if config.context_length:

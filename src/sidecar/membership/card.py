@@ -20,6 +20,8 @@ SHARED_ENGINE_KEY = "sidecar_shared_engine"
 COMPARES_CARDS_KEY = "sidecar_compares_cards"
 # Tells prefill workers that this one can continue a constraint that starts with thinking.
 THINKS_FIRST_KEY = "sidecar_thinks_first"
+# Tells them that it repairs a constraint, and sends its engine none that it has not tried.
+TRIES_CONSTRAINTS_KEY = "sidecar_tries_constraints"
 # The operator copies node labels to the pod after it is scheduled.
 _TOPOLOGY_WAIT_SECS = 30
 
@@ -28,7 +30,6 @@ def make_card(
     config: Config, model: ModelFiles, settings: EngineSettings, topology: dict[str, str]
 ) -> Card:
     capacity = settings.engine.server.capacity
-    # With these, the frontend sends a tag with every request that has tools.
     uses_tags = settings.engine.has_structural_tags and config.dyn_tool_call_parser
     runtime: dict[str, object] = {
         "context_length": settings.context_length,
@@ -74,6 +75,7 @@ def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]
             "reject_total_overflow": False,
         },
         COMPARES_CARDS_KEY: True,
+        TRIES_CONSTRAINTS_KEY: True,
         SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,
         THINKS_FIRST_KEY: settings.engine.has_structural_tags and config.dyn_reasoning_parser,
     }

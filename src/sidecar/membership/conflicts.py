@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from posixpath import basename
 
 from sidecar.common import Role, printable, worker_name
+from sidecar.config.values import holds_all_tools
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
-from sidecar.membership.card import COMPARES_CARDS_KEY, THINKS_FIRST_KEY
+from sidecar.membership.card import COMPARES_CARDS_KEY, THINKS_FIRST_KEY, TRIES_CONSTRAINTS_KEY
 
 _FILE_SLOTS = {
     "model_info": "config.json",
@@ -42,6 +43,8 @@ class CardSummary:
     compares_cards: bool
     # The reasoning parser for which it lets the model think before a constraint.
     thinks_first: str | None
+    tries_constraints: bool
+    holds_all_tools: bool
 
     @classmethod
     def read(cls, card: Json) -> "CardSummary":
@@ -74,6 +77,8 @@ class CardSummary:
             },
             compares_cards=data.get(COMPARES_CARDS_KEY) is True,
             thinks_first=data.get(THINKS_FIRST_KEY),
+            tries_constraints=data.get(TRIES_CONSTRAINTS_KEY) is True,
+            holds_all_tools=holds_all_tools(runtime.get("structural_tag")),
         )
 
     @classmethod

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common import Role
+from sidecar.common.tasks import spawn
 from sidecar.config import Config
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
 from sidecar.dynamo_io.errors import DynamoError
@@ -17,6 +18,7 @@ from sidecar.membership.conflicts import CardSummary, Peers, summaries
 from sidecar.model.files import ModelFiles
 from sidecar.model.sources import ModelUnusable, fetch_files
 from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.roles import DecodeWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class OtherLeg:
         self._aliases = config.aliases
         # Aggregated and decode workers share an endpoint, so only their cards tell them apart.
         self._known: dict[int, CardSummary] = {}
+        self._reading: asyncio.Future[None] | None = None
         self._alone_secs = 0
 
     @property
@@ -54,29 +57,48 @@ class OtherLeg:
                 "those that both name; give both the same"
             )
 
-    def thinks_first(self) -> str | None:
-        """The reasoning parser for which each of them can continue a thought, if there is one."""
-        parsers = {card.thinks_first for card in self._cards}
-        all_known = self._known.keys() >= set(self._endpoint.instances)
-        return parsers.pop() if all_known and len(parsers) == 1 else None
+    async def decode_workers(self) -> DecodeWorkers:
+        """What all of them can do. It waits for the card of one that has just joined."""
+        if not self._knows_all:
+            await self._read_cards()
+        if not (cards := self._cards) or not self._knows_all:
+            return DecodeWorkers()
+        parsers = {card.thinks_first for card in cards}
+        return DecodeWorkers(
+            thinks_first=parsers.pop() if len(parsers) == 1 else None,
+            try_constraints=all(card.tries_constraints for card in cards),
+            # The release that began to compare cards began to do that too.
+            follow_drops=all(card.compares_cards for card in cards),
+            holds_all_tools=any(card.holds_all_tools for card in cards),
+        )
+
+    @property
+    def _knows_all(self) -> bool:
+        return bool(self._known) and self._known.keys() >= set(self._endpoint.instances)
 
     async def watch(self, is_serving: Callable[[], bool]) -> None:
         while True:
-            with suppress(DynamoError):  # the discovery monitor reports what fails here
-                await self._read_cards()
-                self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
-                if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
-                    logger.warning("%s", next(self.warnings()))
+            await self._read_cards()
+            self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
+            if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
+                logger.warning("%s", next(self.warnings()))
             await asyncio.sleep(1)
 
     async def _read_cards(self) -> None:
-        await self._endpoint.watch()
-        listed = set(self._endpoint.instances)
-        # A worker that comes back may have another card.
-        self._known = {worker: card for worker, card in self._known.items() if worker in listed}
-        if len(self._known) < len(listed):
-            with closing(CardWatch(self._endpoint)) as watch:
-                self._known = summaries(await watch.read())
+        """Callers that come together share one reading."""
+        if self._reading is None or self._reading.done():
+            self._reading = spawn(self._read_new_cards())
+        await asyncio.shield(self._reading)
+
+    async def _read_new_cards(self) -> None:
+        with suppress(DynamoError):  # the discovery monitor reports what fails here
+            await self._endpoint.watch()
+            listed = set(self._endpoint.instances)
+            # A worker that comes back may have another card.
+            self._known = {worker: card for worker, card in self._known.items() if worker in listed}
+            if len(self._known) < len(listed):
+                with closing(CardWatch(self._endpoint)) as watch:
+                    self._known = summaries(await watch.read())
 
 
 async def propose_card(
@@ -101,7 +123,9 @@ async def propose_card(
     # size is only a unit, and the default is the one that earlier releases can join.
     sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
     size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
-    settings = replace(settings, card_block_size=size)
+    # The frontend keeps the options of the first worker that it saw.
+    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in peers.values())
+    settings = replace(settings, card_block_size=size, holds_all_tools=holds_all)
     card = make_card(config, model, settings, topology)
     return replace(card, model_path=path, model_name=name), settings
 

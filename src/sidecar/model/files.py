@@ -106,6 +106,11 @@ def _explain(config: Config, folder: Path, error: str) -> str:
             f"{folder} has no chat template, in tokenizer_config.json or chat_template.jinja; "
             "pass --custom-jinja-template, or --endpoint-types completions"
         )
+    if "structural_tag." in error:
+        return (
+            f"the frontend cannot load an option of --dyn-structural-tag ({cause}); leave it out, "
+            "or set DYN_PARSER_VERSION=2 for the frontend and for this sidecar"
+        )
     if error.startswith("prompt_formatter"):
         files = config.custom_jinja_template or "tokenizer_config.json or chat_template.jinja"
         return (
@@ -124,8 +129,8 @@ def _trial_variables() -> dict[str, str]:
     # A worker that serves its files to the frontend by itself lists more of them in its card.
     if os.environ.get("DYN_SYSTEM_PORT", "").strip().isdigit():
         variables["DYN_SYSTEM_PORT"] = "0"
-    if (hosting := os.environ.get("DYN_SELF_HOST_METADATA")) is not None:
-        variables["DYN_SELF_HOST_METADATA"] = hosting
+    for name in os.environ.keys() & {"DYN_SELF_HOST_METADATA", "DYN_PARSER_VERSION"}:
+        variables[name] = os.environ[name]
     # The trial gets another HOME, and must still find packages that were installed under ours.
     variables["PYTHONUSERBASE"] = site.getuserbase()
     return variables | _TRIAL_VARIABLES | ON_LOOPBACK
@@ -133,7 +138,7 @@ def _trial_variables() -> dict[str, str]:
 
 async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
     """With no `route`, the frontend is left out."""
-    card = {
+    card: dict[str, object] = {
         "model_path": str(folder),
         "model_name": config.model_name,
         "endpoint_types": [route or "completions"],
@@ -142,6 +147,12 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
         "router_mode": config.router_mode,
         "router_options": config.router_options,
     }
+    if config.dyn_structural_tag and config.sources["dyn_structural_tag"] != "default":
+        card["runtime"] = {
+            "structural_tag": config.dyn_tool_call_parser and config.dyn_structural_tag,
+            "tool_call_parser": config.dyn_tool_call_parser,
+            "reasoning_parser": config.dyn_reasoning_parser,
+        }
     trial = _Trial()
     variables = _trial_variables()
     with ExitStack() as cleanup:

@@ -1,5 +1,6 @@
 """The effective settings of an engine, once flags and its own report are put together."""
 
+import math
 from dataclasses import dataclass, field
 
 from sidecar.common.address import ZmqAddress
@@ -45,6 +46,11 @@ class EngineSettings:
     reasoning_parser: str | None = None
     # With a default thinking mode, the frontend adds it to every chat and to nothing else.
     chats_are_marked: bool = False
+    # The frontend may send tags for tools that no client has asked to have held to their schemas.
+    holds_all_tools: bool = False
+    # In a tag that a client has asked for, the tools that are not strict are held too.
+    holds_lax_tools: bool = False
+    max_compile_secs: float = math.inf
     endpoint_types: tuple[str, ...] = ()
     subagent_key: bytes | None = field(default=None, repr=False)
 

@@ -119,7 +119,7 @@ class Handler:
             self.admission,
             drop_optional,
         )
-        request = self._role.start(incoming)
+        request = await self._role.start(incoming)
         # Only the KV router names a rank, and only it keeps count of prompts in progress.
         if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
             self.first_tokens.bind(context, rank)
@@ -142,7 +142,7 @@ class Handler:
             tracked.request = None
             request.cancel()
         error = request.error
-        if request.for_retry and error and error.known and error.known.is_bad_constraint:
+        if request.for_retry and error and error.is_bad_constraint:
             # Agents pass on tools whose schemas they cannot correct.
             note = f"its tool calls are not constrained: {error}"
             log_request(logger, logging.INFO, *tracked.ids, note)

@@ -16,15 +16,17 @@ from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest
-from sidecar.translate.errors import RequestError
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.legs import Handoff, plan_release
 from sidecar.translate.request import Plan
 from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)
 
-# A stale session can block the whole decode engine, so a release must come soon or never.
-RELEASE_WITHIN_SECS = 5
+# A stale session can block the whole decode engine. A release may queue as long as the refused
+# request did, so it is sent only in this share of the time for which the blocks are held.
+RELEASE_WITHIN = 1 / 3
+_FULL_QUEUE_PAUSE_SECS = 0.5
 MAX_OPEN_RELEASES = 256
 _REMEMBERED_SESSIONS = 4096
 
@@ -67,6 +69,14 @@ class Handoffs:
 
     def release(self, claim: Claim) -> None:
         """For a request that will not run, and whose session the engine has not touched."""
+        if not self._releasing:
+            self.abandon(claim.request_id, claim.trace_headers, "--release-handoffs is off")
+        elif not self._mark_used(claim):
+            self.abandon(claim.request_id, claim.trace_headers, "its session was used before")
+        else:
+            self._send_release(claim)
+
+    def _send_release(self, claim: Claim) -> None:
         if reason := self._reason_not_to_release(claim):
             self.abandon(claim.request_id, claim.trace_headers, reason)
             return
@@ -82,7 +92,12 @@ class Handoffs:
 
         def settle(_: asyncio.Future[None]) -> None:
             self._open_releases -= 1
-            self._count(claim, request, "released")
+            error = request.error
+            if error and error.before_transfer and error.kind is ErrorKind.OVERLOADED:
+                loop = asyncio.get_running_loop()
+                loop.call_later(_FULL_QUEUE_PAUSE_SECS, self._send_release, claim)
+            else:
+                self._count(claim, request, "released")
 
         request.done.add_done_callback(settle)
 
@@ -108,12 +123,8 @@ class Handoffs:
             )
 
     def _reason_not_to_release(self, claim: Claim) -> str | None:
-        if not self._releasing:
-            return "--release-handoffs is off"
-        if not self._mark_used(claim):
-            return "its session was used before"
-        if time.monotonic() - claim.received_at > RELEASE_WITHIN_SECS:
-            return f"the refusal came after more than {RELEASE_WITHIN_SECS} s"
+        if time.monotonic() - claim.received_at > (secs := self._limit_secs * RELEASE_WITHIN):
+            return f"it could not be released within {secs:.0f} s"
         if self._open_releases >= MAX_OPEN_RELEASES:
             return f"{MAX_OPEN_RELEASES} releases are open already"
         return None

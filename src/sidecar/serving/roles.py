@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from sidecar.common import Role
 from sidecar.config import Config
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.constraint_trials import ConstraintTrials
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.handoffs import Claim, Handoffs
 from sidecar.serving.inflight import Admission, InFlight
@@ -20,6 +21,7 @@ from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request
 from sidecar.translate.errors import RequestError, rejection
+from sidecar.translate.guided import Liberties
 from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
 from sidecar.translate.request import Draft, Plan, draft_request
 from sidecar.translate.stream import AnswerStream
@@ -47,13 +49,34 @@ class IncomingRequest:
         """Works on a malformed request too."""
         return isinstance(self.raw, dict) and self.raw.get(key) not in (None, False)
 
-    def draft(self, parser: str | None = None, **leg: bool) -> Draft:
-        """`parser` is a reasoning parser that the other leg of a handoff has named."""
-        settings = replace(self.settings, reasoning_parser=parser) if parser else self.settings
-        leg = {"drop_optional": self.drop_optional, **leg}
-        draft = draft_request(self.parsed, self.request_id, settings, self.trace_headers, **leg)
+    def draft(self, may: Liberties | None = None, *, prefill: bool = False) -> Draft:
+        may = may or Liberties()
+        draft = draft_request(
+            self.parsed,
+            self.request_id,
+            self.settings,
+            self.trace_headers,
+            prefill=prefill,
+            liberties=replace(may, must_drop=True) if self.drop_optional else may,
+        )
         self.admission.admit(self.sink, draft.expectation)
         return draft
+
+    def with_settings(self, **changes: Any) -> "IncomingRequest":
+        return replace(self, settings=replace(self.settings, **changes))
+
+
+@dataclass(frozen=True)
+class DecodeWorkers:
+    """What every decode worker can do with a constraint, and so what a prefill may do to it."""
+
+    # The reasoning parser for which they can continue a thought.
+    thinks_first: str | None = None
+    # Others send their engine the constraint as it came, so the prefill must compile just that.
+    try_constraints: bool = False
+    # They do without a constraint if the handoff says so.
+    follow_drops: bool = False
+    holds_all_tools: bool = False
 
 
 class Roles:
@@ -64,26 +87,31 @@ class Roles:
         config: Config,
         inflight: InFlight,
         metrics: Metrics,
-        decode_thinks_first: Callable[[], str | None] = lambda: None,
+        decode_workers: Callable[[], Awaitable[DecodeWorkers]] | None = None,
     ) -> None:
         self._role = config.disaggregation_mode
         self._inflight = inflight
         self._counters = metrics.handoffs
-        self._decode_thinks_first = decode_thinks_first
+        self._decode_workers = decode_workers
+        self._trials = ConstraintTrials(inflight)
         self._handoffs = Handoffs(
             inflight, metrics, config.kv_transfer_timeout_secs, releasing=config.release_handoffs
         )
 
-    def start(self, incoming: IncomingRequest) -> Request:
-        """Raises RequestError to refuse the request."""
+    async def start(self, incoming: IncomingRequest) -> Request:
+        """Raises RequestError to refuse the request. Only one with a constraint can wait here."""
         if incoming.has("prefill_result"):
             if self._role is not Role.DECODE:
                 raise rejection("prefill_result reached a worker that is not in decode mode")
-            return self._decode(incoming)
+            return await self._decode(incoming)
         if self._role is Role.PREFILL and not incoming.has("_HEALTH_CHECK"):
-            return self._prefill(incoming)
+            return await self._prefill(incoming)
         plan = incoming.draft().plan()
         return self._start(incoming, plan, AnswerStream(plan.expectation))
+
+    def _after_wait(self, incoming: IncomingRequest) -> IncomingRequest:
+        """Another request may have taken its id meanwhile."""
+        return replace(incoming, request_id=self._inflight.unused_id(incoming.request_id))
 
     def _start(self, incoming: IncomingRequest, plan: Plan, stream: AnswerStream) -> Request:
         request = Request(stream, incoming.sink)
@@ -94,11 +122,18 @@ class Roles:
             self._inflight.start(request, plan)
         return request
 
-    def _prefill(self, incoming: IncomingRequest) -> Request:
-        # A decode worker that knows only the bare constraint would fail on a token of thinking.
-        is_guided = incoming.parsed.sampling_options.guided_decoding is not None
-        parser = self._decode_thinks_first() if is_guided else None
-        plan = plan_prefill(incoming.draft(parser, prefill=True, may_think=bool(parser)))
+    async def _prefill(self, incoming: IncomingRequest) -> Request:
+        decoders = DecodeWorkers()
+        if self._decode_workers and incoming.parsed.sampling_options.guided_decoding:
+            decoders = await self._decode_workers()
+            incoming = self._after_wait(incoming).with_settings(
+                reasoning_parser=decoders.thinks_first or incoming.settings.reasoning_parser,
+                holds_all_tools=decoders.holds_all_tools or incoming.settings.holds_all_tools,
+            )
+        may = Liberties(
+            bool(decoders.thinks_first), decoders.try_constraints, decoders.follow_drops
+        )
+        plan = plan_prefill(incoming.draft(may, prefill=True))
         stream = PrefillStream(plan.expectation)
         request = self._start(incoming, plan, stream)
         sink = incoming.sink
@@ -116,7 +151,7 @@ class Roles:
         request.done.add_done_callback(count)
         return request
 
-    def _decode(self, incoming: IncomingRequest) -> Request:
+    async def _decode(self, incoming: IncomingRequest) -> Request:
         try:
             handoff = read_handoff(incoming.parsed.prefill_result or PrefillResult())
         except RequestError as error:
@@ -127,9 +162,21 @@ class Roles:
         )
         with ExitStack() as unless_claimed:
             unless_claimed.callback(self._handoffs.release, claim)
-            parser = handoff.thinks_first
-            leg = {"may_think": bool(parser), "drop_optional": handoff.unconstrained}
-            plan = plan_decode(incoming.draft(parser, **leg), handoff)
+            if handoff.thinks_first:
+                incoming = incoming.with_settings(reasoning_parser=handoff.thinks_first)
+            may = Liberties(bool(handoff.thinks_first), must_drop=handoff.unconstrained)
+            draft = incoming.draft(may)
+            if trial := self._trials.needed_for(draft.message, incoming.settings):
+                failure = await asyncio.shield(trial)
+                is_optional = draft.expectation.guidance.is_optional
+                if failure and not (is_optional and failure.is_bad_constraint):
+                    # A copy, since the other requests of this trial raise it too.
+                    raise RequestError(
+                        failure.kind, str(failure), may_be_fatal=failure.may_be_fatal
+                    )
+                incoming = replace(self._after_wait(incoming), drop_optional=bool(failure))
+                draft = incoming.draft(may)
+            plan = plan_decode(draft, handoff)
             if plan.expectation.max_tokens:
                 unless_claimed.pop_all()
                 return self._handoffs.claim(claim, plan, incoming.sink)

@@ -42,6 +42,10 @@ class RequestError(SidecarError):
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
 
+    @property
+    def is_bad_constraint(self) -> bool:
+        return bool(self.known and self.known.is_bad_constraint)
+
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
         its log, and no exception class gives both the overload status and a migration."""
@@ -91,8 +95,16 @@ _EVENT_KINDS = {
 }
 
 _EVENT_NAMES = {n: name.removeprefix("ERROR_CODE_") for name, n in error_pb2.ErrorCode.items()}
-# The servicer gives these statuses only while it validates a request.
-_VALIDATION_STATUSES = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "ALREADY_EXISTS")
+# With these, the call was cut at a point that we do not know.
+_CUTS = (ErrorKind.UNREACHABLE, ErrorKind.INCOMPLETE, ErrorKind.TIMED_OUT)
+# The engine's words for a failed transfer, and the transports' for a stream that was reset.
+_MAY_HAVE_TRANSFERRED = re.compile("transfer|transceiver|timed out|reset|RST_STREAM", re.IGNORECASE)
+_CULPRIT_KINDS = {
+    Culprit.CLIENT: ErrorKind.REJECTED,
+    Culprit.OPERATOR: ErrorKind.FAILED,
+    Culprit.LOAD: ErrorKind.OVERLOADED,
+    Culprit.NETWORK: ErrorKind.UNREACHABLE,
+}
 _STALLED = "response consumer stalled"
 # xgrammar starts its reasons with the time and a line of its own source.
 _COMPILER_LOCATION = re.compile(
@@ -104,24 +116,29 @@ def _request_error(code: str, text: str, kind: ErrorKind, after_tokens: bool) ->
     known = known_error(code, text, after_tokens=after_tokens)
     if known and known.culprit is not Culprit.ENGINE:
         reason = printable(_COMPILER_LOCATION.sub("", text[:2000]).strip().removesuffix("."))
-        kind = ErrorKind.REJECTED if known.culprit is Culprit.CLIENT else ErrorKind.FAILED
-        error = RequestError(kind, f"the engine reports: {reason}; {known.remedy}")
+        speaker = "the call got" if known.culprit is Culprit.NETWORK else "the engine reports"
+        error = RequestError(_CULPRIT_KINDS[known.culprit], f"{speaker}: {reason}; {known.remedy}")
         error.known = known
-        error.before_transfer = known.before_transfer and not after_tokens
-        return error
-    if kind is ErrorKind.REJECTED:
-        return rejection(f"the engine refused the request: {printable(text)}")
-    if kind is ErrorKind.OVERLOADED and _STALLED in text:
+    elif kind is ErrorKind.REJECTED:
+        error = rejection(f"the engine refused the request: {printable(text)}")
+    elif kind is ErrorKind.OVERLOADED and _STALLED in text:
         message = f"the engine reports: {_STALLED}; read the stream as it arrives"
         return RequestError(ErrorKind.STALLED, message)
-    message = f"the engine call ended with {code}: {printable(text)}"
-    return RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)
+    else:
+        message = f"the engine call ended with {code}: {printable(text)}"
+        error = RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)
+    # A transfer ends in the first token, or in an error that names it.
+    is_plain = kind not in _CUTS and not _MAY_HAVE_TRANSFERRED.search(text[:2000])
+    untouched = known.before_transfer if known else kind is ErrorKind.REJECTED or is_plain
+    error.before_transfer = untouched and not after_tokens
+    return error
 
 
 def from_status(code: str, details: str, *, after_tokens: bool = False) -> RequestError:
-    error = _request_error(code, details, _STATUS_KINDS.get(code, ErrorKind.FAILED), after_tokens)
-    error.before_transfer |= code in _VALIDATION_STATUSES and not after_tokens
-    return error
+    # The engine always gives a reason. Envoy, for a route that it lacks, gives none.
+    if code == "UNIMPLEMENTED" and not details:
+        details = "HTTP status 404"
+    return _request_error(code, details, _STATUS_KINDS.get(code, ErrorKind.FAILED), after_tokens)
 
 
 def from_event(error: error_pb2.EngineError, *, after_tokens: bool = False) -> RequestError:

@@ -1,7 +1,8 @@
 """Guided decoding: a request's constraint, with room for the model to think before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,8 +11,12 @@ from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
+from sidecar.translate import formats as f
+from sidecar.translate import tool_tags
+from sidecar.translate.compile_time import MAX_DEPTH, CompileTime
 from sidecar.translate.dynamo_request import DynamoRequest, Guided
-from sidecar.translate.errors import rejection
+from sidecar.translate.errors import RequestError, rejection
+from sidecar.translate.formats import Format
 from sidecar.translate.reasoning import (
     PARSERS,
     PASS_ALL,
@@ -21,12 +26,10 @@ from sidecar.translate.reasoning import (
     is_chat,
     read_thinking,
 )
-
-Format = dict[str, Any]
+from sidecar.translate.schemas import repaired_schema
 
 # An agent's hundred tools take about 200 kB.
 MAX_CONSTRAINT_BYTES = 4 << 20
-MAX_CHOICES = 20_000
 
 # Dynamo's name for each mode, then OpenEngine's field and its capability.
 _MODES = {
@@ -40,10 +43,6 @@ _MODES = {
 _REGEX_ESCAPES = str.maketrans(
     {**{mark: "\\" + mark for mark in "\\^$.|?*+()[]{}"}, "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 )
-# With this trigger, a tag that looks optional holds the client's response_format too.
-_HARMONY_ANSWER = "<|channel|>final"
-# TensorRT-LLM's xgrammar is too old for the format `optional`.
-_NOTHING = {"type": "grammar", "grammar": 'root ::= ""'}
 
 
 @dataclass(frozen=True)
@@ -63,29 +62,48 @@ class Constraint:
             raise rejection("guided_choice is empty; list at least one choice")
         if not asked:
             return None
-        if len(guided.choice or ()) > MAX_CHOICES:
-            raise rejection(
-                f"guided_choice has more than {MAX_CHOICES} entries; use a guided_regex"
-            )
         value = getattr(guided, asked[0])
         if len(msgspec.json.encode(value)) > MAX_CONSTRAINT_BYTES:
             raise rejection(
                 "the constraint in response_format, tools or the guided option has more than "
                 f"{MAX_CONSTRAINT_BYTES} bytes; make it smaller"
             )
-        return cls(asked[0], _with_usable_triggers(value) if guided.structural_tag else value)
+        return cls(asked[0], value)
 
-    @property
-    def allows_free_text(self) -> bool:
-        """As the tag for optional tool calls does. Any thinking fits such a constraint."""
-        calls: Any = _after_thought(self.value) if self.mode == "structural_tag" else None
-        if _kind(calls) == "triggered_tags":
-            triggers = str(calls.get("triggers"))
-            return not calls.get("at_least_one") and _HARMONY_ANSWER not in triggers
-        return _kind(calls) == "any_text"
+    @classmethod
+    def of_format(cls, outer: Format) -> "Constraint":
+        return cls("structural_tag", {"type": "structural_tag", "format": outer})
+
+    @cached_property
+    def tag_format(self) -> Format | None:
+        """None for another mode, or for a tag that is malformed."""
+        match _parsed(self.value) if self.mode == "structural_tag" else None:
+            case {"format": dict(outer)}:
+                return outer
+        return None
+
+    def check_compile_time(self, limit_secs: float) -> float:
+        estimate = CompileTime(limit_secs)
+        add: dict[str, Callable[[Any], None]] = {
+            "choice": estimate.add_choices,
+            "regex": estimate.add_regex,
+            "grammar": estimate.add_grammar,
+        }
+        if self.mode in add:
+            add[self.mode](self.value)
+        else:
+            estimate.add_json(_parsed(self.value))
+        return estimate.secs
+
+    def repaired(self) -> "Constraint":
+        if self.tag_format:
+            return Constraint.of_format(tool_tags.repaired_format(self.tag_format))
+        if self.mode == "json" and isinstance(schema := _parsed(self.value), dict):
+            return Constraint("json", repaired_schema(schema))
+        return self
 
     def has_own_thinking(self, end_marker: str) -> bool:
-        return self.mode == "structural_tag" and _ends_a_tag_with(self._as_format(), end_marker)
+        return _ends_a_tag_with(self.tag_format, end_marker)
 
     def after(self, thinking: Thinking) -> "Constraint | None":
         """None if it is so malformed that the engine had better see it as it is."""
@@ -93,12 +111,11 @@ class Constraint:
             return None
         thought = [_thought(thinking)]
         # Models are trained to leave a blank line. It stays in `content`, so a choice gets none.
-        if self.mode in ("json", "structural_tag"):
-            thought.append(_regex(r"\n{0,2}"))
+        if self.mode == "json":
+            thought.append(tool_tags.BLANK_LINE)
         if thinking.block is Block.MAY_OPEN:
-            thought = [{"type": "or", "elements": [_sequence(*thought), _NOTHING]}]
-        tag = {"type": "structural_tag", "format": _sequence(*thought, answer)}
-        return Constraint("structural_tag", tag)
+            thought = [f.either(f.sequence(*thought), f.NOTHING)]
+        return Constraint.of_format(f.sequence(*thought, answer))
 
     def fill(self, target: pb.GuidedDecoding, engine: EngineInfo) -> None:
         offered = engine.model.generation.guided_decoding
@@ -119,17 +136,27 @@ class Constraint:
 
     def _as_format(self) -> Format | None:
         if self.mode in ("choice", "regex"):
-            return _regex(choice_regex(self.value) if self.mode == "choice" else self.value)
+            return f.regex(choice_regex(self.value) if self.mode == "choice" else self.value)
         if self.mode == "grammar":
             return {"type": "grammar", "grammar": self.value}
-        value = _parsed(self.value)
-        if self.mode == "json" and isinstance(value, dict | bool):
-            return {"type": "json_schema", "json_schema": value}
-        return value.get("format") if isinstance(value, dict) else None
+        if self.mode == "json" and isinstance(schema := _parsed(self.value), dict | bool):
+            return f.json_value(schema)
+        return self.tag_format
 
 
 def choice_regex(choices: Sequence[str]) -> str:
     return "(" + "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices) + ")"
+
+
+@dataclass(frozen=True)
+class Liberties:
+    """What may be done to a constraint. A prefill takes only those that its decode workers can."""
+
+    think_first: bool = True
+    repair: bool = True
+    drop: bool = True
+    # It is known not to compile, or the prefill has run without it.
+    must_drop: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,7 +167,7 @@ class Guidance:
     thinks_first: str | None = None
     # The markers that the frontend waits for, and that the constraint does not allow.
     missing_end: str | None = None
-    # The frontend added it for optional tool calls, so the request can do without.
+    # No client asked for it, so the request can do without.
     is_optional: bool = False
     # It has had to.
     is_dropped: bool = False
@@ -151,35 +178,56 @@ def fill_constraint(
     guided: Guided,
     request: DynamoRequest,
     settings: EngineSettings,
-    *,
-    may_think: bool,
-    drop_optional: bool,
+    may: Liberties,
 ) -> Guidance:
     if not (constraint := Constraint.read(guided)):
         return Guidance()
     engine = settings.engine
-    name = settings.reasoning_parser
-    prompt = message.token_ids.ids
-    guidance = Guidance()
-    if constraint.allows_free_text:
-        # Without tags here, it was a peer's card that asked for it.
-        if drop_optional or not engine.has_structural_tags:
-            return Guidance(is_dropped=drop_optional)
-        guidance = Guidance(is_optional=True)
-    elif (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
-        thinking = read_thinking(parser, request, prompt, settings)
-        # A stop string is meant for the answer, and would end the thinking too.
-        may_think &= engine.has_structural_tags and not request.stop_conditions.stop
-        if may_think and thinking.block is not Block.NONE and (wider := constraint.after(thinking)):
-            constraint = wider
-            guidance = Guidance(thinks_first=name)
-        elif not (parser.end_looks_like_json and constraint.mode == "json"):
-            guidance = Guidance(missing_end=thinking.missing_end)
-    elif name and is_chat(request, prompt, settings):
-        _refuse_lost_answer(name, constraint)
+    outer = constraint.tag_format
+    is_free = bool(outer) and tool_tags.allows_free_text(outer)
+    # Without tags here, it was a peer's card that asked for it.
+    if is_free and may.drop and (may.must_drop or not engine.has_structural_tags):
+        return Guidance(is_dropped=True)
+    holds_lax = settings.holds_all_tools or settings.holds_lax_tools
+    if outer and is_free and may.repair and not holds_lax:
+        constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
+    guidance = Guidance(is_optional=is_free and may.drop and settings.holds_all_tools)
+    try:
+        constraint.check_compile_time(settings.max_compile_secs)
+    except RequestError:
+        if guidance.is_optional:
+            return Guidance(is_dropped=True)
+        raise
+    if may.repair:
+        constraint = constraint.repaired()
+    if not is_free:
+        prompt = message.token_ids.ids
+        constraint, guidance = _with_thinking(constraint, request, prompt, settings, may)
     constraint.fill(message.guided, engine)
     message.guided.backend = guided.backend or ""
     return guidance
+
+
+def _with_thinking(
+    constraint: Constraint,
+    request: DynamoRequest,
+    prompt: Sequence[int],
+    settings: EngineSettings,
+    may: Liberties,
+) -> tuple[Constraint, Guidance]:
+    name = settings.reasoning_parser
+    if (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
+        thinking = read_thinking(parser, request, prompt, settings)
+        # A stop string is meant for the answer, and would end the thinking too.
+        can_think = settings.engine.has_structural_tags and not request.stop_conditions.stop
+        thinks = may.think_first and can_think and thinking.block is not Block.NONE
+        if thinks and (wider := constraint.after(thinking)):
+            return wider, Guidance(thinks_first=name)
+        if not (parser.end_looks_like_json and constraint.mode == "json"):
+            return constraint, Guidance(missing_end=thinking.missing_end)
+    elif name and is_chat(request, prompt, settings):
+        _refuse_lost_answer(name, constraint)
+    return constraint, Guidance()
 
 
 def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:
@@ -198,34 +246,13 @@ def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:
 
 
 def _parsed(value: object) -> Any:
+    """None for text that is not JSON, which the engine then refuses."""
     try:
         return msgspec.json.decode(value) if isinstance(value, str) else value
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError:
         return None
-
-
-def _kind(element: object) -> object:
-    return element.get("type") if isinstance(element, dict) else None
-
-
-def _after_thought(tag: object) -> Any:
-    """A tag's format, without the end of the thinking that the frontend may have put first."""
-    outer = parsed.get("format") if isinstance(parsed := _parsed(tag), dict) else None
-    match outer:
-        case {"type": "sequence", "elements": [{"begin": "", "content": text}, *gaps, rest]}:
-            if _kind(text) == "any_text" and all(_kind(gap) == "const_string" for gap in gaps):
-                return rest
-    return outer
-
-
-def _with_usable_triggers(tag: object) -> object:
-    """Dynamo 1.7 excludes a part of a call's own trigger, and xgrammar then allows no call."""
-    match calls := _after_thought(parsed := _parsed(tag)):
-        case {"triggers": list(triggers), "excludes": list(excludes)}:
-            kept = [text for text in excludes if not any(str(text) in str(t) for t in triggers)]
-            calls["excludes"] = kept
-            return tag if kept == excludes else parsed
-    return tag
+    except RecursionError:
+        raise rejection(f"the constraint nests more than {MAX_DEPTH} deep; flatten it") from None
 
 
 def _ends_a_tag_with(outer: Any, marker: str) -> bool:
@@ -241,23 +268,14 @@ def _ends_a_tag_with(outer: Any, marker: str) -> bool:
     return False
 
 
-def _regex(pattern: str) -> Format:
-    return {"type": "regex", "pattern": pattern}
-
-
-def _sequence(*elements: Format) -> Format:
-    return {"type": "sequence", "elements": list(elements)}
-
-
 def _thought(thinking: Thinking) -> Format:
     parser = thinking.parser
-    rest = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": parser.end}
     if thinking.block is not Block.IS_OPEN:
-        return rest | {"begin": parser.start}
+        return f.tag(parser.start, f.ANY_TEXT, parser.end)
     # The frontend takes an answer that starts with { or [ for JSON with no thinking. And a first
-    # character that starts the end marker would hide that marker from `rest`.
-    first = _regex(r"[^ \t\r\n{\[" + parser.end[0].translate(_REGEX_ESCAPES) + "]")
-    text = _sequence(first, rest)
+    # character that starts the end marker would hide that marker from the rest.
+    first = f.regex(r"[^ \t\r\n{\[" + parser.end[0].translate(_REGEX_ESCAPES) + "]")
+    text = f.sequence(first, f.tag("", f.ANY_TEXT, parser.end))
     if not parser.end_looks_like_json:
-        text = {"type": "or", "elements": [{"type": "const_string", "value": parser.end}, text]}
-    return _sequence(_regex(r"[ \t\r\n]*"), text)
+        text = f.either(f.text(parser.end), text)
+    return f.sequence(f.regex(r"[ \t\r\n]*"), text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
-# Every text is known by its start. The rest can be long, and can quote the client.
+# Every text is known by its start, in any case. The rest can be long, and can quote the client.
 _MATCHED_CHARACTERS = 1000
 
 
@@ -19,6 +19,10 @@ class Culprit(Enum):
     # No request can pass until a setting changes.
     OPERATOR = "operator"
     ENGINE = "engine"
+    # The same request would pass later.
+    LOAD = "load"
+    # The call has not reached the engine.
+    NETWORK = "network"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class KnownError:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(".*?".join(map(re.escape, self.text.split("*"))))
+        return re.compile(".*?".join(map(re.escape, self.text.split("*"))), re.IGNORECASE)
 
 
 def _refusal(text: str, remedy: str, code: str = "INTERNAL") -> KnownError:
@@ -46,23 +50,25 @@ def _misconfiguration(text: str, remedy: str, code: str = "INTERNAL") -> KnownEr
     return KnownError(text, Culprit.OPERATOR, True, remedy, code)
 
 
-def _bad_constraint(text: str) -> KnownError:
-    remedy = "correct the constraint in response_format, tools or the guided option"
+def _bad_constraint(
+    text: str,
+    remedy: str = "correct the constraint in response_format, tools or the guided option",
+) -> KnownError:
     return KnownError(
         f"Guided decoding error: {text}", Culprit.CLIENT, False, remedy, is_bad_constraint=True
     )
 
 
+def _misrouted(text: str) -> KnownError:
+    remedy = "check --grpc-endpoint, and any proxy before the engine"
+    return KnownError(text, Culprit.NETWORK, False, remedy, "UNIMPLEMENTED")
+
+
+_NEEDS_1_4 = "this form of tool calls needs TensorRT-LLM 1.4; leave out tool_choice and strict"
+
 # The first that fits applies. Guided decoding comes first, since its texts quote the client's.
 KNOWN_ERRORS = (
-    _bad_constraint("*/json_schema_converter.cc:"),
-    _bad_constraint("*/regex_converter.cc:"),
-    _bad_constraint("*/grammar_parser.cc:"),
-    _bad_constraint("*Invalid structural tag error"),
-    _bad_constraint("*Invalid JSON error"),
-    _bad_constraint("*Invalid repetition range"),
-    _bad_constraint('"type mismatch!'),
-    _bad_constraint("LLGuidance matcher error"),
+    KnownError("Guided decoding error: */grammar_matcher.cc:", Culprit.ENGINE, False),
     KnownError(
         "Guided decoding error: *reached a grammar state with no valid token",
         Culprit.CLIENT,
@@ -70,6 +76,18 @@ KNOWN_ERRORS = (
         "use a constraint in response_format or the guided option that some answer can meet, "
         "with min_tokens if that is set",
     ),
+    _bad_constraint("*Format type not recognized", _NEEDS_1_4),
+    _bad_constraint('*style must be "json", "qwen_xml", "minimax_xml", or', _NEEDS_1_4),
+    # xgrammar names the file of its own in which it gave up.
+    _bad_constraint("*/cpp/"),
+    _bad_constraint("*Invalid structural tag error"),
+    _bad_constraint("*Invalid JSON error"),
+    _bad_constraint("*Invalid repetition range"),
+    _bad_constraint("*in lookahead assertion"),
+    _bad_constraint("*Maximum recursion depth exceeded"),
+    _bad_constraint("*Failed to build"),
+    _bad_constraint('"type mismatch!'),
+    _bad_constraint("LLGuidance matcher error"),
     KnownError("Guided decoding error", Culprit.ENGINE, False),
     _refusal("Token ID out of range", "use ids from the model's vocabulary in the prompt"),
     _refusal("maximum context length is", "shorten the prompt"),
@@ -79,13 +97,20 @@ KNOWN_ERRORS = (
     ),
     _refusal("The prompt of * tokens needs", "shorten the prompt"),
     _refusal("KV cache blocks to complete the request", "lower max_tokens, or shorten the prompt"),
-    _refusal("min_length is not supported with *speculative decoding", "leave out min_tokens"),
-    _refusal("min_p requires *speculative decoding", "leave out min_p"),
-    _refusal(
-        "output options are not supported with speculative decoding",
-        "leave out logprobs and prompt_logprobs",
+    _misconfiguration(
+        "no_repeat_ngram_size*speculative decoding",
+        "take it out of the model's generation_config.json",
     ),
-    _refusal("frequency_penalty *speculative decoding", "leave out those penalties"),
+    _refusal("min_length*speculative decoding", "leave out min_tokens"),
+    _refusal("not supported with*speculative decoding", "leave out the option that it names"),
+    _refusal("require*speculative decoding", "leave out the option that it names"),
+    _refusal("min_p*one-model", "leave out min_p"),
+    _refusal("returns only the sampled token's logprob", "leave out top_logprobs"),
+    _refusal("logprobs are not supported with", "leave out logprobs"),
+    _refusal("max_tokens*must be greater than 0", "raise max_tokens, or shorten the prompt"),
+    _refusal(".value() > 0.f", "use a top_p and a repetition_penalty above 0"),
+    _refusal("mInputTokenIds.empty()", "send a prompt"),
+    _refusal("cacheSalt length", "shorten cache_salt"),
     _refusal("Multimodal item requires", "send smaller media"),
     _refusal("bytes of resident encoder output", "send smaller media"),
     _refusal("remote-tail replay does not support context logits", "leave out prompt_logprobs"),
@@ -103,12 +128,12 @@ KNOWN_ERRORS = (
         "send a smaller request, or ask for fewer logprobs",
         "RESOURCE_EXHAUSTED",
     ),
+    KnownError("queue*full", Culprit.LOAD, True, "add workers if this lasts", "UNAVAILABLE"),
+    _misrouted("status*404"),
+    _misrouted("method not found"),
+    _misrouted("unknown service"),
     _misconfiguration("is not equal to max_beam_width", "set the engine's max_beam_width to 1"),
     _misconfiguration("enable_pipelined_transfer", "turn that setting off in the engine"),
-    _misconfiguration(
-        "no_repeat_ngram_size is not supported with *speculative decoding",
-        "take it out of the model's generation_config.json",
-    ),
     _misconfiguration(
         "remote-tail replay requires block reuse to be disabled",
         "turn off the engine's kv_cache_config.enable_block_reuse",

@@ -15,7 +15,7 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
 from sidecar.translate.dynamo_request import DynamoRequest, Extensions, Sampling, prompt_ids
 from sidecar.translate.errors import rejection
-from sidecar.translate.guided import Guidance, fill_constraint
+from sidecar.translate.guided import Guidance, Liberties, fill_constraint
 from sidecar.translate.media import media_items
 from sidecar.translate.metadata import (
     RANK_KEY,
@@ -30,6 +30,7 @@ MAX_CACHE_SALT_BYTES = 256
 _PROBE_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
 _PADDING_PROMPT = [1]
+_ALL_LIBERTIES = Liberties()
 _SAME_NAMED = (
     "temperature",
     "top_p",
@@ -115,8 +116,7 @@ def draft_request(
     trace_headers: Mapping[str, str],
     *,
     prefill: bool = False,
-    may_think: bool = True,
-    drop_optional: bool = False,
+    liberties: Liberties = _ALL_LIBERTIES,
 ) -> Draft:
     engine = settings.engine
     routing = request.routing
@@ -130,9 +130,7 @@ def draft_request(
     _refuse_unseen_prompt_logprobs(request, message, settings)
     expectation = _expectation(request, message, stop_names)
     if guided := request.sampling_options.guided_decoding:
-        guidance = fill_constraint(
-            message, guided, request, settings, may_think=may_think, drop_optional=drop_optional
-        )
+        guidance = fill_constraint(message, guided, request, settings, liberties)
         expectation = replace(expectation, guidance=guidance)
     if settings.reasoning_parser and not prefill:
         markers = markers_for(settings, expectation.guidance.missing_end)

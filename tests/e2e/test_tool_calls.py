@@ -1,0 +1,389 @@
+"""Each tool-call family through the real frontend, with the xgrammar of both engine lines."""
+
+import json
+import random
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.support import every_parser, tool_families
+from tests.support.byte_model import ByteModel
+from tests.support.grammars import allows, verdicts
+from tests.support.stack import NIGHTLY_FRONTEND, Stack, flags
+from tests.support.tool_families import TAGGED, UNTAGGED
+from tests.support.waiting import wait_until
+
+FAMILIES = TAGGED | UNTAGGED
+TEXT = {"type": "string"}
+WHOLE = {"type": "integer"}
+# One of each way to write arguments.
+STYLES = ["hermes", "qwen3_coder", "deepseek_v3_2", "glm47"]
+
+
+def schema(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def closed(**properties):
+    return schema(properties, **properties) | {"additionalProperties": False}
+
+
+def tool(parameters, name="f", **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+class Fleet:
+    def __init__(self, stack, frontend, name, **options):
+        self.name = name
+        self.frontend = frontend
+        self.model = ByteModel(stack.folder / name)
+        self.engine = stack.engine(guided_backend="xgrammar", generation="1.3").wait_ready()
+        given = {"grpc_endpoint": self.engine.address, "model_path": self.model.path, **options}
+        program = [sys.executable, Path(every_parser.__file__), "tools"]
+        stack.run(name, [*program, *flags(namespace=name, **given)])
+
+    def ask(self, parser, tools, ending="", **options):
+        messages = [{"role": "system", "content": ending}, {"role": "user", "content": "?"}]
+        body = {"model": f"{self.name}/{parser}", "messages": messages, "tools": tools, **options}
+
+        def known():
+            reply = self.frontend.post("chat/completions", **body)
+            return reply.status_code not in (404, 503) and [reply]
+
+        return wait_until(known, parser, 60)[0]
+
+    @property
+    def guided(self):
+        return self.engine.last_request.get("guided")
+
+    def constraint(self, parser, tools, **options):
+        reply = self.ask(parser, tools, max_tokens=1, **options)
+        assert reply.status_code == 200, reply.text
+        return self.guided
+
+    def calls_in(self, text, parser, tools, **options):
+        """What the client gets for `text`, which the constraint must allow."""
+        self.constraint(parser, tools, **options)
+        assert not self.guided or allows(self.guided, text), (text, self.guided)
+        self.model.dictate([self.engine], text)
+        message = self.ask(parser, tools, **options).json()["choices"][0]["message"]
+        found = [call["function"] for call in message.get("tool_calls") or ()]
+        return [(call["name"], json.loads(call["arguments"])) for call in found]
+
+
+@pytest.fixture(scope="module")
+def fleets(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("tools")) as stack:
+        frontend = stack.frontend()
+        thinking = {"dyn_reasoning_parser": "qwen3"}
+        always = {"dyn_structural_tag": '{"scope": "always"}', **thinking}
+        yield {
+            "plain": Fleet(stack, frontend, "plain"),
+            "thinking": Fleet(stack, frontend, "thinking", **thinking),
+            "always": Fleet(stack, frontend, "always", **always),
+            "strict": Fleet(stack, frontend, "strict", dyn_structural_tag='{"schema": "strict"}'),
+        }
+
+
+@pytest.fixture
+def fleet(fleets):
+    return fleets["plain"]
+
+
+EDIT = closed(path=TEXT, line=WHOLE, force={"type": "boolean"}, rest=closed(n={"type": "number"}))
+CALLS = [
+    ("edit", {"path": 'a "b".py\n<c> é', "line": 3, "force": True, "rest": {"n": 0.5}}),
+    ("now", {}),
+]
+TOOLS = [tool(EDIT, "edit"), tool(closed(), "now")]
+STRICT = [tool(EDIT, "edit", strict=True), tool(closed(), "now", strict=True)]
+NAMED = {"type": "function", "function": {"name": "edit"}}
+
+
+def calls_of(family):
+    """Llama's template refuses several at once."""
+    return CALLS[:1] if family == "llama3_json" else CALLS
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_optional_calls_are_not_constrained_and_come_back_unchanged(fleet, family):
+    calls = calls_of(family)
+    assert fleet.calls_in(FAMILIES[family](calls), family, TOOLS) == calls
+    assert fleet.guided is None
+
+
+@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize(
+    ("tools", "options", "calls"),
+    [
+        (TOOLS, {"tool_choice": "required"}, CALLS),
+        (TOOLS, {"tool_choice": NAMED}, CALLS[:1]),
+        (STRICT, {}, CALLS),
+        (STRICT, {"parallel_tool_calls": False}, CALLS[:1]),
+    ],
+    ids=["required", "named", "strict", "single"],
+)
+def test_a_constraint_allows_the_templates_form_and_no_wrong_call(
+    fleet, family, tools, options, calls
+):
+    write = TAGGED[family]
+    assert fleet.calls_in(write(calls), family, tools, **options) == calls
+    name, right = calls[0]
+    wrong = [right | {"line": "x"}, right | {"rest": {}}, right | {"other": 1}, {"path": "a"}]
+    assert [bad for bad in wrong if allows(fleet.guided, write([(name, bad)]))] == []
+    assert allows(fleet.guided, "No call is needed.") == (tools is STRICT)
+
+
+@pytest.mark.parametrize("family", UNTAGGED)
+def test_where_the_frontend_has_no_tag_it_forces_plain_json_and_holds_no_strict_tool(fleet, family):
+    text = json.dumps([{"name": name, "parameters": arguments} for name, arguments in CALLS])
+    assert fleet.calls_in(text, family, TOOLS, tool_choice="required") == CALLS
+    assert "json_schema" in fleet.guided
+    calls = calls_of(family)
+    assert fleet.calls_in(UNTAGGED[family](calls), family, STRICT) == calls
+    assert fleet.guided is None
+
+
+@pytest.mark.parametrize("family", [*STYLES, "kimi_k2"])
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+@pytest.mark.parametrize(("ending", "thought"), [("<think>\n", "hm"), ("", "<think>hm")])
+def test_white_space_may_follow_the_thinking(fleets, family, gap, ending, thought):
+    text = f"{thought}</think>{gap}{TAGGED[family](CALLS).lstrip()}"
+    for tools, options in ((TOOLS, {"tool_choice": "required"}), (STRICT, {})):
+        # These two families' tags for optional calls allow no block that the model opens itself.
+        if ending or options or family not in ("glm47", "qwen3_coder"):
+            assert (
+                fleets["thinking"].calls_in(text, family, tools, ending=ending, **options) == CALLS
+            )
+
+
+# xgrammar, left to itself, forbids each first value on one line or both. The second is not valid.
+NARROW = {
+    "optional after required": (schema("a", a=TEXT, b=WHOLE), {"a": "x", "b": 1}, {"b": 1}),
+    "another order": (
+        schema(["path"], path=TEXT, offset=WHOLE, limit=WHOLE),
+        {"path": "a", "limit": 5, "offset": 2},
+        {"limit": 5, "offset": 2},
+    ),
+    "a fraction": (
+        schema("a", a={"type": "number", "exclusiveMinimum": 0}),
+        {"a": 0.5},
+        {"a": -1},
+    ),
+    "a line break": (schema("a", a=TEXT | {"minLength": 1}), {"a": 'x\n"y"'}, {"a": ""}),
+    "a prefix": (
+        schema("a", a=TEXT | {"pattern": "^https://"}),
+        {"a": "https://example.com/a?b=1"},
+        {"a": "ftp://x"},
+    ),
+    "a suffix": (schema("a", a=TEXT | {"pattern": r"\.py$|^-$"}), {"a": "a.py"}, {"a": "a.pyc"}),
+    "no arguments": (schema(), {}, {"a": 1}),
+    "any arguments": ({"type": "object"}, {"a": "x", "b": "y"}, None),
+    "an undeclared key": ({"type": "object", "required": ["a"]}, {"a": "x"}, {}),
+    "a format": (schema("a", a=TEXT | {"format": "date"}), {"a": "2026-01-31"}, None),
+    "an unknown format": (schema("a", a=TEXT | {"format": "path"}), {"a": "/a/b"}, None),
+    "markup": (schema("a", a=TEXT | {"minLength": 1}), {"a": "</p>"}, {"a": ""}),
+    "a null": (schema("a", a={"anyOf": [WHOLE, {"type": "null"}]}), {"a": None}, {"a": "x"}),
+    "a constant": (schema("a", a={"type": "boolean", "const": True}), {"a": True}, {"a": False}),
+    "pydantic's Decimal": (
+        schema("a", a=TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}),
+        {"a": "+1.50"},
+        {"a": "x"},
+    ),
+    "an empty alternative": (
+        schema("a", a=TEXT | {"pattern": "^$|^[a-z]+$"}),
+        {"a": "abc"},
+        {"a": "A"},
+    ),
+    "a union of unions": (
+        schema("a", a={"anyOf": [{"anyOf": [{"const": "x"}, {"const": "y"}]}, {"type": "null"}]}),
+        {"a": "y"},
+        {"a": "z"},
+    ),
+    "a recursive model": (
+        {"$ref": "#/$defs/n", "$defs": {"n": schema("a", a=TEXT, b={"$ref": "#/$defs/n"})}},
+        {"a": "x"},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", STYLES)
+@pytest.mark.parametrize("case", NARROW)
+def test_a_valid_call_that_xgrammar_would_forbid_comes_back(fleet, family, case):
+    if (family, case) == ("glm47", "a recursive model"):
+        pytest.skip("the frontend has no tag for that, and forces plain JSON")
+    parameters, right, wrong = NARROW[case]
+    write = TAGGED[family]
+    for options in ({}, {"tool_choice": "required"}):
+        found = fleet.calls_in(write([("f", right)]), family, [tool(parameters)], **options)
+        assert found == [("f", right)]
+    assert wrong is None or not allows(fleet.guided, write([("f", wrong)]))
+
+
+def test_a_response_format_gets_the_repairs_of_its_schema(fleet):
+    url = TEXT | {"pattern": "^https://"}
+    inner = closed(url=url, price={"type": "number", "minimum": 0})
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": closed(item=inner)}}
+    guided = fleet.constraint("hermes", None, response_format=wanted)
+    assert allows(guided, '{"item": {"url": "https://a.b", "price": 0.5}}')
+    assert not allows(guided, '{"item": {"url": "http://a.b", "price": 0.5}}')
+    assert not allows(guided, '{"item": {"url": "https://a.b", "price": -2}}')
+
+
+BOTH = {"1.3": False, "1.4": False}
+
+
+@pytest.mark.parametrize(
+    ("rule", "value", "allowed"),
+    [
+        (TEXT | {"maxLength": 9}, "a\nb", BOTH),
+        (closed(a=TEXT | {"minLength": 1}), {"a": "a\nb"}, BOTH),
+        (TEXT | {"pattern": "^a"}, "a\nb", {"1.3": True, "1.4": False}),
+        (schema(a=WHOLE, b=WHOLE), {"b": 1, "a": 1}, BOTH),
+        (schema(a=WHOLE), {"b": 1}, BOTH),
+        ({"type": "number", "maximum": 90}, 48.8566141, BOTH),
+        ({"type": "number", "minimum": -2, "maximum": 2}, -0.5, {"1.3": False, "1.4": True}),
+        ({"type": "number", "minimum": 0.1, "maximum": 0.9}, 0.5, {"1.3": False, "1.4": True}),
+        ({"type": "number", "minimum": 0, "maximum": 1}, 1.5, {"1.3": True, "1.4": False}),
+    ],
+)
+def test_the_manuals_list_of_what_stays_narrow_or_wide_is_true(fleet, rule, value, allowed):
+    guided = fleet.constraint("hermes", [tool(schema("x", x=rule))], tool_choice="required")
+    assert verdicts(guided, tool_families.hermes([("f", {"x": value})])) == allowed
+
+
+def draw_argument(rng, depth=0):
+    """A schema, a value that fits it, and one that does not."""
+    word = "".join(rng.choices('ab é<>/"\n{', k=rng.randint(0, 6))) + "z"
+    word = "w" + word
+    kinds = [
+        (TEXT, word, None),
+        (TEXT | {"enum": ["a b", "c"]}, "a b", "d"),
+        (WHOLE | {"minimum": 1}, rng.randint(1, 999), 0),
+        ({"type": "number", "minimum": 0}, rng.randint(1, 30) / 8, -1),
+        ({"type": "boolean"}, rng.random() < 0.5, 7),
+        ({"anyOf": [WHOLE, {"type": "null"}]}, 4, 1.5),
+        ({"type": ["string", "null"]}, word, None),
+        ({"$ref": "#/$defs/level"}, "high", "medium"),
+        ({"type": "array", "items": {"$ref": "#/$defs/level"}}, ["low"], [1]),
+        (TEXT | {"pattern": "^id-[0-9]+"}, "id-12x", "id-x"),
+    ]
+    if not depth:
+        inner, value, _ = draw_argument(rng, 1)
+        kinds += [(TEXT | {"minLength": 2}, word, "x"), (closed(k=inner), {"k": value}, {})]
+    return rng.choice(kinds)
+
+
+@pytest.mark.parametrize("family", STYLES)
+def test_any_valid_call_is_allowed_and_one_wrong_or_missing_value_is_not(fleet, family):
+    rng = random.Random(20)
+    write = TAGGED[family]
+    for _ in range(40):
+        drawn = {f"p{number}": draw_argument(rng) for number in range(rng.randint(1, 5))}
+        required = [name for name in drawn if rng.random() < 0.5]
+        parameters = schema(required, **{name: rule for name, (rule, _, _) in drawn.items()})
+        parameters["$defs"] = {"level": {"enum": ["low", "high"]}}
+        guided = fleet.constraint(family, [tool(parameters)], tool_choice="required")
+        optional = [name for name in drawn if name not in required and rng.random() < 0.7]
+        in_order = [name for name in drawn if name in required + optional]
+        for order in (in_order, required + rng.sample(optional, len(optional))):
+            right = {name: drawn[name][1] for name in order}
+            assert allows(guided, write([("f", right)])), (parameters, right)
+        for name, (_, _, bad) in drawn.items():
+            assert bad is None or not allows(guided, write([("f", right | {name: bad})]))
+            lacking = {key: value for key, value in right.items() if key != name}
+            assert allows(guided, write([("f", lacking)])) == (name not in required)
+
+
+LETTERS = schema("a", a=TEXT | {"pattern": r"^\p{L}+$"})
+
+
+@pytest.mark.parametrize("family", STYLES)
+def test_only_the_strict_tools_of_a_request_are_held(fleet, family):
+    guided = fleet.constraint(family, [*STRICT, tool(LETTERS)])
+    assert allows(guided, TAGGED[family]([("f", {"b": "any"})]))
+    assert not allows(guided, TAGGED[family]([("edit", {"path": "a"})]))
+    strict = tool(LETTERS | {"additionalProperties": False}, strict=True)
+    for tools, options in (([strict], {}), ([tool(LETTERS)], {"tool_choice": "required"})):
+        reply = fleet.ask(family, tools, **options)
+        assert (reply.status_code, "correct the constraint" in reply.text) == (400, True)
+
+
+def test_with_the_schema_strict_a_lax_tool_is_held_and_a_broken_one_is_refused(fleets):
+    fleet = fleets["strict"]
+    guided = fleet.constraint("hermes", [*STRICT, tool(schema("a", a=WHOLE))])
+    assert not allows(guided, tool_families.hermes([("f", {"a": "x"})]))
+    strict = tool(LETTERS | {"additionalProperties": False}, strict=True)
+    assert fleet.ask("hermes", [strict]).status_code == 400
+
+
+@pytest.mark.parametrize(("most", "is_enforced"), [(100, True), (101, False)])
+def test_only_a_short_max_length_holds_a_raw_string(fleet, most, is_enforced):
+    tools = [tool(schema("a", a=TEXT | {"maxLength": most}))]
+    guided = fleet.constraint("qwen3_coder", tools, tool_choice="required")
+    texts = [tool_families.qwen3_coder([("f", {"a": "x" * n})]) for n in (most, most + 1)]
+    assert [allows(guided, text) for text in texts] == [True, not is_enforced]
+
+
+@pytest.mark.parametrize(("count", "is_free"), [(150, True), (151, False)])
+def test_among_very_many_json_arguments_the_optional_keep_their_order(fleet, count, is_free):
+    tools = [tool(schema(a=WHOLE, b=WHOLE), f"f{number}") for number in range(count)]
+    guided = fleet.constraint("hermes", tools, tool_choice="required")
+    assert allows(guided, tool_families.hermes([("f0", {"b": 1, "a": 1})])) == is_free
+
+
+@pytest.mark.parametrize("family", [*STYLES, "kimi_k2", "kimi_k3"])
+@pytest.mark.parametrize("ending", ["", "<think>\n"])
+def test_with_the_scope_always_every_tool_is_held_unless_that_cannot_be(fleets, family, ending):
+    fleet = fleets["always"]
+    assert fleet.constraint(family, [tool(schema("a", a=WHOLE))], ending=ending)
+    if not ending:
+        assert allows(fleet.guided, TAGGED[family]([("f", {"a": 1})]))
+        assert not allows(fleet.guided, TAGGED[family]([("f", {"a": "x"})]))
+    nested = schema("a", a=LETTERS)
+    huge = schema("a", a=closed(b={"enum": list(range(20_000))}))
+    for parameters in (nested, huge):
+        assert fleet.constraint(family, [tool(parameters)], ending=ending) is None
+
+
+REFERRED = schema(a={"$ref": "#/$defs/b"}) | {"$defs": {"b": schema(n=WHOLE)}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written", "arrives"),
+    [
+        (schema(a=TEXT), "  x", "x"),
+        (schema(a=TEXT), "a &amp; b", "a & b"),
+        (schema(a=TEXT), "null", None),
+        (REFERRED, {"n": 1}, '{"n": 1}'),
+    ],
+)
+def test_dynamos_qwen3_coder_parser_still_changes_values(fleet, parameters, written, arrives):
+    text = tool_families.qwen3_coder([("f", {"a": written})])
+    found = fleet.calls_in(text, "qwen3_coder", [tool(parameters)])
+    assert found == [("f", {"a": arrives})]
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("glm45", tool_families.glm("\n", [("f", {"a": "x"})])),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"a": "x"}'),
+    ],
+)
+def test_dynamos_parsers_still_miss_these_forms(fleet, parser, text):
+    assert fleet.calls_in(text, parser, [tool(schema(a=TEXT))]) == []
+
+
+@pytest.mark.parametrize(
+    ("parser", "write"),
+    [
+        ("kimi_k25", tool_families.kimi_k2),
+        ("deepseek_v41", partial(tool_families.dsml, "calls", "｜DSML｜ ")),  # noqa: RUF001
+    ],
+)
+def test_alone_these_parsers_find_calls_only_from_dynamo_1_7_on(fleet, parser, write):
+    assert fleet.calls_in(write(CALLS), parser, TOOLS) == (CALLS if NIGHTLY_FRONTEND else [])
