@@ -73,3 +73,17 @@ def test_what_would_stall_the_engine_is_refused_with_the_cause_and_the_flag(name
 def test_deep_nesting_is_refused(depth):
     with pytest.raises(RequestError, match="nests more than 128 deep"):
         Constraint("json", '{"items":' * depth + "{}" + "}" * depth).check_compile_time(LIMIT)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Constraint("regex", "\0"),
+        Constraint("json", {"type": "string", "pattern": "\0"}),
+        Constraint("json", {"type": "object", "patternProperties": {"\0": {}}}),
+        Constraint.of_format({"type": "regex", "pattern": "\0"}),
+    ],
+)
+def test_a_regex_that_would_crash_xgrammar_is_refused(constraint):
+    with pytest.raises(RequestError, match="NUL character"):
+        constraint.check_compile_time(LIMIT)

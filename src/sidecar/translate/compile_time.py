@@ -76,6 +76,10 @@ class CompileTime:
             match key, inner:
                 case "pattern", str():
                     self.add_regex(inner)
+                case "patternProperties", dict():
+                    for pattern in inner:
+                        self.add_regex(pattern)
+                    self.add_json(inner, depth + 1)
                 case "enum", list():
                     self.add_choices(inner, "enum values")
                 case "const", str():
@@ -98,6 +102,9 @@ class CompileTime:
         self._add_pieces(_EBNF_TEXT.sub(lambda part: part[1] or "x" * (part[0][0] == '"'), grammar))
 
     def add_regex(self, pattern: str) -> None:
+        # Checked here, since every regex of a constraint passes here. One can crash xgrammar.
+        if "\0" in pattern:
+            raise rejection("a regex in the constraint has a NUL character; write it as \\x00")
         if pattern not in self._patterns:
             self._patterns.add(pattern)
             self._add("length", len(pattern) * _CHARACTER_SECS)
