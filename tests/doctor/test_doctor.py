@@ -139,7 +139,7 @@ async def test_a_broken_engine_fails(options, prepare, check, text):
 
 
 async def test_an_engine_that_ignores_cancellation(monkeypatch):
-    monkeypatch.setattr(basics, "_CANCEL_SECS", 0.1)
+    monkeypatch.setattr(basics, "FREED_WITHIN_SECS", 0.1)
 
     def deafen(engine):
         free = engine.inference._free
@@ -352,8 +352,8 @@ def test_the_command_exits_with_0_on_warnings_and_prints_a_table(tmp_path):
 
 
 def test_a_closed_port_and_a_silent_one_both_fail(capsys, monkeypatch):
-    assert 2 * basics.CONTROL_SECS < 30
-    monkeypatch.setattr(basics, "CONTROL_SECS", 0.5)
+    assert 2 * basics.REPLY_SECS < 30
+    monkeypatch.setattr(basics, "REPLY_SECS", 0.5)
     monkeypatch.setattr("logging.disable", lambda _: None)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         decode = f"--decode-endpoint=127.0.0.1:{silent.getsockname()[1]}"

@@ -105,7 +105,6 @@ async def test_cards_show_only_through_a_subscriber_of_forward_passes(endpoint, 
     assert names_about("card", Client, DistributedRuntime, endpoint.native, _core.Instance) == set()
     await cards.add_card(endpoint, card, set())
     with closing(cards.CardWatch(endpoint)) as watch:
-        await eventually(watch.open().get_model_cards)
         assert (await watch.read())[endpoint.worker_id]["display_name"] == "toy"
 
 
@@ -125,7 +124,8 @@ def test_the_gate_is_there_exactly_where_its_error_is(tmp_path):
     assert has_gate == any("admission gate" in warning for warning in status["warnings"])
 
 
-async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoint):
+async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoint, monkeypatch):
+    monkeypatch.setattr(send_queues, "FEWEST_TO_ONE_FRONTEND", 1)
     sent = []
     errors = []
 
@@ -143,13 +143,14 @@ async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoi
 
     def blocked():
         before = len(sent)
-        return queues.count_waiting() == 1 and queues.cut_longest_stalled(1) and before
+        return queues.count_waiting() == 1 and answers.cut_longest(1) and before
 
     serving = spawn(endpoint.serve(handler, graceful_shutdown=False))
     client = await endpoint.watch()
     await client.wait_for_instances()
     unread = await client.direct({}, endpoint.worker_id)
     queues = send_queues.SendQueues(engine_port=0)
+    answers = send_queues.StalledAnswers()
     await eventually(lambda: len(sent) > UNBLOCKED_SENDS)
     await eventually(blocked)
     await eventually(lambda: errors)
@@ -245,3 +246,7 @@ def test_a_later_frontend_lists_endpoints_only_when_asked(tmp_path):
         url = stack.frontend().wait_ready().url
         assert ("endpoints" in http.get(f"{url}/health").json()) == (not NIGHTLY_FRONTEND)
         assert "dynamo.backend.generate" in listed_endpoints(url)
+
+
+async def test_a_sibling_is_made_once_since_dynamo_frees_no_endpoint(endpoint):
+    assert endpoint.sibling("a") is endpoint.sibling("a") is not endpoint.sibling("b")

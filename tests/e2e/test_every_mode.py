@@ -162,7 +162,10 @@ def test_any_request_is_served_alike_or_refused_by_name(fleet, case):
         assert words(case.script).startswith(answer[0]["text"].strip()), where
         assert answer["reports its cache"], where
         assert ("scores" in answer) == bool(body["nvext"]["extra_fields"]), where
-        if body["temperature"] == 0:
+        # Only a speculative engine serves a constraint that does not compile.
+        if ("v14", "cold") not in answers and any(name.startswith("guided") for name in body):
+            assert where[0] == "speculative"
+        elif body["temperature"] == 0:
             assert answer == answers["v14", "cold"], where
 
     def at_rest(state):

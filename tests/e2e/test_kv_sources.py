@@ -161,7 +161,7 @@ def test_a_follower_relays_its_ranks_under_the_leaders_id(stack):
     wait_until(
         lambda: leader.probe("/ready") == 200 and leader.metric("sidecar_kv_source_connected") == 2
     )
-    assert readiness() == 503
+    wait_until(lambda: readiness() == 503)
     wait_subscribed(leader.engine, 1)
 
 

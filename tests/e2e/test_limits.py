@@ -1,7 +1,6 @@
 """Requests that the sidecar has no room for are refused or cut off, and the others go on."""
 
 import asyncio
-import sys
 from collections import Counter
 from contextlib import ExitStack
 
@@ -10,20 +9,11 @@ import pytest
 from benchmarks.client import ask
 from tests.e2e.test_clients import FLOOD
 from tests.support.services import start_etcd, start_nats
-from tests.support.stack import OURS
+from tests.support.stack import OURS, with_constants
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
 SCORES = {"prompt_logprobs": 2, "max_tokens": 2, "nvext": {"extra_fields": ["prompt_logprobs"]}}
-
-
-def with_constants(**values):
-    """The real limits take minutes of traffic to reach."""
-    setting = "from sidecar.serving import inflight, request" + "".join(
-        f"; {'inflight' if name.startswith('MAX') else 'request'}.{name} = {value}"
-        for name, value in values.items()
-    )
-    return (sys.executable, "-c", f"{setting}; from sidecar.cli import main; main()")
 
 
 def test_prompt_logprobs_share_one_budget_which_a_lone_request_may_pass(stack):
@@ -57,7 +47,9 @@ def test_an_unread_answer_leaves_room_for_small_requests_and_once_failed_for_all
 
 
 def test_the_client_that_stopped_reading_first_is_cut_off_and_gets_no_success(stack):
-    worker = stack.worker(program=with_constants(MAX_STALLED_CLIENTS=1), max_seq_len=131072)
+    worker = stack.worker(
+        program=with_constants(MAX_STALLED_CLIENTS=1, FEWEST_TO_ONE_FRONTEND=2), max_seq_len=131072
+    )
     engine, frontend = worker.engine, stack.frontend().wait_ready()
     engine.post("reset")
 

@@ -1,7 +1,9 @@
 """A worker that discovery drops, or that its request plane no longer reaches."""
 
+import os
 import shutil
 import signal
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -172,3 +174,17 @@ def test_a_relay_only_sidecar_that_loses_its_lease_relays_again(stack):
     wait_subscribed(leader.engine)
     router, place = Router(frontend), Place(worker_id(leader), 1)
     router.assert_finds(router.store(place), place)
+
+
+def test_restarts_in_place_leave_no_descriptor_behind(stack):
+    stack.variables.update(start_etcd(stack))
+    worker = stack.worker(sidecar={"verify_model": "false"})
+    folder = Path(f"/proc/{worker.sidecar.popen.pid}/fd")
+    counts = []
+    for restarts in range(3):
+        worker.sidecar.wait_for_log("now serving", count=restarts + 1)
+        status = worker.wait_for_state("serving")
+        # Sockets come and go.
+        counts.append(sum("socket:" not in os.path.realpath(entry) for entry in folder.iterdir()))
+        revoke_lease(stack, status["worker_id"])
+    assert counts[2] <= counts[0] + 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kv import event_options
-from tests.support.stack import ON_NIGHTLY, RUST, Stack
+from tests.support.stack import ON_NIGHTLY, RUST, Stack, with_constants
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -150,7 +150,8 @@ def test_a_name_that_is_only_the_path_follows_the_peers_spelling(stack):
 
 
 def test_of_workers_that_start_together_one_kind_serves_and_then_the_other(stack):
-    workers = [stack.worker(max_seq_len=length) for length in (4096, 8192, 2048)]
+    quick = {"program": with_constants(RESTART_SECS=0), "sidecar": {"drain_timeout_secs": 1}}
+    workers = [stack.worker(max_seq_len=length, **quick) for length in (4096, 8192, 2048)]
     frontend = stack.frontend()
     while workers:
 

@@ -1,6 +1,7 @@
 """Drains and rolling restarts. Migration is off unless a test says otherwise."""
 
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,7 +73,19 @@ def test_a_client_that_never_reads_does_not_hold_up_the_exit(stack):
     assert "Traceback" not in worker.sidecar.log
 
 
-def test_the_drain_waits_for_a_reader_that_has_paused(stack):
+def with_tls(stack):
+    key, certificate = stack.folder / "key.pem", stack.folder / "certificate.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    files = {"KEY": key, "CERT": certificate, "CA_CERT": certificate}
+    stack.variables |= {f"DYN_TCP_TLS_{name}_PATH": str(path) for name, path in files.items()}
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_the_drain_waits_for_a_reader_that_has_paused(stack, tls):
+    if tls:
+        with_tls(stack)
     (worker,), frontend = start(stack, ["agg"], max_seq_len=10**5, stream_interval=100)
     worker.engine.inject("stall", after_tokens=1, seconds=1)
     options = {"logprobs": True, "top_logprobs": 20, "stream_options": {"include_usage": True}}

@@ -1,7 +1,6 @@
 """Connections that stay open and pass nothing, as behind a broken proxy."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from threading import Timer
 from urllib.parse import urlsplit
 
@@ -11,7 +10,7 @@ from tests.support.kv import Place, Router, wait_subscribed, worker_id
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.services import start_nats
-from tests.support.stack import Stack
+from tests.support.stack import side_by_side
 from tests.support.traffic import assert_whole_answer, open_streams
 from tests.support.waiting import wait_until
 
@@ -94,14 +93,8 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    """The cases mostly wait, so they run side by side."""
-
-    def run(case, argument, folder):
-        with Stack(folder) as stack:
-            case(stack, argument)
-
-    with ThreadPoolExecutor(len(CASES)) as threads:
-        yield {case: threads.submit(run, *case, tmp_path_factory.mktemp("case")) for case in CASES}
+    with side_by_side(CASES, tmp_path_factory) as outcomes:
+        yield outcomes
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}-{case[1]}")

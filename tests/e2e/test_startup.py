@@ -1,6 +1,7 @@
 """Start-up: what the sidecar waits for, what it gives up on, and what it registers."""
 
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support.ports import free_port
 from tests.support.stack import ON_NIGHTLY, OURS, RUST, http
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(
@@ -116,6 +118,7 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
     }
     cards[0]["card_json"]["runtime_config"]["runtime_data"] |= {
         "sidecar_compares_cards": True,
+        "sidecar_tries_constraints": True,
         "token_budget": {
             "combined_limit": cards[0]["card_json"]["runtime_config"]["context_length"],
             "reject_prompt_overflow": True,
@@ -134,3 +137,12 @@ def test_taints_can_be_changed(stack):
     assert http.post(url, json={"taints": ["slow"]}).json() == {"status": "ok", "taints": ["slow"]}
     assert stack.wait_for_card()["card_json"]["runtime_config"]["taints"] == ["slow"]
     assert not http.post(url, json={"taints": ["dynamo.topology/zone=x"]}).is_success
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_start_up_leaves_nothing_behind(stack, number):
+    (temporary := stack.folder / "temporary").mkdir()
+    sidecar = stack.sidecar("127.0.0.1:1", variables={"TMPDIR": str(temporary)})
+    wait_until(lambda: any(path.is_dir() for path in temporary.iterdir()), "the model's trial")
+    sidecar.signal(number)
+    assert (sidecar.exit_code(), list(temporary.iterdir())) == (0, [])

@@ -59,6 +59,8 @@ class Fleet:
         return self.engine.last_request.get("guided")
 
     def constraint(self, parser, tools, **options):
+        # Its record of calls would grow long to read.
+        self.engine.post("reset")
         reply = self.ask(parser, tools, max_tokens=1, **options)
         assert reply.status_code == 200, reply.text
         return self.guided

@@ -15,7 +15,7 @@ from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
 from sidecar.lifecycle.engine_monitor import EngineMonitor
 from sidecar.lifecycle.health import EngineHealth, Health
 from sidecar.lifecycle.runtime_monitor import open_runtime
-from sidecar.membership.registration import Registration
+from sidecar.membership.registration import KEPT_VARIABLES, Registration
 from sidecar.model.files import prepare_model
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
@@ -53,6 +53,9 @@ def discovery(tmp_path, monkeypatch):
     for name in ("ETCD", "NATS"):
         monkeypatch.setenv(f"{name}_STARTUP_CONNECT_TIMEOUT_SECONDS", "3")
     monkeypatch.setenv("DYN_FPM_TRACE", "0")
+    for name in KEPT_VARIABLES:
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
     return tmp_path / "discovery/v1"
 
 

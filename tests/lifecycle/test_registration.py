@@ -37,7 +37,20 @@ async def test_of_two_that_register_at_once_exactly_one_stays(build, discovery):
     assert entries(discovery) == (1, 1)
 
 
-async def test_a_conflict_ends_with_the_peers_card(build):
+async def test_a_worker_that_has_yielded_joins_a_peer_with_its_own_card_at_once(build):
+    old, waiting, new = [await build(max_seq_len=length) for length in (4096, 8192, 8192)]
+    await old.registration.register(old.settings)
+    waiting.start_monitors()
+    await eventually(lambda: waiting.registration.in_conflict)
+    await old.registration.remove_instance()
+    await old.registration.remove_card()
+    await eventually(lambda: "takes over only after 60 s" in waiting.health.reason)
+    await new.registration.register(new.settings)
+    await eventually(lambda: waiting.registration.listed)
+
+
+async def test_a_conflict_ends_a_while_after_the_peers_card(build, monkeypatch):
+    monkeypatch.setattr("sidecar.membership.registration.RESTART_SECS", -29.5)
     first, second = [await build(max_seq_len=length) for length in (4096, 8192)]
     await first.registration.register(first.settings)
     # The frontend holds on to the card of a worker that is only withdrawn.

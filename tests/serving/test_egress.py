@@ -64,3 +64,21 @@ async def test_slow_chunks_hold_up_no_token_and_go_one_at_a_time(monkeypatch):
     scorer.reading.set()
     await eventually(lambda: scorer.numbers == list(range(20)))
     egress.close()
+
+
+async def test_stalled_clients_take_no_more_threads_than_the_limit(monkeypatch):
+    monkeypatch.setattr("sidecar.serving.egress.MAX_SENDER_THREADS", 8)
+    egress = Egress()
+    clients = [Client(reading=False) for _ in range(40)]
+    for client in clients:
+        sink = egress.sink(client)
+        for number in range(200):
+            sink.put({"number": number})
+    await eventually(lambda: sum(len(client.numbers) == 128 for client in clients) >= 8)
+    # Long enough for many doublings.
+    await asyncio.sleep(0.1)
+    assert egress.parked_threads == 7
+    for client in clients:
+        client.reading.set()
+    await eventually(lambda: all(client.numbers == list(range(200)) for client in clients))
+    egress.close()

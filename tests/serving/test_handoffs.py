@@ -7,7 +7,7 @@ import pytest
 from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
-from sidecar.serving import handoffs
+from sidecar.serving import admission, handoffs
 from sidecar.serving.constraint_trials import ConstraintTrials
 from sidecar.translate.known_errors import KNOWN_ERRORS
 from tests.support.waiting import eventually
@@ -290,3 +290,19 @@ async def test_a_request_that_is_cancelled_during_its_trial_is_released():
         decode.engine.scheduler.wake()
         await eventually(lambda: decode.handoffs)
         assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+
+
+async def test_prompts_that_wait_share_a_budget_and_a_refused_one_is_released(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_PROMPT_BYTES", 300_000)
+    image = {"image_url": [{"Url": "data:image/png;base64," + "aGkh" * 25_000}]}
+    async with pair("--enable-multimodal") as (prefill, decode):
+        first, second, third = [await prefilled(prefill, multi_modal_data=image) for _ in range(3)]
+        decode.engine.inject(Fault("stall", seconds=0.5))
+        waiting = decode.ask(**first)
+        await eventually(lambda: decode.engine.requests)
+        (refusal,), small = await asyncio.gather(decode.ask(**second), decode.ask())
+        assert "send fewer large ones at once" in refusal["error"]["message"]
+        assert small[-1]["finish_reason"] == (await waiting)[-1]["finish_reason"] == "length"
+        await settled(decode)
+        assert (await decode.ask(**third))[-1]["finish_reason"] == "length"
+        assert (await settled(decode), held(prefill)) == ({"claimed": 2, "released": 1}, 0)

@@ -9,7 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import distributions, version
@@ -336,3 +337,27 @@ class Stack:
 def words(tokens):
     """The text of scripted tokens."""
     return " ".join(f"w{token}" for token in tokens)
+
+
+def with_constants(**values):
+    """Our sidecar with limits that a test can reach. Each is set in every module that has it."""
+    program = f"""
+import sys, sidecar.app.main, sidecar.cli
+for name, value in {values!r}.items():
+    ours = [module for path, module in sys.modules.items() if path.startswith("sidecar.")]
+    assert [setattr(module, name, value) for module in ours if hasattr(module, name)], name
+sidecar.cli.main()
+"""
+    return (PYTHON, "-c", program)
+
+
+@contextmanager
+def side_by_side(cases, tmp_path_factory):
+    """For cases that mostly wait. Each is a function, which gets a stack, and its argument."""
+
+    def run(case, argument, folder):
+        with Stack(folder) as stack:
+            case(stack, argument)
+
+    with ThreadPoolExecutor(len(cases)) as threads:
+        yield {case: threads.submit(run, *case, tmp_path_factory.mktemp("case")) for case in cases}

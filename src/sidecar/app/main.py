@@ -11,7 +11,12 @@ from sidecar.common.tasks import run_together, spawn, watch_spawned
 from sidecar.config import Config
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.lifecycle.health import EngineHealth, Health, State
-from sidecar.lifecycle.runtime_monitor import open_runtime, watch_descriptors, watch_runtime
+from sidecar.lifecycle.runtime_monitor import (
+    open_runtime,
+    watch_descriptors,
+    watch_etcd_connections,
+    watch_runtime,
+)
 from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.membership.report import Report, serve_reports
 from sidecar.telemetry.metrics import Metrics
@@ -68,7 +73,8 @@ async def _serve(config: Config, health: Health, shutdown: Shutdown) -> None:
     reports = serve_reports(
         runtime, config, lambda: Report(health.state.value, health.reason, **service.report())
     )
-    await run_together(service.run(), reports, watch_runtime(health), watch_descriptors(health))
+    watches = watch_runtime(health), watch_descriptors(health), watch_etcd_connections(endpoint)
+    await run_together(service.run(), reports, *watches)
 
 
 def _log_change(health: Health, is_new_state: bool) -> None:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from sidecar.common import SidecarError
+from sidecar.common.timing import REPLY_SECS
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, Health, State
 from sidecar.serving.tracker import Tracker
 
 _MAX_HEAD_BYTES = 16384
-_READ_SECS = 5
 
 Reply = tuple[int, dict[str, object]]
 
@@ -36,7 +36,7 @@ class Request:
 
 async def _read(reader: asyncio.StreamReader, peer: str) -> Request | None:
     try:
-        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _READ_SECS)
+        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), REPLY_SECS)
         method, target, _ = head.decode("latin-1").split(" ", 2)
     except (ValueError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import socket
 import time
 from contextlib import suppress
@@ -9,9 +10,11 @@ from typing import Any
 
 from sidecar.common import SidecarError, worker_name
 from sidecar.common.tasks import run_together
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.config import Config
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost
 from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.kv_events.collector import Collector
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.lifecycle.health import Check
@@ -21,10 +24,6 @@ from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
 from sidecar.telemetry.metrics import Activity, Metrics
-
-_POLL_SECS = 0.5
-# A leader that is withdrawn for a moment comes back under the same id.
-_LEADER_TIMEOUT_SECS = 5
 
 
 class RelayOnly:
@@ -40,7 +39,7 @@ class RelayOnly:
         self._activity = Activity(metrics)
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
-        self._leader_seen_at = 0.0
+        self._leader_seen_at = -math.inf
         shutdown.closers = {
             "closing the KV event relay": self._collector.close,
             "closing Dynamo's runtime": self._close_runtime,
@@ -64,9 +63,9 @@ class RelayOnly:
             with suppress(DynamoError):  # `_follow` reports it
                 await marker.add_instance()
                 await marker.watch()
-            await asyncio.sleep(_POLL_SECS)
+            await asyncio.sleep(POLL_SECS)
         while marker.lists_us:
-            await asyncio.sleep(_POLL_SECS)
+            await asyncio.sleep(POLL_SECS)
         self._shutdown.request_restart("discovery has dropped this relay")
 
     async def _follow(self) -> None:
@@ -78,13 +77,15 @@ class RelayOnly:
             except LeaseLost:
                 self._shutdown.request_restart("Dynamo's runtime has shut down")
             except DynamoError as error:
-                problem = f"discovery does not answer ({error}); check its backend"
-                self._health.report(Check.REGISTRATION, problem)
+                # Events go on reaching the routers meanwhile.
+                if time.monotonic() > self._leader_seen_at + least_lease_left():
+                    problem = f"discovery does not answer ({error}); check its backend"
+                    self._health.report(Check.REGISTRATION, problem)
             except (NoEvents, BadEvents) as error:
                 raise SidecarError(f"--relay-only has nothing to relay: {error}") from None
             else:
                 self._health.report(Check.REGISTRATION, None)
-            await asyncio.sleep(_POLL_SECS)
+            await asyncio.sleep(POLL_SECS)
 
     async def _close_runtime(self) -> None:
         self._endpoint.runtime.shutdown()
@@ -94,9 +95,10 @@ class RelayOnly:
             self._control, self._config.grpc_connect_attempt_timeout_secs
         )
         feed = find_feed(self._config, engine)
-        leader = await self._endpoint.find(SHARED_ENGINE_KEY, feed.shared_as or "", _POLL_SECS)
+        # A leader that is withdrawn for a moment comes back under the same id.
+        leader = await self._endpoint.find(SHARED_ENGINE_KEY, feed.shared_as or "", REPLY_SECS)
         if leader is None:
-            if self._collecting and time.monotonic() > self._leader_seen_at + _LEADER_TIMEOUT_SECS:
+            if self._collecting:
                 await self._collector.collect(None, engine.server.instance_id)
                 self._collecting = None
                 self._claim.close()

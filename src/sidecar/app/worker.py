@@ -110,7 +110,7 @@ class Worker:
             self._sample_gauges(),
             self._activity.run(),
             self._handler.tracker.watch(self._config.slow_request_secs),
-            watch_stalled_clients(self._handler, self._config.grpc_endpoint.port),
+            watch_stalled_clients(self._handler),
             self._serve(),
         )
 
@@ -160,9 +160,11 @@ class Worker:
         }
 
     async def _serve(self) -> None:
-        await self._prepare()
         health = self._health
         shutdown = self._shutdown
+        await shutdown.until_requested(self._prepare())
+        if not self._model or not health.passes(Check.START_UP):
+            return
         restart = shutdown.request_restart
         discovery = DiscoveryMonitor(health, self._engine_monitor, self._registration, restart)
         # The engine is watched during the drain too, so that one that dies then is noticed.

@@ -14,16 +14,21 @@ from sidecar.common import descriptors
 from sidecar.config import ConfigError, parse_config
 
 
-def _restart(variables: dict[str, str]) -> NoReturn:
+def _restart(variables: dict[str, str], inherited: set[int]) -> NoReturn:
     """Dynamo's runtime cannot get a second lease. Becoming a new process needs no supervisor,
     and spares a pod the kubelet's back-off, during which the engine's probes would fail."""
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    # Not all of our libraries mark theirs to be closed here.
+    for descriptor in descriptors.in_use() - inherited:
+        with suppress(OSError):
+            os.set_inheritable(descriptor, False)
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 def main(argv: list[str]) -> int:
     # The imports make no garbage, and looking for it would slow the start.
     gc.disable()
+    inherited = descriptors.in_use()
     try:
         config = parse_config(argv, os.environ)
     except ConfigError as error:
@@ -32,7 +37,7 @@ def main(argv: list[str]) -> int:
     # Imported late, so that --help and a mistyped flag answer quickly.
     from sidecar.app.main import run
     from sidecar.dynamo_io.logs import configure_logging
-    from sidecar.membership.registration import TAINTS_VARIABLE
+    from sidecar.membership.registration import KEPT_VARIABLES
 
     configure_logging()
     if config.write_engine_args:
@@ -47,13 +52,14 @@ def main(argv: list[str]) -> int:
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()
     gc.enable()
-    # Requests leave few cycles, and the default would look for them after every few requests.
+    # Requests leave no cycles, and the default would look for some after every few requests.
     gc.set_threshold(20_000)
     variables = dict(os.environ)
     code: int | None = 0
     with suppress(KeyboardInterrupt):
         code = uvloop.new_event_loop().run_until_complete(run(config))
     if code is None:
-        _restart(variables | {TAINTS_VARIABLE: os.environ.get(TAINTS_VARIABLE, "[]")})
+        kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
+        _restart(variables | kept, inherited)
     # A thread may be parked on a client that never reads, or in a download. Neither may delay us.
     os._exit(code)

@@ -3,6 +3,8 @@
 import argparse
 import os
 import shlex
+import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
@@ -273,6 +275,8 @@ def main(argv: list[str]) -> int:
         launch, dry_run = read_launch(argv)
         if dry_run:
             return _run(launch, FOLDER, dry_run=True)
+        # Until the supervisor has its own handler, so that the folder is removed.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
             return _run(launch, Path(folder), dry_run=False)
     except ConfigError as error:

@@ -8,6 +8,11 @@ from contextlib import ExitStack
 _MOST = 1 << 20
 
 
+def in_use() -> set[int]:
+    # The listing's own is among the names, and is closed by now.
+    return {int(name) for name in os.listdir("/dev/fd") if os.path.lexists(f"/dev/fd/{name}")}
+
+
 def raise_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = _MOST if hard == resource.RLIM_INFINITY else min(hard, _MOST)

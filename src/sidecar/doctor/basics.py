@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from sidecar.app.settings import effective_settings
 from sidecar.common import Role
+from sidecar.common.timing import REPLY_SECS
 from sidecar.config.engine_args import BINDS_FIXED_PORT, harmful_settings
-from sidecar.doctor.client import CONTROL_SECS, EngineClient, dynamo_request
+from sidecar.doctor.client import FREED_WITHIN_SECS, EngineClient, dynamo_request
 from sidecar.doctor.findings import CheckWarning, Finding, expect
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
@@ -15,17 +16,15 @@ from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate.stream import AnswerStream
 
-_CANCEL_SECS = 3
-
 
 async def reachability(engine: EngineClient) -> str:
     began = time.monotonic()
     try:
-        await engine.control.health(CONTROL_SECS)
+        await engine.control.health(REPLY_SECS)
     except ControlError as error:
         if error.is_silence:
             raise Finding(
-                f"{engine.control.address} gives no answer in {CONTROL_SECS} s",
+                f"{engine.control.address} gives no answer in {REPLY_SECS} s",
                 "check the address and any firewall; if they are right, restart the engine",
             ) from None
         if error.code == "UNAVAILABLE":
@@ -40,7 +39,7 @@ async def reachability(engine: EngineClient) -> str:
 async def schema(engine: EngineClient) -> str:
     config = engine.config
     engine.info = await handshake(
-        engine.control, config.model_name, CONTROL_SECS, with_sources=not config.disable_kv_events
+        engine.control, config.model_name, REPLY_SECS, with_sources=not config.disable_kv_events
     )
     server = engine.info.server
     return f"{server.engine_name} {server.engine_version}, revision {server.schema_revision}"
@@ -48,7 +47,7 @@ async def schema(engine: EngineClient) -> str:
 
 async def health(engine: EngineClient) -> str:
     try:
-        await check_health(engine.control, CONTROL_SECS)
+        await check_health(engine.control, REPLY_SECS)
     except EngineNotReady as error:
         raise Finding(error, "read the engine's log for a fatal error, and restart it") from None
     return "ready"
@@ -144,9 +143,9 @@ async def cancellation(engine: EngineClient) -> str:
     draft.message.stopping.max_tokens = 1
     began = time.monotonic()
     while (again := await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
-        if time.monotonic() - began > _CANCEL_SECS:
-            await engine.control.abort(draft.message.request_id, CONTROL_SECS)
-            raise Finding(f"a cancelled request still runs after {_CANCEL_SECS} s")
+        if time.monotonic() - began > FREED_WITHIN_SECS:
+            await engine.control.abort(draft.message.request_id, REPLY_SECS)
+            raise Finding(f"a cancelled request still runs after {FREED_WITHIN_SECS} s")
         await asyncio.sleep(0.05)
     await again.read_by(AnswerStream(draft.expectation))
     freed = None if blocks is None else await engine.frees_blocks(down_to=blocks)
@@ -157,7 +156,7 @@ async def cancellation(engine: EngineClient) -> str:
 
 async def load(engine: EngineClient) -> str:
     try:
-        sample = await engine.control.load(CONTROL_SECS)
+        sample = await engine.control.load(REPLY_SECS)
     except ControlError as error:
         raise CheckWarning(
             error, "the router gets no KV load meanwhile; see the engine's log"

@@ -6,6 +6,7 @@ import secrets
 import time
 from typing import Any
 
+from sidecar.common.timing import REPLY_SECS
 from sidecar.config import Config
 from sidecar.doctor.findings import expect
 from sidecar.openengine.call import Metadata
@@ -19,8 +20,8 @@ from sidecar.translate.errors import RequestError, from_event, from_status
 from sidecar.translate.request import Draft, Plan, draft_request
 from sidecar.translate.stream import AnswerStream, Chunk
 
-CONTROL_SECS = 10
-FREED_WITHIN_SECS = 5
+# For the engine to end a cancelled request, and free its blocks.
+FREED_WITHIN_SECS = REPLY_SECS
 # Ordinary tokens in every vocabulary that we know of.
 _SAFE_IDS = range(300, 1000)
 
@@ -123,8 +124,8 @@ class EngineClient:
         self.timeout_secs = timeout_secs
         self.config = config
         address = config.grpc_endpoint
-        self.control = Control(address, CONTROL_SECS)
-        self.pool = Pool.to(address, config.grpc_transport, 1, CONTROL_SECS)
+        self.control = Control(address, REPLY_SECS)
+        self.pool = Pool.to(address, config.grpc_transport, 1, REPLY_SECS)
         self._replies: list[Reply] = []
 
     @property
@@ -156,7 +157,7 @@ class EngineClient:
         await self.ask(max_tokens=1).served()
         await asyncio.sleep(0.25)
         try:
-            sample = await self.control.load(CONTROL_SECS)
+            sample = await self.control.load(REPLY_SECS)
         except ControlError:
             return None
         is_idle = sample.HasField("used_kv_blocks") and not sample.running_requests

@@ -7,8 +7,8 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from sidecar.common.timing import REPLY_SECS
 from sidecar.doctor.client import (
-    CONTROL_SECS,
     EngineClient,
     Reply,
     dynamo_request,
@@ -191,12 +191,12 @@ async def abort(engine: EngineClient) -> str:
     if running.code == "OK":
         raise CheckWarning("the request ended before it could be aborted", "use a longer context")
     expect(twin.code == "ALREADY_EXISTS", f"a repeated id gives {twin.code or 'an answer'}")
-    first = await engine.control.abort(request_id, CONTROL_SECS)
+    first = await engine.control.abort(request_id, REPLY_SECS)
     expect(first.status == lifecycle_pb2.ABORT_STATUS_ABORTED, "Abort does not find the request")
     cancelled = (await running.ended()).finish.reason == pb.FINISH_REASON_CANCELLED
     expect(cancelled, "an aborted request does not finish as cancelled")
     expect(running.usage.prompt_tokens, "an aborted request ends without its usage")
-    await engine.control.abort(new_id(), CONTROL_SECS)
+    await engine.control.abort(new_id(), REPLY_SECS)
     return "a live id is refused, Abort ends it with usage, and an unknown id does no harm"
 
 
@@ -221,7 +221,7 @@ async def keepalive(engine: EngineClient) -> str:
     if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
         raise CheckWarning("not checked, for lack of time", "raise --timeout-secs")
     # The link closes by itself if a ping goes unanswered.
-    link = Link(engine.control.address, CONTROL_SECS, PING_TIMEOUT_SECS)
+    link = Link(engine.control.address, REPLY_SECS, PING_TIMEOUT_SECS)
     try:
         await link.settled.wait()
         for number in range(_PINGS):

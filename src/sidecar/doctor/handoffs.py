@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
+from sidecar.common.timing import REPLY_SECS
 from sidecar.doctor.client import (
-    CONTROL_SECS,
     EngineClient,
     Reply,
     dynamo_request,
@@ -147,7 +147,7 @@ async def handoff_after_cancel(pair: Pair) -> str:
     if failure := running.failure:
         raise failure
     running.call.cancel()
-    await pair.decode.control.abort(plan.expectation.request_id, CONTROL_SECS)
+    await pair.decode.control.abort(plan.expectation.request_id, REPLY_SECS)
     received, _ = await pair.hand_off(request := dynamo_request())
     reply = await pair.decode.send(plan_decode(pair.decode.draft(request), received)).ended()
     expect(

@@ -10,6 +10,7 @@ from zmq.asyncio import Context
 from sidecar.common import printable
 from sidecar.doctor.client import EngineClient, new_id, new_prompt
 from sidecar.doctor.findings import CheckWarning, Finding, expect
+from sidecar.kv_events.backlog import Backlog
 from sidecar.kv_events.batch import BlockStored, Unreadable, read_batch
 from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.kv_events.hashes import Layout, layout_of_first_block
@@ -19,6 +20,7 @@ from sidecar.openengine.settings import Source
 
 # The first batch can be lost while the subscription is on its way.
 _ATTEMPTS = 4
+# A subscription starts unseen, so a silence this long means that another prompt is needed.
 _PATIENCE_SECS = 1
 
 
@@ -43,7 +45,7 @@ async def _explain_absence(engine: EngineClient) -> str:
 
 async def _connect(context: Context, source: Source) -> Link:
     for ipv6 in (False, True):
-        link = Link(context, source, lambda: None, ipv6=ipv6)
+        link = Link(context, Backlog(), source, lambda: None, ipv6=ipv6)
         try:
             await link.connect()
         except Disconnected:

@@ -3,16 +3,19 @@
 import asyncio
 import functools
 import json
+import math
 import operator
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from dynamo import llm
 
 from sidecar.common import Role
-from sidecar.dynamo_io.errors import bounded, typed_errors
+from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
+from sidecar.dynamo_io.errors import NoSuchCard, bounded, typed_errors
 from sidecar.dynamo_io.frontend import router_config
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
 
@@ -27,9 +30,9 @@ _WORKER_TYPES = {
     Role.PREFILL: (llm.WorkerType.Prefill, [[llm.WorkerType.Decode]]),
     Role.DECODE: (llm.WorkerType.Decode, [[llm.WorkerType.Prefill]]),
 }
-# Dynamo does not say when the first listing is in. Kubernetes discovery holds it back for 0.5 s.
-_FIRST_LISTING_SECS = {"kubernetes": 1.0}
-_USUAL_FIRST_LISTING_SECS = 0.1
+# For Dynamo's threads to pass on a listing that has come. On Kubernetes, they wait 0.5 s first.
+_SETTLE_SECS = {"kubernetes": 1.0}
+_USUAL_SETTLE_SECS = 0.1
 # A watch that has ended, with the lease for one, would show its last cards for ever.
 _REOPEN_AFTER_SECS = 15
 
@@ -95,6 +98,13 @@ async def set_taints(endpoint: Endpoint, taints: set[str]) -> None:
     await bounded(llm.update_model_taints(endpoint.native, taints))
 
 
+async def ask_etcd(endpoint: Endpoint) -> None:
+    """One round trip, if discovery is on etcd."""
+    if endpoint.runtime.planes.discovery_backend == "etcd":
+        with suppress(NoSuchCard):
+            await set_taints(endpoint.sibling("no_card"), set())
+
+
 async def first_token_source(endpoint: Endpoint, role: Role) -> FirstTokenSource | None:
     with typed_errors():
         return await endpoint.native.first_token_source(_WORKER_TYPES[role][0])
@@ -115,27 +125,40 @@ class CardWatch:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        backend = endpoint.runtime.planes.discovery_backend
-        self._delay = _FIRST_LISTING_SECS.get(backend, _USUAL_FIRST_LISTING_SECS)
+        self._backend = endpoint.runtime.planes.discovery_backend
         self._subscriber: llm.FpmEventSubscriber | None = None
-        self._opened_at = 0.0
-
-    def open(self) -> llm.FpmEventSubscriber:
-        if self._subscriber is None or time.monotonic() > self._opened_at + _REOPEN_AFTER_SECS:
-            self.close()
-            with typed_errors():
-                self._subscriber = llm.FpmEventSubscriber(self._endpoint.native)
-                self._subscriber.start_tracking()
-            self._opened_at = time.monotonic()
-        return self._subscriber
+        self._listed_at = -math.inf
 
     async def read(self) -> dict[int, Json]:
-        subscriber = self.open()
-        await asyncio.sleep(self._opened_at + self._delay - time.monotonic())
-        cards = subscriber.get_model_cards()
+        if self._subscriber is None or time.monotonic() > self._listed_at + _REOPEN_AFTER_SECS:
+            await self._open()
+        assert self._subscriber
+        cards = self._subscriber.get_model_cards()
         return {int(worker): json.loads(card) for worker, card in cards.items()}
 
+    async def _open(self) -> None:
+        """Dynamo says neither when the first listing is in, nor that the watch has failed. But etcd
+        answers reads that were sent after it, and a worker that is listed has a card."""
+        self.close()
+        await ask_etcd(self._endpoint)
+        with typed_errors():
+            subscriber = self._subscriber = llm.FpmEventSubscriber(self._endpoint.native)
+            subscriber.start_tracking()
+        for _ in range(2):
+            await ask_etcd(self._endpoint)
+        await asyncio.sleep(_SETTLE_SECS.get(self._backend, _USUAL_SETTLE_SECS))
+        # One that drains has taken its card out first.
+        deadline = time.monotonic() + REPLY_SECS / 2
+        while self._has_peers and not subscriber.get_model_cards() and time.monotonic() < deadline:
+            await asyncio.sleep(FAST_POLL_SECS)
+        self._listed_at = time.monotonic()
+
+    @property
+    def _has_peers(self) -> bool:
+        return any(worker != self._endpoint.worker_id for worker in self._endpoint.instances)
+
     def close(self) -> None:
+        self._listed_at = -math.inf
         if self._subscriber:
             self._subscriber.shutdown()
             self._subscriber = None

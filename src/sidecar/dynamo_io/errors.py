@@ -9,9 +9,9 @@ from typing import TypeVar
 from dynamo.llm.exceptions import DynamoException
 
 from sidecar.common import SidecarError, printable
+from sidecar.common.timing import REPLY_SECS
 
 T = TypeVar("T")
-DISCOVERY_TIMEOUT_SECS = 10
 
 
 class DynamoError(SidecarError):
@@ -23,6 +23,10 @@ class NoAnswer(DynamoError):
 
 
 class NoSuchCard(DynamoError):
+    pass
+
+
+class NotRegistered(DynamoError):
     pass
 
 
@@ -40,6 +44,7 @@ _BY_TEXT = {
     "Could not find key|bucket is not registered": NoSuchCard,
     # The last is from a new watch, once the runtime has shut itself down for want of a lease.
     "lease not found|filesystem error: No such file|cancelled before it was established": LeaseLost,
+    "Unable to register service": NotRegistered,
     "timed out": NoAnswer,
 }
 
@@ -58,6 +63,6 @@ def typed_errors(*also: type[Exception]) -> Iterator[None]:
         raise next(kinds, DynamoError)(printable(error, 400)) from error
 
 
-async def bounded(call: Awaitable[T], timeout_secs: float = DISCOVERY_TIMEOUT_SECS) -> T:
+async def bounded(call: Awaitable[T], timeout_secs: float = REPLY_SECS) -> T:
     with typed_errors():
         return await asyncio.wait_for(call, timeout_secs)

@@ -21,6 +21,7 @@ _DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
 _LINES_PER_WINDOW = 5
 _WINDOW_SECS = 10
 _MAX_CAUSES = 4
+# Only a hint. The worker is withdrawn once that has lasted for REPLY_SECS.
 _BLOCKED_AFTER_SECS = 1
 
 

@@ -3,12 +3,14 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from dynamo._core import FirstTokenSource
 from dynamo.runtime import Client, Context, DistributedRuntime
 
-from sidecar.dynamo_io.errors import bounded, typed_errors
+from sidecar.common.timing import POLL_SECS
+from sidecar.dynamo_io.errors import NotRegistered, bounded, typed_errors
 from sidecar.dynamo_io.servers import Planes
 
 __all__ = ["Context", "FirstTokenSource"]
@@ -69,9 +71,13 @@ class Endpoint:
         self.worker_id = self.native.connection_id()
         self.add_metrics = self.native.metrics.register_prometheus_expfmt_callback
         self._client: Client | None = None
+        self._siblings: dict[str, Endpoint] = {}
 
     def sibling(self, name: str) -> "Endpoint":
-        return Endpoint(self.runtime, f"{self.path.rpartition('.')[0]}.{name}")
+        """Made once, since Dynamo never frees an endpoint."""
+        if name not in self._siblings:
+            self._siblings[name] = Endpoint(self.runtime, f"{self.path.rpartition('.')[0]}.{name}")
+        return self._siblings[name]
 
     @property
     def instances(self) -> list[int]:
@@ -113,6 +119,9 @@ class Endpoint:
             return await asyncio.wait_for(replies(), timeout_secs)
 
     async def serve(self, handler: Callable[..., AsyncIterator[Any]], **options: Any) -> None:
-        """Adds our instance, and returns when the runtime has shut down."""
-        with typed_errors():
-            await self.native.serve_endpoint(handler, **options)
+        """Adds our instance as soon as discovery takes it. Returns when the runtime has ended."""
+        while True:
+            with suppress(NotRegistered), typed_errors():
+                await self.native.serve_endpoint(handler, **options)
+                return
+            await asyncio.sleep(2 * POLL_SECS)

@@ -11,8 +11,11 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sidecar.common.address import Address
+from sidecar.common.timing import REPLY_SECS
 
-_TIMEOUT_SECS = 1
+# A server counts as gone only after two tries.
+_TIMEOUT_SECS = REPLY_SECS / 2
+_DEFAULT_LEASE_SECS = 30
 _FAILURES = (OSError, ValueError, asyncio.TimeoutError)
 # They bound the runtime's wait.
 CONNECT_TIMEOUT_VARIABLES = (
@@ -59,6 +62,17 @@ def _configured(variable: str, urls: str | None = None) -> list[Address]:
 
 def addresses_in(variable: str) -> str:
     return ", ".join(map(str, _configured(variable)))
+
+
+def least_lease_left() -> float:
+    """The seconds that a worker has once it is cut off. Dynamo renews a lease half-way."""
+    lease = os.environ.get("ETCD_LEASE_TTL", "")
+    return (int(lease) if lease.isdigit() else _DEFAULT_LEASE_SECS) / 2
+
+
+def ports_in(variable: str) -> set[int]:
+    """Those that tell a connection to that server from any other."""
+    return {address.port for address in _configured(variable)} - {80, 443}
 
 
 def _unreachable(name: str, variable: str) -> str:

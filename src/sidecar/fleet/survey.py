@@ -13,6 +13,7 @@ import uvloop
 
 from sidecar.common import Role, printable
 from sidecar.common.fetching import FetchFailed
+from sidecar.common.timing import REPLY_SECS
 from sidecar.config.settings import Place
 from sidecar.dynamo_io.cards import CardWatch
 from sidecar.dynamo_io.errors import DynamoError
@@ -27,9 +28,10 @@ LISTED = "listed"
 UNLISTED = "unlisted"
 SILENT = "silent"
 
-# Dynamo does not say when a watch has its first listing.
+# On Kubernetes, a new watch returns before it has its first listing.
 _LISTING_SECS = 1
-_ANSWER_SECS = 3
+# Well inside the default --timeout-secs, so that a frozen sidecar does not hide the others.
+_ANSWER_SECS = REPLY_SECS / 2
 # In a worker's pod, these are the sidecar's ports and its identity.
 _NOT_OURS = ("DYN_SYSTEM_PORT", "DYN_TCP_RPC_PORT", "DYN_TCP_RESPONSE_STREAM_PORT")
 _OUR_POD = {"POD_NAME": "trtllm-sidecar-status", "POD_UID": "trtllm-sidecar-status"}
@@ -172,9 +174,7 @@ async def _ask(sidecars: Endpoint, worker_id: int) -> Member:
 
 async def _read_cards(endpoint: Endpoint) -> list[Member]:
     watch = CardWatch(endpoint)
-    watch.open()
     await endpoint.watch()
-    await asyncio.sleep(_LISTING_SECS)
     members = []
     for worker_id, card in summaries(await watch.read()).items():
         listed = worker_id in endpoint.instances

@@ -13,9 +13,11 @@ import zmq.asyncio
 
 from sidecar.common import descriptors, printable
 from sidecar.common.tasks import cancel_all, spawn
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.publishers import KvPublisher
 from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.kv_events.backlog import Backlog
 from sidecar.kv_events.prompts import Prompts
 from sidecar.kv_events.relay import Relay
 from sidecar.kv_events.sequence import Clear
@@ -27,10 +29,6 @@ from sidecar.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECS = 0.25
-_IDENTITY_TIMEOUT_SECS = 30
-_UNREACHABLE_SECS = 10
-_TICK_SECS = 1
 # A rank takes up to seven, and the default is 1,023.
 _MAX_SOCKETS = 16384
 
@@ -44,6 +42,7 @@ class Collector:
         self._metrics = metrics
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self._backlog = Backlog()
         self._shape: object = None
         self._last_engine_id: str | None = None
         self._prompts: Prompts | None = None
@@ -97,7 +96,7 @@ class Collector:
 
     async def _tick(self, prompts: Prompts) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECS)
+            await asyncio.sleep(POLL_SECS)
             prompts.trim()
             # A publisher ends with Dynamo's runtime, which others report.
             with suppress(DynamoError):
@@ -120,11 +119,12 @@ class Collector:
     async def _stay_connected(self, source: Source) -> None:
         relay = self._relays[source.rank]
         metrics = self._metrics.relay(source.rank)
-        give_up_at = time.monotonic() + _UNREACHABLE_SECS
+        give_up_at = time.monotonic() + REPLY_SECS
         # ZMQ tries only a name's first address, and the engine may listen on either family.
         for ipv6 in itertools.cycle((False, True)):
             try:
-                with closing(Link(self._context, source, metrics.malformed.inc, ipv6=ipv6)) as link:
+                link = Link(self._context, self._backlog, source, metrics.malformed.inc, ipv6=ipv6)
+                with closing(link):
                     await link.connect()
                     await relay.set_engine(await self._engine_id())
                     metrics.connected.set(1)
@@ -132,18 +132,18 @@ class Collector:
                         await relay.follow(link)
                     finally:
                         metrics.connected.set(0)
-                        give_up_at = time.monotonic() + _UNREACHABLE_SECS
+                        give_up_at = time.monotonic() + REPLY_SECS
             except DynamoError as error:
                 logger.warning("rank %d's events cannot be published: %s", source.rank, error)
                 with suppress(DynamoError):  # the clear stays queued
                     await relay.start_over(Clear.UNREADABLE)
-                await asyncio.sleep(_UNREACHABLE_SECS)
+                await asyncio.sleep(REPLY_SECS)
             except (Disconnected, zmq.ZMQError, OSError) as error:
                 if time.monotonic() > give_up_at:
                     give_up_at = math.inf
                     with suppress(DynamoError):
                         await self._give_up(source, error)
-            await asyncio.sleep(_RETRY_SECS)
+            await asyncio.sleep(POLL_SECS)
 
     async def _give_up(self, source: Source, error: Exception) -> None:
         lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
@@ -160,6 +160,6 @@ class Collector:
         """An engine publishes before its gRPC port opens. Batches queue meanwhile."""
         while True:
             try:
-                return (await self._control.server_info(_IDENTITY_TIMEOUT_SECS)).instance_id
+                return (await self._control.server_info(REPLY_SECS)).instance_id
             except ControlError:
-                await asyncio.sleep(_RETRY_SECS)
+                await asyncio.sleep(POLL_SECS)

@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 # The engine sends no heartbeat, so only the replay can tell of a lost last batch.
 _QUIET_SECS = 2
-_REPLAY_ROUNDS = 16
+# Each brings at least the 1,000 batches that fit the engine's queue.
+_REPLAY_ROUNDS = 128
 _CLEAR_CAUSES = {
     Clear.GAP: "a batch is lost and cannot be replayed; set or raise replay_endpoint and "
     "buffer_steps in the engine's kv_events_config",

@@ -2,24 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from contextlib import closing
 
 import zmq
-from zmq.asyncio import Context, Poller, Socket
+from zmq.asyncio import Context, Socket
 
 from sidecar.common import SidecarError
 from sidecar.common.address import ZmqAddress
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
+from sidecar.kv_events.backlog import ZMQ_QUEUE_LENGTH, Backlog, Inbox
 from sidecar.kv_events.sequence import Batch
 from sidecar.openengine.settings import Source
 
 # ZMQ drops the connection on a larger one, and only the next batch would show the loss. The engine
 # puts at most 50,000 blocks into a batch, which stays far below this.
 _MAX_MESSAGE_BYTES = 1 << 30
-# Past this, ZMQ drops live batches at the engine, and the gap is repaired like any other.
-_MAX_WAITING_BATCHES = 10_000
+# A second connection costs little, and loses no batch.
 RENEW_AFTER_SECS = 12
-_OVERLAP_MS = 500
-_CONNECT_MS = 3000
-_REPLAY_SILENCE_MS = 2000
 _END_OF_REPLAY = b"\xff" * 8
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -32,7 +31,7 @@ def _open(context: Context, kind: int, address: ZmqAddress, ipv6: bool) -> Socke
     socket = context.socket(kind)
     socket.linger = 0
     socket.ipv6 = ipv6 or ":" in address.host
-    socket.rcvhwm = _MAX_WAITING_BATCHES
+    socket.rcvhwm = ZMQ_QUEUE_LENGTH
     socket.maxmsgsize = _MAX_MESSAGE_BYTES
     # One socket must never span two engines, so we do the reconnecting.
     socket.reconnect_ivl = -1
@@ -61,20 +60,26 @@ class _Subscription:
         except zmq.ZMQError:
             self.live.close()
             raise
-        self.poller = Poller()
-        for socket in (self.live, self.monitor):
-            self.poller.register(socket, zmq.POLLIN)
+        self._inbox: Inbox | None = None
 
-    async def connect(self) -> None:
+    @property
+    def inbox(self) -> Inbox:
+        assert self._inbox
+        return self._inbox
+
+    async def connect(self, backlog: Backlog) -> None:
         self.live.subscribe(self._source.topic.encode())
         self.live.connect(str(self._source.live))
-        if not await self.monitor.poll(_CONNECT_MS):
+        if not await self.monitor.poll(REPLY_SECS * 1000):
             raise Disconnected
         event = (await self.monitor.recv_multipart())[0]
         if int.from_bytes(event[:2], "little") != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise Disconnected
+        self._inbox = Inbox(backlog, self.live, self.monitor)
 
     def close(self) -> None:
+        if self._inbox:
+            self._inbox.close()
         self.live.disable_monitor()
         self.monitor.close(linger=0)
         self.live.close()
@@ -84,9 +89,16 @@ class Link:
     """The way to one source. `ipv6` says which of a host name's addresses to use."""
 
     def __init__(
-        self, context: Context, source: Source, on_malformed: Callable[[], None], *, ipv6: bool
+        self,
+        context: Context,
+        backlog: Backlog,
+        source: Source,
+        on_malformed: Callable[[], None],
+        *,
+        ipv6: bool,
     ) -> None:
         self._context = context
+        self._backlog = backlog
         self._source = source
         self._on_malformed = on_malformed
         self._ipv6 = ipv6
@@ -95,19 +107,17 @@ class Link:
         self._replay_was_ahead = False
 
     async def connect(self) -> None:
-        await self._subscription.connect()
+        await self._subscription.connect(self._backlog)
 
     async def next_batch(self, patience_secs: float) -> Batch | None:
         """None after a silence. What arrived before a disconnection is read first."""
-        live = self._subscription.live
-        while ready := dict(await self._subscription.poller.poll(int(patience_secs * 1000))):
-            if live not in ready:
+        inbox = self._subscription.inbox
+        while await inbox.has_news_within(patience_secs):
+            if (message := inbox.take()) is None:
                 raise Disconnected
             self._silent_secs = 0.0
             self._replay_was_ahead = False
-            # A full queue would otherwise keep tokens waiting.
-            await asyncio.sleep(0)
-            if batch := _batch_of(await live.recv_multipart()):
+            if batch := _batch_of(message):
                 return batch
             self._on_malformed()
         self._silent_secs += patience_secs
@@ -126,8 +136,8 @@ class Link:
         self._replay_was_ahead = False
         spare = _Subscription(self._context, self._source, self._ipv6)
         try:
-            await spare.connect()
-            if not await self._subscription.poller.poll(_OVERLAP_MS):
+            await spare.connect(self._backlog)
+            if not await self._subscription.inbox.has_news_within(POLL_SECS):
                 self._subscription, spare = spare, self._subscription
         finally:
             spare.close()
@@ -143,24 +153,26 @@ class Link:
                 await socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.NOBLOCK)
             except zmq.Again:
                 return
-            if unless_live and await self._live_speaks_before(socket):
-                return
-            while await socket.poll(_REPLAY_SILENCE_MS):
-                await asyncio.sleep(0)
-                frames = (await socket.recv_multipart())[1:]
-                if frames[1:2] == [_END_OF_REPLAY]:
+            with closing(Inbox(self._backlog, socket)) as replies:
+                if unless_live and await self._live_speaks_before(replies):
                     return
-                if (batch := _batch_of(frames)) is None:
-                    self._on_malformed()
-                    return
-                self._replay_was_ahead = True
-                yield batch
+                patience: float = REPLY_SECS
+                while await replies.has_news_within(patience) and (message := replies.take()):
+                    # The engine sends all in one go, and drops what does not fit its queue, the
+                    # end marker too. A reply that was only slow is asked for again.
+                    patience = POLL_SECS
+                    if message[2:3] == [_END_OF_REPLAY]:
+                        return
+                    if (batch := _batch_of(message[1:])) is None:
+                        self._on_malformed()
+                        return
+                    self._replay_was_ahead = True
+                    yield batch
 
-    async def _live_speaks_before(self, replay: Socket) -> bool:
-        poller = Poller()
-        for socket in (self._subscription.live, self._subscription.monitor, replay):
-            poller.register(socket, zmq.POLLIN)
-        return list(dict(await poller.poll(_REPLAY_SILENCE_MS))) != [replay]
+    async def _live_speaks_before(self, replies: Inbox) -> bool:
+        either = [self._subscription.inbox.news, replies.news]
+        done, _ = await asyncio.wait(either, timeout=REPLY_SECS, return_when="FIRST_COMPLETED")
+        return done != {either[1]}
 
     def close(self) -> None:
         self._subscription.close()

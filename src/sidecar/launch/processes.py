@@ -15,6 +15,7 @@ from sidecar.common import SidecarError
 from sidecar.launch.commands import Command, Stage
 from sidecar.launch.reaper import kill_sessions
 
+# For a process to end by itself, before SIGKILL.
 _STOP_SECS = 15
 _MAX_LINE = 65536
 # Marks the URL of our trial request, whose first tries may fail. We report its outcome ourselves.

@@ -10,13 +10,14 @@ from typing import Any
 
 from sidecar.common import printable
 from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.timing import REMINDER_SECS
 from sidecar.launch.commands import StackPlan
 from sidecar.launch.engine_config import DEFAULT_CONTEXT_LENGTH
 from sidecar.launch.processes import TRIAL_MARK, ProcessGroup, say
 from sidecar.launch.workers import Worker
 
 POLL_SECS = 0.2
-_REMINDER_SECS = 30
+# An engine may compile kernels for its first request.
 _ANSWER_SECS = 300
 _TRIAL_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)
 _NOT_YET = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -73,7 +74,7 @@ def wait_until_listed(plan: StackPlan, group: ProcessGroup) -> None:
             return
         now = time.monotonic()
         for wait in waits:
-            if wait not in said_at or now - said_at[wait] > _REMINDER_SECS:
+            if wait not in said_at or now - said_at[wait] > REMINDER_SECS:
                 said_at[wait] = now
                 say(f"{now - began:.0f} s: waiting for {wait}")
         time.sleep(POLL_SECS)

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import os
 import random
 import time
 from collections.abc import Callable
 
 from sidecar.common.tasks import run_together
+from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost, bounded
+from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.lifecycle.engine_monitor import TICK_SECS, EngineMonitor
 from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, Health, Listing
 from sidecar.membership.registration import CardConflict, Registration
@@ -16,8 +17,6 @@ from sidecar.membership.registration import CardConflict, Registration
 logger = logging.getLogger(__name__)
 
 _VERIFY_SECS = 1
-# Dynamo's default. It renews a lease half-way, so a worker that is cut off has at least half left.
-_LEASE_SECS = 30
 _NOT_LISTED = (
     "discovery does not list this worker, so it registers again; if that lasts, look for "
     "Dynamo's errors in this log"
@@ -102,19 +101,20 @@ class DiscoveryMonitor:
             await registration.register_again()
 
     async def _keep_verifying(self) -> None:
-        lease = os.environ.get("ETCD_LEASE_TTL", "")
-        limit = (int(lease) if lease.isdigit() else _LEASE_SECS) / 2
+        limit = least_lease_left()
         silent_secs = 0.0
         while True:
             began = time.monotonic()
+            patience = min(REPLY_SECS, max(limit - silent_secs, 2 * _VERIFY_SECS))
             try:
-                await bounded(self._registration.verify(), 2 * _VERIFY_SECS)
+                await bounded(self._registration.verify(), patience)
             except LeaseLost:
                 raise
             except DynamoError as error:
                 logger.debug("discovery does not answer: %s", error)
                 await asyncio.sleep(_VERIFY_SECS)
-                silent_secs += min(time.monotonic() - began, 3 * _VERIFY_SECS)
+                # A pause of our own is not held against it.
+                silent_secs += min(time.monotonic() - began, patience + _VERIFY_SECS)
                 if silent_secs >= limit:
                     self._health.report(
                         Check.DISCOVERY,

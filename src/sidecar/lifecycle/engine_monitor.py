@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sidecar.common.tasks import run_together
+from sidecar.common.timing import POLL_SECS, REMINDER_SECS, REPLY_SECS
 from sidecar.config import Config
 from sidecar.lifecycle.health import Check, EngineHealth, Health, State
 from sidecar.openengine.control import ControlError
@@ -24,10 +25,8 @@ from sidecar.translate.errors import ErrorKind, RequestError
 logger = logging.getLogger(__name__)
 
 TICK_SECS = 0.25
-_POLL_SECS = 0.5
 _CONFIRM_SECS = 0.2
-_CONNECT_SECS = 2
-_REMINDER_SECS = 30
+# It queues behind real requests. The progress timeout judges the engine, and this only a lost call.
 _TEST_TOKEN_TIMEOUT_SECS = 35
 
 
@@ -84,7 +83,7 @@ class EngineMonitor:
         while True:
             engine.asked()
             waiting = self._health.state is State.WAITING
-            pause = self._config.grpc_retry_interval_secs if waiting else _POLL_SECS
+            pause = self._config.grpc_retry_interval_secs if waiting else POLL_SECS
             try:
                 await self._control.replacing_if_silent(self._ask())
                 engine.answered()
@@ -115,11 +114,16 @@ class EngineMonitor:
         unsettled = self.settings is None or not self._health.passes(Check.ENGINE)
         if unsettled and self._health.state is not State.DRAINING:
             info = await handshake(
-                self._control, config.model_name, timeout, with_sources=not config.disable_kv_events
+                self._control,
+                config.model_name,
+                timeout,
+                with_sources=not config.disable_kv_events,
+                on_reply=self._engine.replied,
             )
+            self._engine.replied()
             settings = self._settle(config, info)
             try:
-                await asyncio.wait_for(self._inflight.pool.connect(), _CONNECT_SECS)
+                await asyncio.wait_for(self._inflight.pool.connect(), REPLY_SECS)
             except asyncio.TimeoutError:
                 raise EngineNotReady("the engine takes no connections for requests") from None
             self.settings = settings
@@ -134,20 +138,20 @@ class EngineMonitor:
                     await make_test_token(self._inflight.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
                     self._engine.progressed()
                 else:
-                    await asyncio.sleep(_POLL_SECS)
+                    await asyncio.sleep(POLL_SECS)
             except RequestError as error:
                 self._engine.test_token_failed(str(error))
-                await asyncio.sleep(_POLL_SECS)
+                await asyncio.sleep(POLL_SECS)
             self._test_token_due.clear()
             self._update()
 
     async def _notice_replacement(self) -> None:
         """Behind a proxy, or between two polls, an engine can change without ever being absent."""
         while True:
-            await asyncio.sleep(2 * _POLL_SECS)
+            await asyncio.sleep(2 * POLL_SECS)
             if (settings := self.settings) and self._health.passes(Check.ENGINE):
                 with suppress(ControlError):
-                    server = await self._control.server_info(_TEST_TOKEN_TIMEOUT_SECS)
+                    server = await self._control.server_info(REPLY_SECS)
                     same = server.instance_id == settings.engine.server.instance_id
                     if not same and settings is self.settings:
                         self._engine.absent("the engine has a new instance id")
@@ -171,7 +175,7 @@ class EngineMonitor:
         limit = self._config.grpc_startup_deadline_secs
         address = self._control.address
         deadline = time.monotonic() + limit
-        pause = _POLL_SECS
+        pause = POLL_SECS
         while True:
             await asyncio.sleep(min(pause, deadline - time.monotonic()))
             if self._was_healthy:
@@ -183,4 +187,4 @@ class EngineMonitor:
                     "slow to start, raise --grpc-startup-deadline-secs"
                 )
             logger.info("waiting for the engine at %s: %s", address, reason)
-            pause = _REMINDER_SECS
+            pause = REMINDER_SECS

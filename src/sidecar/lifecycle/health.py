@@ -12,6 +12,7 @@ _REGISTERING = "registering with Dynamo's discovery"
 _CHECK_ENGINE = "check the engine's log"
 # One bad reply proves nothing, and the monitor asks again at once.
 _UNAVAILABLE_REPLIES = 3
+# A worker that was listed is missing for a moment while a watch starts over.
 _UNLISTED_SECS = 2.5
 # For the kubelet's probes to pass, and the EndpointSlice to follow.
 _POD_LISTING_SECS = 20
@@ -69,6 +70,10 @@ class EngineHealth:
 
     def asked(self) -> None:
         self._unanswered_secs = self._unanswered_secs or 0.0
+
+    def replied(self) -> None:
+        """To one call of several, each of which has the whole timeout."""
+        self._unanswered_secs = 0.0
 
     def answered(self, not_ready_reason: str | None = None) -> None:
         if not self._reachable:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from sidecar.common.tasks import spawn
+from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import NatsCheck
@@ -17,7 +18,6 @@ _POLL_SECS = 2
 _RECONNECT_SECS = 4
 # Dynamo logs three lines for each, so they are rare.
 _PING_AFTER_SECS = 12
-_PING_TIMEOUT_SECS = 3
 # After a failed call, Dynamo's own client avoids the instance for 5 s.
 _SECOND_PING_AFTER_SECS = 6
 
@@ -81,7 +81,7 @@ class NatsMonitor:
 
     async def _check_own_connection(self) -> None:
         try:
-            await self._endpoint.ask(self._endpoint.worker_id, _PING_TIMEOUT_SECS)
+            await self._endpoint.ask(self._endpoint.worker_id, REPLY_SECS)
         except DynamoError:
             # Dynamo calls only what discovery lists, which on Kubernetes an unready pod is not.
             self._lost_pings += self._endpoint.lists_us

@@ -8,26 +8,27 @@ import time
 from contextlib import suppress
 
 from sidecar.common import SidecarError, descriptors
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.config import Config
-from sidecar.dynamo_io.errors import NoAnswer
+from sidecar.dynamo_io.cards import ask_etcd
+from sidecar.dynamo_io.connections import reset_silent
+from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
 from sidecar.dynamo_io.logs import log_is_blocked
-from sidecar.dynamo_io.runtime import REQUEST_LIMIT, Runtime, limit_requests, round_trip
-from sidecar.dynamo_io.send_queues import SendQueues
-from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, unreachable_server
+from sidecar.dynamo_io.runtime import REQUEST_LIMIT, Endpoint, Runtime, limit_requests, round_trip
+from sidecar.dynamo_io.send_queues import StalledAnswers
+from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, ports_in, unreachable_server
 from sidecar.lifecycle.health import Check, Health
+from sidecar.serving.admission import MAX_STALLED_CLIENTS
 from sidecar.serving.handler import Handler
-from sidecar.serving.inflight import MAX_STALLED_CLIENTS
 
 logger = logging.getLogger(__name__)
 
 # The last is still too short for three liveness probes in a row to fail.
 _CONNECT_TIMEOUTS_SECS = (3, 6, 10)
 _RETRY_SECS = 1
-_TICK_SECS = 0.5
 _SPARE_DESCRIPTORS = 8
 # So that a worker at its limit does not come and go with each request.
 _GOOD_TICKS = 4
-_HUNG_AFTER_SECS = 3.5
 
 
 def _limit_requests(config: Config) -> None:
@@ -87,7 +88,7 @@ async def watch_descriptors(health: Health) -> None:
         good_ticks = good_ticks + 1 if descriptors.are_free(_SPARE_DESCRIPTORS) else 0
         problem = descriptors.exhaustion() if good_ticks < _GOOD_TICKS else None
         health.report(Check.DESCRIPTORS, problem)
-        await asyncio.sleep(_TICK_SECS)
+        await asyncio.sleep(POLL_SECS)
 
 
 async def watch_runtime(health: Health) -> None:
@@ -95,7 +96,7 @@ async def watch_runtime(health: Health) -> None:
     trip = round_trip()
     hung_secs = 0.0
     while True:
-        await asyncio.sleep(_TICK_SECS)
+        await asyncio.sleep(POLL_SECS)
         problem = None
         if trip.done():
             trip = round_trip()
@@ -106,21 +107,37 @@ async def watch_runtime(health: Health) -> None:
                 "nothing reads the sidecar's output, so Dynamo's runtime hangs when it logs; "
                 "read it, or send it to a file"
             )
-        hung_secs = hung_secs + _TICK_SECS if problem else 0.0
-        health.report(Check.RUNTIME, problem if hung_secs >= _HUNG_AFTER_SECS else None)
+        hung_secs = hung_secs + POLL_SECS if problem else 0.0
+        health.report(Check.RUNTIME, problem if hung_secs >= REPLY_SECS else None)
 
 
-async def watch_stalled_clients(handler: Handler, engine_port: int) -> None:
+async def watch_etcd_connections(endpoint: Endpoint) -> None:
+    """Workaround, to 1.7: Dynamo waits on a silent connection until the lease is over, even if
+    etcd has long been back. A slow etcd is not silent, since it acknowledges each call at once."""
+    patience = REPLY_SECS / 2
+    while endpoint.runtime.planes.discovery_backend == "etcd":
+        try:
+            await bounded(ask_etcd(endpoint), patience)
+        except NoAnswer:
+            with suppress(OSError):  # no descriptor is left, which is reported elsewhere
+                if await asyncio.to_thread(reset_silent, ports_in("ETCD_ENDPOINTS"), patience - 1):
+                    logger.warning("replacing a silent connection to etcd")
+        except DynamoError as error:
+            logger.debug("etcd cannot be reached: %s", error)
+        await asyncio.sleep(_RETRY_SECS)
+
+
+async def watch_stalled_clients(handler: Handler) -> None:
     """Runs until cancelled."""
-    queues = SendQueues(engine_port)
+    answers = StalledAnswers()
     while True:
-        await asyncio.sleep(_TICK_SECS)
+        await asyncio.sleep(POLL_SECS)
         handler.admission.stalled_clients = stalled = handler.stalled_clients
         if stalled <= MAX_STALLED_CLIENTS // 2:
             continue
         excess = max(stalled - MAX_STALLED_CLIENTS, 0)
         with suppress(OSError):  # no descriptor is left, which is reported elsewhere
-            if cut := await asyncio.to_thread(queues.cut_longest_stalled, excess):
+            if cut := await asyncio.to_thread(answers.cut_longest, excess):
                 logger.warning(
                     "%d clients have stopped reading, so the %d that stopped first are cut off",
                     *(stalled, cut),

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from sidecar.common.tasks import spawn
+from sidecar.common.timing import FAST_POLL_SECS
 from sidecar.config import Config
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.send_queues import SendQueues
@@ -24,10 +25,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Step = Callable[[], Awaitable[object]]
 
-_CHECK_SECS = 0.05
+# All steps must fit in a pod's grace period. What one leaves undone ends with the process or lease.
 _SHUTDOWN_STEP_SECS = 2
 # A socket is empty for an instant when its reader resumes, before Dynamo fills it again.
-_EMPTY_LOOKS = 3
+_EMPTY_LOOKS = 8
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -36,7 +37,7 @@ async def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     while not condition():
         if time.monotonic() >= deadline:
             return False
-        await asyncio.sleep(_CHECK_SECS)
+        await asyncio.sleep(FAST_POLL_SECS)
     return True
 
 
@@ -112,7 +113,7 @@ class Drain:
                 logger.info("waiting for clients to read the end of %d answers", waiting)
                 say_at = math.inf
             empty_looks = 0 if waiting else empty_looks + 1
-            await asyncio.sleep(_CHECK_SECS)
+            await asyncio.sleep(FAST_POLL_SECS)
 
     async def _abort_requests(self) -> None:
         logger.warning(
@@ -143,6 +144,7 @@ class Shutdown:
         self.health = health
         self._finished = asyncio.Event()
         self._signalled = False
+        self._cancelled: list[asyncio.Future[Any]] = []
 
     def handle_signals(self) -> None:
         for number in _STOP_SIGNALS:
@@ -175,7 +177,8 @@ class Shutdown:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return task.result() if task.done() else None
         finally:
-            task.cancel()
+            if task.cancel():
+                self._cancelled.append(task)
             requested.cancel()
 
     async def run(self) -> None:
@@ -187,7 +190,10 @@ class Shutdown:
         for name, step in self.closers.items():
             await _attempt(name, step)
         self._finished.set()
-        await asyncio.sleep(_CHECK_SECS)  # for the reply to POST /drain
+        await asyncio.sleep(3 * FAST_POLL_SECS)  # for the reply to POST /drain
+        # A start-up has a child process and a temporary folder to remove.
+        if self._cancelled:
+            await asyncio.wait(self._cancelled, timeout=_SHUTDOWN_STEP_SECS)
 
     def _on_signal(self, number: signal.Signals) -> None:
         if self._signalled:

@@ -12,6 +12,7 @@ from typing import Any
 
 from sidecar.common import SidecarError, printable
 from sidecar.common.tasks import spawn
+from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
 from sidecar.config import Config
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
@@ -32,14 +33,17 @@ from sidecar.serving.inflight import PROBE_REQUEST
 
 logger = logging.getLogger(__name__)
 
-# Hands the taints to the process that follows a restart.
-TAINTS_VARIABLE = "_TRTLLM_SIDECAR_TAINTS"
+# These outlast a restart in place: the taints, and whether peers with another card came first.
+_TAINTS_VARIABLE = "_TRTLLM_SIDECAR_TAINTS"
+_YIELDED_VARIABLE = "_TRTLLM_SIDECAR_YIELDED"
+KEPT_VARIABLES = (_TAINTS_VARIABLE, _YIELDED_VARIABLE)
 
-_POLL_SECS = 0.02
 # A frontend refuses a card that changes in place, so it must see the old one go.
 _CARD_GAP_SECS = 1.5
 # How long the winner of a tie waits for the other worker to give way.
-_TIE_SECS = 3
+_TIE_SECS = REPLY_SECS / 2
+# For a worker to start again after its drain, which takes a few seconds.
+RESTART_SECS = 30
 _TOPOLOGY_TAINTS = "dynamo.topology/"
 
 
@@ -61,7 +65,7 @@ class Registration:
         self.worker_id = endpoint.worker_id
         # The engine that requests go to.
         self.settings: EngineSettings | None = None
-        self.taints: set[str] = set(json.loads(os.environ.get(TAINTS_VARIABLE, "[]")))
+        self.taints: set[str] = set(json.loads(os.environ.get(_TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
         # Dynamo's card for our files: from the model's trial, or else the first that we register.
         self.preview: Json = {}
@@ -85,6 +89,10 @@ class Registration:
         # Whether we have seen our card in discovery with no rival, so that it came first.
         self._accepted = False
         self._tied_since: float | None = None
+        self._has_yielded = bool(os.environ.get(_YIELDED_VARIABLE))
+        # The first and the latest look that has shown none of the peers that we yielded to.
+        self._alone_since = -math.inf
+        self._last_alone_at = -math.inf
         self._taints_lock = asyncio.Lock()
         endpoint.runtime.add_route("update/model_taints", self._update_taints)
 
@@ -93,7 +101,6 @@ class Registration:
         self._model = model
         self.preview = model.card
         self._topology = topology
-        self._cards.open()
 
     @property
     def listed(self) -> bool:
@@ -201,9 +208,32 @@ class Registration:
         if self._published not in (None, card):
             logger.warning("the engine's limits have changed, so this worker registers again")
         if conflicts := find_conflicts(CardSummary.expected(card, self.preview), peers):
+            self._set_yielded(True)
             await self._give_way(conflicts)
-        self.in_conflict = False
+        if self._has_yielded and all(peer.model_name != card.model_name for peer in peers.values()):
+            self._refuse_early_takeover()
+        self._set_yielded(False)
         return card, settings
+
+    def _set_yielded(self, has_yielded: bool) -> None:
+        self.in_conflict = self._has_yielded = has_yielded
+        self._last_alone_at = -math.inf
+        os.environ[_YIELDED_VARIABLE] = "1" if has_yielded else ""
+
+    def _refuse_early_takeover(self) -> None:
+        """Peers that have lost their leases drain and restart, and must find their place free."""
+        wait = self._config.drain_timeout_secs + RESTART_SECS
+        now = time.monotonic()
+        # They may have come and gone while our engine, or discovery, was away.
+        if now > self._last_alone_at + 2 * REPLY_SECS:
+            self._alone_since = now
+        self._last_alone_at = now
+        if now < self._alone_since + wait:
+            self.in_conflict = True
+            raise CardConflict(
+                "the workers with the conflicting model card have gone, but may return, so this "
+                f"one takes over only after {wait:g} s; restart it to take over now"
+            )
 
     async def _give_way(self, conflicts: dict[int, str]) -> None:
         self._tied_since = None
@@ -224,11 +254,11 @@ class Registration:
     async def _wait_until_accepted(self) -> None:
         while not self._accepted:
             await self.settle_tie()
-            await asyncio.sleep(0 if self._accepted else _POLL_SECS)
+            await asyncio.sleep(0 if self._accepted else FAST_POLL_SECS)
 
     async def _wait_until_listed(self) -> None:
         while not self.listed:
-            await asyncio.sleep(_POLL_SECS)
+            await asyncio.sleep(FAST_POLL_SECS)
 
     async def _publish_card(self, card: Card) -> None:
         if self._published and self._published != card:
@@ -268,5 +298,5 @@ class Registration:
         async with self._taints_lock:
             await cards.set_taints(self._endpoint, set(taints))
             self.taints = set(taints)
-        os.environ[TAINTS_VARIABLE] = json.dumps(taints)
+        os.environ[_TAINTS_VARIABLE] = json.dumps(taints)
         return {"status": "ok", "taints": sorted(self.taints)}

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _NO_TEMPLATE = re.compile("chat_template field is required|does not contain a prompt formatter")
 # The frontend names its own copy of a file.
 _CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
+# It takes about a second, and far longer from a cold network disk.
 _TRIAL_TIMEOUT_SECS = 120
 _MAX_LINE_BYTES = 1 << 24
 _TRIAL_VARIABLES = {"DYN_LOG": "error,dynamo_llm::discovery=warn", "DYN_LOGGING_JSONL": "1"}

@@ -31,7 +31,14 @@ async def locate_model(config: Config) -> tuple[Path, str]:
     folder = await fetch_files(config.model_path, config.revision)
     if config.tokenizer:
         tokenizer = await fetch_files(config.tokenizer, flag="--tokenizer")
-        folder = await asyncio.to_thread(_combine, config, folder, tokenizer)
+        combining = asyncio.get_running_loop().run_in_executor(
+            None, _combine, config, folder, tokenizer
+        )
+        try:
+            folder = await asyncio.shield(combining)
+        finally:
+            # A stop would otherwise leave its temporary folder behind.
+            await asyncio.wait([combining])
     # Given an id, Dynamo would take all files from its main branch.
     return folder, str(folder) if config.revision or config.tokenizer else config.model_path
 

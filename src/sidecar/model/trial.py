@@ -13,13 +13,12 @@ from contextlib import suppress
 
 from sidecar.common.fetching import FetchFailed
 from sidecar.common.tasks import run_together
+from sidecar.common.timing import FAST_POLL_SECS
 from sidecar.dynamo_io.cards import Card, CardWatch, add_card
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.frontend import listed_models, serve_frontend
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
-
-_POLL_SECS = 0.02
 
 
 async def _register_and_load(card: Card, *, loads: bool) -> None:
@@ -27,7 +26,7 @@ async def _register_and_load(card: Card, *, loads: bool) -> None:
     await add_card(endpoint, card, set())
     watch = CardWatch(endpoint)
     while not (cards := await watch.read()):
-        await asyncio.sleep(_POLL_SECS)
+        await asyncio.sleep(FAST_POLL_SECS)
     print(json.dumps({"card": cards[endpoint.worker_id]}), flush=True)
     if loads:
         await endpoint.add_instance()
@@ -38,7 +37,7 @@ async def _register_and_load(card: Card, *, loads: bool) -> None:
 
 async def _report_load(port: int) -> None:
     while True:
-        await asyncio.sleep(_POLL_SECS)
+        await asyncio.sleep(FAST_POLL_SECS)
         with suppress(FetchFailed):
             if listed_models(f"http://127.0.0.1:{port}"):
                 print(json.dumps({"loaded": True}), flush=True)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from sidecar.common.timing import REPLY_SECS
+
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_METADATA_BYTES = 1 << 20
 # The engine ends a connection that pings more often than every 10 s.
 PING_INTERVAL_SECS = 12
-PING_TIMEOUT_SECS = 10
+PING_TIMEOUT_SECS = REPLY_SECS
 GENERATE_PATH = "/openengine.v1.Inference/Generate"
 # In place of a status, from a connection to its pool: the server says that it never saw the call.
 UNPROCESSED = "UNPROCESSED"

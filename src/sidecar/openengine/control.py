@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
@@ -13,6 +14,8 @@ from google.protobuf.message import DecodeError, Message
 
 from sidecar.common import SidecarError, printable
 from sidecar.common.address import Address
+from sidecar.common.tasks import spawn
+from sidecar.common.timing import REPLY_SECS
 from sidecar.openengine.grpcio_transport import open_channel
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 
@@ -21,10 +24,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=Message)
 _TIMED_OUT = re.compile("timed out|timeout", re.IGNORECASE)
+# Trying a second connection does no harm, so it need not wait for long.
 _SECOND_TRY_AFTER_SECS = 1
-_SECOND_TRY_TIMEOUT_SECS = 2
-# Both connections reach the same engine, so a slow one answers on both at about the same time.
-_OVERTAKEN_BY_SECS = 0.5
 
 
 class ControlError(SidecarError):
@@ -81,27 +82,36 @@ class Control:
         return True
 
     async def replacing_if_silent(self, calls: Awaitable[T]) -> T:
-        """Awaits `calls`, which use this connection. If they hang while a new connection gets an
-        answer, that takes over, and all calls on the old one fail."""
-        pending = asyncio.ensure_future(calls)  # noqa: TID251 - awaited below
+        """Awaits `calls`, which use this connection. If it leaves a question unanswered that a new
+        connection gets an answer to, that takes over, and all calls on the old one fail."""
+        watch = spawn(self._replace_when_silent())
         try:
-            while not (await asyncio.wait([pending], timeout=_SECOND_TRY_AFTER_SECS))[0]:
-                await self._try_new_connection(pending)
-            return pending.result()
+            return await calls
         finally:
-            pending.cancel()
+            watch.cancel()
 
-    async def _try_new_connection(self, pending: "asyncio.Future[T]") -> None:
-        spare = Control(self.address, self._connect_timeout_secs)
-        try:
-            with suppress(ControlError):
-                await spare.server_info(_SECOND_TRY_TIMEOUT_SECS)
-                await asyncio.wait([pending], timeout=_OVERTAKEN_BY_SECS)
-                if not pending.done():
-                    logger.warning("replacing a silent control connection to %s", self.address)
-                    self._channel, spare._channel = spare._channel, self._channel
-        finally:
-            await spare.close()
+    async def _replace_when_silent(self) -> None:
+        while True:
+            await asyncio.sleep(_SECOND_TRY_AFTER_SECS)
+            spare = Control(self.address, self._connect_timeout_secs)
+            ours = spawn(self._answers(3 * REPLY_SECS))
+            try:
+                began = time.monotonic()
+                if await spare._answers(REPLY_SECS / 2):
+                    # Both reach one engine, so a slow one is about as slow on each.
+                    patience = _SECOND_TRY_AFTER_SECS + time.monotonic() - began
+                    if not (await asyncio.wait([ours], timeout=patience))[0]:
+                        logger.warning("replacing a silent control connection to %s", self.address)
+                        self._channel, spare._channel = spare._channel, self._channel
+            finally:
+                ours.cancel()
+                await spare.close()
+
+    async def _answers(self, timeout: float) -> bool:
+        with suppress(ControlError):
+            await self.server_info(timeout)
+            return True
+        return False
 
     async def close(self) -> None:
         await self._channel.close()

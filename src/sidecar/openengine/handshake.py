@@ -1,5 +1,7 @@
 """Finds out whether an engine is there, usable and ready."""
 
+from collections.abc import Callable
+
 from sidecar.common import SidecarError, printable
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo, denies
@@ -18,14 +20,21 @@ class EngineNotReady(SidecarError):
 
 
 async def handshake(
-    control: Control, preferred_name: str, timeout: float, *, with_sources: bool = True
+    control: Control,
+    preferred_name: str,
+    timeout: float,
+    *,
+    with_sources: bool = True,
+    on_reply: Callable[[], None] = lambda: None,
 ) -> EngineInfo:
     try:
         server = await control.server_info(timeout)
+        on_reply()
         _check_revision(server)
         served = server.supported_models
         name = served[0] if served and preferred_name not in served else preferred_name
         model = await control.model_info(name, timeout)
+        on_reply()
         if denies(model, "supports_token_ids_input"):
             raise EngineUnusable(
                 "the engine's model takes no token ids, and Dynamo sends nothing else; "

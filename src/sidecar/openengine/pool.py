@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from operator import attrgetter
 
 from sidecar.common.address import Address
@@ -89,13 +89,12 @@ class _PersistentCall:
         self._resends_left = _RESENDS_AT_ONCE
         self._timer: asyncio.TimerHandle | None = None
         self._attempt: Call | None = None
-        self.on_messages: Callable[[list[bytes]], None] = self._on_first_messages
         self._send(request)
 
-    def _on_first_messages(self, payloads: list[bytes]) -> None:
+    def on_messages(self, payloads: list[bytes]) -> None:
         self._unanswered = None
         # From here on we are out of the tokens' way.
-        self.on_messages = self._listener.on_messages
+        self.on_messages = self._listener.on_messages  # type: ignore[method-assign]
         self.on_messages(payloads)
 
     def on_status(self, code: str, details: str) -> None:
@@ -122,6 +121,7 @@ class _PersistentCall:
     def cancel(self) -> None:
         if self._timer:
             self._timer.cancel()
+            self._timer = None
         if attempt := self._attempt:
             self._attempt = None
             attempt.cancel()

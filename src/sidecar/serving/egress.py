@@ -20,6 +20,8 @@ from sidecar.translate.stream import Chunk
 
 logger = logging.getLogger(__name__)
 
+# Of each kind. Far fewer stalled clients already get new requests refused, and are cut off.
+MAX_SENDER_THREADS = 512
 _STUCK_AFTER_SECS = 0.005
 # Longer than a usual conversion, since several at once would only compete with the event loop.
 _SLOW_STUCK_AFTER_SECS = 0.25
@@ -31,7 +33,7 @@ class ResponseSink:
     def __init__(self) -> None:
         # Whether chunks can no longer be delivered. `on_broken` is then called, on the event loop.
         self.broken = False
-        self.on_broken: Callable[[], None] = lambda: None
+        self.on_broken: Callable[[], None] | None = None
         # Why, unless it is only that the client has gone.
         self.error: str | None = None
 
@@ -147,7 +149,11 @@ class PushSink(ResponseSink):
                 # Here, since this can block as a send does. A plain close would pass for success.
                 with suppress(RuntimeError):
                     self._sender.close_with_error(self.error)
-            self._threads.call_on_loop(lambda: self.on_broken())
+            self._threads.call_on_loop(self._report_break)
+
+    def _report_break(self) -> None:
+        if self.on_broken:
+            self.on_broken()
 
 
 class Egress:
@@ -230,7 +236,7 @@ class _SenderThreads:
 
     def _start_threads(self, count: int) -> None:
         with suppress(RuntimeError):  # out of threads: the next check tries again
-            for _ in range(count):
+            for _ in range(min(count, MAX_SENDER_THREADS - self.count)):
                 thread = threading.Thread(target=self._send_until_idle, name="egress", daemon=True)
                 thread.start()
                 self._threads.append(thread)

@@ -79,7 +79,7 @@ class Handler:
             try:
                 ending = await self._run(raw, context, sink, tracked)
             except RequestError as error:
-                ending = error.with_traceback(None)
+                ending = error.detached()
             except Exception as error:  # noqa: BLE001 - a bug fails this request alone
                 log_request(logger, logging.ERROR, *tracked.ids, "cannot serve it", bug=error)
                 ending = internal_error(error)
@@ -123,7 +123,7 @@ class Handler:
         # Only the KV router names a rank, and only it keeps count of prompts in progress.
         if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
             self.first_tokens.bind(context, rank)
-            request.on_first_token = context.notify_first_token
+            request.on_first_token.append(context.notify_first_token)
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
         del incoming
         expected = request.stream.expected

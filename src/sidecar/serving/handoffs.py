@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from sidecar.common.timing import POLL_SECS
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.serving.egress import ResponseSink
@@ -26,19 +27,22 @@ logger = logging.getLogger(__name__)
 # A stale session can block the whole decode engine. A release may queue as long as the refused
 # request did, so it is sent only in this share of the time for which the blocks are held.
 RELEASE_WITHIN = 1 / 3
-_FULL_QUEUE_PAUSE_SECS = 0.5
 MAX_OPEN_RELEASES = 256
 _REMEMBERED_SESSIONS = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Claim:
-    request: DynamoRequest
+    # Until the first token, which shows that no release is needed.
+    request: DynamoRequest | None
     request_id: str
     settings: EngineSettings
     handoff: Handoff
     trace_headers: Mapping[str, str]
     received_at: float = field(default_factory=lambda: time.monotonic())
+
+    def drop_request(self) -> None:
+        self.request = None
 
 
 class Handoffs:
@@ -56,9 +60,10 @@ class Handoffs:
 
     def claim(self, claim: Claim, plan: Plan, sink: ResponseSink) -> Request:
         request = self._start(plan, sink)
+        request.on_first_token.append(claim.drop_request)
 
         def settle(_: asyncio.Future[None]) -> None:
-            if request.error and request.error.before_transfer:
+            if claim.request and request.error and request.error.before_transfer:
                 self.release(claim)
                 return
             self._mark_used(claim)
@@ -80,6 +85,7 @@ class Handoffs:
         if reason := self._reason_not_to_release(claim):
             self.abandon(claim.request_id, claim.trace_headers, reason)
             return
+        assert claim.request
         release_id = f"release-{secrets.token_hex(16)}"
         try:
             plan = plan_release(claim.request, release_id, claim.settings, claim.handoff)
@@ -91,15 +97,20 @@ class Handoffs:
         self._open_releases += 1
 
         def settle(_: asyncio.Future[None]) -> None:
-            self._open_releases -= 1
             error = request.error
             if error and error.before_transfer and error.kind is ErrorKind.OVERLOADED:
-                loop = asyncio.get_running_loop()
-                loop.call_later(_FULL_QUEUE_PAUSE_SECS, self._send_release, claim)
+                self._inflight.admission.hold_prompt(claim, plan)
+                asyncio.get_running_loop().call_later(POLL_SECS, self._release_again, claim)
             else:
+                self._open_releases -= 1
                 self._count(claim, request, "released")
 
         request.done.add_done_callback(settle)
+
+    def _release_again(self, claim: Claim) -> None:
+        self._open_releases -= 1
+        self._inflight.admission.drop_prompt(claim)
+        self._send_release(claim)
 
     def abandon(self, request_id: str, trace_headers: Mapping[str, str], reason: str) -> None:
         self._counters["abandoned"].inc()
@@ -127,6 +138,8 @@ class Handoffs:
             return f"it could not be released within {secs:.0f} s"
         if self._open_releases >= MAX_OPEN_RELEASES:
             return f"{MAX_OPEN_RELEASES} releases are open already"
+        if not self._inflight.admission.has_room_for_release:
+            return "the prompts of open requests and releases fill the sidecar's memory"
         return None
 
     def _mark_used(self, claim: Claim) -> bool:

@@ -1,4 +1,4 @@
-"""The work in flight: whether there is room for more, and each engine call until it is over."""
+"""The work in flight: each engine call until it is over."""
 
 import asyncio
 import logging
@@ -7,33 +7,24 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 
-from sidecar.common import descriptors
 from sidecar.common.tasks import spawn
+from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.admission import Admission
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.request import Expectation, Plan, draft_request
+from sidecar.translate.request import Plan, draft_request
 from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)
 
-# An entry takes about 200 bytes at its peak. A request that is alone may have more.
-MAX_PROMPT_LOGPROBS = 3_000_000
-# Past this many clients that have stopped reading, the longest stalled are cut off.
-MAX_STALLED_CLIENTS = 64
-# Only the TCP response plane lets us do that.
-_REFUSE_AT_STALLED_CLIENTS = 4 * MAX_STALLED_CLIENTS
-# Dynamo itself admits 10,000 requests at once.
-_AMPLE_DESCRIPTORS = 16384
-_ABORT_TIMEOUT_SECS = 5
-_HEALTH_TIMEOUT_SECS = 1
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
 # One greedy token, which every role runs whole, so that no KV session is made.
 PROBE_REQUEST = {
@@ -42,36 +33,6 @@ PROBE_REQUEST = {
     "sampling_options": {"temperature": 0},
     "_HEALTH_CHECK": True,
 }
-
-
-class Admission:
-    """Refuses new work that the sidecar has no room for, with a 529, so that open work goes on."""
-
-    def __init__(self) -> None:
-        self.stalled_clients = 0
-        self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
-        self._prompt_logprobs: dict[object, int] = {}
-
-    def admit(self, holder: object, expected: Expectation) -> None:
-        """Call `release` when the answer has gone out, or has failed."""
-        if self._has_few_descriptors and descriptors.are_running_low():
-            raise _overload("its file descriptors are nearly used up; raise its hard limit")
-        if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
-            raise _overload(f"{self.stalled_clients} of its clients have stopped reading")
-        if entries := expected.prompt_logprob_entries:
-            self.release(holder)
-            held = sum(self._prompt_logprobs.values())
-            if held and held + entries > MAX_PROMPT_LOGPROBS:
-                raise _overload(f"other requests hold {held} prompt logprobs; send fewer at once")
-            # So that one long answer, or its slow client, does not keep small requests out.
-            self._prompt_logprobs[holder] = min(entries, MAX_PROMPT_LOGPROBS * 3 // 4)
-
-    def release(self, holder: object) -> None:
-        self._prompt_logprobs.pop(holder, None)
-
-
-def _overload(cause: str) -> RequestError:
-    return RequestError(ErrorKind.OVERLOADED, f"the sidecar has no room for the request: {cause}")
 
 
 class InFlight:
@@ -125,6 +86,8 @@ class InFlight:
         self.on_call_start(plan.payload, plan.salt)
         request.start(self.pool, plan, lambda: self._send_abort(request_id))
         self.requests[request_id] = request
+        if self.admission.hold_prompt(request_id, plan):
+            request.on_first_token.append(lambda: self.admission.drop_prompt(request_id))
         request.done.add_done_callback(lambda _: self._forget(request_id))
 
     def fail_all(self, error: RequestError) -> None:
@@ -139,7 +102,7 @@ class InFlight:
 
     async def _check_health(self) -> bool:
         try:
-            await check_health(self.control, _HEALTH_TIMEOUT_SECS)
+            await check_health(self.control, REPLY_SECS)
         except EngineNotReady:
             return True
         except ControlError as error:
@@ -148,6 +111,7 @@ class InFlight:
 
     def _forget(self, request_id: str) -> None:
         request = self.requests.pop(request_id)
+        self.admission.drop_prompt(request_id)
         self._tokens_of_past_calls += request.stream.tokens_seen
         self.on_call_end(request.progress)
         if request.needs_abort:
@@ -159,7 +123,7 @@ class InFlight:
 
     async def _abort(self, request_id: str) -> None:
         try:
-            await self.control.abort(request_id, _ABORT_TIMEOUT_SECS)
+            await self.control.abort(request_id, REPLY_SECS)
         except ControlError as error:
             # The call is cancelled too, at the latest when its wait for the usage is over.
             log_request(logger, logging.DEBUG, request_id, {}, error)
@@ -181,4 +145,4 @@ async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: fl
     finally:
         request.cancel()
     if request.error:
-        raise request.error
+        raise RequestError(request.error.kind, str(request.error))

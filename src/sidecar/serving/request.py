@@ -26,6 +26,8 @@ HOLD_SECS = 0.25
 USAGE_SECS = 5
 # Chunks that may wait for a slow client before we stop reading its stream.
 MAX_BACKLOG = 256
+# The same for long chunks, in the bytes that the engine sent.
+MAX_BACKLOG_BYTES = 256 << 10
 # The engine aborts a stream that is blocked this long, but we learn of it only when we read on.
 STALL_SECS = 30
 
@@ -70,7 +72,7 @@ class Request:
         # The client has all that it will get. The engine call may outlast that.
         self.answered = asyncio.Event()
         self.done: asyncio.Future[None] = self._loop.create_future()
-        self.on_first_token: Callable[[], None] = lambda: None
+        self.on_first_token: list[Callable[[], object]] = []
         # What Dynamo sent, until the first token, if the handler may want to try it another way.
         self.for_retry: dict[str, Any] | None = None
         self._sink = sink
@@ -83,14 +85,15 @@ class Request:
         self._timer: asyncio.TimerHandle | None = None
         # Whether we have stopped reading its stream, because its client is behind.
         self.paused = False
+        self._backlog_bytes = 0
         self._stall_timer: asyncio.TimerHandle | None = None
-        sink.on_broken = self.cancel
         if expected.prompt_logprobs is not None:
             sink.expect_slow_chunks()
 
     def start(self, pool: Pool, plan: Plan, abort: Callable[[], None]) -> None:
         self.needs_abort = True
         self._abort = abort
+        self._sink.on_broken = self.cancel
         if rank := dict(plan.metadata).get(RANK_KEY):
             self.progress.targeted_rank = int(rank)
         self._call = pool.generate(plan.payload, plan.metadata, self)
@@ -126,10 +129,8 @@ class Request:
                     break
         except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
             error = self._as_request_error(raised)
-        if not self.cancelled:
-            for chunk in merged(chunks) if len(chunks) > 1 else chunks:
-                if self._put(chunk) >= MAX_BACKLOG and not self.paused:
-                    self._pause()
+        if chunks and not self.cancelled:
+            self._put_or_pause(merged(chunks) if len(chunks) > 1 else chunks, payloads)
         if (progress := self.progress).tokens != stream.tokens_seen:
             progress.tokens = stream.tokens_seen
             progress.further_tokens = stream.further_tokens
@@ -137,7 +138,8 @@ class Request:
             if not progress.first_token_at:
                 progress.first_token_at = progress.last_token_at
                 self.for_retry = None
-                self.on_first_token()
+                while self.on_first_token:
+                    self.on_first_token.pop()()
         if error:
             self.fail(error)
         elif (
@@ -147,6 +149,16 @@ class Request:
             or stream.lacks_usage
         ):
             self._follow_stream()
+
+    def _put_or_pause(self, chunks: list[Chunk], payloads: list[bytes]) -> None:
+        for chunk in chunks:
+            backlog = self._put(chunk)
+        if backlog <= len(chunks):
+            self._backlog_bytes = 0
+            return
+        self._backlog_bytes += sum(map(len, payloads))
+        if (backlog >= MAX_BACKLOG or self._backlog_bytes > MAX_BACKLOG_BYTES) and not self.paused:
+            self._pause()
 
     def on_status(self, code: str, details: str) -> None:
         # Only a lost connection leaves the engine unaware that the call is over.
@@ -212,6 +224,9 @@ class Request:
 
     def _exit(self) -> None:
         self._enter(State.DONE)
+        # Whatever points back at us goes now, so that no request waits for the cycle collector.
+        self._sink.on_broken = None
+        self._stop_stall_timer()
         self.needs_abort &= self.stream.engine_runs_on
         if self._call:
             self._call.cancel()
@@ -225,7 +240,7 @@ class Request:
 
     def _as_request_error(self, raised: Exception) -> RequestError:
         if isinstance(raised, RequestError):
-            return raised
+            return raised.detached()
         request_id = self.stream.expected.request_id
         log_request(logger, logging.ERROR, request_id, {}, "cannot read its stream", bug=raised)
         return internal_error(raised)
@@ -250,7 +265,11 @@ class Request:
 
     def _resume(self) -> None:
         self.paused = False
-        if self._stall_timer:
-            self._stall_timer.cancel()
+        self._stop_stall_timer()
         if self._call:
             self._call.resume()
+
+    def _stop_stall_timer(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+            self._stall_timer = None

@@ -13,10 +13,11 @@ from sidecar.common import Role
 from sidecar.config import Config
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.admission import Admission
 from sidecar.serving.constraint_trials import ConstraintTrials
 from sidecar.serving.egress import ResponseSink
 from sidecar.serving.handoffs import Claim, Handoffs
-from sidecar.serving.inflight import Admission, InFlight
+from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_request
@@ -114,6 +115,7 @@ class Roles:
         return replace(incoming, request_id=self._inflight.unused_id(incoming.request_id))
 
     def _start(self, incoming: IncomingRequest, plan: Plan, stream: AnswerStream) -> Request:
+        incoming.admission.admit_prompt(plan)
         request = Request(stream, incoming.sink)
         if plan.expectation.max_tokens == 0:
             # A request that migrates after its last token has nothing left to make.
@@ -166,8 +168,14 @@ class Roles:
                 incoming = incoming.with_settings(reasoning_parser=handoff.thinks_first)
             may = Liberties(bool(handoff.thinks_first), must_drop=handoff.unconstrained)
             draft = incoming.draft(may)
+            plan = plan_decode(draft, handoff)
+            incoming.admission.admit_prompt(plan)
             if trial := self._trials.needed_for(draft.message, incoming.settings):
-                failure = await asyncio.shield(trial)
+                incoming.admission.hold_prompt(claim, plan)
+                try:
+                    failure = await asyncio.shield(trial)
+                finally:
+                    incoming.admission.drop_prompt(claim)
                 is_optional = draft.expectation.guidance.is_optional
                 if failure and not (is_optional and failure.is_bad_constraint):
                     # A copy, since the other requests of this trial raise it too.
@@ -175,8 +183,7 @@ class Roles:
                         failure.kind, str(failure), may_be_fatal=failure.may_be_fatal
                     )
                 incoming = replace(self._after_wait(incoming), drop_optional=bool(failure))
-                draft = incoming.draft(may)
-            plan = plan_decode(draft, handoff)
+                plan = plan_decode(incoming.draft(may), handoff)
             if plan.expectation.max_tokens:
                 unless_claimed.pop_all()
                 return self._handoffs.claim(claim, plan, incoming.sink)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
+from sidecar.common.timing import POLL_SECS
 from sidecar.dynamo_io.logs import log_request, request_ids
 from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 MAX_LISTED = 500
 MAX_SLOWEST = 20
 RECENT_SECS = 600
-_CHECK_SECS = 0.5
 # When many streams stall together, the others get their lines at the next checks.
 _LINES_PER_CHECK = 2
 
@@ -114,7 +114,7 @@ class Tracker:
     async def watch(self, log_after_secs: float) -> None:
         """Runs until cancelled."""
         while True:
-            await asyncio.sleep(_CHECK_SECS)
+            await asyncio.sleep(POLL_SECS)
             self.sample(time.monotonic(), log_after_secs)
 
     def sample(self, now: float, log_after_secs: float) -> None:

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 
 from sidecar.common import printable
 from sidecar.common.fetching import FetchFailed, fetch
+from sidecar.common.timing import REPLY_SECS
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECS = 1
-_TIMEOUT_SECS = 5
-_STALE_SECS = 10
 _NAME = r"trtllm_[A-Za-z0-9_:]*"
 _LABEL = r'[A-Za-z_]\w*="(?:[^"\\\n]|\\[\\"n])*"'
 _NUMBER = r"(?:[+-]?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][+-]?[0-9]+)?|Inf)|NaN)"
@@ -43,7 +42,7 @@ def add_labels(lines: str, labels: Mapping[str, str]) -> str:
 
 
 def _fetch(url: str, ours: str | None, labels: Mapping[str, str]) -> str:
-    return add_labels(engine_lines(fetch(url, timeout=_TIMEOUT_SECS), ours), labels)
+    return add_labels(engine_lines(fetch(url, timeout=REPLY_SECS), ours), labels)
 
 
 class EngineMetrics:
@@ -55,7 +54,7 @@ class EngineMetrics:
         self._fetched_at = 0.0
 
     def render(self) -> str:
-        return self._text if time.monotonic() - self._fetched_at < _STALE_SECS else ""
+        return self._text if time.monotonic() - self._fetched_at < REPLY_SECS else ""
 
     async def report(self, _engine: object) -> None:
         """Runs until cancelled."""

@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 # A poll costs the sidecar about as much as 25 tokens.
 _LOAD_POLL_SECS = 0.25
 _SLOWEST_POLL_SECS = 2
+# An older sample could keep requests from an engine that is no longer busy.
 STALE_SECS = 5
 _SAMPLE_SECS = 0.1
 # After 1 s of silence Dynamo reports an idle engine, which a long prefill is not.
 _KEEP_BUSY_SECS = 0.5
 _MAX_ENDED = 16384
 Report = Callable[[EngineSettings], Awaitable[None]]
-_RESTART_SECS = 5
 
 
 def _used_blocks(load: server_pb2.LoadInfo, ranks: int) -> Iterator[tuple[int, int, int]]:
@@ -78,7 +78,7 @@ class LoadReporter:
 
     async def _poll(self, settings: EngineSettings) -> bool:
         try:
-            load = await self._control.load(_SLOWEST_POLL_SECS)
+            load = await self._control.load(STALE_SECS)
         except ControlError as error:
             logger.debug("no load sample: %s", error)
             return False
@@ -216,4 +216,4 @@ async def _restart_on_error(report: Report, settings: EngineSettings) -> None:
             await report(settings)
         except DynamoError as error:
             logger.warning("cannot publish metrics, and will try again: %s", error)
-        await asyncio.sleep(_RESTART_SECS)
+        await asyncio.sleep(STALE_SECS)

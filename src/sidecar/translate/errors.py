@@ -46,6 +46,12 @@ class RequestError(SidecarError):
     def is_bad_constraint(self) -> bool:
         return bool(self.known and self.known.is_bad_constraint)
 
+    def detached(self) -> "RequestError":
+        """Without the frames that raised it. They hold the request, which holds its error."""
+        self.__context__ = None
+        self.__cause__ = None
+        return self.with_traceback(None)
+
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
         its log, and no exception class gives both the overload status and a migration."""

@@ -6,6 +6,7 @@ from sidecar.openengine.call import PING_INTERVAL_SECS
 
 TICK_SECS = 1
 _BUSY_SILENCE_SECS = 2
+# Short, since it only sends new calls over another connection.
 _RETIRE_AFTER_SECS = 2
 
 

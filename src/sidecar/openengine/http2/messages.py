@@ -33,8 +33,8 @@ _FOR_HTTP = {
 }
 
 
-def prefixed(message: bytes) -> bytes:
-    return _PREFIX.pack(0, len(message)) + message
+def prefix_of(message: bytes) -> bytes:
+    return _PREFIX.pack(0, len(message))
 
 
 class MessageReader:

@@ -44,6 +44,8 @@ class Stream:
     unsent: bytes | memoryview
     # For the multiplexer's owner to call, when it is told that this stream has news.
     on_event: Callable[[], None]
+    # What follows `unsent`. Joining a large body to its prefix would take its memory twice.
+    rest: bytes = b""
     # 0 until the server's stream limit lets it open.
     id: int = 0
     send_window: int = 0
@@ -122,7 +124,10 @@ class Outbox:
         if size > 0:
             self._window -= size
             stream.send_window -= size
-            stream.unsent = body[size:] or b""
+            stream.unsent = body[size:]
+            if not stream.unsent:
+                stream.unsent = stream.rest
+                stream.rest = b""
             flags = 0 if stream.unsent else frames.END_STREAM
             self.pieces += frames.head(frames.DATA, flags, stream.id, size), body[:size]
 

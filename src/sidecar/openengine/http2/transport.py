@@ -6,10 +6,11 @@ from weakref import WeakSet
 from sidecar.common.address import Address
 from sidecar.openengine.call import GENERATE_PATH, Listener, Metadata
 from sidecar.openengine.http2.link import Link, Pacer
-from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefixed
+from sidecar.openengine.http2.messages import MessageReader, final_status, foreign_reply, prefix_of
 from sidecar.openengine.http2.multiplexer import RECEIVE_WINDOW, Stream
 
 _RECONNECT_SECS = 0.1
+_MAX_COPIED_BYTES = 64 << 10
 _CREDIT_BELOW = RECEIVE_WINDOW // 2
 
 
@@ -23,7 +24,11 @@ class _Http2Call:
         self._reader = MessageReader()
         self._paused = self._closed = False
         self._link = connection.link()
-        self._stream = Stream((*connection.headers, *metadata), prefixed(request), self._on_event)
+        headers = (*connection.headers, *metadata)
+        if len(request) > _MAX_COPIED_BYTES:
+            self._stream = Stream(headers, prefix_of(request), self._on_event, request)
+        else:
+            self._stream = Stream(headers, prefix_of(request) + request, self._on_event)
         self._link.multiplexer.open(self._stream)
         self._link.flush()
 

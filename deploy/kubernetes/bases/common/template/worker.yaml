@@ -90,7 +90,8 @@ spec:
           resources:
             # No CPU limit: throttling would hold up every stream.
             requests: {cpu: "1", memory: 512Mi}
-            limits: {memory: 2Gi}
+            # The worst case of docs/performance.md, for 8 ranks and a million cached blocks.
+            limits: {memory: 5Gi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
