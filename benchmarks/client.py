@@ -4,6 +4,10 @@ import asyncio
 import json
 import time
 
+_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "aGkh" * 750_000}}
+# With 3 MB.
+IMAGE_CHAT = [{"role": "user", "content": [{"type": "text", "text": "w20"}, _IMAGE]}]
+
 
 class Exchange(asyncio.Protocol):
     """One request on a fresh connection: a reused one adds a 40 ms delayed-ACK wait."""

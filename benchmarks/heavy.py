@@ -14,7 +14,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.client import Exchange, encoded, send
+from benchmarks.client import IMAGE_CHAT, Exchange, encoded, send
 from benchmarks.processes import cpu_seconds, memory_mb, reset_peak_memory
 from tests.support.ports import free_port
 from tests.support.stack import Stack, status_of
@@ -24,6 +24,7 @@ STEP_MS = 10
 START = [1, STEP_MS]
 # Clients that stop reading start a few at a time, since filling their buffers takes CPU.
 STALL_AT_ONCE = 8
+ABANDONED, MAX_GROWTH_MB = 480, 200
 SCORES = {"nvext": {"extra_fields": ["prompt_logprobs"]}}
 
 
@@ -101,6 +102,29 @@ async def _measure(light, heavy, sidecar_pid, probe_url, body, count):
     return gap * 1000, Counter(asking.result()), probes.total() - probes[200]
 
 
+async def _abandon(port, request):
+    async def client():
+        for _ in range(ABANDONED // 4):
+            await send(port, request, 0.3)
+
+    await asyncio.gather(*(client() for _ in range(4)))
+
+
+def abandoned_images():
+    """Clients, four at a time, send 3 MB and leave before the first token. Returns the growth."""
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        worker = stack.worker(sidecar={"enable_multimodal": True}, modalities="image")
+        frontend = stack.frontend().wait_ready()
+        worker.engine.inject("stall", times=ABANDONED, seconds=1)
+        before = reset_peak_memory(pid := worker.sidecar.popen.pid)
+        body = {"model": frontend.model, "messages": IMAGE_CHAT}
+        uvloop.run(_abandon(frontend.port, encoded("chat/completions", body)))
+        count = worker.metric("sidecar_requests_total", outcome="cancelled")
+        peak = memory_mb(pid, "VmHWM")
+    print(f"| {count:.0f} images of 3 MB, abandoned four at a time | | | {peak:.0f} | |")
+    return peak - before
+
+
 def main():
     missed = False
     print("| Request | Status | Longest gap, ms | Peak memory, MB | Failed probes |")
@@ -126,7 +150,7 @@ def main():
             )
             print(f"| {name} | {shown} | {gap:.0f} | {peak:.0f} | {failed} |", flush=True)
             missed |= bool(failed or gap > (most_ms or gap) or peak > (most_mb or peak))
-    return missed
+    return abandoned_images() > MAX_GROWTH_MB or missed
 
 
 if __name__ == "__main__":

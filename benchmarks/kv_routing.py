@@ -27,6 +27,7 @@ SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 128, 256, 32
 # A replay that has long since lost the system prompt, as after a few minutes in production.
 REPLAYED_BATCHES = 4
 BLOCKS_PER_SECOND, BLOCKS_PER_EVENT, FLOOD_SECS = 100_000, 64, 10
+OVERLOAD_BLOCKS_PER_SECOND, OVERLOAD_SECS = 640_000, 30
 CHURN_BLOCKS, IDLE_SECS = 2000, 10
 # For each number of ranks. Dynamo's buffers are full after 26.
 CHURN_ROUNDS = {8: 500, 32: 500, 72: 100}
@@ -195,9 +196,28 @@ def churn_cost(ranks, rounds):
     return peak
 
 
+def overload():
+    """32 ranks send far more than can be relayed, and do not wait. Returns the peak memory."""
+    payload = msgspec.msgpack.encode([0.0, chain(10, CHURN_BLOCKS)])
+    with new_stack() as stack, relay_of(stack, 32) as (worker, _, sockets):
+        began = time.monotonic()
+        per_second = OVERLOAD_BLOCKS_PER_SECOND / CHURN_BLOCKS / len(sockets)
+        for number in range(int(OVERLOAD_SECS * per_second)):
+            time.sleep(max(0, began + number / per_second - time.monotonic()))
+            for socket in sockets:
+                send(socket, number, payload)
+        peak = memory_mb(worker.sidecar.popen.pid, "VmHWM")
+        relayed = worker.metric("sidecar_kv_stored_blocks_total") / OVERLOAD_SECS
+    print(
+        f"32 ranks, {OVERLOAD_BLOCKS_PER_SECOND:,} blocks a second for {OVERLOAD_SECS} s, of which "
+        f"{relayed:,.0f} were relayed: at most {peak:.0f} MB"
+    )
+    return peak
+
+
 def main():
     sys.stdout.reconfigure(line_buffering=True)
-    met = [routing(), flood()]
+    met = [routing(), flood(), overload() < 1024]
     for ranks, rounds in CHURN_ROUNDS.items():
         idle_cost(ranks)
         peak = churn_cost(ranks, rounds)

@@ -10,14 +10,8 @@ def memory_mb(pid, field="VmRSS"):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
-def socket_count(pid):
-    count = 0
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        try:
-            count += os.readlink(descriptor).startswith("socket:")
-        except OSError:
-            continue
-    return count
+def thread_count(pid):
+    return len(os.listdir(f"/proc/{pid}/task"))
 
 
 def descriptor_count(pid):

@@ -2,7 +2,9 @@
 
 Three aggregated workers serve one model, and one prefill and two decode workers another. Faults
 strike the first aggregated and the first decode engine. The second aggregated worker has its
-connections go silent, and the third loses its lease. A lone worker of a third model takes bursts.
+connections go silent, and the third loses its lease. The second aggregated and the second decode
+worker reach their engines and etcd over paths with delay and loss. A lone worker of a third model
+takes bursts, and large requests whose clients leave.
 """
 
 import argparse
@@ -17,12 +19,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import uvloop
 
-from benchmarks.client import ask
-from benchmarks.processes import memory_mb, socket_count
+from benchmarks.client import IMAGE_CHAT, ask
+from benchmarks.processes import descriptor_count, memory_mb, thread_count
 from benchmarks.reachability import Reachability
 from sidecar.fake_engine import scripted_tokens
 from tests.support.ports import free_port
@@ -39,7 +42,9 @@ BURST_MB = 64
 MODELS = {"agg": "whole", "prefill": "split", "decode": "split", "lone": "lone"}
 WORKERS = ("agg 1", "agg 2", "agg 3", "prefill 1", "decode 1", "decode 2", "lone 1")
 ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
-MAX_GROWTH = {"MB": 8, "tasks": 2, "sockets": 4}
+MAX_GROWTH = {"MB": 8, "tasks": 2, "descriptors": 4, "threads": 2}
+BEHIND_PROXIES = ("agg 2", "decode 2")
+ABANDONED = 40
 STREAM_FAULTS = [
     {"kind": "cut"},
     {"kind": "abort"},
@@ -62,18 +67,26 @@ class Soak:
         self.seed, self.counts, self.wrong = seed, Counter(), []
         self.stack, self.workers, self.slowest = stack, {}, {}
         stack.variables.update(start_etcd(stack))
-        self.proxy = Proxy(proxied_port := free_port())
+        self.to_etcd = Proxy(urlsplit(stack.variables["ETCD_ENDPOINTS"]).port)
+        self.to_engines = {}
         for name in WORKERS:
             kind = name.split()[0]
             sidecar = {"namespace": MODELS[kind], "served_model_name": MODELS[kind]}
             engine = {"step_ms": 2, "kv_blocks": 8192}
             if name == "agg 1":
                 sidecar |= {"engine_freeze_timeout_secs": 3, "engine_progress_timeout_secs": 3.5}
-            if name == "agg 2":
-                sidecar["grpc_endpoint"] = self.proxy.address
-                engine["port"] = proxied_port
+            variables = {}
+            if name in BEHIND_PROXIES:
+                engine["port"] = free_port()
+                self.to_engines[name] = Proxy(engine["port"])
+                sidecar["grpc_endpoint"] = self.to_engines[name].address
+                variables["ETCD_ENDPOINTS"] = f"http://{self.to_etcd.address}"
+            if kind == "lone":
+                sidecar["enable_multimodal"] = True
+                engine["modalities"] = "image"
             role = "agg" if kind == "lone" else kind
-            self.workers[name] = stack.worker(role, sidecar=sidecar, **engine)
+            self.workers[name] = stack.worker(role, sidecar=sidecar, variables=variables, **engine)
+        self.proxy = self.to_engines["agg 2"]
         self.frontend = stack.frontend(migration_limit=8)
         for model in set(MODELS.values()):
             self.frontend.model = model
@@ -110,6 +123,9 @@ class Soak:
         while going_on():
             others.append(others.pop(0))
             others[0]()
+            self.abandon_large_requests()
+            paths = rng.choice([[self.to_etcd], list(self.to_engines.values())])
+            self.degrade(paths, rng.uniform(0.05, 0.3), 0.02)
             for _ in range(20):
                 # Before its first token, a fault on decode leaves a handoff to the timeout.
                 worker, earliest = rng.choice([(whole, 0), (decode, 1)])
@@ -117,7 +133,32 @@ class Soak:
                 worker.engine.inject(**fault)
                 self.counts["stream faults"] += 1
                 time.sleep(0.25)
+            self.degrade(paths, 0, 0)
+            self.counts["slow etcd" if self.to_etcd in paths else "slow engines"] += 1
             self.break_and_mend(whole, rng.choice(ENGINE_FAULTS))
+
+    def degrade(self, proxies, round_trip_secs, loss):
+        for proxy in proxies:
+            proxy.round_trip_secs, proxy.loss = round_trip_secs, loss
+
+    def abandon_large_requests(self):
+        """Each has an image of 3 MB, and its client leaves before the first token."""
+        worker = self.workers["lone 1"]
+        body = {"model": "lone", "messages": IMAGE_CHAT, "max_tokens": 1000}
+
+        async def client():
+            for _ in range(ABANDONED // 4):
+                await ask(self.frontend.port, body, 0.2, "chat/completions")
+
+        async def clients():
+            await asyncio.gather(*(client() for _ in range(4)))
+
+        before = worker.metric("sidecar_requests_total", outcome="cancelled")
+        worker.engine.inject("stall", seconds=0.5, times=ABANDONED)
+        uvloop.run(clients())
+        worker.engine.post("reset")
+        after = worker.metric("sidecar_requests_total", outcome="cancelled")
+        self.counts["large and abandoned"] += int(after - before)
 
     def send_burst(self):
         """The engine pauses while it arrives, as a real one does in a long step."""
@@ -209,7 +250,8 @@ class Soak:
             name: {
                 "MB": round(memory_mb(worker.sidecar.popen.pid), 1),
                 "tasks": min(worker.status["tasks"] for _ in range(5)),
-                "sockets": socket_count(worker.sidecar.popen.pid),
+                "descriptors": descriptor_count(worker.sidecar.popen.pid),
+                "threads": thread_count(worker.sidecar.popen.pid),
             }
             for name, worker in self.workers.items()
         }
@@ -227,6 +269,8 @@ def report(soak, warm, end):
     problems += [f"{name} was ready and unreachable" for name in longest if longest[name] > 5]
     if "shed a call" not in soak.workers["lone 1"].sidecar.log:
         problems.append("no burst made the engine shed a call")
+    if not soak.counts["large and abandoned"]:
+        problems.append("no large request was abandoned in a sidecar")
     for name, worker in soak.workers.items():
         changes = Counter(worker.state_changes)
         faults = sum(soak.counts[fault] for fault in ENGINE_FAULTS) if name == "agg 1" else 0
