@@ -10,6 +10,7 @@ takes bursts, and large requests whose clients leave.
 import argparse
 import asyncio
 import random
+import re
 import resource
 import signal
 import sys
@@ -45,6 +46,8 @@ ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
 MAX_GROWTH = {"MB": 8, "tasks": 2, "descriptors": 4, "threads": 2}
 BEHIND_PROXIES = ("agg 2", "decode 2")
 ABANDONED = 40
+# The frontend avoids a worker for 5 s after its engine was down, and we sample twice a second.
+MAX_UNREACHABLE_SECS = 6.5
 STREAM_FAULTS = [
     {"kind": "cut"},
     {"kind": "abort"},
@@ -262,11 +265,18 @@ def report(soak, warm, end):
     sessions = soak.workers["prefill 1"].engine.state["sessions"]
     print(f"{soak.requests} requests: {dict(soak.counts)}\nhandoffs: {sessions}")
     print(f"slowest, in seconds: {dict(sorted(soak.slowest.items()))}")
-    if sessions["expired"]:
+    # It does that to a migrating request whose client leaves, and no sidecar can claim those.
+    prefill_id = soak.workers["prefill 1"].status["worker_id_decimal"]
+    dropped = len(
+        re.findall(f"route request cancelled.* worker_id={prefill_id}", soak.frontend.log)
+    )
+    print(f"prefill calls that the frontend dropped: {dropped}")
+    if sessions["expired"] > dropped:
         problems.append(f"{sessions['expired']} handoffs were freed only by the timeout")
     longest = soak.reachability.longest_secs
     print(f"longest ready without an answer, in seconds: {longest}")
-    problems += [f"{name} was ready and unreachable" for name in longest if longest[name] > 5]
+    unreachable = (name for name in longest if longest[name] > MAX_UNREACHABLE_SECS)
+    problems += [f"{name} was ready and unreachable" for name in unreachable]
     if "shed a call" not in soak.workers["lone 1"].sidecar.log:
         problems.append("no burst made the engine shed a call")
     if not soak.counts["large and abandoned"]:

@@ -169,3 +169,36 @@ async def test_a_logit_bias_is_refused_before_it_reaches_the_engine():
         (chunk,) = await worker.ask(sampling_options={"logit_bias": {"11": -100.0}})
         assert "logit_bias" in chunk["error"]["public"]["message"]
         assert (worker.outcomes, worker.engine.requests) == ({"refused": 1}, [])
+
+
+async def test_a_crash_migrates_although_a_health_call_from_before_it_is_under_way(monkeypatch):
+    async with running_worker(step_ms=10) as worker:
+        ask_health = worker.inflight.control.health
+        answered, may_return = asyncio.Event(), asyncio.Event()
+
+        async def slow_to_return(timeout):
+            reply = await ask_health(timeout)
+            answered.set()
+            await may_return.wait()
+            return reply
+
+        monkeypatch.setattr(worker.inflight.control, "health", slow_to_return)
+        long = worker.ask(stop_conditions={"max_tokens": 1000})
+        await eventually(lambda: worker.engine.open_requests)
+        worker.engine.inject(Fault("error"))
+        failed_before = worker.ask()
+        await answered.wait()
+        worker.engine.scheduler.crash("out of memory")
+        await eventually(lambda: worker.inflight.idle)
+        may_return.set()
+        assert (await failed_before)[-1]["error"]["error_type"] == {"Backend": "Unknown"}
+        assert (await long)[-1]["error"]["error_type"] == "CannotConnect"
+
+
+async def test_a_crash_migrates_although_the_stopping_server_cancels_a_health_call():
+    async with running_worker(step_ms=10) as worker:
+        long = worker.ask(stop_conditions={"max_tokens": 1000})
+        await eventually(lambda: worker.engine.open_requests)
+        worker.engine.inject(Fault("health_status", code="CANCELLED"))
+        worker.engine.scheduler.crash("out of memory")
+        assert (await long)[-1]["error"]["error_type"] == "CannotConnect"

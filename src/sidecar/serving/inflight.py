@@ -26,6 +26,7 @@ from sidecar.translate.stream import AnswerStream
 logger = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
+_HEALTH_ATTEMPTS = 3
 # One greedy token, which every role runs whole, so that no KV session is made.
 PROBE_REQUEST = {
     "token_ids": [10],
@@ -95,18 +96,28 @@ class InFlight:
             request.fail(error)
 
     async def engine_is_down(self) -> bool:
-        """Asks the engine now. Requests that fail together share one call."""
-        if self._health_check is None or self._health_check.done():
+        """Asks the engine now. Requests that fail together share their calls."""
+        earlier = self._health_check
+        # Its "ready" may be from before this failure.
+        if earlier and not earlier.done() and await asyncio.shield(earlier):
+            return True
+        if self._health_check is earlier:
             self._health_check = spawn(self._check_health())
+        assert self._health_check
         return await asyncio.shield(self._health_check)
 
     async def _check_health(self) -> bool:
-        try:
-            await check_health(self.control, REPLY_SECS)
-        except EngineNotReady:
-            return True
-        except ControlError as error:
-            return error.is_unavailable
+        for _ in range(_HEALTH_ATTEMPTS):
+            try:
+                await check_health(self.control, REPLY_SECS)
+            except EngineNotReady:
+                return True
+            except ControlError as error:
+                # A server that stops cancels its calls just as a busy one sheds them.
+                if error.is_unavailable or error.is_silence:
+                    return error.is_unavailable
+            else:
+                break
         return False
 
     def _forget(self, request_id: str) -> None:
