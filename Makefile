@@ -10,7 +10,7 @@ DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-constraints bench-planner lint stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-faults bench-constraints bench-planner lint alerts stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -48,6 +48,9 @@ soak: $(VENV)/.dev
 bench-kv: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.kv_routing
 
+bench-faults: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.faults $(ARGS)
+
 bench-constraints: $(VENV)/.dev $(VENV)/xgrammar-0.1.32
 	$(BIN)/python -m benchmarks.constraints $(ARGS)
 
@@ -59,6 +62,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# kustomize cannot put a plain rule file inside a resource.
+alerts:
+	{ printf '%s\n' '# `make alerts` writes this from rules.yaml.' \
+		'apiVersion: monitoring.coreos.com/v1' 'kind: PrometheusRule' \
+		'metadata:' '  name: trtllm-sidecar' 'spec:'; \
+	sed '1d; s/^/  /' deploy/monitoring/rules.yaml; } > deploy/monitoring/alerts.yaml
 
 stubs: $(VENV)/.dev
 	$(BIN)/python scripts/schema.py generate
@@ -77,7 +87,7 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.cpu
-	$(INSTALL) --editable '.[cpu,guided,dev]'
+	$(INSTALL) --editable '.[cpu,guided,tracing,dev]'
 	@touch $@
 
 # NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.

@@ -29,6 +29,7 @@ from benchmarks.client import IMAGE_CHAT, ask
 from benchmarks.processes import descriptor_count, memory_mb, thread_count
 from benchmarks.reachability import Reachability
 from sidecar.fake_engine import scripted_tokens
+from sidecar.lifecycle.runtime_monitor import TRIM_SECS
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.services import revoke_lease, start_etcd
@@ -39,7 +40,7 @@ CLIENTS = 64
 # The engine's gRPC library sheds calls once about 1,000 wait for it.
 BURST = 3000
 # What a burst leaves with the allocator differs by this much from one to the next.
-BURST_MB = 64
+BURST_MB = 32
 MODELS = {"agg": "whole", "prefill": "split", "decode": "split", "lone": "lone"}
 WORKERS = ("agg 1", "agg 2", "agg 3", "prefill 1", "decode 1", "decode 2", "lone 1")
 ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
@@ -249,6 +250,8 @@ class Soak:
             flag.set()
         # Well below the 60 s after which the engine would drop a handoff by itself.
         wait_until(lambda: not any(map(busy, self.workers.values())), "all work to end", 15)
+        # Each sidecar gives its free memory back within this time.
+        time.sleep(TRIM_SECS + 1)
         return {
             name: {
                 "MB": round(memory_mb(worker.sidecar.popen.pid), 1),
@@ -287,6 +290,8 @@ def report(soak, warm, end):
         leases = soak.counts["lost leases"] if name == "agg 3" else 0
         if changes["withdrawn"] > faults or changes["draining"] > leases:
             problems.append(f"{name} was withdrawn while it was healthy")
+        if changes["ejected"] and name not in ("agg 1", "decode 1"):
+            problems.append(f"{name} was ejected while it was healthy")
         print(
             f"{name:10}",
             *(f"{what} {warm[name][what]} -> {end[name][what]};" for what in MAX_GROWTH),

@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
 RUN python -m venv /opt/sidecar
-RUN /opt/sidecar/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN /opt/sidecar/bin/pip install --no-cache-dir --constraint constraints.txt '.[tracing]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/sidecar /opt/sidecar

@@ -37,7 +37,7 @@ def _pytest(arguments: Sequence[str], **variables: str) -> None:
 
 
 def _lowest() -> list[str]:
-    """Each dependency at its lower bound, those of the extras `cpu` and `guided` too."""
+    """Each dependency at its lower bound, those of the extras `cpu`, `guided` and `tracing` too."""
     bounds = (re.match(r"([\w-]+).*>=([\d.]+)", line) for line in requires("trtllm-sidecar") or ())
     return [f"{bound[1]}=={bound[2]}" for bound in bounds if bound and "'dev'" not in bound.string]
 
@@ -82,8 +82,10 @@ def _pairing(_: Path, frontend: str, worker: str) -> None:
 _DYNAMOS = {version: "nightly" if "dev" in version else version for version in TESTED_VERSIONS}
 CELLS: dict[str, Callable[[Path], None]] = {
     "plain": partial(_install, python=None),
-    "newest": partial(_install, python=None, extras="[cpu,guided]"),
-    "lowest": partial(_install, python=OLDEST_PYTHON, extras="[cpu,guided]", pins=_lowest()),
+    "newest": partial(_install, python=None, extras="[cpu,guided,tracing]"),
+    "lowest": partial(
+        _install, python=OLDEST_PYTHON, extras="[cpu,guided,tracing]", pins=_lowest()
+    ),
     **{f"python-{v}": partial(_install, python=v) for v in (OLDEST_PYTHON, NEWEST_PYTHON)},
     **{
         f"frontend-{_DYNAMOS[f]}-worker-{_DYNAMOS[w]}": partial(_pairing, frontend=f, worker=w)

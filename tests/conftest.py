@@ -40,6 +40,11 @@ EXHAUSTIVE = (
     r"test_a_burst_past_the_descriptor_limit\w+\[quic",
     r"test_under_the_operator_a_new_card\w+\[agg",
     r"test_workers_serve_withdraw_return\w+\[disagg",
+    r"test_hidden_pods_are_counted\w+\[(prefill|decode)",
+    r"test_a_sick_worker_leaves\w+\[(?!agg-ours|prefill-rust|decode-b591289)",
+    r"test_under_each_router_it_gets\w+\[(?!kv|round-robin)",
+    r"test_a_leg_is_cordoned\w+\[prefill",
+    r"test_a_poison_prompt\w+\[round-robin",
     r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
 )
 

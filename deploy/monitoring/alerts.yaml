@@ -1,3 +1,4 @@
+# `make alerts` writes this from rules.yaml.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -21,6 +22,15 @@ spec:
           annotations:
             summary: The worker has never served. /status on the probe port gives the reason.
             runbook_url: docs/alerts.md#trtllmenginenotstarting
+        # An ejection can be over between two scrapes.
+        - alert: TrtllmWorkerEjected
+          expr: |
+            max without (state) (sidecar_state{job="trtllm-sidecar", state="ejected"}) == 1
+            or increase(sidecar_ejections_total{job="trtllm-sidecar"}[15m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: The worker has failed requests that its peers answer, and has left routing. Check its engine and GPUs.
+            runbook_url: docs/alerts.md#trtllmworkerejected
         - alert: TrtllmSidecarDown
           expr: up{job="trtllm-sidecar"} == 0
           for: 5m
@@ -71,9 +81,9 @@ spec:
         - alert: TrtllmWorkerIdle
           expr: |
             avg_over_time(sidecar_open_requests{job="trtllm-sidecar"}[10m]) == 0
-            and on (namespace, pod)
-              sum by (namespace, pod) (increase(sidecar_requests_total{job="trtllm-sidecar"}[10m])) == 0
-            and on (namespace, pod)
+            and on (instance)
+              sum by (instance) (increase(sidecar_requests_total{job="trtllm-sidecar"}[10m])) == 0
+            and on (instance)
               min_over_time(sidecar_state{job="trtllm-sidecar", state="serving"}[10m]) == 1
             and on (namespace, model, role)
               max by (namespace, model, role) (avg_over_time(sidecar_open_requests{job="trtllm-sidecar"}[10m])) > 2

@@ -75,6 +75,50 @@ def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, compo
         wait_until(lambda: len(done) > finished + 6, "answers from the new pods alone")
 
 
+@pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
+def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
+    def command(pod, *arguments):
+        return pod.execute(pod.sidecar, [*OURS, *arguments])
+
+    def states_in_status():
+        fleet = json.loads(command(good, "status", "--json").stdout)
+        return sorted(worker["state"] for worker in fleet["workers"] if worker["role"] == role)
+
+    operator, frontend = deploy(*([] if role == "agg" else ["disaggregated"]))
+    names = set(workers_of([operator.graph]))
+    (own,) = (name for name in names if role == "agg" or role in name)
+    others = [operator.start_pod(name, "other") for name in names - {own}]
+    good, *sick = pods = [operator.start_pod(own, f"{role}-{number}") for number in range(3)]
+    for pod in (*others, *pods):
+        wait_for_traffic(frontend, pod)
+
+    for pod in sick:
+        http.post(f"{pod.url('admin')}/faults", json={"kind": "error", "times": 10**6})
+        wait_until(
+            lambda pod=pod: (
+                frontend.answers()
+                and (pod.status["state"] == "ejected" or "too few" in pod.processes["runtime"].log)
+            ),
+            "the verdict",
+            60,
+        )
+        sick[0].wait_ready(False)
+    assert states_in_status() == ["ejected", "serving", "serving"]
+    for pod in sick:
+        http.post(f"{pod.url('admin')}/reset")
+    wait_for_traffic(frontend, sick[0])
+
+    with steady_load(frontend, clients=2):
+        by_id = command(good, "cordon", sick[0].status["worker_id_hex"])
+        assert (by_id.returncode, command(sick[1], "cordon").returncode) == (0, 0), by_id.stderr
+        for pod in sick:
+            pod.wait_ready(False)
+        assert b"last worker" in command(good, "cordon").stderr
+        assert states_in_status() == ["cordoned", "cordoned", "serving"]
+        assert command(sick[0], "uncordon").returncode == 0
+        wait_for_traffic(frontend, sick[0])
+
+
 def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
     def set_service_labels(labels):
         patch = {"metadata": {"labels": {key: labels.get(key) for key in DISCOVERY_LABELS}}}

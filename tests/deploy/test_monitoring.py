@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -9,13 +10,13 @@ import yaml
 from tests.support.host import ROOT
 from tests.support.manifests import pods_of, render, write_overlay
 from tests.support.pods import Machine, Pod
-from tests.support.prometheus import Prometheus
+from tests.support.prometheus import Prometheus, config_for
 from tests.support.services import program
 from tests.support.stack import Client, Stack, http
 from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
-RULES = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())["spec"]
+RULES = yaml.safe_load((ROOT / "deploy/monitoring/rules.yaml").read_text())
 ALERTS = {rule["alert"]: rule for rule in RULES["groups"][0]["rules"]}
 PANELS = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
@@ -23,6 +24,7 @@ QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 CASES = {
     "TrtllmEngineDown": ("sidecar_state", {"state": "withdrawn"}, "1x30", "0x29 1"),
     "TrtllmEngineNotStarting": ("sidecar_state", {"state": "waiting"}, "1x30", "0x20 1x9"),
+    "TrtllmWorkerEjected": ("sidecar_ejections_total", {}, "0x27 1x2", "4x30"),
     "TrtllmSidecarDown": ("up", {}, "0x30", "1x30"),
     "TrtllmHandoffsAbandoned": (
         "sidecar_handoffs_total",
@@ -49,7 +51,7 @@ SIDECAR = 'sidecar_%s{job="trtllm-sidecar",model="%s",%s}'
 
 
 def worker_series(model, pod, open_requests, requests, serving="1x400", role="agg"):
-    labels = f'pod="{pod}",role="{role}"'
+    labels = f'instance="{pod}",role="{role}"'
     return {
         SIDECAR % ("open_requests", model, labels): f"{open_requests}x400",
         SIDECAR % ("requests_total", model, labels): f"0+{requests}x400",
@@ -99,7 +101,7 @@ COMPARISONS = {
             **worker_series("quiet", "one", 0, 0),
             **worker_series("quiet", "two", 1, 2),
         },
-        {"job": "trtllm-sidecar", "pod": "idle", "role": "agg"},
+        {"job": "trtllm-sidecar", "instance": "idle", "role": "agg"},
     ),
 }
 
@@ -146,6 +148,33 @@ def test_an_alert_links_to_its_remedy(alert):
     assert f"\n## {alert}\n" in (ROOT / page).read_text()
 
 
+def test_the_prometheus_rule_has_the_same_rules():
+    resource = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())
+    assert resource["spec"] == RULES, "run `make alerts`"
+
+
+def test_every_panel_says_what_it_shows():
+    assert [panel["title"] for panel in PANELS if len(panel.get("description", "")) < 40] == []
+
+
+def test_plain_prometheus_loads_the_rules_and_alerts_on_an_ejected_worker(tmp_path):
+    with Stack(tmp_path) as stack:
+        sick, good = workers = [stack.worker(), stack.worker()]
+        frontend = stack.frontend().wait_for_workers([sick.engine, good.engine])
+        config = yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yml").read_text())
+        config["global"] = dict.fromkeys(config["global"], "1s")
+        urls = [worker.system_url for worker in workers], [frontend.url]
+        for job, own in zip(config["scrape_configs"], urls, strict=True):
+            job["static_configs"][0]["targets"] = [url.removeprefix("http://") for url in own]
+        shutil.copy(ROOT / "deploy/monitoring/rules.yaml", tmp_path)
+        prometheus = Prometheus(stack, config)
+        sick.engine.inject("error", times=10**6)
+        wait_until(lambda: frontend.answers() and sick.status["state"] == "ejected")
+        ((labels, _),) = wait_until(lambda: prometheus.query('ALERTS{alertstate="firing"}'))
+        address = sick.system_url.removeprefix("http://")
+        assert (labels["alertname"], labels["pod"]) == ("TrtllmWorkerEjected", address)
+
+
 def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_path):
     def without_data():
         return [query for query in wanted if not prometheus.query(query)]
@@ -167,7 +196,7 @@ def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_pa
             pod.manifest["metadata"]["namespace"] = "llm"
         frontend.start(frontend.main)
         worker.run()
-        prometheus = Prometheus(stack, objects, pods)
+        prometheus = Prometheus(stack, config_for(objects, pods))
         client = Client(frontend.url(8000), stack.model)
         wait_until(client.answers)
         http.post(f"{worker.url('admin')}/faults", json={"kind": "status", "code": "INTERNAL"})

@@ -11,7 +11,7 @@ from tests.support.dynamo_operator import Operator
 from tests.support.host import ROOT
 from tests.support.manifests import render, write_overlay
 from tests.support.pods import AI_DYNAMO
-from tests.support.prometheus import Prometheus
+from tests.support.prometheus import Prometheus, config_for
 from tests.support.stack import http
 from tests.support.traffic import steady_load
 
@@ -55,7 +55,7 @@ def test_the_planner_holds_while_there_is_room_and_scales_up_when_there_is_none(
     operator = Operator(namespace).run()
     namespace.wait_for_rollout()
     (planner,) = namespace.pods("planner")
-    prometheus = Prometheus(namespace.machine.stack, render(overlay), namespace.pods())
+    prometheus = Prometheus(namespace.machine.stack, config_for(render(overlay), namespace.pods()))
 
     with steady_load(service, tokens=20, clients=2) as done:
         namespace.wait_until(uses, "the planner's first decision")

@@ -362,3 +362,9 @@ def test_a_closed_port_and_a_silent_one_both_fail(capsys, monkeypatch):
     results = [(row["subject"], row["check"], row["result"]) for row in report["checks"]]
     assert results == [("prefill", "reachability", "fail"), ("decode", "reachability", "fail")]
     assert (report["ok"], "no answer" in report["checks"][1]["detail"]) == (False, True)
+
+
+async def test_a_kv_cache_that_is_smaller_than_the_context_is_a_warning():
+    problems, _ = await examine(complete(kv_blocks=64, max_seq_len=4096))
+    result, text = problems["limits"]
+    assert (result, "holds 2048 tokens" in text) == ("warn", True)

@@ -33,7 +33,7 @@ def with_bug(module, method):
 BUGS = {
     "listing": ("lifecycle.health", "Listing.elapsed"),
     "lease": ("membership.registration", "Registration.verify"),
-    "other leg": ("membership.peers", "OtherLeg._read_cards"),
+    "other leg": ("membership.peers", "ListedWorkers.read"),
     "KV upkeep": ("kv_events.prompts", "Prompts.trim"),
     "KV relay": ("kv_events.view", "View.withdraw_guesses"),
     "load": ("telemetry.metrics", "Metrics.set_blocks"),

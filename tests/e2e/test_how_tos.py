@@ -3,13 +3,12 @@
 import json
 import re
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from sidecar.fake_engine import write_toy_model
 from tests.e2e.test_up import host  # noqa: F401
+from tests.support.collector import running_collector
 from tests.support.host import ROOT
 from tests.support.pods import AI_DYNAMO
 from tests.support.ports import free_port
@@ -24,7 +23,7 @@ BLOCKS = {
     if (blocks := re.findall(r"```bash\n(.*?) *```", section, re.DOTALL))
 }
 HELPERS, WITH_GPUS, WITHOUT_GPUS = BLOCKS.pop("Before you start")
-OWN_FLEET = list(BLOCKS)[1:5]
+OWN_FLEET = list(BLOCKS)[1:6]
 
 
 @pytest.fixture
@@ -70,12 +69,13 @@ def test_an_own_fleet_gains_a_worker_a_model_and_a_new_sidecar(follow):
     program("etcd", "Debian's etcd-server")
     if not AI_DYNAMO.is_dir():
         pytest.skip("ai-dynamo is not installed; `make test` does that")
-    first, added, two_models, upgraded = follow(*OWN_FLEET)
-    assert (first.count(" serving "), "No findings" in first) == (1, True)
+    first, added, two_models, tried, upgraded = follow(*OWN_FLEET)
+    assert (len(re.findall("agg +serving", first)), "No findings" in first) == (1, True)
     assert added.split()[-1] == "2"
     assert len(set(re.findall(r'(?m)^"(.*)"$', two_models))) == 2
-    assert upgraded.count(" serving ") == 3
-    old_id = re.search(r"(\w+) .* serving ", first)[1]
+    assert re.search(r"is cordoned.* is serving.* is cordoned.* is serving", tried, re.DOTALL)
+    assert len(re.findall("agg +serving", upgraded)) == 4
+    old_id = re.search(r"(\w+) +agg +serving ", first)[1]
     assert (old_id in upgraded, '"finish_reason": "length"' in upgraded) == (False, True)
 
 
@@ -87,19 +87,8 @@ def test_kv_routing_without_a_gpu(follow):
 
 
 def test_the_frontends_and_the_workers_spans_reach_a_collector(follow):
-    class Collector(grpc.GenericRpcHandler):
-        def service(self, call):
-            kept = exports if call.method.endswith("TraceService/Export") else []
-            return grpc.unary_unary_rpc_method_handler(lambda body, _: kept.append(body) or b"")
-
-    exports = []
-    server = grpc.server(ThreadPoolExecutor(2), [Collector()])
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    try:
-        follow("Trace requests with OTLP", collector=port)
-    finally:
-        server.stop(0)
-    trace = re.escape(bytes.fromhex(re.search(r"traceparent: 00-(\w+)", PAGE)[1]))
-    for span in re.findall(r"span\s`(.*?)`", PAGE):
-        assert re.search(trace + b".{10,30}" + span.encode(), b"".join(exports), re.DOTALL), span
+    with running_collector() as collector:
+        follow("Trace requests with OTLP", collector=collector.port)
+    trace = re.search(r"traceparent: 00-(\w+)", PAGE)[1]
+    spans = re.findall(r"^\| `(.*?)` \|", PAGE.partition("## Trace requests")[2], re.MULTILINE)
+    assert {name for name in spans if not collector.named(name, trace)} == {"engine.kv_transfer"}

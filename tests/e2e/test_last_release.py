@@ -2,12 +2,11 @@
 
 import re
 import subprocess
-import sys
 
 import pytest
 
-from tests.support.host import ROOT
 from tests.support.kv import event_options
+from tests.support.releases import install_release
 from tests.support.stack import OURS, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
@@ -22,18 +21,7 @@ def release(request):
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory, release):
-    """Its command. It shares our dependencies, and nothing else."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", release]
-    if subprocess.run(archive).returncode:
-        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
-    install = [sys.executable, "-m", "pip", "install", *options, f"--target={folder}/installed"]
-    subprocess.run([*install, folder / "source.tar"], check=True)
-    python = ("env", f"PYTHONPATH={folder}/installed", sys.executable)
-    origin = subprocess.check_output([*python, "-c", "import sidecar; print(sidecar.__file__)"])
-    assert origin.decode().startswith(str(folder))
-    return (*python, "-m", "sidecar")
+    return install_release(release, tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("events", [False, True], ids=["no events", "events"])

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import signal
-import subprocess
 
 import pytest
 
@@ -17,10 +16,8 @@ from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
 
-def run(stack, *arguments, **variables):
-    command = [*OURS, "status", *arguments]
-    variables = stack.variables | variables
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+def run(stack, *arguments):
+    return stack.command("status", *arguments)
 
 
 def survey(stack, **options):
@@ -72,16 +69,28 @@ def test_a_healthy_fleet_shows_each_workers_figures_in_every_namespace(stack):
     assert (shown["engine_version"], shown["kv_event_ranks"]) == ("1.4.0rc4+fake", 1)
     assert min(shown["open_requests"], shown["tokens_per_second"], shown["kv_usage"]) > 0
     assert 0.8 < shown["cache_hit_rate"] < 1
+    assert (shown["requests_per_second"] > 0, shown["error_share"]) == (True, 0)
+    assert min(shown["first_token_secs"], shown["inter_token_secs"]) > 0.005
     assert workers[name(idle)]["open_requests"] == 0
     shown = workers[rust_name(rust)]
     assert (shown["state"], shown["model"], shown["context_length"]) == ("listed", other, 4096)
 
-    (row,) = (line.split() for line in table.stdout.splitlines() if " agg " in line)
-    assert (row[0], row[3], row[-1], table.returncode) == (name(busy), "serving", "ok", 0)
+    rows = [line.split() for line in table.stdout.splitlines() if name(busy) in line]
+    assert (rows[0][2], rows[0][5], rows[1][-1], table.returncode) == ("serving", "0%", "ok", 0)
     decimal = busy.status["worker_id_decimal"]
     assert int(decimal) == int(name(busy), 16) == busy.status["worker_id"]
     assert busy.metric("dynamo_component_requests_total", worker_id=name(busy))
     assert f"worker id {name(busy)}, which is {decimal} in decimal" in busy.sidecar.log
+
+
+def test_a_slow_worker_is_named_and_stays(stack):
+    slow, *_ = workers = [stack.worker(step_ms=ms) for ms in (120, 10, 10)]
+    frontend = stack.frontend().wait_for_workers([worker.engine for worker in workers])
+    with steady_load(frontend, tokens=10) as answers:
+        wait_until(lambda: len(answers) > 60)
+        findings = findings_in(survey(stack))
+    assert set(findings) == {("slow", name(slow))}
+    assert "between tokens" in findings["slow", name(slow)]["problem"]
 
 
 def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
@@ -164,7 +173,7 @@ def test_a_frontend_that_lacks_the_model_lost_kv_events_and_a_frozen_sidecar(sta
 def test_with_no_worker_it_says_where_it_looked_and_makes_no_folder(stack):
     done = run(stack, "--namespace=elsewhere")
     where = f"the folder {stack.folder}/discovery, Dynamo namespace elsewhere"
-    assert f"no worker was found in {where}" in " ".join(done.stdout.split())
+    assert f"no worker was found in {where}".replace(" ", "") in "".join(done.stdout.split())
     assert (done.returncode, (stack.folder / "discovery").exists()) == (1, False)
 
 

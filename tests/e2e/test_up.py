@@ -70,6 +70,31 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert_all_gone(host, up, 0)
 
 
+def listening_addresses(pids):
+    sockets = set()
+    for path in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(OSError):
+            sockets.add(os.readlink(path))
+    for table in ("tcp", "tcp6"):
+        for fields in map(str.split, Path(f"/proc/net/{table}").read_text().splitlines()):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in sockets:
+                yield fields[1].partition(":")[0]
+
+
+def test_every_listener_is_on_loopback_and_events_still_reach_the_router(host):
+    def cached(prompt):
+        usage = host.complete(prompt=prompt, max_tokens=1).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    host.serve("--engine=scripted", "--workers=2", "--kv-routing", "--publish-metrics")
+    prompts = [[20 + number] * 500 for number in range(30)]
+    assert not any(map(cached, prompts))
+    # By chance, half would go to the other worker.
+    assert sum(map(bool, map(cached, prompts))) > 27
+    # 127.0.0.1 as the kernel writes it, also at the end of an IPv6 address.
+    assert {address[-8:] for address in listening_addresses(host.processes())} == {"0100007F"}
+
+
 def start_with_prefill_fault(host, **fault):
     """The decode engine starts only once the fault is in place, so `up` is sure to meet it."""
     admin, gate = free_port(), host.stack.folder / "gate"

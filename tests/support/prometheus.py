@@ -1,4 +1,4 @@
-"""A real Prometheus, configured from our PodMonitors as the Prometheus operator would do it."""
+"""A real Prometheus."""
 
 import re
 
@@ -40,10 +40,14 @@ def _job(monitor, pods):
     }
 
 
+def config_for(objects, pods):
+    """From our PodMonitors, as the Prometheus operator would make it."""
+    jobs = [_job(monitor, pods) for monitor in of_kind(objects, "PodMonitor")]
+    return {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
+
+
 class Prometheus:
-    def __init__(self, stack, objects, pods):
-        jobs = [_job(monitor, pods) for monitor in of_kind(objects, "PodMonitor")]
-        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
+    def __init__(self, stack, config):
         (stack.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{address}"

@@ -239,6 +239,10 @@ class Worker:
         return wait_until(reached, f"{what}; see {self.sidecar.log_path}", timeout)
 
     @property
+    def name(self):
+        return self.wait_for_status(lambda status: status["worker_id_hex"])["worker_id_hex"]
+
+    @property
     def state_changes(self):
         return re.findall(r": now (\w+): ", self.sidecar.log)
 
@@ -292,6 +296,11 @@ class Stack:
 
     def run(self, name, command, **variables):
         return self._keep(Process(command, {**self.variables, **variables}, self._log_path(name)))
+
+    def command(self, *arguments, **variables):
+        """Runs one of our commands to its end."""
+        options = {"capture_output": True, "text": True, "timeout": 60}
+        return subprocess.run([*OURS, *arguments], env=self.variables | variables, **options)
 
     def cards(self):
         """The model cards in discovery."""

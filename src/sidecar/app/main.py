@@ -13,12 +13,13 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.lifecycle.health import EngineHealth, Health, State
 from sidecar.lifecycle.runtime_monitor import (
     open_runtime,
+    return_free_memory,
     watch_descriptors,
     watch_etcd_connections,
     watch_runtime,
 )
 from sidecar.lifecycle.shutdown import Shutdown
-from sidecar.membership.report import Report, serve_reports
+from sidecar.membership.report import STATUS_ENDPOINT, answer_the_fleet
 from sidecar.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -65,21 +66,27 @@ async def _serve(config: Config, health: Health, shutdown: Shutdown) -> None:
     role = config.disaggregation_mode.value
     metrics = Metrics(labels, {"model": config.model_name, "role": role})
     endpoint.add_metrics(metrics.render)
-    kind = RelayOnly if config.relay_only else Worker
-    service = kind(config, endpoint, metrics, shutdown)
-    if isinstance(service, Worker):
+    sidecars = Endpoint(runtime, STATUS_ENDPOINT)
+    service: RelayOnly | Worker
+    if config.relay_only:
+        service = RelayOnly(config, endpoint, metrics, shutdown)
+    else:
+        service = Worker(config, endpoint, sidecars, metrics, shutdown)
         probes.details = service.status
         probes.requests = service.describe_requests
-    reports = serve_reports(
-        runtime, config, lambda: Report(health.state.value, health.reason, **service.report())
+    await run_together(
+        service.run(),
+        answer_the_fleet(sidecars, service.answer),
+        watch_runtime(health),
+        watch_descriptors(health),
+        watch_etcd_connections(endpoint),
+        return_free_memory(),
     )
-    watches = watch_runtime(health), watch_descriptors(health), watch_etcd_connections(endpoint)
-    await run_together(service.run(), reports, *watches)
 
 
 def _log_change(health: Health, is_new_state: bool) -> None:
     if not is_new_state:
         logger.warning("still %s: %s", health.state.value, health.reason)
         return
-    level = logging.WARNING if health.state is State.WITHDRAWN else logging.INFO
+    level = logging.WARNING if health.state in (State.WITHDRAWN, State.EJECTED) else logging.INFO
     logger.log(level, "now %s: %s", health.state.value, health.reason, extra={"always": True})

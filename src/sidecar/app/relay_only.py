@@ -6,7 +6,6 @@ import math
 import socket
 import time
 from contextlib import suppress
-from typing import Any
 
 from sidecar.common import SidecarError, worker_name
 from sidecar.common.tasks import run_together
@@ -20,10 +19,12 @@ from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.lifecycle.health import Check
 from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.membership.card import SHARED_ENGINE_KEY
+from sidecar.membership.report import Extras, Message, Report, new_report
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.openengine.settings import Feed
-from sidecar.telemetry.metrics import Activity, Metrics
+from sidecar.telemetry.activity import Activity
+from sidecar.telemetry.metrics import Metrics
 
 
 class RelayOnly:
@@ -50,9 +51,13 @@ class RelayOnly:
             run_together(self._follow(), self._watch_lease(), self._activity.run())
         )
 
-    def report(self) -> dict[str, Any]:
+    async def answer(self, message: Message) -> tuple[Report, Extras]:
+        health = self._health
         leader = worker_name(self._collecting[1]) if self._collecting else None
-        return {"leader_id_hex": leader, **self._activity.of_kv_events()}
+        fields = {"leader_id_hex": leader, **self._activity.of_kv_events()}
+        refusal = "it only relays KV events, and gets no requests; name its leader instead"
+        report = new_report(self._config, health.state.value, health.reason, **fields)
+        return report, Extras(None if message.cordon is None else refusal)
 
     async def _watch_lease(self) -> None:
         """A relay has no entry that it could look for, so it makes one that nothing calls."""

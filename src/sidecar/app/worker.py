@@ -1,6 +1,7 @@
 """A sidecar that serves requests: its parts, wired together."""
 
 import asyncio
+import logging
 import math
 import time
 from dataclasses import replace
@@ -16,25 +17,35 @@ from sidecar.dynamo_io.cards import first_token_source
 from sidecar.dynamo_io.offers import runtime_version
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.kv_events.collector import Collector
+from sidecar.lifecycle.cordon import Cordon
 from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
+from sidecar.lifecycle.ejection import Ejection
 from sidecar.lifecycle.engine_monitor import EngineMonitor
 from sidecar.lifecycle.health import Check, State
 from sidecar.lifecycle.nats_monitor import NatsMonitor
 from sidecar.lifecycle.runtime_monitor import watch_stalled_clients
 from sidecar.lifecycle.shutdown import Drain, Shutdown
+from sidecar.lifecycle.trials import Trials
+from sidecar.membership.absences import Absences
 from sidecar.membership.card import wait_for_topology
-from sidecar.membership.peers import OtherLeg
+from sidecar.membership.peers import ListedWorkers, OtherLeg
 from sidecar.membership.registration import Registration
+from sidecar.membership.report import Extras, Message, Report, answer_locally, new_report
 from sidecar.model.files import ModelFiles, prepare_model
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
+from sidecar.serving.failures import Failures
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import Roles
-from sidecar.telemetry.metrics import Activity, Metrics
+from sidecar.telemetry.activity import Activity
+from sidecar.telemetry.metrics import Metrics
 from sidecar.telemetry.reporters import Reporters
+from sidecar.telemetry.tracing import NoTracing, Tracer
+
+logger = logging.getLogger(__name__)
 
 _GAUGE_SAMPLE_SECS = 0.25
 
@@ -66,7 +77,14 @@ def initial_status(config: Config, worker_id: int | None = None) -> dict[str, An
 class Worker:
     """Owns the connections to the engine and all that uses them. It runs on the event loop."""
 
-    def __init__(self, config: Config, endpoint: Endpoint, metrics: Metrics, shutdown: Shutdown):
+    def __init__(
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        sidecars: Endpoint,
+        metrics: Metrics,
+        shutdown: Shutdown,
+    ):
         self._config = config
         self._endpoint = endpoint
         self._metrics = metrics
@@ -98,12 +116,43 @@ class Worker:
         inflight.on_call_end = self._reporters.count
         self._registration = Registration(config, endpoint, self._handler, self._on_new_engine)
         self._engine_monitor = EngineMonitor(config, self._health, inflight, effective_settings)
+        self._warnings: list[str] = []
+        self._wire_absences(sidecars)
         shutdown.drain = Drain(config, self._registration, inflight, self._handler)
         shutdown.closers = {
+            "telling the peers": self._absences.tell_news,
             "stopping the reporters": self._reporters.stop,
             "closing the KV event relay": self._collector.close,
             "closing Dynamo's runtime": self._close_runtime,
         }
+        if config.exports_spans:
+            self._start_tracing()
+
+    def _wire_absences(self, sidecars: Endpoint) -> None:
+        health = self._health
+        registration = self._registration
+        handler = self._handler
+        handler.failures = failures = Failures(keeps_copies=self._config.ejection)
+        peers = ListedWorkers(self._endpoint)
+        self._absences = absences = Absences(
+            registration, peers, sidecars, lambda: health.state.value, self._report
+        )
+        self._cordon = Cordon(health, registration, absences)
+        trials = Trials(registration, handler, peers, self._other_leg, sidecars)
+        name = worker_name(registration.worker_id)
+        count = self._metrics.ejections.inc
+        self._ejection = Ejection(
+            name, health, self._engine_monitor, failures, trials, absences, count
+        )
+
+    def _start_tracing(self) -> None:
+        try:
+            self._handler.tracer = tracer = Tracer(self._config.disaggregation_mode)
+        except NoTracing as error:
+            self._warnings.append(f"traces have only Dynamo's spans, and none of ours; {error}")
+            logger.warning("%s", self._warnings[-1])
+        else:
+            self._shutdown.closers["sending the last spans"] = tracer.close
 
     async def run(self) -> None:
         await run_together(
@@ -111,30 +160,47 @@ class Worker:
             self._activity.run(),
             self._handler.tracker.watch(self._config.slow_request_secs),
             watch_stalled_clients(self._handler),
+            self._absences.run(),
+            answer_locally(self._endpoint.worker_id, self.answer),
             self._serve(),
         )
 
-    def report(self) -> dict[str, Any]:
-        """A worker's own fields of its Report."""
+    async def answer(self, message: Message) -> tuple[Report, Extras]:
+        refusal = None
+        if message.cordon:
+            refusal = await self._cordon.cordon(force=message.force)
+        elif message.cordon is not None:
+            refusal = await self._cordon.uncordon()
+        if message.suspect and self._config.ejection:
+            self._handler.failures.suspect(message.suspect)
+        report = self._report()
+        if message.notice:
+            self._absences.hear(message.notice, report)
+        return report, Extras(refusal, self._absences.notices)
+
+    def _report(self) -> Report:
         status = self.status()
         settings = self._registration.settings
         feed = settings.kv_feed if settings else None
-        return {
-            "ranks_for_relays": settings.ranks - len(feed.sources) if settings and feed else 0,
-            "engine_version": status["engine"] and status["engine"]["version"],
-            "context_length": status["settings"]["context_length"]["value"],
-            "open_requests": status["open_requests"],
-            "card_conflict": self._registration.in_conflict,
-            "warnings": status["warnings"],
+        return new_report(
+            self._config,
+            self._health.state.value,
+            self._health.reason,
+            ranks_for_relays=settings.ranks - len(feed.sources) if settings and feed else 0,
+            engine_version=status["engine"] and status["engine"]["version"],
+            context_length=status["settings"]["context_length"]["value"],
+            open_requests=status["open_requests"],
+            card_conflict=self._registration.in_conflict,
+            warnings=status["warnings"],
             **self._activity.of_requests(),
             **self._activity.of_kv_events(),
-        }
+        )
 
     def status(self) -> dict[str, Any]:
         config = self._config
         status = initial_status(config, self._endpoint.worker_id)
         shown = status["settings"]
-        warnings = [*status["warnings"], *self._registration.warnings]
+        warnings = [*status["warnings"], *self._warnings, *self._registration.warnings]
         warnings += self._other_leg.warnings() if self._other_leg else ()
         if model := self._model:
             warnings += model.warnings
@@ -172,6 +238,8 @@ class Worker:
         if self._config.request_plane == "nats":
             nats = NatsMonitor(self._endpoint, health, self._handler, restart)
             watches.append(shutdown.until_requested(nats.run()))
+        if self._config.ejection:
+            watches.append(shutdown.until_requested(self._ejection.run()))
         if self._other_leg:
             watches.append(self._other_leg.watch(lambda: health.state is State.SERVING))
         await run_together(*watches)

@@ -32,7 +32,6 @@ def parser() -> argparse.ArgumentParser:
         prog="trtllm-sidecar status",
         usage="%(prog)s [options]",
         description=__doc__,
-        epilog="Dynamo's variables apply, such as ETCD_ENDPOINTS and DYN_FILE_KV.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -40,12 +39,23 @@ def parser() -> argparse.ArgumentParser:
     add("--frontend-url", type=checked(_frontend_url), metavar="URL", help=frontend)
     add("--watch", action="store_true", help="refresh until Ctrl-C")
     add("--json", action="store_true", help="print one line of JSON in place of the table")
+    add_fleet_flags(parser)
+    return parser
+
+
+def add_fleet_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Dynamo's variables apply, such as ETCD_ENDPOINTS and DYN_FILE_KV."
+    add = parser.add_argument
     seconds = checked(values.positive_seconds)
     add("--timeout-secs", type=seconds, default=20, metavar="N", help="longest wait (20)")
     for name, setting in _SHARED.items():
         about = "only this one, with any suffix" if name == "namespace" else setting.about
         add(flag_of(name), metavar="VALUE", help=f"{about} ({setting.variable})")
-    return parser
+
+
+def read_place(arguments: argparse.Namespace) -> Place:
+    flags = {flag_of(name): getattr(arguments, name) for name in _SHARED}
+    return read_settings(Place, flags, os.environ)
 
 
 def _show(place: Place, arguments: argparse.Namespace) -> int:
@@ -64,8 +74,7 @@ def main(argv: list[str]) -> int:
     # This then ends the survey's process too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        flags = {flag_of(name): getattr(arguments, name) for name in _SHARED}
-        place = read_settings(Place, flags, os.environ)
+        place = read_place(arguments)
         while arguments.watch:
             _show(place, arguments)
             time.sleep(_REFRESH_SECS)

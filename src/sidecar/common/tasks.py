@@ -18,6 +18,15 @@ async def run_together(*work: Awaitable[object]) -> None:
             task.cancel()
 
 
+async def run_until_one_ends(*work: Awaitable[object]) -> None:
+    tasks = list(map(asyncio.ensure_future, work))
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 def spawn(work: Awaitable[T]) -> "asyncio.Future[T]":
     """For a task that outlives its caller. If it raises, so does `watch_spawned`."""
     task = asyncio.ensure_future(work)

@@ -26,6 +26,8 @@ SETTINGS = settings_of(Config)
 _OTHER_COMMANDS = """other commands, each with its own --help:
   up           start the frontend, engines and sidecars on this host
   status       show the workers of a fleet, and what is wrong with it
+  cordon       take a worker out of routing, and leave it running
+  uncordon     bring it back
   doctor       check a live engine
   fake-engine  a stand-in for trtllm-serve that needs no GPU"""
 _EXCLUSIVE = (

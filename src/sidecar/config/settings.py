@@ -355,6 +355,12 @@ class Config(Place):
     forward_pass_port: str | None = variable_only(
         str, None, "DYN_FORWARDPASS_METRIC_PORT", "any value publishes forward passes"
     )
+    exports_spans: bool = variable_only(
+        values.dynamos_switch,
+        "false",
+        "OTEL_EXPORT_ENABLED",
+        "export spans over OTLP, as Dynamo does",
+    )
 
     # Health
     probe_port: int | None = setting(
@@ -384,6 +390,11 @@ class Config(Place):
         "60",
         "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
         "fail /engine/live once the engine has been frozen, wedged or not ready for this long",
+    )
+    ejection: bool = switch(
+        "DYN_SIDECAR_EJECTION",
+        "leave routing while this worker fails requests that its peers answer",
+        default="true",
     )
     slow_request_secs: float = setting(
         values.seconds,

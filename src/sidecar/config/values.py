@@ -69,6 +69,11 @@ def boolean(text: str) -> bool:
     return text.lower() in _YES
 
 
+def dynamos_switch(text: str) -> bool:
+    """Dynamo takes any other text for false, and we must agree with it."""
+    return text.lower() in _YES
+
+
 def integer(lowest: int, highest: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not lowest <= int(text) <= highest:

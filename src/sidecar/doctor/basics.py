@@ -63,6 +63,13 @@ async def limits(engine: EngineClient) -> str:
             f"the context length is set to {limit}, but the engine's is {reported}",
             "make --context-length and --max_seq_len equal",
         )
+    pool = (settings.blocks_per_rank or 0) * (settings.block_size or 0)
+    if 0 < pool < limit:
+        raise CheckWarning(
+            f"the KV cache holds {pool} tokens, which is less than the context length of {limit}, "
+            "so the longest requests can never run",
+            "lower --max_seq_len, or give the cache more memory in kv_cache_config",
+        )
     figures = {
         "context": limit,
         "batch": capacity.max_running_requests,

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from dynamo.llm.exceptions import DynamoException
+from dynamo.llm.exceptions import DynamoException, InvalidArgument
 
 from sidecar.common import SidecarError, printable
 from sidecar.common.timing import REPLY_SECS
@@ -34,12 +34,17 @@ class BadModelConfig(DynamoError):
     pass
 
 
+class Refused(DynamoError):
+    """A worker has found fault with a request."""
+
+
 class LeaseLost(DynamoError):
     """Discovery has dropped all that this process registered. Only a new process gets a lease."""
 
 
 # Workaround, to 1.7: Dynamo raises a plain Exception for all of these.
 _BY_TEXT = {
+    "^InvalidRequest:": Refused,
     r"config\.json": BadModelConfig,
     "Could not find key|bucket is not registered": NoSuchCard,
     # The last is from a new watch, once the runtime has shut itself down for want of a lease.
@@ -56,6 +61,8 @@ def typed_errors(*also: type[Exception]) -> Iterator[None]:
         yield
     except (asyncio.TimeoutError, TimeoutError):
         raise NoAnswer("it does not answer") from None
+    except InvalidArgument as error:
+        raise Refused(printable(error, 400)) from error
     except Exception as error:
         if type(error) is not Exception and not isinstance(error, (DynamoException, *also)):
             raise

@@ -10,7 +10,7 @@ from dynamo._core import FirstTokenSource
 from dynamo.runtime import Client, Context, DistributedRuntime
 
 from sidecar.common.timing import POLL_SECS
-from sidecar.dynamo_io.errors import NotRegistered, bounded, typed_errors
+from sidecar.dynamo_io.errors import NoAnswer, NotRegistered, bounded, typed_errors
 from sidecar.dynamo_io.servers import Planes
 
 __all__ = ["Context", "FirstTokenSource"]
@@ -107,16 +107,24 @@ class Endpoint:
             except TimeoutError:
                 return None
 
-    async def ask(self, worker_id: int, timeout_secs: float) -> list[Any]:
-        """Sends an empty request."""
+    async def ask(
+        self, worker_id: int, timeout_secs: float, request: object = None, name: str | None = None
+    ) -> list[Any]:
+        """The worker sees `name` as the request's id."""
+        context = Context(name)
 
         async def replies() -> list[Any]:
             client = await self.watch()
             await client.wait_for_instances()
-            return [reply async for reply in await client.direct({}, worker_id, annotated=False)]
+            stream = await client.direct(request or {}, worker_id, False, context)
+            return [reply async for reply in stream]
 
-        with typed_errors(ValueError):
-            return await asyncio.wait_for(replies(), timeout_secs)
+        try:
+            with typed_errors(ValueError):
+                return await asyncio.wait_for(replies(), timeout_secs)
+        except (NoAnswer, asyncio.CancelledError):
+            context.stop_generating()
+            raise
 
     async def serve(self, handler: Callable[..., AsyncIterator[Any]], **options: Any) -> None:
         """Adds our instance as soon as discovery takes it. Returns when the runtime has ended."""

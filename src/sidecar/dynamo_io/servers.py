@@ -31,6 +31,12 @@ ON_LOOPBACK = {
 _DEFAULT_PORTS = {"ETCD_ENDPOINTS": 2379, "NATS_SERVER": 4222}
 
 
+def broker_variables(publish_to: str, subscribe_to: str) -> dict[str, str]:
+    """Workaround, to 1.7: without a broker, each ZMQ publisher listens on every interface, whatever
+    DYN_EVENT_PLANE_HOST says. tests/e2e/test_up.py holds it to that."""
+    return {"DYN_ZMQ_BROKER_URL": f"xsub={publish_to},xpub={subscribe_to}"}
+
+
 class Planes(NamedTuple):
     """Named as the runtime takes them. None leaves the choice to Dynamo."""
 

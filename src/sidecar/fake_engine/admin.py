@@ -53,9 +53,11 @@ def _set_condition(
     ready: bool = True,
     crash: bool = False,
     stale_load: bool = False,
+    transfers_fail: bool = False,
 ) -> None:
     engine.control.load_is_stale = stale_load
     scheduler = engine.scheduler
+    scheduler.transceiver.broken = transfers_fail
     scheduler.wedged = wedged
     scheduler.ready = ready
     scheduler.wake()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
 import grpc
 
@@ -49,6 +50,10 @@ class Fault:
     retryable: bool = False
     shape: str = "no_event"
     value: str = "-inf"
+    # It lets other requests by, and waits for the next that fits.
+    min_prompt_tokens: int = 0
+    prompt_has: int | None = None
+    share: float = 1.0
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -60,11 +65,23 @@ class Fault:
         if self.kind == "error":
             error_pb2.ErrorCode.Value(f"ERROR_CODE_{self.code}")
         float(self.value)
-        counts = (self.after_tokens, self.times - 1, self.index, *self.tokens)
+        counts = (
+            self.after_tokens,
+            self.times - 1,
+            self.index,
+            self.min_prompt_tokens,
+            *self.tokens,
+        )
         if not all(isinstance(count, int) and count >= 0 for count in counts):
             raise ValueError("after_tokens, index and tokens are whole numbers; times starts at 1")
         if not self.seconds >= 0:
             raise ValueError("seconds must not be negative")
+        if not 0 <= self.share <= 1:
+            raise ValueError("share must be from 0 to 1")
+
+    def fits(self, prompt: Sequence[int], dice: Random) -> bool:
+        has_token = self.prompt_has is None or self.prompt_has in prompt
+        return has_token and len(prompt) >= self.min_prompt_tokens and dice.random() < self.share
 
 
 def broken_messages(fault: Fault, request_id: str) -> list[bytes]:

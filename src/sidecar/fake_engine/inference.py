@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 import grpc
@@ -48,6 +50,7 @@ class Inference:
         self.faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
         self.streams: dict[str, _Stream] = {}
         self._scheduler = scheduler
+        self._dice = Random(scheduler.options.port)
 
     @property
     def open_requests(self) -> int:
@@ -66,7 +69,7 @@ class Inference:
         except Refusal as refusal:
             asked.outcome = "refused"
             await context.abort(refusal.code, refusal.details)
-        fault = None if is_probe else self._next_fault()
+        fault = None if is_probe else self._next_fault(spec.prompt)
         stream = _Stream(Job(spec, self._scheduler.source, fault), asked, context)
         self.streams[spec.request_id] = stream
         try:
@@ -98,8 +101,8 @@ class Inference:
         if self.streams.get(stream.job.spec.request_id) is stream:
             del self.streams[stream.job.spec.request_id]
 
-    def _next_fault(self) -> Fault | None:
-        if not self.faults:
+    def _next_fault(self, prompt: Sequence[int]) -> Fault | None:
+        if not self.faults or not self.faults[0].fits(prompt, self._dice):
             return None
         fault = self.faults.popleft()
         if fault.times > 1:

@@ -88,11 +88,12 @@ class Transceiver:
         self.held: dict[str, _Held] = {}
         self.counts = Counter(issued=0, sent=0, expired=0, bad_claims=0)
         self._options = options
-        self._broken = False
+        # It then neither sends nor receives.
+        self.broken = False
         self._timeout = options.kv_transfer_timeout_ms / 1000
 
     def note_cancellation(self, spec: Spec) -> None:
-        self._broken |= self._options.transfers_fail_after_cancel and spec.session is not None
+        self.broken |= self._options.transfers_fail_after_cancel and spec.session is not None
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(self._answer_claim, "127.0.0.1", 0)
@@ -126,8 +127,8 @@ class Transceiver:
         return first
 
     async def _ask(self, session: kv_pb2.KvSessionRef, spec: Spec) -> str:
-        if self._broken:
-            return "a cancelled request has left the transceiver in a bad state"
+        if self.broken:
+            return "the transceiver is in a bad state"
         reader, writer = await asyncio.open_connection("127.0.0.1", prefill_port(session))
         with closing(writer):
             digest = content_digest(spec, self._options)
@@ -140,7 +141,9 @@ class Transceiver:
         with closing(writer), suppress(OSError, ValueError):
             name, digest = (await reader.readline()).decode().split()
             held = self.held.get(name)
-            if held is None or held.used:
+            if self.broken:
+                writer.write(b"the connection to the context server was lost\n")
+            elif held is None or held.used:
                 writer.write(b"the session is unknown, used or expired\n")
             elif held.digest != digest:
                 writer.write(b"the prompt, salt or media differ from the prefill's\n")

@@ -1,1 +1,1 @@
-"""`trtllm-sidecar status`: who is serving, and why a worker gets no traffic."""
+"""The commands that talk to running workers: `status`, `cordon` and `uncordon`."""

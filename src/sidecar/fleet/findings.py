@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from statistics import median
 
 from sidecar.common import printable, worker_name
 from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
 from sidecar.membership.conflicts import sort_peers
+from sidecar.membership.report import Report
 
 _READ_STATUS = "It joins by itself once that is mended."
 # By state: the kind of finding, and what to do.
 _STATES = {
     "waiting": ("waiting", _READ_STATUS),
     "withdrawn": ("withdrawn", _READ_STATUS),
+    "ejected": ("ejected", "Read its engine's log. To keep it out meanwhile, cordon it."),
     UNLISTED: ("withdrawn", "Read its log, and check its engine."),
     SILENT: (
         "no_answer",
@@ -21,6 +24,18 @@ _STATES = {
         "lease ends.",
     ),
 }
+# Fewer say too little of a worker.
+_LEAST_REQUESTS = 5
+_FAILING_SHARE = 0.25
+_SLOW_FACTOR = 3
+# Each time that is compared, and the least difference that matters.
+_TIMES = {
+    "inter_token_secs": ("between tokens", 0.005),
+    "first_token_secs": ("to the first token", 0.1),
+}
+# A peer has a like load if it has at least this share of each of these figures.
+_LIKE_SHARE = 2 / 3
+_LOAD = ("requests_per_second", "mean_computed_tokens", "mean_output_tokens")
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
     for members in grouped(survey.members, lambda member: member.report.endpoint):
         yield from _rejected_cards(members)
     for members in by_model(member for member in survey.members if member.takes_requests):
+        yield from _failing_or_slow(members)
         yield from (of_legs := list(_of_legs(members)))
         # A missing leg is reason enough for a frontend not to list the model.
         if not any(finding.kind.startswith("no_") for finding in of_legs):
@@ -92,6 +108,49 @@ def _of_worker(member: Member) -> Iterator[Finding]:
             "router does not know their caches",
             "Its log has their addresses; check that they can be reached.",
         )
+
+
+def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:
+    busy = [member for member in members if (member.report.recent_requests or 0) >= _LEAST_REQUESTS]
+    for member in busy:
+        report = member.report
+        if (share := report.error_share or 0) >= _FAILING_SHARE:
+            yield Finding(
+                "failing",
+                _names([member]),
+                f"{share:.0%} of its requests of the last minute have ended in an error",
+                "Its log has each cause. It is not ejected if its peers fail them too, if it is "
+                "only overloaded, or if too few workers would be left.",
+            )
+        peers = [p.report for p in busy if p is not member and _has_like_load(p.report, report)]
+        if problem := _slowness(report, peers):
+            remedy = (
+                "Unless its GPUs or settings are meant to be slower, cordon it, and check them "
+                "for throttling and for other work."
+            )
+            yield Finding("slow", _names([member]), problem, remedy)
+
+
+def _has_like_load(peer: Report, own: Report) -> bool:
+    """Open requests are no measure, since a worker has many of them for being slow."""
+    figures = ((getattr(peer, name) or 0, getattr(own, name) or 0) for name in _LOAD)
+    return peer.role == own.role and all(theirs >= _LIKE_SHARE * ours for theirs, ours in figures)
+
+
+def _slowness(report: Report, peers: list[Report]) -> str | None:
+    for name, (what, least_difference) in _TIMES.items():
+        own = getattr(report, name)
+        theirs = [secs for peer in peers if (secs := getattr(peer, name)) is not None]
+        if (
+            own
+            and theirs
+            and own >= max(_SLOW_FACTOR * median(theirs), median(theirs) + least_difference)
+        ):
+            return (
+                f"it takes {own * 1000:.0f} ms {what}, and its peers at a like load take "
+                f"{median(theirs) * 1000:.0f} ms"
+            )
+    return None
 
 
 def _unrelayed_ranks(leader: Member, members: list[Member]) -> Iterator[Finding]:

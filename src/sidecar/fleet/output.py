@@ -10,10 +10,18 @@ from sidecar.fleet.findings import Finding, by_model, title_of
 from sidecar.fleet.survey import Member, Survey
 from sidecar.membership.report import Report
 
-_WIDTH = 100
+_WIDTH = 80
+# Each table also starts with the worker's id. Columns that do not fit go into a further one.
+_TABLES = (
+    ("ROLE", "STATE", "OPEN", "REQ/S", "ERRORS", "TTFT", "ITL"),
+    ("TOKENS/S", "CONTEXT", "KV USE", "HIT RATE", "KV EVENTS"),
+    ("SIDECAR", "ENGINE", "HOST"),
+)
+_LONGEST_CELL = 57
 # What each backend cannot show.
 _LIMITS = {
-    "kubernetes": "Kubernetes discovery hides every pod that is not ready; see kubectl get pods.",
+    "kubernetes": "Kubernetes discovery hides a pod that is not ready, unless a peer knows "
+    "it as ejected or cordoned; see kubectl get pods.",
     "mem": "The mem backend shows no other process.",
 }
 _OTHER_KINDS = (
@@ -24,6 +32,16 @@ _OTHER_KINDS = (
 
 def _share(value: float | None) -> str | None:
     return None if value is None else f"{value:.0%}"
+
+
+def _duration(secs: float | None) -> str | None:
+    if secs is None:
+        return None
+    return f"{secs * 1000:.0f}ms" if secs < 1 else f"{secs:.1f}s"
+
+
+def _rate(rate: float | None) -> str | None:
+    return None if rate is None else f"{rate:.{int(rate < 100)}f}"
 
 
 def _kv_events(report: Report) -> str | None:
@@ -46,12 +64,19 @@ def _cells(member: Member) -> dict[str, str]:
         "ENGINE": report.engine_version,
         "CONTEXT": report.context_length,
         "OPEN": report.open_requests,
+        "REQ/S": _rate(report.requests_per_second),
+        "ERRORS": _share(report.error_share),
+        "TTFT": _duration(report.first_token_secs),
+        "ITL": _duration(report.inter_token_secs),
         "TOKENS/S": None if rate is None else round(rate),
         "KV USE": _share(report.kv_usage),
         "HIT RATE": _share(report.cache_hit_rate),
         "KV EVENTS": _kv_events(report),
     }
-    return {title: "-" if cell is None else printable(cell, 63) for title, cell in cells.items()}
+    return {
+        title: "-" if cell is None else printable(cell, _LONGEST_CELL)
+        for title, cell in cells.items()
+    }
 
 
 def _in_order(survey: Survey) -> list[Member]:
@@ -69,29 +94,49 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
         initial_indent=indent,
         subsequent_indent=" " * len(indent),
         break_on_hyphens=False,
-        break_long_words=False,
     )
 
 
-def _table(members: list[Member]) -> Iterator[str]:
+def _fitted(titles: Sequence[str], widths: dict[str, int]) -> Iterator[list[str]]:
+    table = ["WORKER"]
+    for title in titles:
+        if sum(widths[column] + 2 for column in (*table, title)) > _WIDTH:
+            yield table
+            table = ["WORKER"]
+        table.append(title)
+    yield table
+
+
+def _notes(member: Member) -> Iterator[str]:
+    report = member.report
+    if not member.takes_requests:
+        yield from _wrapped(printable(report.reason, 160), "    reason: ")
+    if report.leader_id_hex:
+        yield f"    relays for: {printable(report.leader_id_hex, 16)}"
+    for warning in report.warnings:
+        yield from _wrapped(printable(warning), "    warning: ")
+
+
+def _tables(members: list[Member]) -> Iterator[str]:
+    def line(cells: dict[str, str], titles: list[str]) -> str:
+        return "".join(f"  {cells[title]:{widths[title]}}" for title in titles).rstrip()
+
     rows = list(map(_cells, members))
-    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
-    yield title_of(members[0]) if members[0].report.model else "Model unknown"
-    yield "  " + "  ".join(title.ljust(width) for title, width in widths.items()).rstrip()
-    for member, row in zip(members, rows, strict=True):
-        yield "  " + "  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip()
-        if not member.takes_requests:
-            yield from _wrapped(printable(member.report.reason, 160), "    reason: ")
-        if leader := member.report.leader_id_hex:
-            yield f"    relays for: {printable(leader, 16)}"
-        for warning in member.report.warnings:
-            yield from _wrapped(printable(warning), "    warning: ")
+    head = {title: title for title in rows[0]}
+    widths = {title: max(len(row[title]) for row in (head, *rows)) for title in head}
+    yield from _wrapped(title_of(members[0]) if members[0].report.model else "Model unknown")
+    for number, titles in enumerate(part for table in _TABLES for part in _fitted(table, widths)):
+        yield from [""] * bool(number)
+        yield line(head, titles)
+        for member, row in zip(members, rows, strict=True):
+            yield line(row, titles)
+            yield from () if number else _notes(member)
 
 
 def as_text(survey: Survey, findings: Sequence[Finding], backend: str) -> str:
-    lines = [f"Looked in {survey.looked_in}."]
+    lines = _wrapped(f"Looked in {survey.looked_in}.")
     for members in by_model(_in_order(survey)):
-        lines += ["", *_table(members)]
+        lines += ["", *_tables(members)]
     lines += ["", "Findings:" if findings else "No findings."]
     for finding in findings:
         workers = f"worker {', '.join(finding.workers)}: " if finding.workers else ""

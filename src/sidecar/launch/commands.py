@@ -15,7 +15,7 @@ from sidecar.common import Role
 from sidecar.common.address import Address
 from sidecar.config.engine_args import EVENTS
 from sidecar.config.parser import flag_of
-from sidecar.dynamo_io.servers import ON_LOOPBACK
+from sidecar.dynamo_io.servers import ON_LOOPBACK, broker_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
 
@@ -109,13 +109,19 @@ class StackPlan:
     def dynamo_variables(self) -> dict[str, str]:
         """How the frontend and the sidecars find and reach each other."""
         if not self.launch.etcd:
-            return loopback_variables(self.folder / "discovery")
+            broker = broker_variables(*self._broker_addresses)
+            return loopback_variables(self.folder / "discovery") | broker
         # Their addresses and planes must suit the rest of the fleet, so the user's own apply.
         return {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": self.launch.etcd}
 
     def unset_variables(self) -> list[str]:
         """Dynamo waits for a NATS server that is named, even when no plane uses it."""
         return [] if self.launch.etcd and self.launch.config.planes.use_nats else ["NATS_SERVER"]
+
+    @property
+    def _broker_addresses(self) -> list[str]:
+        """Abstract Unix sockets. No other stack on this host has our first port."""
+        return [f"ipc://@trtllm-up-{self.workers[0].grpc_port}-{side}" for side in ("in", "out")]
 
     @property
     def _has_own_toy_model(self) -> bool:
@@ -156,6 +162,7 @@ class StackPlan:
             "--http-port": launch.http_port,
             "--router-mode": "kv" if launch.kv_routing else "round-robin",
             "--migration-limit": launch.migration_limit,
+            "--event-broker": not launch.etcd and ",".join(self._broker_addresses),
         }
         arguments = (sys.executable, "-m", "sidecar.launch.frontend", *_flags(flags))
         variables = {**self.dynamo_variables(), "DYN_SYSTEM_PORT": "-1"}

@@ -7,13 +7,29 @@ import argparse
 import asyncio
 import os
 import signal
+import threading
 
 import uvloop
+import zmq
 
 from sidecar.config import values
 from sidecar.dynamo_io.frontend import router_config, serve_frontend
 from sidecar.dynamo_io.runtime import Runtime
 from sidecar.dynamo_io.servers import Planes
+
+# For each connection. ZMQ's own 1,000 would drop events in a burst.
+_BROKER_MESSAGES = 100_000
+
+
+def _start_broker(publish_to: str, subscribe_to: str) -> None:
+    """Passes the event plane's messages on, so that no worker has to listen for subscribers."""
+    context = zmq.Context()
+    inward = context.socket(zmq.XSUB)
+    outward = context.socket(zmq.XPUB)
+    for socket, address in ((inward, publish_to), (outward, subscribe_to)):
+        socket.set_hwm(_BROKER_MESSAGES)
+        socket.bind(address)
+    threading.Thread(target=zmq.proxy, args=(inward, outward), daemon=True).start()
 
 
 async def _serve(arguments: argparse.Namespace) -> None:
@@ -44,7 +60,11 @@ def main() -> None:
     parser.add_argument("--router-session-affinity-ttl-secs", type=int)
     parser.add_argument("--migration-limit", type=int, default=0)
     parser.add_argument("--active-decode-blocks-threshold", type=float)
-    uvloop.run(_serve(parser.parse_args()))
+    parser.add_argument("--event-broker", metavar="IN,OUT", help="also be the ZMQ broker")
+    arguments = parser.parse_args()
+    if arguments.event_broker:
+        _start_broker(*arguments.event_broker.split(","))
+    uvloop.run(_serve(arguments))
 
 
 if __name__ == "__main__":

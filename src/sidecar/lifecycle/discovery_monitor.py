@@ -11,7 +11,7 @@ from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost, bounded
 from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.lifecycle.engine_monitor import TICK_SECS, EngineMonitor
-from sidecar.lifecycle.health import NEEDED_TO_REGISTER, Check, Health, Listing
+from sidecar.lifecycle.health import NEEDED_TO_REGISTER, TAKEN_OUT, Check, Health, Listing
 from sidecar.membership.registration import CardConflict, Registration
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,9 @@ class DiscoveryMonitor:
         registration = self._registration
         if not health.passes(Check.RUNTIME, Check.DISCOVERY):
             return
-        if not health.passes(*NEEDED_TO_REGISTER):
+        if not health.passes(*TAKEN_OUT):
+            await registration.leave_gently()
+        elif not health.passes(*NEEDED_TO_REGISTER):
             await registration.remove_instance()
         elif health.passes(Check.REGISTRATION):
             await self._check_listing()

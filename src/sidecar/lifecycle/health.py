@@ -1,6 +1,7 @@
 """The sidecar's state machine. It has no I/O and no clock: the monitor tells it what happened.
 
 WAITING --no problem left--> SERVING <--no problem left / a problem--> WITHDRAWN
+any state --a cordon or an ejection--> CORDONED or EJECTED, until that is over
 any state --drain--> DRAINING
 """
 
@@ -24,12 +25,16 @@ class State(Enum):
     WAITING = "waiting"
     SERVING = "serving"
     WITHDRAWN = "withdrawn"
+    EJECTED = "ejected"
+    CORDONED = "cordoned"
     DRAINING = "draining"
 
 
 class Check(Enum):
     """What must hold for a request to arrive. The first that fails gives the reason."""
 
+    # An operator who has cordoned a worker may well stop its engine next.
+    CORDON = auto()
     RUNTIME = auto()
     # Before the rest, since each of them fails too without descriptors.
     DESCRIPTORS = auto()
@@ -37,12 +42,15 @@ class Check(Enum):
     REQUEST_PLANE = auto()
     START_UP = auto()
     ENGINE = auto()
+    EJECTION = auto()
     REGISTRATION = auto()
     LISTING = auto()
 
 
+# These take a worker out of routing while it can still finish its requests.
+TAKEN_OUT = {Check.CORDON: State.CORDONED, Check.EJECTION: State.EJECTED}
 # Without these, a worker takes its instance out of discovery, and must register again afterwards.
-NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS)
+NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS, *TAKEN_OUT)
 
 
 class EngineHealth:
@@ -214,6 +222,7 @@ class Health:
         self.state = State.WAITING
         self.reason = _NO_ANSWER_YET
         self._on_change = on_change
+        self._has_served = False
         self._problems = {Check.REGISTRATION: _NO_ANSWER_YET}
         if engine:
             self.report(Check.ENGINE, _NO_ANSWER_YET)
@@ -234,17 +243,22 @@ class Health:
         self._move(State.DRAINING, reason)
 
     def _update_state(self) -> None:
-        failing = next((check for check in Check if check in self._problems), None)
-        if failing is None:
+        failing = [check for check in Check if check in self._problems]
+        if not failing:
+            self._has_served = self.engine is not None
             relaying = "this node's ranks are relayed under the leader's id"
             self._move(State.SERVING, "the engine is ready" if self.engine else relaying)
             return
-        reason = self._problems[failing]
-        has_served = self.engine and self.state is not State.WAITING
+        first = failing[0]
+        reason = self._problems[first]
+        if first is Check.CORDON and (other := self._problems[failing[1]]) != _REGISTERING:
+            reason = f"{reason}. Besides, {other}"
+        state = TAKEN_OUT.get(first, State.WITHDRAWN if self._has_served else State.WAITING)
+        if reason == _REGISTERING and self.state in TAKEN_OUT.values():
+            state = self.state
         # The steps of an ordinary start are no news.
-        starting = not has_served and failing in (Check.START_UP, Check.ENGINE)
-        routine = starting or reason == _REGISTERING
-        self._move(State.WITHDRAWN if has_served else State.WAITING, reason, routine=routine)
+        starting = not self._has_served and first in (Check.START_UP, Check.ENGINE)
+        self._move(state, reason, routine=starting or reason == _REGISTERING)
 
     def _move(self, state: State, reason: str, *, routine: bool = False) -> None:
         if self.state is State.DRAINING or (state, reason) == (self.state, self.reason):

@@ -1,6 +1,7 @@
-"""Opens Dynamo's runtime, and watches what it needs: its threads, descriptors and readers."""
+"""Opens Dynamo's runtime, and watches what it needs: threads, descriptors, memory and readers."""
 
 import asyncio
+import ctypes
 import itertools
 import logging
 import os
@@ -29,6 +30,8 @@ _RETRY_SECS = 1
 _SPARE_DESCRIPTORS = 8
 # So that a worker at its limit does not come and go with each request.
 _GOOD_TICKS = 4
+# A trim takes about 15 ms after a burst, and next to nothing otherwise.
+TRIM_SECS = 10
 
 
 def _limit_requests(config: Config) -> None:
@@ -89,6 +92,15 @@ async def watch_descriptors(health: Health) -> None:
         problem = descriptors.exhaustion() if good_ticks < _GOOD_TICKS else None
         health.report(Check.DESCRIPTORS, problem)
         await asyncio.sleep(POLL_SECS)
+
+
+async def return_free_memory() -> None:
+    """Runs until cancelled. The C library keeps what a burst has freed, and a little more with
+    each, since Dynamo's threads all have heaps of their own."""
+    trim = ctypes.CDLL(None).malloc_trim
+    while True:
+        await asyncio.sleep(TRIM_SECS)
+        await asyncio.to_thread(trim, 0)
 
 
 async def watch_runtime(health: Health) -> None:

@@ -32,7 +32,7 @@ _EMPTY_LOOKS = 8
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-async def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+async def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= deadline:
@@ -73,8 +73,7 @@ class Drain:
             await self._abort_requests()
 
     async def _deregister(self) -> None:
-        """When an instance goes, the frontend fails the requests that are on their way to it.
-        When a card goes, it only stops sending more. So the card goes first."""
+        """As `Registration.leave_gently`, but no step may hold up the next."""
         registration = self._registration
         pause = self._config.drain_grace_secs / 2 if registration.has_instance else 0
         # Whatever these leave in discovery expires with our lease.
@@ -96,7 +95,7 @@ class Drain:
             at_risk = claimable and self._inflight.refusal is None and not engine_stays()
             return self._idle() and not at_risk
 
-        return await _wait_until(finished, config.drain_timeout_secs) or self._idle()
+        return await wait_until(finished, config.drain_timeout_secs) or self._idle()
 
     async def _wait_for_readers(self, deadline: float) -> None:
         """A request is over for us once Dynamo has its last chunk, which a client that has
@@ -128,7 +127,7 @@ class Drain:
             return self._idle()
 
         # A client that does not read must not hold up the exit.
-        await _wait_until(abort_and_check, _SHUTDOWN_STEP_SECS)
+        await wait_until(abort_and_check, _SHUTDOWN_STEP_SECS)
 
 
 class Shutdown:

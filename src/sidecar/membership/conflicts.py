@@ -45,11 +45,15 @@ class CardSummary:
     thinks_first: str | None
     tries_constraints: bool
     holds_all_tools: bool
+    taints: frozenset[str]
+    # Its place in the topology, if KV transfers are to stay within that.
+    transfer_domain: str | None
 
     @classmethod
     def read(cls, card: Json) -> "CardSummary":
         runtime = card.get("runtime_config") or {}
         data = runtime.get("runtime_data") or {}
+        places = runtime.get("topology_domains") or {}
         name = card.get("display_name", "")
         types = (kind.strip().lower() for kind in str(card.get("model_type", "")).split("|"))
         return cls(
@@ -79,6 +83,8 @@ class CardSummary:
             thinks_first=data.get(THINKS_FIRST_KEY),
             tries_constraints=data.get(TRIES_CONSTRAINTS_KEY) is True,
             holds_all_tools=holds_all_tools(runtime.get("structural_tag")),
+            taints=frozenset(runtime.get("taints") or ()),
+            transfer_domain=places.get(runtime.get("kv_transfer_domain")),
         )
 
     @classmethod

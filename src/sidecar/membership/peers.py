@@ -1,4 +1,4 @@
-"""Our peers: those of the other leg, and the choices of a card that let us join our own kind."""
+"""Our peers: who is listed, the other leg, and the choices of a card that let us join them."""
 
 import asyncio
 import logging
@@ -26,28 +26,61 @@ logger = logging.getLogger(__name__)
 _OTHER_LEG_WAIT_SECS = 5
 
 
+class ListedWorkers:
+    """The workers on an endpoint, with their cards. Reading cards is costly, so it is done only
+    for a worker that has joined."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._known: dict[int, CardSummary] = {}
+        self._reading: asyncio.Future[None] | None = None
+
+    @property
+    def cards(self) -> dict[int, CardSummary]:
+        """As of the last `read`."""
+        listed = self.endpoint.instances
+        return {worker: self._known[worker] for worker in listed if worker in self._known}
+
+    @property
+    def knows_all(self) -> bool:
+        return bool(self._known) and self._known.keys() >= set(self.endpoint.instances)
+
+    async def read(self, *, anew: bool = False) -> dict[int, CardSummary]:
+        """Callers that come together share one reading."""
+        if self._reading is None or self._reading.done():
+            self._reading = spawn(self._read(anew))
+        await asyncio.shield(self._reading)
+        return self.cards
+
+    async def _read(self, anew: bool) -> None:
+        with suppress(DynamoError):  # the discovery monitor reports what fails here
+            await self.endpoint.watch()
+            # A worker that comes back may have another card.
+            self._known = self.cards
+            if anew or len(self._known) < len(self.endpoint.instances):
+                with closing(CardWatch(self.endpoint)) as watch:
+                    self._known = summaries(await watch.read())
+
+
 class OtherLeg:
     """A prefill's decode workers, or the reverse. Their absence is only a warning: if each leg
     waited for the other, Kubernetes would list neither."""
 
     def __init__(self, runtime: Runtime, config: Config) -> None:
-        self._role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
-        self._endpoint = Endpoint(runtime, config.usual_path(self._role))
+        self.role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
+        self.listed = ListedWorkers(Endpoint(runtime, config.usual_path(self.role)))
         self._aliases = config.aliases
-        # Aggregated and decode workers share an endpoint, so only their cards tell them apart.
-        self._known: dict[int, CardSummary] = {}
-        self._reading: asyncio.Future[None] | None = None
         self._alone_secs = 0
 
     @property
     def _cards(self) -> list[CardSummary]:
-        cards = filter(None, map(self._known.get, self._endpoint.instances))
-        return [card for card in cards if card.worker_type == self._role.value]
+        """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
+        return [card for card in self.listed.cards.values() if card.worker_type == self.role.value]
 
     def warnings(self) -> Iterator[str]:
         if self._alone_secs >= _OTHER_LEG_WAIT_SECS:
             yield (
-                f"no {self._role} worker is listed at {self._endpoint.path}. Without one, the "
+                f"no {self.role} worker is listed at {self.listed.endpoint.path}. Without one, the "
                 "frontend answers no request for this model in this namespace, not even from "
                 "aggregated workers; start one, or check why it is not ready"
             )
@@ -59,9 +92,9 @@ class OtherLeg:
 
     async def decode_workers(self) -> DecodeWorkers:
         """What all of them can do. It waits for the card of one that has just joined."""
-        if not self._knows_all:
-            await self._read_cards()
-        if not (cards := self._cards) or not self._knows_all:
+        if not self.listed.knows_all:
+            await self.listed.read()
+        if not (cards := self._cards) or not self.listed.knows_all:
             return DecodeWorkers()
         parsers = {card.thinks_first for card in cards}
         return DecodeWorkers(
@@ -72,33 +105,13 @@ class OtherLeg:
             holds_all_tools=any(card.holds_all_tools for card in cards),
         )
 
-    @property
-    def _knows_all(self) -> bool:
-        return bool(self._known) and self._known.keys() >= set(self._endpoint.instances)
-
     async def watch(self, is_serving: Callable[[], bool]) -> None:
         while True:
-            await self._read_cards()
+            await self.listed.read()
             self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
             if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
                 logger.warning("%s", next(self.warnings()))
             await asyncio.sleep(1)
-
-    async def _read_cards(self) -> None:
-        """Callers that come together share one reading."""
-        if self._reading is None or self._reading.done():
-            self._reading = spawn(self._read_new_cards())
-        await asyncio.shield(self._reading)
-
-    async def _read_new_cards(self) -> None:
-        with suppress(DynamoError):  # the discovery monitor reports what fails here
-            await self._endpoint.watch()
-            listed = set(self._endpoint.instances)
-            # A worker that comes back may have another card.
-            self._known = {worker: card for worker, card in self._known.items() if worker in listed}
-            if len(self._known) < len(listed):
-                with closing(CardWatch(self._endpoint)) as watch:
-                    self._known = summaries(await watch.read())
 
 
 async def propose_card(

@@ -33,10 +33,12 @@ from sidecar.serving.inflight import PROBE_REQUEST
 
 logger = logging.getLogger(__name__)
 
-# These outlast a restart in place: the taints, and whether peers with another card came first.
+# These outlast a restart in place: the taints, a cordon, and whether peers with another card came
+# first.
+CORDON_VARIABLE = "_TRTLLM_SIDECAR_CORDONED"
 _TAINTS_VARIABLE = "_TRTLLM_SIDECAR_TAINTS"
 _YIELDED_VARIABLE = "_TRTLLM_SIDECAR_YIELDED"
-KEPT_VARIABLES = (_TAINTS_VARIABLE, _YIELDED_VARIABLE)
+KEPT_VARIABLES = (CORDON_VARIABLE, _TAINTS_VARIABLE, _YIELDED_VARIABLE)
 
 # A frontend refuses a card that changes in place, so it must see the old one go.
 _CARD_GAP_SECS = 1.5
@@ -69,6 +71,8 @@ class Registration:
         self.warnings: list[str] = []
         # Dynamo's card for our files: from the model's trial, or else the first that we register.
         self.preview: Json = {}
+        # The card that we have in discovery, or had there last.
+        self.own_card: CardSummary | None = None
         # Whether a peer's card kept us out at the last attempt.
         self.in_conflict = False
         # Whether we have registered the instance. Whether others can see it is `listed`.
@@ -153,6 +157,14 @@ class Registration:
             await cards.remove_card(self._endpoint)
             self._published = None
             self._card_removed_at = time.monotonic()
+
+    async def leave_gently(self) -> None:
+        """When an instance goes, the frontend fails the requests that are on their way to it.
+        When a card goes, it only stops sending more. So the card goes first."""
+        await self.remove_card()
+        if self.has_instance:
+            await asyncio.sleep(self._config.drain_grace_secs / 2)
+            await self.remove_instance()
 
     async def verify(self) -> None:
         """Asks discovery itself, since a watch says nothing when its server has gone."""
@@ -244,6 +256,7 @@ class Registration:
 
     def _accept(self, ours: CardSummary, peers: Peers) -> None:
         self._accepted = True
+        self.own_card = ours
         self._cards.close()
         # The frontend keeps a peer's settings after that peer has gone, so these never expire.
         for warning in find_warnings(ours, peers):
@@ -273,6 +286,7 @@ class Registration:
             )
         # Set first, so that a call that fails half-way is undone too.
         self._published = card
+        self.own_card = CardSummary.expected(card, self.preview)
         try:
             await bounded(cards.add_card(self._endpoint, card, self.taints))
         except BadModelConfig as error:
@@ -296,7 +310,9 @@ class Registration:
         if any(taint.startswith(_TOPOLOGY_TAINTS) for taint in taints):
             raise ValueError(f"taints that start with {_TOPOLOGY_TAINTS} are Dynamo's own")
         async with self._taints_lock:
-            await cards.set_taints(self._endpoint, set(taints))
+            # A worker without a card has them in its next one.
+            if self._published:
+                await cards.set_taints(self._endpoint, set(taints))
             self.taints = set(taints)
         os.environ[_TAINTS_VARIABLE] = json.dumps(taints)
         return {"status": "ok", "taints": sorted(self.taints)}

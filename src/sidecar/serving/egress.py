@@ -54,6 +54,16 @@ class ResponseSink:
         await event.wait()
 
 
+class KeepingSink(ResponseSink):
+    def __init__(self) -> None:
+        super().__init__()
+        self.chunks: list[Chunk] = []
+
+    def put(self, chunk: Chunk) -> int:
+        self.chunks.append(chunk)
+        return 0
+
+
 class YieldingSink(ResponseSink):
     """For a caller that passes no sender, as Dynamo's canary does."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 from sidecar.dynamo_io.logs import log_request
 from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.egress import Egress, ResponseSink, YieldingSink
+from sidecar.serving.egress import Egress, KeepingSink, ResponseSink, YieldingSink
+from sidecar.serving.failures import Failures
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.request import Request
 from sidecar.serving.roles import IncomingRequest, Roles
 from sidecar.serving.tracker import Tracked, Tracker
 from sidecar.telemetry.metrics import Metrics
+from sidecar.telemetry.tracing import Tracer
 from sidecar.translate.dynamo_request import UnknownFields
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.stream import Chunk
@@ -23,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 # Asking each request's context this often is much cheaper than a future for each.
 _CANCELLATION_POLL_SECS = 0.1
+# Starts the id of a request that a peer sends for a trial. No client waits for it, so it has no
+# outcome, and its failure starts no trial here.
+TRIAL_PREFIX = "trial-"
 
 
 class Handler:
@@ -32,9 +38,12 @@ class Handler:
     settings: EngineSettings
     # Tells the routers when a prompt has been computed. A prefill worker has none.
     first_tokens: FirstTokenSource | None = None
+    # Only while spans are exported.
+    tracer: Tracer | None = None
 
     def __init__(self, inflight: InFlight, role: Roles, metrics: Metrics) -> None:
         self.tracker = Tracker()
+        self.failures = Failures()
         self.received_requests = 0
         self._inflight = inflight
         self._role = role
@@ -60,6 +69,18 @@ class Handler:
             async for chunk in chunks:
                 yield chunk
 
+    async def run_trial(self, raw: dict[str, Any], request_id: str) -> list[Chunk]:
+        """For a request of this worker's own. Raises RequestError."""
+        sink = KeepingSink()
+        tracked = Tracked(request_id, {})
+        try:
+            ending = await self._run(dict(raw), Context(request_id), sink, tracked)
+        finally:
+            self.admission.release(sink)
+        if isinstance(ending, RequestError):
+            raise RequestError(ending.kind, str(ending))
+        return sink.chunks
+
     @property
     def open_requests(self) -> int:
         return len(self.tracker.open)
@@ -72,9 +93,12 @@ class Handler:
         self._egress.close()
 
     async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
-        tracked = self.tracker.add(context.id(), context.trace_headers() or {})
+        headers = context.trace_headers() or {}
+        span = self.tracer.start(headers) if self.tracer else None
+        tracked = self.tracker.add(context.id(), span.headers if span else headers)
         # It stays so only if Dynamo cancels this task.
         outcome = "cancelled"
+        failure = None
         try:
             try:
                 ending = await self._run(raw, context, sink, tracked)
@@ -84,8 +108,10 @@ class Handler:
                 log_request(logger, logging.ERROR, *tracked.ids, "cannot serve it", bug=error)
                 ending = internal_error(error)
             if isinstance(ending, RequestError):
-                ending = await self._report(ending, tracked, sink)
+                failure = await self._report(ending, tracked, sink)
+                ending = _outcome_of(failure)
             outcome = ending
+            self._note(tracked, outcome, failure)
             if outcome != "completed":
                 # Its client may have stopped reading for good.
                 self.admission.release(sink)
@@ -96,7 +122,19 @@ class Handler:
         finally:
             self.tracker.remove(tracked, outcome)
             self.admission.release(sink)
-            self._outcomes[outcome].inc()
+            self.failures.forget(tracked)
+            if not _is_trial(tracked):
+                self._outcomes[outcome].inc()
+            if span:
+                # A refusal may quote the request.
+                span.end(tracked.progress, outcome, None if outcome == "refused" else failure)
+
+    def _note(self, tracked: Tracked, outcome: str, failure: RequestError | None) -> None:
+        failed = bool(failure and failure.may_be_engines_fault)
+        if (failed or outcome == "completed") and not _is_trial(tracked):
+            progress = tracked.progress
+            self.failures.note(tracked, failed=failed, tokens=progress.tokens // progress.choices)
+        self.failures.forget(tracked)
 
     async def _run(
         self,
@@ -120,10 +158,12 @@ class Handler:
             drop_optional,
         )
         request = await self._role.start(incoming)
-        # Only the KV router names a rank, and only it keeps count of prompts in progress.
-        if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
-            self.first_tokens.bind(context, rank)
-            request.on_first_token.append(context.notify_first_token)
+        if not _is_trial(tracked):
+            self.failures.copy(tracked, raw)
+            # Only the KV router names a rank, and only it keeps count of prompts in progress.
+            if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
+                self.first_tokens.bind(context, rank)
+                request.on_first_token.append(context.notify_first_token)
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
         del incoming
         expected = request.stream.expected
@@ -140,6 +180,7 @@ class Handler:
         finally:
             del self._contexts[request]
             tracked.request = None
+            request.progress.ended_at = time.monotonic()
             request.cancel()
         error = request.error
         if request.for_retry and error and error.is_bad_constraint:
@@ -160,10 +201,22 @@ class Handler:
                 request.cancel(killed=context.is_killed())
         self._poll_soon()
 
-    async def _report(self, error: RequestError, tracked: Tracked, sink: ResponseSink) -> str:
+    async def _report(
+        self, error: RequestError, tracked: Tracked, sink: ResponseSink
+    ) -> RequestError:
         if error.may_be_fatal and await self._inflight.engine_is_down():
             error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
         refused = error.kind is ErrorKind.REJECTED
         log_request(logger, logging.DEBUG if refused else logging.WARNING, *tracked.ids, error)
         sink.put(error.as_chunk())
-        return "refused" if refused else "interrupted" if error.kind.migrates else "failed"
+        return error
+
+
+def _is_trial(tracked: Tracked) -> bool:
+    return tracked.request_id.startswith(TRIAL_PREFIX)
+
+
+def _outcome_of(error: RequestError) -> str:
+    if error.kind is ErrorKind.REJECTED:
+        return "refused"
+    return "interrupted" if error.kind.migrates else "failed"

@@ -125,8 +125,10 @@ class Handoffs:
     def _count(self, claim: Claim, request: Request, success: str) -> None:
         # The first token follows the completed transfer.
         if request.stream.tokens_seen:
+            request.progress.handoff = success
             self._counters[success].inc()
         else:
+            request.progress.handoff = "abandoned"
             self.abandon(
                 claim.request_id,
                 claim.trace_headers,

@@ -143,10 +143,12 @@ class Roles:
 
         def count(_: asyncio.Future[None]) -> None:
             if stream.handoff_received and (request.error or sink.broken):
+                request.progress.handoff = "abandoned"
                 self._counters["abandoned"].inc()
                 reason = request.error or sink.error or "the frontend has gone"
                 log_request(logger, logging.WARNING, *ids, f"its handoff is lost: {reason}")
             elif stream.handoff_received:
+                request.progress.handoff = "issued"
                 self._counters["issued"].inc()
                 self._inflight.last_handoff_at = time.monotonic()
 

@@ -18,11 +18,15 @@ class Progress:
     started_at: float = field(default_factory=time.monotonic)
     first_token_at: float = 0.0
     last_token_at: float = 0.0
+    # When the client had all that the engine would give it.
+    ended_at: float = 0.0
     tokens: int = 0
     # Of those, the ones that came behind another in the same message.
     further_tokens: int = 0
     # Known only at the end.
     cached_tokens: int = 0
+    # What became of its handoff, if it has one.
+    handoff: str | None = None
     serial: int = field(default_factory=_serials.__next__)
 
     def rank(self, ranks: int) -> int:

@@ -46,6 +46,11 @@ class RequestError(SidecarError):
     def is_bad_constraint(self) -> bool:
         return bool(self.known and self.known.is_bad_constraint)
 
+    @property
+    def may_be_engines_fault(self) -> bool:
+        """As opposed to the client's, a matter of load, or an engine that is known to be down."""
+        return self.kind is ErrorKind.FAILED or self.kind in _CUTS
+
     def detached(self) -> "RequestError":
         """Without the frames that raised it. They hold the request, which holds its error."""
         self.__context__ = None

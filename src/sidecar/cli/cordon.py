@@ -1,0 +1,64 @@
+"""`trtllm-sidecar cordon` and `uncordon`."""
+
+import argparse
+import re
+import sys
+
+from sidecar.cli import refuse
+from sidecar.cli.status import add_fleet_flags, read_place
+from sidecar.common import printable
+from sidecar.config import ConfigError
+from sidecar.config.values import checked
+from sidecar.fleet.access import NoDiscovery
+from sidecar.fleet.cordoning import NotDone, send
+from sidecar.membership.report import Message
+
+_ABOUT = {
+    "cordon": "Take a worker out of routing. It finishes its open requests, and keeps its engine.",
+    "uncordon": "Bring a cordoned worker back into routing.",
+}
+
+
+def _worker_ids(text: str) -> set[int]:
+    """Dynamo's logs have the same id in decimal."""
+    if not re.fullmatch(r"(0x)?[0-9a-f]{1,20}", text := text.strip().lower()):
+        raise ValueError("use an id from the column WORKER of `trtllm-sidecar status`")
+    return {int(text, 16), int(text, 10 if text.isdigit() else 16)}
+
+
+def parser(command: str = "cordon") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"trtllm-sidecar {command}",
+        usage="%(prog)s [WORKER] [options]",
+        description=_ABOUT[command],
+        allow_abbrev=False,
+    )
+    about = "its id in `status`; without one, the sidecar beside this command"
+    parser.add_argument(
+        "worker", nargs="?", type=checked(_worker_ids), metavar="WORKER", help=about
+    )
+    if command == "cordon":
+        parser.add_argument("--force", action="store_true", help="even the last worker of a role")
+    add_fleet_flags(parser)
+    return parser
+
+
+def main(argv: list[str], command: str = "cordon") -> int:
+    arguments = parser(command).parse_args(argv)
+    message = Message(cordon=command == "cordon", force=getattr(arguments, "force", False))
+    try:
+        name, report = send(
+            message, arguments.worker, read_place(arguments), arguments.timeout_secs
+        )
+    except ConfigError as error:
+        return refuse(error.problems)
+    except (NotDone, NoDiscovery) as error:
+        print(f"trtllm-sidecar: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    if message.cordon:
+        print(f"worker {name} is cordoned; open requests: {report.open_requests}")
+    else:
+        print(f"worker {name} is {printable(report.state)}: {printable(report.reason, 1500)}")
+    return 0

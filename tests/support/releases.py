@@ -1,0 +1,22 @@
+"""Earlier releases, from the repository's history."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.host import ROOT
+
+
+def install_release(release, folder):
+    """Gives its command. It shares our dependencies, and nothing else."""
+    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", release]
+    if subprocess.run(archive).returncode:
+        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
+    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    install = [sys.executable, "-m", "pip", "install", *options, f"--target={folder}/installed"]
+    subprocess.run([*install, folder / "source.tar"], check=True)
+    python = ("env", f"PYTHONPATH={folder}/installed", sys.executable)
+    origin = subprocess.check_output([*python, "-c", "import sidecar; print(sidecar.__file__)"])
+    assert origin.decode().startswith(str(folder))
+    return (*python, "-m", "sidecar")
