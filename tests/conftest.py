@@ -44,6 +44,7 @@ EXHAUSTIVE = (
     r"test_a_sick_worker_leaves\w+\[(?!agg-ours|prefill-rust|decode-b591289)",
     r"test_under_each_router_it_gets\w+\[(?!kv|round-robin)",
     r"test_a_leg_is_cordoned\w+\[prefill",
+    r"test_a_rust_peer_with_a_dead\w+\[agg",
     r"test_a_poison_prompt\w+\[round-robin",
     r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
 )

@@ -115,6 +115,8 @@ def test_with_no_id_it_takes_the_one_sidecar_beside_it(stack):
     for _ in range(2):
         done(stack, "cordon", "--force")
     assert (worker.probe("/ready"), worker.metric("sidecar_state", state="cordoned")) == (503, 1)
+    shown = stack.command("status", "--json")
+    assert [finding["kind"] for finding in json.loads(shown.stdout)["findings"]] == ["cordoned"]
     worker.engine.kill()
     assert worker.wait_for_reason("cannot be reached")["state"] == "cordoned"
     assert " is withdrawn: " in done(stack, "uncordon")

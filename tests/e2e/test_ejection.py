@@ -4,7 +4,9 @@ import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from tests.support.kv import event_options
@@ -228,3 +230,59 @@ def test_a_restarted_engine_is_given_its_place_back_at_once(stack):
     sick.engine.kill()
     sick.engine.start()
     frontend.wait_for_workers([sick.engine])
+
+
+@pytest.mark.parametrize("role", ["agg", "decode"])
+def test_a_rust_peer_with_a_dead_engine_does_not_count(stack, role):
+    stack.variables |= start_etcd(stack)
+    sick, rust = stack.worker(role, HASTY), stack.worker(role, RUST)
+    others = [stack.worker("prefill")] if role == "decode" else []
+    frontend = start(stack, [sick, rust, *others])
+    sick.engine.inject(**CUDA, prompt_has=POISON)
+    ask_until(frontend, lambda: ejected(sick), [[POISON]])
+    rust.engine.kill()
+    sick.wait_for_state("serving")
+    assert "last worker of its role" in stack.command("cordon", sick.name).stderr
+
+
+def test_a_stalled_peer_does_not_hold_up_a_trial_and_is_named_as_slow(stack):
+    sick, stalled, _ = workers = [stack.worker() for _ in range(3)]
+    frontend = start(stack, workers)
+    stalled.engine.inject("stall", times=10**6, prompt_has=POISON)
+    sick.engine.inject(**CUDA)
+
+    def give_up_soon():
+        body = {"model": frontend.model, "prompt": [POISON], "max_tokens": 2}
+        with suppress(httpx.TimeoutException):
+            http.post(f"{frontend.url}/v1/completions", json=body, timeout=0.5)
+
+    wait_until(lambda: give_up_soon() or ejected(sick), "the ejection")
+    for _ in range(10):
+        give_up_soon()
+    for _ in range(20):
+        frontend.answers()
+    findings = json.loads(stack.command("status", "--json").stdout)["findings"]
+    assert ("slow", [stalled.name]) in [(f["kind"], f["workers"]) for f in findings]
+
+
+def test_it_returns_although_the_other_leg_is_overloaded_but_not_while_it_is_itself(stack):
+    sick, _, decode = workers = [stack.worker(r, HASTY) for r in ("prefill", "prefill", "decode")]
+    frontend = start(stack, workers)
+    sick.engine.inject(**CUDA)
+    ask_until(frontend, lambda: ejected(sick))
+    sick.engine.post("reset")
+    sick.engine.inject("error", code="OVERLOADED", times=10**6)
+    wait_until(lambda: len(sick.engine.calls) > 20, "three trials")
+    assert ejected(sick)
+    decode.engine.inject("error", code="OVERLOADED", times=10**6, share=0.5)
+    sick.engine.post("reset")
+    sick.wait_for_state("serving")
+
+
+def test_it_returns_when_its_request_has_come_to_fail_everywhere(stack):
+    sick, good = stack.worker(program=HASTY), stack.worker()
+    frontend = start(stack, [sick, good])
+    sick.engine.inject(**CUDA, prompt_has=POISON)
+    ask_until(frontend, lambda: ejected(sick), [[POISON]])
+    good.engine.inject(**CUDA, prompt_has=POISON)
+    sick.wait_for_state("serving")

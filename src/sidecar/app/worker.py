@@ -134,11 +134,11 @@ class Worker:
         handler = self._handler
         handler.failures = failures = Failures(keeps_copies=self._config.ejection)
         peers = ListedWorkers(self._endpoint)
+        trials = Trials(registration, handler, peers, self._other_leg, sidecars)
         self._absences = absences = Absences(
-            registration, peers, sidecars, lambda: health.state.value, self._report
+            registration, peers, sidecars, lambda: health.state.value, self._report, trials.answers
         )
         self._cordon = Cordon(health, registration, absences)
-        trials = Trials(registration, handler, peers, self._other_leg, sidecars)
         name = worker_name(registration.worker_id)
         count = self._metrics.ejections.inc
         self._ejection = Ejection(

@@ -38,6 +38,10 @@ class Refused(DynamoError):
     """A worker has found fault with a request."""
 
 
+class Overloaded(DynamoError):
+    pass
+
+
 class LeaseLost(DynamoError):
     """Discovery has dropped all that this process registered. Only a new process gets a lease."""
 
@@ -45,6 +49,7 @@ class LeaseLost(DynamoError):
 # Workaround, to 1.7: Dynamo raises a plain Exception for all of these.
 _BY_TEXT = {
     "^InvalidRequest:": Refused,
+    r"^CapacityExhausted:|\(ResourceExhausted\)$": Overloaded,
     r"config\.json": BadModelConfig,
     "Could not find key|bucket is not registered": NoSuchCard,
     # The last is from a new watch, once the runtime has shut itself down for want of a lease.

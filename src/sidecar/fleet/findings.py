@@ -82,6 +82,8 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
         yield from _unrelayed_ranks(member, survey.members)
     for members in grouped(survey.members, lambda member: member.report.endpoint):
         yield from _rejected_cards(members)
+    for members in by_model(survey.members):
+        yield from _all_cordoned(members)
     for members in by_model(member for member in survey.members if member.takes_requests):
         yield from _failing_or_slow(members)
         yield from (of_legs := list(_of_legs(members)))
@@ -108,6 +110,13 @@ def _of_worker(member: Member) -> Iterator[Finding]:
             "router does not know their caches",
             "Its log has their addresses; check that they can be reached.",
         )
+
+
+def _all_cordoned(members: list[Member]) -> Iterator[Finding]:
+    cordoned = [member for member in members if member.report.state == "cordoned"]
+    if cordoned and not any(m.takes_requests and m.report.role != "relay" for m in members):
+        problem = f"{title_of(members[0])} has no worker that serves, so its requests fail"
+        yield Finding("cordoned", _names(cordoned), problem, "Uncordon one, or start another.")
 
 
 def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sidecar.common import Role, worker_name
+from sidecar.common.tasks import spawn
 from sidecar.common.timing import REPLY_SECS
-from sidecar.dynamo_io.errors import DynamoError, NoAnswer, Refused
+from sidecar.dynamo_io.errors import DynamoError, NoAnswer, Overloaded, Refused
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.membership.conflicts import CardSummary, sort_peers
 from sidecar.membership.peers import ListedWorkers, OtherLeg
@@ -21,8 +22,9 @@ from sidecar.membership.registration import Registration
 from sidecar.membership.report import Message, ask_sidecar
 from sidecar.serving.failures import FailedRequest
 from sidecar.serving.handler import TRIAL_PREFIX, Handler
+from sidecar.serving.inflight import PROBE_REQUEST
 from sidecar.translate.dynamo_request import prompt_ids
-from sidecar.translate.errors import RequestError
+from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.stream import Chunk
 
 # So many failures here with none there happen by chance once in 256 trials, at most.
@@ -35,13 +37,16 @@ _PEERS_ASKED = 3
 _FURTHER_TOKENS = 8
 # A run waits in the engine's queue, and a transfer may fail only at its timeout.
 _RUN_SECS = 180
+# The Rust sidecar insists on these keys.
+_ONE_TOKEN = PROBE_REQUEST | {"model": "", "output_options": {}, "_HEALTH_CHECK": False}
 
 
 @dataclass(frozen=True)
 class _Failure:
     text: str
-    # A refusal, an overload or a slow answer says nothing of a worker's health.
+    # A refusal, an overload, a slow answer or the other leg's fault says nothing of a worker.
     counts: bool
+    is_refusal: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,33 +93,60 @@ class Trials:
         """The evidence against this worker, if there is enough."""
         if not (trial := await self._prepare(failed)):
             return None
-        asked = random.sample(trial.peers, min(_PEERS_ASKED, len(trial.peers)))
-        own, *theirs = await self._run_on(trial, [self._own_id, *asked])
-        if not (good := [peer for peer, failure in zip(asked, theirs, strict=True) if not failure]):
-            if own and own.counts:
-                await self._suspect_prefill(trial, failed)
+        good, _ = await self._ask_peers(trial)
+        if good is None:
+            await self._suspect_prefill(trial, failed)
             return None
         failures = []
         for round_number in range(1, _MOST_ROUNDS + 1):
-            results = await self._run_on(trial, [self._own_id, good[0]] * _RUNS_AT_ONCE)
+            results = await self._run_on(trial, [self._own_id, good] * _RUNS_AT_ONCE)
             failures += [failure.text for failure in results[::2] if failure and failure.counts]
             if any(results[1::2]) or len(failures) < round_number:
                 break
             if len(failures) >= FAILURES_TO_CONVICT:
                 return (
                     f"a request failed here in {len(failures)} of {round_number * _RUNS_AT_ONCE} "
-                    f"runs, and on worker {worker_name(good[0])} in none ({failures[-1]})"
+                    f"runs, and on worker {worker_name(good)} in none ({failures[-1]})"
                 )
         return None
 
     async def still_fails(self, failed: FailedRequest) -> bool:
+        """Not if the request has since become one that nobody answers."""
         if not (trial := await self._prepare(failed)):
             return False
-        for runs in (1, _RUNS_AT_ONCE):
-            results = await self._run_on(trial, [self._own_id] * runs)
-            if any(failure and failure.counts for failure in results):
-                return True
+        results = [await self._run(trial, self._own_id)]
+        if not (results[0] and results[0].counts):
+            results += await self._run_on(trial, [self._own_id] * _RUNS_AT_ONCE)
+        failures = list(filter(None, results))
+        if any(failure.counts for failure in failures):
+            good, theirs = await self._ask_peers(trial)
+            return good is not None or not any(failure.counts for failure in theirs)
+        return len(failures) == len(results) and not any(failure.is_refusal for failure in failures)
+
+    async def answers(self, peer: int) -> bool:
+        """For a peer that stays listed when its engine is dead, as the Rust sidecar does."""
+        with_handoff = {"prefill_result": True} if self._other_leg else {}
+        trial = await self._prepare(FailedRequest(_ONE_TOKEN | with_handoff, 0))
+        with suppress(asyncio.TimeoutError):
+            # While the other leg is missing, no worker of ours is of any use.
+            return not trial or not await asyncio.wait_for(self._run(trial, peer), REPLY_SECS)
         return False
+
+    async def _ask_peers(self, trial: _Trial) -> tuple[int | None, list[_Failure]]:
+        """The first that answers, and the failures until then. The other runs go on to their ends,
+        so that their handoffs are claimed."""
+
+        async def run(peer: int) -> tuple[int, _Failure | None]:
+            return peer, await self._run(trial, peer)
+
+        asked = random.sample(trial.peers, min(_PEERS_ASKED, len(trial.peers)))
+        failures: list[_Failure] = []
+        for ended in asyncio.as_completed([spawn(run(peer)) for peer in asked]):
+            peer, failure = await ended
+            if not failure:
+                return peer, failures
+            failures.append(failure)
+        return None, failures
 
     async def _prepare(self, failed: FailedRequest) -> _Trial | None:
         """The request goes only to workers that the router could have chosen for it."""
@@ -151,7 +183,9 @@ class Trials:
 
     async def _suspect_prefill(self, trial: _Trial, failed: FailedRequest) -> None:
         """A prefill never learns that its transfers fail."""
-        if not self._is_prefill and trial.partner in self._sidecars.instances:
+        if self._is_prefill or trial.partner not in self._sidecars.instances:
+            return
+        if (own := await self._run(trial, self._own_id)) and own.counts:
             suspect = FailedRequest(_on_any_rank(trial.request), failed.tokens)
             with suppress(DynamoError):  # the next trial tells it again
                 await ask_sidecar(
@@ -166,6 +200,8 @@ class Trials:
         legs = [(self._peers.endpoint, worker)]
         if self._other_leg and trial.partner is not None:
             legs.insert(int(self._is_prefill), (self._other_leg.listed.endpoint, trial.partner))
+        # Whose error it would be.
+        running = legs[0][1]
         try:
             if len(legs) == 2:
                 chunks = await self._send(*legs[0], _limited(request, 1))
@@ -173,13 +209,17 @@ class Trials:
                 if not (handoff := chunks[0].get("disaggregated_params")):
                     return None
                 request = request | {"prefill_result": {"disaggregated_params": handoff}}
+                running = legs[1][1]
             await self._send(*legs[-1], request)
         except RequestError as error:
-            return _Failure(str(error), error.may_be_engines_fault)
-        except (Refused, NoAnswer, asyncio.TimeoutError) as error:
-            return _Failure(str(error), counts=False)
+            is_refusal = error.kind is ErrorKind.REJECTED
+            return _Failure(str(error), error.may_be_engines_fault, is_refusal)
+        except (Refused, Overloaded, NoAnswer, asyncio.TimeoutError) as error:
+            return _Failure(str(error), counts=False, is_refusal=isinstance(error, Refused))
         except DynamoError as error:
-            return _Failure(str(error), counts=True)
+            # A transfer fails on the decode leg, whichever leg is at fault.
+            is_transfer = self._is_prefill and "transfer" in str(error).lower()
+            return _Failure(str(error), counts=running == worker or is_transfer)
         return None
 
     async def _send(self, endpoint: Endpoint, worker: int, request: dict[str, Any]) -> list[Chunk]:

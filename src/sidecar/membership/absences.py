@@ -8,9 +8,10 @@ that do so together, at least one then sees the other.
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from sidecar.common import worker_name
 from sidecar.common.timing import POLL_SECS, REPLY_SECS
@@ -25,12 +26,17 @@ _ABSENT_STATES = ("ejected", "cordoned")
 # Dynamo logs a few lines for each call, so they are rare. A change is told at once.
 _REPEAT_SECS = 20
 _NOTICE_LASTS_SECS = 3 * _REPEAT_SECS
+# For which a peer that has answered a request is taken to serve.
+_ANSWER_LASTS_SECS = 5
+# Of the peers that must be sent one, in case some are dead.
+_SPARE_PEERS = 2
 
 
 @dataclass(frozen=True)
 class Standing:
     """The other workers of our role and model, by their names."""
 
+    # Enough of them to tell whether one more may leave, and not always all.
     serving: set[str]
     ejected: set[str]
 
@@ -45,7 +51,11 @@ class Absences:
         sidecars: Endpoint,
         state: Callable[[], str],
         report: Callable[[], Report],
+        answers: Callable[[int], Awaitable[bool]],
     ) -> None:
+        """`answers` sends a request to a peer that is not ours, and so cannot be asked."""
+        self._answers = answers
+        self._answered_at: dict[int, float] = {}
         self._registration = registration
         self._name = worker_name(registration.worker_id)
         self._peers = peers
@@ -72,17 +82,29 @@ class Absences:
         else:
             self._heard.pop(notice.worker_id_hex, None)
 
-    async def standing(self) -> Standing:
+    async def standing(self, unwell: Collection[int] = ()) -> Standing:
         cards = await self._peers.read()
         own = self._registration.own_card
-        alike = set(map(worker_name, sort_peers(own, cards)[0] if own else ()))
         absent = {notice.worker_id_hex: notice.report.state for notice in self.notices}
-        serving = alike - absent.keys() - {self._name}
+        alike = sort_peers(own, cards)[0] if own else ()
+        present = {peer for peer in alike if worker_name(peer) not in (self._name, *absent)}
         # Two hidden workers know of each other only through a third.
         for _, extras in filter(None, self._replies.values()):
             absent = {n.worker_id_hex: n.report.state for n in extras.absent_peers} | absent
         ejected = {name for name, state in absent.items() if state == "ejected"}
-        return Standing(serving, ejected - serving - {self._name})
+        ejected -= {self._name, *map(worker_name, present)}
+        others = present.difference(self._sidecars.instances)
+        serving = present.difference(others, unwell)
+        if (lacking := len(ejected) + 1 - len(serving)) > 0:
+            serving |= await self._that_answer(sorted(others)[: lacking + _SPARE_PEERS])
+        return Standing(set(map(worker_name, serving)), ejected)
+
+    async def _that_answer(self, peers: list[int]) -> set[int]:
+        oldest = time.monotonic() - _ANSWER_LASTS_SECS
+        if not self._answered_at.keys() & set(peers) or min(self._answered_at.values()) < oldest:
+            answered = await asyncio.gather(*map(self._answers, peers))
+            self._answered_at = dict.fromkeys(compress(peers, answered), time.monotonic())
+        return self._answered_at.keys() & set(peers)
 
     @asynccontextmanager
     async def about_to_be(self, state: str) -> AsyncIterator[Standing]:
@@ -91,11 +113,11 @@ class Absences:
             await self._tell(replace(self._report(), state=state))
             # The notice that follows has the reason.
             self._told_at = -math.inf
-            standing = await self.standing()
-            for worker_id, reply in self._replies.items():
-                if not reply or reply[0].state != "serving":
-                    standing.serving.discard(worker_name(worker_id))
-            yield standing
+            self._answered_at.clear()
+            replies = self._replies.items()
+            yield await self.standing(
+                [peer for peer, reply in replies if not reply or reply[0].state != "serving"]
+            )
 
     async def run(self) -> None:
         """Runs until cancelled."""

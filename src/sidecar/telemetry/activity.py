@@ -90,7 +90,8 @@ class Activity:
             prompt_tokens=sum(values_of(metrics.prompt_tokens)),
             cached_tokens=sum(values_of(metrics.cached_tokens)),
             first_tokens=sum(values_of(metrics.first_token, "_count")),
-            first_token_secs=sum(values_of(metrics.first_token, "_sum")),
+            first_token_secs=sum(values_of(metrics.first_token, "_sum"))
+            + metrics.secs_without_token,
             inter_tokens=sum(values_of(metrics.inter_token, "_count")),
             inter_token_secs=sum(values_of(metrics.inter_token, "_sum")),
             kv_event_losses=sum(values_of(metrics.kv_clears, reason="gap")),

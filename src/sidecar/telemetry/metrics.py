@@ -75,6 +75,8 @@ class Metrics:
         self.first_token = self._histogram(
             "sidecar_time_to_first_token_seconds", "From the engine call to its first token"
         )
+        # The time of the calls that ended without one. Only `status` shows it.
+        self.secs_without_token = 0.0
         self.inter_token = self._histogram(
             "sidecar_inter_token_seconds", "Each request's mean time between tokens"
         )

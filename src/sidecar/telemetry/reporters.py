@@ -199,6 +199,7 @@ class Reporters:
 
 def _count_call(metrics: Metrics, call: Progress) -> None:
     if not call.tokens:
+        metrics.secs_without_token += time.monotonic() - call.started_at
         return
     metrics.output_tokens.inc(call.tokens)
     metrics.first_token.observe(call.first_token_at - call.started_at)
