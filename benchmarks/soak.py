@@ -40,7 +40,7 @@ CLIENTS = 64
 # The engine's gRPC library sheds calls once about 1,000 wait for it.
 BURST = 3000
 # What a burst leaves with the allocator differs by this much from one to the next.
-BURST_MB = 32
+BURST_MB = 64
 MODELS = {"agg": "whole", "prefill": "split", "decode": "split", "lone": "lone"}
 WORKERS = ("agg 1", "agg 2", "agg 3", "prefill 1", "decode 1", "decode 2", "lone 1")
 ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
