@@ -87,7 +87,7 @@ $(VENV)/.cpu: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.cpu
-	$(INSTALL) --editable '.[cpu,guided,tracing,dev]'
+	$(INSTALL) --editable '.[cpu,guided,tracing,eval,dev]'
 	@touch $@
 
 # NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.

@@ -24,7 +24,7 @@ OLDEST_PYTHON = "3.10"
 NEWEST_PYTHON = "3.14"
 _PIP = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check")
 # These start no frontend of their own choice, or are about something other than Dynamo.
-_NOT_FOR_PAIRINGS = ("how_tos", "installed", "last_release", "packaging", "up")
+_NOT_FOR_PAIRINGS = ("how_tos", "installed", "last_release", "lm_eval", "packaging", "up")
 
 
 def _run(*command: object) -> None:

@@ -45,6 +45,11 @@ EXHAUSTIVE = (
     r"test_under_each_router_it_gets\w+\[(?!kv|round-robin)",
     r"test_a_leg_is_cordoned\w+\[prefill",
     r"test_a_rust_peer_with_a_dead\w+\[agg",
+    r"test_the_printed_flags\w+\[(?!qwen3_coder|llama3_json|hermes-deepseek_r1)",
+    r"test_a_real_template_is_compared\w+\[Hugging",
+    r"test_up_finds_a_real\w+\[smol3",
+    r"test_a_fault_of_a_template\w+\[(refusal|syntax)",
+    r"test_the_prompt_is_that_of_transformers\[(byte|crlf)",
     r"test_a_poison_prompt\w+\[round-robin",
     r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
 )

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.byte_model import ByteModel
+from tests.support.family_templates import CALLS, THINKING, template_of, write_model
 from tests.support.host import Host
 from tests.support.kv import event_options
 from tests.support.real_model import MODEL, QUESTION
@@ -106,3 +107,15 @@ def test_up_serves_the_real_model(tmp_path):
 
         assert answer(stop=["Paris"]) == ("The capital of France is ", 6)
         assert answer(guided_choice=["Rome", "Paris"])[0] == "Paris"
+
+
+def test_check_model_finds_the_parsers(stack):
+    model = write_model(stack.folder / "model", template_of(CALLS["hermes"], THINKING["qwen3"]))
+    report = json.loads(stack.command("check-model", model.path, "--json").stdout)
+    assert {row["result"] for row in report["checks"]} == {"pass"}
+    assert report["flags"] == [
+        "--dyn-tool-call-parser",
+        "hermes",
+        "--dyn-reasoning-parser",
+        "basic",
+    ]

@@ -78,6 +78,14 @@ def test_the_manuals_way_to_score_text_equals_transformers(frontend):
         assert names["score"](text) == pytest.approx(reference_scores(text), abs=1e-4)
 
 
+def test_two_prompts_with_prompt_logprobs_are_refused(frontend):
+    options = {"max_tokens": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}}
+    assert frontend.post(prompt=["One", "Two"], **options).is_success
+    assert frontend.post(prompt=["One"], prompt_logprobs=0, **options).is_success
+    reply = frontend.post(prompt=["One", "Two"], prompt_logprobs=0, **options)
+    assert (reply.status_code, "a request of its own" in reply.text) == (400, True)
+
+
 def test_a_revision_is_fetched_by_name_or_commit(tmp_path):
     with Stack(tmp_path, model=MODEL) as stack:
         first = stack.worker(sidecar={"revision": "main"})

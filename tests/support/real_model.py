@@ -1,6 +1,13 @@
 """The demo's model, and what transformers itself makes of a question."""
 
+import copy
 import functools
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -50,3 +57,27 @@ def reference_scores(text):
     with torch.inference_mode():
         rows = model(ids).logits[0, :-1].log_softmax(-1)
     return rows.gather(1, ids[0, 1:, None]).flatten().tolist()
+
+
+def small_files(name):
+    """The folder of a hub model's tokenizer and template."""
+    names = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    with suppress(EntryNotFoundError):
+        hf_hub_download(name, "chat_template.jinja")
+    return max(Path(hf_hub_download(name, file)).parent for file in names)
+
+
+def reference_prompt(folder, body):
+    """The token ids that transformers makes of a chat request."""
+    import transformers
+
+    messages = copy.deepcopy(body["messages"])
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages,
+        tools=body.get("tools"),
+        add_generation_prompt=True,
+        return_dict=False,
+        **body.get("chat_template_kwargs", {}),
+    )

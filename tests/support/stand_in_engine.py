@@ -68,6 +68,7 @@ def fake_flags(arguments, config, recent):
         yield from (f"--source={source}", f"--model={arguments.model}")
     if admin_port := os.environ.get("STAND_IN_ADMIN_PORT"):
         yield f"--admin-port={admin_port}"
+    yield f"--vocab-size={os.environ.get('STAND_IN_VOCAB_SIZE', 1024)}"
     yield f"--prefill-ms-per-token={os.environ.get('STAND_IN_PREFILL_MS', 0)}"
     if config.get("cache_transceiver_config", {}).get("backend"):
         yield "--transceiver=python"

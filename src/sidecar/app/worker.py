@@ -65,6 +65,7 @@ def initial_status(config: Config, worker_id: int | None = None) -> dict[str, An
         "worker_id_hex": worker_id and worker_name(worker_id),
         "worker_id_decimal": worker_id and str(worker_id),
         "model_context_length": None,
+        "template_features": [],
         "warnings": list(runtime_warnings(config)),
         "engine": None,
         "settings": settings,
@@ -206,6 +207,7 @@ class Worker:
             warnings += model.warnings
             longest = self._registration.preview.get("architectural_max_context_length")
             status["model_context_length"] = longest
+            status["template_features"] = model.template.features if model.template else []
             if model.endpoint_types != config.endpoint_types:
                 shown["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
         if settings := self._engine_monitor.settings or self._registration.settings:

@@ -7,7 +7,17 @@ import sys
 from collections.abc import Iterable
 
 # Imported on demand, so that serving never loads what only another command needs.
-_COMMANDS = ("serve", "up", "status", "cordon", "uncordon", "doctor", "fake-engine")
+_COMMANDS = (
+    "serve",
+    "up",
+    "status",
+    "cordon",
+    "uncordon",
+    "check-model",
+    "doctor",
+    "lm-eval",
+    "fake-engine",
+)
 
 
 def flags_of(parser: argparse.ArgumentParser) -> list[str]:

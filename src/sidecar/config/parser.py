@@ -28,8 +28,11 @@ _OTHER_COMMANDS = """other commands, each with its own --help:
   status       show the workers of a fleet, and what is wrong with it
   cordon       take a worker out of routing, and leave it running
   uncordon     bring it back
+  check-model  check a model's chat template, and find its parsers
+  lm-eval      run lm-eval against a frontend
   doctor       check a live engine
   fake-engine  a stand-in for trtllm-serve that needs no GPU"""
+PARSER_SETTINGS = ("dyn_tool_call_parser", "dyn_reasoning_parser")
 _EXCLUSIVE = (
     ("disable_kv_events", "publish_kv_events"),
     ("disable_kv_events", "relay_only"),
@@ -161,6 +164,7 @@ def parse_config(
     *,
     texts: Mapping[str, str] | None = None,
     unneeded: Mapping[str, Any] | None = None,
+    finds_parsers: bool = False,
 ) -> Config:
     """The rest is for other commands. Their `further_flags`, and the settings that they have
     `refused`, serve to guess at a mistyped flag. `texts` are those of flags that they have read
@@ -175,7 +179,15 @@ def parse_config(
         problems.append(
             "--extra-engine-args is given twice; pass the second as --override-engine-args @FILE"
         )
-    return read_settings(Config, {**vars(flags), **(texts or {})}, environ, unneeded, problems)
+    given = {**vars(flags), **(texts or {})}
+    for name in () if finds_parsers else PARSER_SETTINGS:
+        text, source = _given(name, given, environ)
+        if text and text.strip() == values.AUTO:
+            problems.append(
+                f"{source}: only `up` takes auto; run `trtllm-sidecar check-model MODEL`, and pass "
+                "the name that it prints"
+            )
+    return read_settings(Config, given, environ, unneeded, problems)
 
 
 def read_settings(

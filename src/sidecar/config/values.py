@@ -18,6 +18,8 @@ from sidecar.dynamo_io import offers
 
 T = TypeVar("T")
 
+# In place of a parser's name.
+AUTO = "auto"
 _YES = ("true", "1", "yes", "on")
 _NO = ("false", "0", "no", "off")
 _ENDPOINT_FORMS = "use HOST:PORT, [IPV6]:PORT, http://HOST:PORT or unix:PATH"
@@ -235,11 +237,11 @@ def endpoint_types(text: str) -> tuple[str, ...]:
 
 
 def tool_parser(text: str) -> str:
-    return one_of(*offers.parser_names(for_tools=True))(text)
+    return text if text == AUTO else one_of(*offers.parser_names(for_tools=True))(text)
 
 
 def reasoning_parser(text: str) -> str:
-    return one_of(*offers.parser_names(for_tools=False))(text)
+    return text if text == AUTO else one_of(*offers.parser_names(for_tools=False))(text)
 
 
 def router_mode(text: str) -> str:

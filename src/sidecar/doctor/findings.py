@@ -30,7 +30,7 @@ def expect(condition: object, otherwise: str, remedy: str = REPORT_IT) -> None:
 
 @dataclass(frozen=True)
 class Row:
-    # engine; or prefill, decode and pair; or sidecar.
+    # engine; or prefill, decode and pair; or sidecar; or, for check-model, model.
     subject: str
     check: str
     result: str
@@ -47,7 +47,7 @@ def as_json(rows: Sequence[Row]) -> str:
 
 
 def table_lines(row: Row) -> Iterator[str]:
-    name = row.check if row.subject == "engine" else f"{row.subject}: {row.check}"
+    name = row.check if row.subject in ("engine", "model") else f"{row.subject}: {row.check}"
     start = f"{row.result.upper()}  {name:<26}  "
     blank = " " * len(start)
     for indent, text in ((start, row.detail), (blank, row.remedy and f"Remedy: {row.remedy}")):

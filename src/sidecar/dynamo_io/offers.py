@@ -13,6 +13,9 @@ ROUTER_MODES = {
     "direct": "Direct",
     "kv": "KV",
 }
+# To load these, the frontend downloads OpenAI's vocabulary. Their notation has this marker.
+DOWNLOADING_PARSERS = ("harmony", "gpt_oss")
+HARMONY_MARKER = "<|channel|>"
 
 
 def runtime_version() -> str:

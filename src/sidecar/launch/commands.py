@@ -14,7 +14,7 @@ import yaml
 from sidecar.common import Role
 from sidecar.common.address import Address
 from sidecar.config.engine_args import EVENTS
-from sidecar.config.parser import flag_of
+from sidecar.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
 from sidecar.dynamo_io.servers import ON_LOOPBACK, broker_variables
 from sidecar.launch.options import Launch
 from sidecar.launch.workers import Worker
@@ -105,6 +105,19 @@ class StackPlan:
         engines = map(self._fake_engine if self.launch.is_fake else self._engine, self.workers)
         frontends = [self._frontend()] if self.launch.has_frontend else []
         return [*frontends, *engines, *map(self._sidecar, self.workers)]
+
+    def model_check(self) -> tuple[str, ...]:
+        """The command that finds the parsers, for the files that the sidecars will load."""
+        config = self.launch.config
+        flags = {
+            **self._model_sources(self.workers[-1]),
+            "--custom-jinja-template": config.custom_jinja_template,
+            **self._parser_flags(),
+        }
+        return (*_OURSELVES, "check-model", self.model_path, "--json", *_flags(flags))
+
+    def _parser_flags(self) -> dict[str, object]:
+        return {flag_of(name): getattr(self.launch.config, name) for name in PARSER_SETTINGS}
 
     def dynamo_variables(self) -> dict[str, str]:
         """How the frontend and the sidecars find and reach each other."""
@@ -239,6 +252,7 @@ class StackPlan:
             "--disaggregation-mode": worker.role,
             "--extra-engine-args": self._config_file(worker),
             **self._model_sources(worker),
+            **self._parser_flags(),
             "--probe-port": worker.probe_port,
             "--probe-host": launch.etcd and _LOOPBACK,
             "--publish-kv-events": launch.kv_routing or config.publish_kv_events,
@@ -260,6 +274,12 @@ class StackPlan:
         variables = {
             **self.dynamo_variables(),
             "DYN_SYSTEM_PORT": str(worker.system_port),
+        }
+        # These may say auto, where no parser was found.
+        variables |= {
+            source: ""
+            for name in PARSER_SETTINGS
+            if (source := config.sources[name]) == SETTINGS[name].variable
         }
         if config.override_engine_args:
             # The file has them already.

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from sidecar.common import Role, SidecarError
 from sidecar.config import Config
 from sidecar.config.engine_args import EngineArgs
+from sidecar.config.parser import PARSER_SETTINGS
+from sidecar.config.values import AUTO
 
 
 class LaunchError(SidecarError):
@@ -62,6 +64,10 @@ class Launch:
     @property
     def is_fake(self) -> bool:
         return self.engine != "trtllm"
+
+    @property
+    def parsers_to_find(self) -> list[str]:
+        return [name for name in PARSER_SETTINGS if getattr(self.config, name) == AUTO]
 
     @property
     def is_disaggregated(self) -> bool:

@@ -61,15 +61,26 @@ def _length_note(plan: StackPlan) -> str | None:
     )
 
 
-def wait_until_listed(plan: StackPlan, group: ProcessGroup) -> None:
+def _parser_note(plan: StackPlan) -> str | None:
+    if not (features := _status_of(plan.workers[-1]).get("template_features")):
+        return None
+    return (
+        f"the chat template has {' and '.join(features)}, which clients get as plain text without "
+        "a parser; pass --dyn-tool-call-parser auto --dyn-reasoning-parser auto"
+    )
+
+
+def wait_until_listed(plan: StackPlan, group: ProcessGroup, *, names_parsers: bool) -> None:
     began = time.monotonic()
     said_at: dict[str, float] = {}
-    length_note = None
+    unsaid = [_length_note] if names_parsers else [_length_note, _parser_note]
     while True:
         group.check()
         waits = _waits(plan)
-        if not length_note and (length_note := _length_note(plan)):
-            say(length_note)
+        for note_of in list(unsaid):
+            if note := note_of(plan):
+                say(note)
+                unsaid.remove(note_of)
         if not waits:
             return
         now = time.monotonic()

@@ -6,6 +6,7 @@ import threading
 import time
 
 from sidecar.launch.commands import Command, StackPlan, Stage
+from sidecar.launch.parsers import with_parsers
 from sidecar.launch.processes import ProcessDied, ProcessGroup, say
 from sidecar.launch.readiness import POLL_SECS, announce, wait_until_listed
 
@@ -53,12 +54,18 @@ def supervise(plan: StackPlan) -> int:
         path.write_text(text)
     for preparation in plan.preparations():
         subprocess.run(preparation, check=True)
+    names_parsers = bool(config.dyn_tool_call_parser or config.dyn_reasoning_parser)
     stopping = threading.Event()
     with ProcessGroup(plan.folder, config.drain_grace_secs + config.drain_timeout_secs) as group:
         try:
             for command in plan.commands():
-                group.start(command)
-            wait_until_listed(plan, group)
+                if command.stage > Stage.SIDECAR:
+                    group.start(command)
+            plan = with_parsers(plan, group)
+            for command in plan.commands():
+                if command.stage <= Stage.SIDECAR:
+                    group.start(command)
+            wait_until_listed(plan, group, names_parsers=names_parsers)
             # On a thread, so that a slow answer delays no Ctrl-C.
             threading.Thread(target=announce, args=(plan, stopping), daemon=True).start()
             # Only from here on, since an engine that has never served would fail again.

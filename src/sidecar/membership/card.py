@@ -56,7 +56,7 @@ def make_card(
         model.endpoint_types,
         config.disaggregation_mode,
         settings.card_block_size or DEFAULT_BLOCK_SIZE,
-        config.custom_jinja_template,
+        model.template_file,
         config.aliases,
         config.router_mode,
         config.router_options,

@@ -18,6 +18,7 @@ from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
 from sidecar.dynamo_io.servers import ON_LOOPBACK
 from sidecar.model.sources import ModelUnusable, locate_model
+from sidecar.model.templates import ChatTemplate, file_for_frontend, read_template
 from sidecar.model.tokenizer import NO_TOKENIZER_FILE, read_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,19 @@ _CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
 _TRIAL_TIMEOUT_SECS = 120
 _MAX_LINE_BYTES = 1 << 24
 _TRIAL_VARIABLES = {"DYN_LOG": "error,dynamo_llm::discovery=warn", "DYN_LOGGING_JSONL": "1"}
+# For the top of a template. Both Jinjas can run it.
+NULL_REMEDY = (
+    "{%- set kept = namespace(all=[]) %}{% for m in messages %}"
+    "{% set kept.all = kept.all + [dict(m, content=m.content or '')] %}{% endfor %}"
+    "{% set messages = kept.all %}"
+)
+_FAILING_CHATS = {
+    "plain": "the frontend cannot render even a plain chat with the chat template, so every chat "
+    "gets a 400; `trtllm-sidecar check-model` says why",
+    "null content": "the chat template cannot take a tool call with `content: null`, which is how "
+    "OpenAI's clients send one back, so such chats get a 400; `trtllm-sidecar check-model` has the "
+    "remedy",
+}
 
 
 @dataclass(frozen=True)
@@ -42,12 +56,16 @@ class ModelFiles:
     # A model card for these files, which holds their checksums. Without a trial it is empty.
     card: dict[str, Any]
     warnings: tuple[str, ...]
+    template: ChatTemplate | None
+    # For the card, in place of the model's own.
+    template_file: str | None
 
 
 @dataclass
-class _Trial:
+class Trial:
     card: dict[str, Any] = field(default_factory=dict)
-    loaded: bool = False
+    # What the program has to say, once it is through.
+    result: dict[str, Any] | None = None
     # Why the frontend cannot load the model.
     error: str | None = None
     # Such as a traceback.
@@ -59,25 +77,35 @@ async def prepare_model(config: Config) -> ModelFiles:
     types = config.endpoint_types
     card: dict[str, Any] = {}
     warnings: list[str] = []
+    custom = config.custom_jinja_template
+    template = read_template(folder, custom) if "chat" in types or custom else None
+    template_file = file_for_frontend(template, custom)
+    if template_file != custom:
+        logger.info("the frontend would misread the chat template, so it gets %s", template_file)
     # The frontend reads no file of a prefill worker, or of one with no routes.
     if config.verify_model and (config.disaggregation_mode is Role.PREFILL or not types):
-        card = (await _run_trial(config, folder, "")).card
+        card = (await _run_trial(config, folder, template_file, "")).card
     elif config.verify_model:
-        card, types = await _verify(config, folder, warnings)
+        has_tools = bool(template and "tools" in template.features)
+        card, types = await _verify(config, folder, template_file, warnings, has_tools=has_tools)
     vocabulary = await asyncio.to_thread(read_vocabulary, folder)
     if not vocabulary.decoder:
         warnings.append(NO_TOKENIZER_FILE)
     for warning in warnings:
         logger.warning("%s", warning)
-    return ModelFiles(folder, path, types, vocabulary, card, tuple(warnings))
+    return ModelFiles(
+        folder, path, types, vocabulary, card, tuple(warnings), template, template_file
+    )
 
 
 async def _verify(
-    config: Config, folder: Path, warnings: list[str]
+    config: Config, folder: Path, template_file: str | None, warnings: list[str], *, has_tools: bool
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The card, and the routes that work."""
     types = config.endpoint_types
-    trial = await _run_trial(config, folder, "chat" if "chat" in types else "completions")
+    trial = await _run_trial(
+        config, folder, template_file, "chat" if "chat" in types else "completions"
+    )
     if not trial.card.get("tokenizer"):
         raise ModelUnusable(
             f"{folder} has no tokenizer.json or tiktoken file, so the frontend cannot load the "
@@ -85,18 +113,23 @@ async def _verify(
         )
     if trial.error and _NO_TEMPLATE.search(trial.error) and "completions" in types:
         types = ("completions",)
-        trial = await _run_trial(config, folder, "completions")
+        trial = await _run_trial(config, folder, template_file, "completions")
         warnings.append(
             f"chat is off, and only completions are served, since {config.model_path} has no chat "
             "template; --custom-jinja-template supplies one"
         )
     if trial.error:
         raise ModelUnusable(_explain(config, folder, trial.error))
-    if not trial.loaded:
+    if trial.result is None:
         warnings.append(
             "the check that the frontend can load the model did not finish; it needs a writable "
             "folder for temporary files, and --verify-model=false leaves it out"
         )
+    elif (failing := trial.result["failing_chat"]) == "plain" or (failing and has_tools):
+        warnings.append(_FAILING_CHATS[failing])
+    elif failing:
+        # A model without tools makes no calls that a client could send back.
+        logger.info("%s", _FAILING_CHATS[failing])
     return trial.card, types
 
 
@@ -137,13 +170,13 @@ def _trial_variables() -> dict[str, str]:
     return variables | _TRIAL_VARIABLES | ON_LOOPBACK
 
 
-async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
+async def _run_trial(config: Config, folder: Path, template_file: str | None, route: str) -> Trial:
     """With no `route`, the frontend is left out."""
     card: dict[str, object] = {
         "model_path": str(folder),
         "model_name": config.model_name,
         "endpoint_types": [route or "completions"],
-        "template": config.custom_jinja_template,
+        "template": template_file,
         "aliases": config.aliases,
         "router_mode": config.router_mode,
         "router_options": config.router_options,
@@ -154,17 +187,28 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
             "tool_call_parser": config.dyn_tool_call_parser,
             "reasoning_parser": config.dyn_reasoning_parser,
         }
-    trial = _Trial()
+    trial = await run_private("sidecar.model.trial", {"card": card, "loads": bool(route)})
+    if not trial.card:
+        cause = printable(trial.error or "the process that reads it ended early", 400)
+        raise ModelUnusable(
+            f"Dynamo cannot describe the model in {folder} ({cause}); the folder needs "
+            "config.json and tokenizer.json, so add what is missing or correct --model-path"
+        )
+    return trial
+
+
+async def run_private(module: str, job: dict[str, Any]) -> Trial:
+    """Runs a program that has a private frontend, to its result or the frontend's first refusal."""
+    trial = Trial()
     variables = _trial_variables()
     with ExitStack() as cleanup:
         try:
             # The frontend copies the files into a cache there.
             variables["HOME"] = cleanup.enter_context(tempfile.TemporaryDirectory())
         except OSError:
-            route = ""
+            job = job | {"loads": False}
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "sidecar.model.trial"),
-            *(json.dumps(card), "load" if route else "register"),
+            *(sys.executable, "-m", module, json.dumps(job)),
             env=variables,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
@@ -181,16 +225,10 @@ async def _run_trial(config: Config, folder: Path, route: str) -> _Trial:
             await process.wait()
     if any(line.startswith("Traceback") for line in trial.other_lines):
         raise RuntimeError(f"the model's trial has crashed: {' | '.join(trial.other_lines[-3:])}")
-    if not trial.card:
-        cause = printable(trial.error or "the process that reads it ended early", 400)
-        raise ModelUnusable(
-            f"Dynamo cannot describe the model in {folder} ({cause}); the folder needs "
-            "config.json and tokenizer.json, so add what is missing or correct --model-path"
-        )
     return trial
 
 
-async def _read_trial(output: asyncio.StreamReader, trial: _Trial) -> None:
+async def _read_trial(output: asyncio.StreamReader, trial: Trial) -> None:
     async for line in output:
         try:
             fields = dict(json.loads(line))
@@ -198,8 +236,8 @@ async def _read_trial(output: asyncio.StreamReader, trial: _Trial) -> None:
             trial.other_lines.append(printable(line.decode(errors="replace").rstrip()))
             continue
         trial.card = fields.get("card", trial.card)
-        trial.loaded = "loaded" in fields
+        trial.result = fields.get("result")
         # Of the frontend's warnings, only one that a model failed to load names a group.
         trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
-        if trial.loaded or trial.error:
+        if trial.result or trial.error:
             return

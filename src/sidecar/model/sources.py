@@ -16,6 +16,7 @@ from sidecar.dynamo_io.errors import DynamoError
 
 logger = logging.getLogger(__name__)
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _NEEDED_FILE = re.compile(
     r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
 )
@@ -48,6 +49,31 @@ async def fetch_files(model: str, revision: str | None = None, flag: str = "--mo
     if Path(model).is_dir():
         return Path(model)
     logger.info("fetching the tokenizer files of %s", model)
+    folder = await _fetch_main_files(model, revision, flag)
+    # transformers saves further templates only beside this file.
+    if (folder / "chat_template.jinja").exists():
+        await asyncio.to_thread(_fetch_tool_template, model, folder)
+    return folder
+
+
+def _fetch_tool_template(model: str, snapshot: Path) -> None:
+    from huggingface_hub import constants, errors, hf_hub_download
+
+    try:
+        hf_hub_download(model, TOOL_TEMPLATE_FILE, revision=snapshot.name)
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        # Any other is the hub's word that there is no such file.
+        is_unknown = isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(
+            error, errors.EntryNotFoundError
+        )
+        if is_unknown and not constants.HF_HUB_OFFLINE:
+            logger.warning(
+                "cannot find out whether %s has a further chat template for tools (%s)",
+                *(model, printable(error, 200)),
+            )
+
+
+async def _fetch_main_files(model: str, revision: str | None, flag: str) -> Path:
     if not revision:
         try:
             return Path(await fetch_model(model))
@@ -83,10 +109,15 @@ def _fetch_with_hub_client(model: str, revision: str | None) -> Path:
     return Path(paths[0]).parent
 
 
-def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
-    """A card names one folder. Ours is named by its contents, so that peers agree on the path."""
+def assets_folder() -> Path:
+    """For the files that we make for a card to name."""
     from huggingface_hub import constants
 
+    return Path(constants.HF_ASSETS_CACHE, "trtllm-sidecar")
+
+
+def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
+    """A card names one folder. Ours is named by its contents, so that peers agree on the path."""
     files = {path.name: path for path in _files_in(model) if "token" not in path.name}
     replacements = {p.name: p for p in _files_in(tokenizer) if _TOKENIZER_FILE.fullmatch(p.name)}
     if not any(name == "tokenizer.json" or "tiktoken" in name for name in replacements):
@@ -94,9 +125,12 @@ def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
             f"{tokenizer} has no tokenizer.json or tiktoken file; correct --tokenizer"
         )
     files |= replacements
+    has_own_template = "chat_template.jinja" in replacements
+    if (path := (tokenizer if has_own_template else model) / TOOL_TEMPLATE_FILE).exists():
+        files[TOOL_TEMPLATE_FILE] = path
     # The path stands for the weights, of which the files say nothing.
     digest = hashlib.sha256(os.fsencode(f"{config.model_path}@{config.revision}"))
-    parent = Path(constants.HF_ASSETS_CACHE, "trtllm-sidecar")
+    parent = assets_folder()
     try:
         for name, path in sorted(files.items()):
             digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
@@ -120,6 +154,7 @@ def _copy_at_once(files: dict[str, Path], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (draft := Path(scratch, "files")).mkdir()
         for name, path in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, draft / name)
         try:
             draft.rename(folder)

@@ -1,5 +1,6 @@
 """Builds the Generate call for a Dynamo request. Each option is honoured or refused by name."""
 
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ from sidecar.translate.metadata import (
 )
 from sidecar.translate.reasoning import Markers, is_chat, known_as_chat, markers_for
 
+# The frontend makes a request of each prompt of a completion, and adds its place to the id.
+_FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
 MAX_CACHE_SALT_BYTES = 256
 _PROBE_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
@@ -330,6 +333,11 @@ def _refuse_unseen_prompt_logprobs(
     """The frontend turns `echo` into prompt_logprobs 1, and then echoes nothing."""
     output = request.output_options
     nvext = request.extra_args.nvext
+    if output.prompt_logprobs is not None and _FURTHER_PROMPT.fullmatch(message.request_id):
+        raise rejection(
+            "Dynamo's frontend returns prompt_logprobs for only one prompt of a completion; send "
+            "each prompt in a request of its own"
+        )
     if output.prompt_logprobs is None or "prompt_logprobs" in (
         (nvext and nvext.extra_fields) or ()
     ):

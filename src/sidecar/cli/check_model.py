@@ -1,0 +1,102 @@
+"""Check a model's chat template and find its parsers, with no GPU. Exits with 1 on a failure."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+from dataclasses import asdict, replace
+
+import uvloop
+
+from sidecar.cli import flags_of, refuse
+from sidecar.common import Role, printable
+from sidecar.common.address import Address
+from sidecar.config import Config, ConfigError, parse_config
+from sidecar.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
+from sidecar.config.values import AUTO
+from sidecar.doctor.findings import Row, has_failure, table_lines, totals
+
+_SHARED = ("revision", "tokenizer", "custom_jinja_template", *PARSER_SETTINGS)
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtllm-sidecar check-model",
+        usage="%(prog)s MODEL [options]",
+        description=__doc__,
+        epilog="The sidecar's other flags may stay in place, and its variables apply.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="Hugging Face id or folder")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    for name in _SHARED:
+        parser.add_argument(flag_of(name), metavar="VALUE", help=SETTINGS[name].about)
+    return parser
+
+
+async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
+    """The rows, and the parser for each of the two settings."""
+    # Imported late, since Dynamo reads DYN_LOG when it is.
+    from sidecar.model.files import prepare_model, run_private
+    from sidecar.model.sources import ModelUnusable
+
+    parsers: dict[str, str | None] = dict.fromkeys(PARSER_SETTINGS)
+    try:
+        model = await prepare_model(config)
+    except ModelUnusable as error:
+        detail, _, remedy = printable(error, 2000).rpartition("; ")
+        return [Row("model", "files", "fail", detail, remedy)], parsers
+    job = {
+        "folder": str(model.folder),
+        "custom_template": config.custom_jinja_template,
+        "template_file": model.template_file,
+        **{name.removeprefix("dyn_"): getattr(config, name) for name in parsers},
+    }
+    trial = await run_private("sidecar.model_check.trial", job)
+    if not (result := trial.result):
+        detail = f"the checks did not finish: {printable(trial.error or 'they took too long')}"
+        return [Row("model", "files", "fail", detail, "run this again, on an idle host")], parsers
+    rows = [Row("model", "files", "pass", "the frontend loads them")]
+    rows += (Row(**row) for row in result["rows"])
+    return rows, {name: result[name.removeprefix("dyn_")] for name in parsers}
+
+
+def _read_config(arguments: argparse.Namespace, others: list[str]) -> Config:
+    given = {name: getattr(arguments, name) for name in _SHARED} | {"model_path": arguments.model}
+    config = parse_config(
+        others,
+        os.environ,
+        flags_of(parser()),
+        texts={flag_of(name): text for name, text in given.items() if text is not None},
+        unneeded={"grpc_endpoint": Address()},
+        finds_parsers=True,
+    )
+    unnamed = {name: None for name in PARSER_SETTINGS if getattr(config, name) == AUTO}
+    as_chat_worker = {"endpoint_types": ("chat",), "disaggregation_mode": Role.AGGREGATED}
+    return replace(config, verify_model=True, **unnamed, **as_chat_worker)  # type: ignore[arg-type]
+
+
+def main(argv: list[str]) -> int:
+    arguments, others = parser().parse_known_args(argv)
+    # The rows say all that a sidecar would log.
+    logging.disable(logging.WARNING)
+    os.environ.setdefault("DYN_LOG", "error")
+    # So that the temporary folder is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        rows, parsers = uvloop.run(_check(_read_config(arguments, others)))
+    except ConfigError as error:
+        return refuse(error.problems)
+    except KeyboardInterrupt:
+        return 130
+    flags = [word for name, found in parsers.items() if found for word in (flag_of(name), found)]
+    if arguments.json:
+        checks = list(map(asdict, rows))
+        print(json.dumps({"ok": not has_failure(rows), "checks": checks, "flags": flags}, indent=1))
+    else:
+        print(*(line for row in rows for line in table_lines(row)), "", totals(rows), sep="\n")
+        if flags:
+            print(f"\nServe it with:\n  {' '.join(flags)}")
+    return int(has_failure(rows))

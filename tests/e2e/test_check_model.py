@@ -1,0 +1,204 @@
+"""`check-model` and `up` with auto, against the real frontend and transformers."""
+
+import json
+import os
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+
+from sidecar.model import chats
+from sidecar.model.files import NULL_REMEDY
+from sidecar.model.templates import read_template
+from sidecar.model_check.reference import Reference
+from tests.e2e.test_up import host  # noqa: F401
+from tests.support.family_templates import (
+    CALLS,
+    THINKING,
+    UNKNOWN_CALLS,
+    WRITERS,
+    template_of,
+    write_model,
+)
+from tests.support.ports import free_port
+from tests.support.real_model import MODEL, reference_prompt, small_files
+from tests.support.stack import Client, http
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOL_3 = "HuggingFaceTB/SmolLM3-3B"
+# Not the call with which the parsers were found.
+CALL = ("plan_route", {"note": "round the cape", "by_night": False})
+BODIES = [
+    {"messages": [{"role": "system", "content": "Be brief."}, chats.USER]},
+    {"messages": [chats.USER], "tools": chats.TOOLS},
+    {"messages": [chats.USER], **chats.thinking(False)},
+    chats.tool_turn(""),
+]
+
+
+def check(stack, model, *flags):
+    done = stack.command("check-model", model, "--json", *flags)
+    report = json.loads(done.stdout)
+    assert (done.returncode, done.stderr) == (int(not report["ok"]), "")
+    report["problems"] = {row["check"]: row for row in report["checks"] if row["result"] != "pass"}
+    return report
+
+
+def results(report):
+    return {name: row["result"] for name, row in report["problems"].items()}
+
+
+def answer_through_up(host, flags, tokens, **variables):  # noqa: F811
+    admin = free_port()
+    up = host.serve(*flags, STAND_IN_ADMIN_PORT=str(admin), **variables)
+    fault = {"kind": "tokens", "tokens": tokens}
+    http.post(f"http://127.0.0.1:{admin}/faults", json=fault).raise_for_status()
+    options = {"reasoning_effort": "high", **chats.thinking(True)}
+    reply = Client(host.url, "toy").chat("Plan it.", tools=chats.TOOLS, extra_body=options)
+    message = reply.choices[0].message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    return up, (getattr(message, "reasoning_content", None) or "").strip(), calls
+
+
+@pytest.mark.parametrize(
+    ("calls", "thinking"),
+    [*((name, None) for name in CALLS), *(("hermes", name) for name in THINKING)],
+)
+def test_the_printed_flags_bring_a_familys_turn_back_whole(host, calls, thinking):  # noqa: F811
+    notation = THINKING.get(thinking)
+    model = write_model(host.stack.folder / "model", template_of(CALLS[calls], notation))
+    host.stack.model = model.path
+    report = check(host.stack, model.path)
+    assert report["ok"], report["problems"]
+    assert set(report["problems"]) <= {"tool-call parser", "reasoning parser"}
+    (row,) = (row for row in report["checks"] if row["check"] == "tool-call parser")
+    assert calls in row["detail"].replace(",", " ").split()
+    reference = Reference(
+        host.stack.folder / "model", read_template(host.stack.folder / "model", None)
+    )
+    for body in BODIES:
+        assert reference.encode(reference.render(body)) == reference_prompt(model.path, body)
+
+    text = (notation.of_the_model("I see.") if notation else "") + WRITERS[calls]([CALL])
+    _, *understood = answer_through_up(
+        host, report["flags"], [*model.tokenizer.encode(text).ids, 2]
+    )
+    assert understood == ["I see." if notation else "", [CALL]]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "warnings"),
+    [
+        (MODEL, [], {"tools", "tool results", "call with null content"}),
+        (GRANITE, ["--dyn-tool-call-parser", "hermes"], set()),
+        (
+            SMOL_3,
+            ["--dyn-reasoning-parser", "basic"],
+            {"tools", "tool results", "call with null content", "tool-call parser"},
+        ),
+    ],
+)
+def test_a_real_template_is_compared_with_transformers(stack, name, flags, warnings):
+    folder = small_files(name)
+    report = check(stack, name)
+    assert (report["flags"], results(report)) == (flags, dict.fromkeys(warnings, "warn"))
+    reference = Reference(folder, read_template(folder, None))
+    for body in BODIES:
+        assert reference.encode(reference.render(body)) == reference_prompt(folder, body)
+    assert not [path for path in folder.iterdir() if name != MODEL and "safetensors" in path.name]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "understood"),
+    [
+        (GRANITE, WRITERS["hermes"]([CALL]), ["", [CALL]]),
+        (SMOL_3, "<think>\nI see.\n</think>\nAye.", ["I see.", []]),
+    ],
+    ids=["granite", "smol3"],
+)
+def test_up_finds_a_real_models_parsers_while_its_engine_loads(host, name, text, understood):  # noqa: F811
+    folder = small_files(name)
+    host.stack.model = name
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    end = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
+    tokens = [*tokenizer.encode(text, add_special_tokens=False).ids, end]
+    variables = {"STAND_IN_VOCAB_SIZE": "200000", "DYN_REASONING_PARSER": "auto"}
+    up, *got = answer_through_up(host, ["--dyn-tool-call-parser=auto"], tokens, **variables)
+    assert got == understood
+    assert up.log.index("engine] ") < up.log.index("[up] found --dyn-") < up.log.index("sidecar] ")
+    assert "the chat template has" not in up.log
+
+
+def test_up_without_a_parser_flag_only_says_what_the_template_has(host):  # noqa: F811
+    template = template_of(CALLS["hermes"], THINKING["qwen3"])
+    model = write_model(host.stack.folder / "model", template)
+    host.stack.model = model.path
+    tokens = [*model.tokenizer.encode(WRITERS["hermes"]([CALL])).ids, 2]
+    up, _, calls = answer_through_up(host, [], tokens)
+    assert (calls, up.log.count("the chat template has tools and thinking")) == ([], 1)
+    assert "finding the model's parsers" not in up.log
+
+
+def test_only_up_takes_auto(stack):
+    lone = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={stack.model}"]
+    for command in (lone, ["up", stack.model, "--dry-run"]):
+        done = stack.command(*command, "--dyn-tool-call-parser=auto")
+        assert (done.returncode, "trtllm-sidecar check-model" in done.stderr) == (2, True)
+
+
+def test_where_no_parser_fits_none_is_suggested(stack):
+    model = write_model(stack.folder / "model", template_of(UNKNOWN_CALLS))
+    report = check(stack, model.path)
+    assert (report["flags"], results(report)) == ([], {"tool-call parser": "fail"})
+    assert "!run read_tide" in report["problems"]["tool-call parser"]["detail"]
+
+
+def test_a_named_parser_that_does_not_fit_is_a_finding_and_one_that_does_is_kept(stack):
+    model = write_model(stack.folder / "model", template_of(CALLS["hermes"], THINKING["qwen3"]))
+    named = "--dyn-tool-call-parser=pythonic", "--dyn-reasoning-parser=qwen3"
+    done = stack.command("check-model", model.path, *named)
+    assert (done.returncode, done.stdout.count("FAIL")) == (1, 1)
+    assert "pythonic does not read" in done.stdout
+    assert done.stdout.endswith("--dyn-tool-call-parser hermes --dyn-reasoning-parser qwen3\n")
+
+
+def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(stack):
+    template = template_of(CALLS["hermes"]).replace("m.content or ''", "'' + m.content")
+    stack.model = write_model(stack.folder / "model", template).path
+    warnings = stack.worker().wait_for_state("serving")["warnings"]
+    assert ["`content: null`" in warning for warning in warnings] == [True]
+    report = check(stack, stack.model)
+    assert results(report) == {"call with null content": "fail"}
+    assert report["problems"]["call with null content"]["remedy"].endswith(NULL_REMEDY)
+    (mended := stack.folder / "mended.jinja").write_text(f"{NULL_REMEDY}\n{template}")
+    assert results(check(stack, stack.model, f"--custom-jinja-template={mended}")) == {}
+
+
+@pytest.mark.parametrize(
+    ("start", "check_name", "result", "cause"),
+    [
+        (
+            "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}",
+            "system message",
+            "fail",
+            "no system",
+        ),
+        ("{{ 'a-b'.partition('-')[0] }}", "plain chat", "fail", "although transformers renders"),
+        ("{{ {'a': none} }}", "plain chat", "warn", "where transformers writes"),
+        ("{% if %}", "files", "fail", "cannot read the chat template"),
+    ],
+    ids=["refusal", "python method", "other text", "syntax"],
+)
+def test_a_fault_of_a_template_gets_its_cause(stack, start, check_name, result, cause):
+    model = write_model(stack.folder / "model", start + template_of(CALLS["hermes"]))
+    row = check(stack, model.path)["problems"][check_name]
+    assert (row["result"], cause in row["detail"], bool(row["remedy"])) == (result, True, True)
+
+
+def test_a_model_that_is_not_there_is_a_finding_and_nothing_is_left_behind(stack):
+    (temporary := stack.folder / "tmp").mkdir()
+    stack.variables |= {"TMPDIR": str(temporary), "HF_HUB_OFFLINE": "1"}
+    assert check(stack, stack.model)["ok"]
+    shutil.rmtree(stack.model)
+    os.mkdir(stack.model)
+    assert (results(check(stack, stack.model)), os.listdir(temporary)) == ({"files": "fail"}, [])
