@@ -16,8 +16,8 @@ settings.register_profile(
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-# Costly cases that repeat a test in another topology or with another name. `make test` runs at
-# least one case of each of these tests, and `make test-all` runs them all.
+# Costly cases, which `make test` leaves to `make test-all`. Most repeat a test in another topology
+# or with another name.
 EXHAUSTIVE = (
     r"test_a_choice_lands_in_content\w+\[(?!qwen3\]|deepseek_r1|mistral|gemma4)",
     r"test_(so_do_json|markers_of_several|without_structural)\w+\[(?!qwen3|step3|mistral)",
@@ -25,7 +25,17 @@ EXHAUSTIVE = (
     r"test_beside_a_leg_that_cannot_think_first\w+\[prefill",
     r"test_no_engine_dies_and_no_handoff\w+\[(?!qwen3_coder)",
     r"test_any_valid_call_is_allowed\w+\[(deepseek|glm)",
-    r"test_a_valid_call_that_xgrammar_would_forbid\w+\[.*deepseek",
+    r"test_a_valid_call_that_xgrammar_would_forbid\w+\[.*(deepseek|glm47|kimi)",
+    r"test_a_constraint_allows_the_templates_form\w+\[.*(qwen25|nemotron|deepseek_v4|kimi_k2)",
+    r"test_white_space_may_follow\w+\[.*(deepseek|kimi)",
+    r"test_with_the_scope_always\w+\[-",
+    r"test_real_servicer.py.*\[1.4(?! disaggregated)",
+    r"test_an_idle_worker_on_nats_finds",
+    r"test_a_worker_that_is_unlisted_says_so",
+    r"test_a_fault_of_all_engines\w+\[1\]",
+    r"test_a_cordon_outlasts",
+    r"test_disaggregated_answers_equal",
+    r"test_under_the_operator_a_new_card\w+\[disagg",
     r"test_leaks.py.*grpcio",
     r"test_the_demo_answers\[demo-disagg",
     r"test_each_topology_answers\w+\[(agg|disagg|agg_kv_router)-scripted",
@@ -38,7 +48,6 @@ EXHAUSTIVE = (
     r"test_a_rolling_restart_under_load\w+\[disagg",
     r"test_rust_sidecars_are_replaced\w+\[disagg",
     r"test_a_burst_past_the_descriptor_limit\w+\[quic",
-    r"test_under_the_operator_a_new_card\w+\[agg",
     r"test_workers_serve_withdraw_return\w+\[disagg",
     r"test_hidden_pods_are_counted\w+\[(prefill|decode)",
     r"test_a_sick_worker_leaves\w+\[(?!agg-ours|prefill-rust|decode-b591289)",
@@ -50,6 +59,12 @@ EXHAUSTIVE = (
     r"test_up_finds_a_real\w+\[smol3",
     r"test_a_fault_of_a_template\w+\[(refusal|syntax)",
     r"test_the_prompt_is_that_of_transformers\[(byte|crlf)",
+    r"test_with_the_scope_always\w+\[.*(hermes|deepseek|kimi)",
+    r"test_of_two_conflicting_pods",
+    r"test_a_real_model_is_downloaded_once",
+    r"test_a_nats_outage\[frozen",
+    r"test_a_fault_that_no_short_probe\w+\[late",
+    r"test_a_failed_transfer_is_blamed\w+\[decode",
     r"test_a_poison_prompt\w+\[round-robin",
     r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
 )

@@ -30,11 +30,30 @@ def what_clients_see(service):
     )
 
 
+class PastActivation:
+    """Tries again after the one 503 that the manual names, and that no worker can prevent."""
+
+    def __init__(self, namespace):
+        self._namespace = namespace
+
+    def post(self, **body):
+        def unless_activating():
+            before = self._refusals()
+            reply = self._namespace.service.post(**body)
+            return (reply.status_code != 503 or self._refusals() == before) and [reply]
+
+        return wait_until(unless_activating, "the prefill router", 5)[0]
+
+    def _refusals(self):
+        logs = (pod.processes["main"].log for pod in self._namespace.pods("frontend"))
+        return sum(log.count("is still activating") for log in logs)
+
+
 def roll_out_the_change(namespace, apply):
     service = namespace.service
     assert what_clients_see(service) == (False, 5, False)
     old = namespace.pods("worker")
-    with steady_load(service, tokens=50, clients=3) as done:
+    with steady_load(PastActivation(namespace), tokens=50, clients=3) as done:
         apply(CHANGE, {"template.jinja": TEMPLATE})
         namespace.wait_until(lambda: not set(old) & set(namespace.pods()), "the old workers to end")
         finished = len(done)

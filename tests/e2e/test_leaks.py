@@ -75,6 +75,19 @@ def test_answers_and_refusals(fleet):
     fleet.assert_nothing_is_held()
 
 
+# Before any fault, since after one a sidecar keeps copies for a trial.
+def test_a_request_that_streams_holds_no_prompt(fleet):
+    worker = fleet.workers[-1]
+    with fleet.frontend.raw_chat(**LONG) as client:
+        client.recv(1)
+        wait_until(lambda: worker.engine.calls[-1]["tokens_sent"] > 2)
+        held = held_by(worker.sidecar)
+    assert held["Request"] == 1
+    assert "DynamoRequest" not in held
+    # grpcio keeps a call's message for as long as the call.
+    assert "UnaryStreamCall" in held or not [kind for kind in held if "large" in kind]
+
+
 @pytest.mark.parametrize("after_tokens", [0, 1])
 def test_the_engines_faults(fleet, after_tokens):
     for worker in fleet.workers:
@@ -96,18 +109,6 @@ def test_a_client_that_leaves(fleet, after_tokens):
                 wait_until(lambda engine=engine: engine.calls[-1]["tokens_sent"])
         engine.wait_idle()
     fleet.assert_nothing_is_held()
-
-
-def test_a_request_that_streams_holds_no_prompt(fleet):
-    worker = fleet.workers[-1]
-    with fleet.frontend.raw_chat(**LONG) as client:
-        client.recv(1)
-        wait_until(lambda: worker.engine.calls[-1]["tokens_sent"] > 2)
-        held = held_by(worker.sidecar)
-    assert held["Request"] == 1
-    assert "DynamoRequest" not in held
-    # grpcio keeps a call's message for as long as the call.
-    assert "UnaryStreamCall" in held or not [kind for kind in held if "large" in kind]
 
 
 def test_an_engine_that_dies(fleet):

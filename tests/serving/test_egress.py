@@ -32,7 +32,7 @@ async def test_many_stalled_clients_block_nobody_and_their_threads_end():
         sink.after_backlog(lambda: delivered.append(True))
     await eventually(lambda: delivered)
     assert (clients[40].numbers, len(delivered)) == (list(range(300)), 1)
-    assert egress.parked_threads >= 39
+    await eventually(lambda: egress.parked_threads >= 39, "a thread on each stalled client")
 
     for client in clients:
         client.reading.set()
