@@ -65,6 +65,7 @@ EXHAUSTIVE = (
     r"test_a_nats_outage\[frozen",
     r"test_a_fault_that_no_short_probe\w+\[late",
     r"test_a_failed_transfer_is_blamed\w+\[decode",
+    r"test_a_template_that_fails_on_null\w+\[bare",
     r"test_a_poison_prompt\w+\[round-robin",
     r"test_every_selector_matches\w+\[(agg-kv|disagg-)",
 )

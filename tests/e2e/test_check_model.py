@@ -17,6 +17,7 @@ from tests.support.family_templates import (
     THINKING,
     UNKNOWN_CALLS,
     WRITERS,
+    set_template,
     template_of,
     write_model,
 )
@@ -162,8 +163,9 @@ def test_a_named_parser_that_does_not_fit_is_a_finding_and_one_that_does_is_kept
     assert done.stdout.endswith("--dyn-tool-call-parser hermes --dyn-reasoning-parser qwen3\n")
 
 
-def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(stack):
-    template = template_of(CALLS["hermes"]).replace("m.content or ''", "'' + m.content")
+@pytest.mark.parametrize("guard", ["", " if m.content is not none"], ids=["bare", "guarded"])
+def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(stack, guard):
+    template = template_of(CALLS["hermes"]).replace("m.content or ''", f"'' + m.content{guard}")
     stack.model = write_model(stack.folder / "model", template).path
     warnings = stack.worker().wait_for_state("serving")["warnings"]
     assert ["`content: null`" in warning for warning in warnings] == [True]
@@ -202,3 +204,26 @@ def test_a_model_that_is_not_there_is_a_finding_and_nothing_is_left_behind(stack
     shutil.rmtree(stack.model)
     os.mkdir(stack.model)
     assert (results(check(stack, stack.model)), os.listdir(temporary)) == ({"files": "fail"}, [])
+
+
+def test_a_template_that_wants_null_content_and_arguments_as_text_gets_its_parser(stack):
+    calls = CALLS["deepseek_v3"].replace(
+        "c.function.arguments | tojson", "'' + c.function.arguments"
+    )
+    template = template_of(calls).replace(
+        "if m.tool_calls", "if m.tool_calls and m.content is none"
+    )
+    report = check(stack, write_model(stack.folder / "model", template).path)
+    assert report["flags"] == ["--dyn-tool-call-parser", "deepseek_v3"]
+    assert NULL_REMEDY not in str(report["problems"].values())
+
+
+def test_a_template_in_chat_template_json_is_read_and_a_broken_file_is_named(stack):
+    folder = stack.folder / "model"
+    write_model(folder, template_of(CALLS["hermes"]))
+    set_template(folder, "")
+    own = {"chat_template": template_of(CALLS["hermes"])}
+    (folder / "chat_template.json").write_text(json.dumps(own))
+    assert check(stack, folder)["flags"] == ["--dyn-tool-call-parser", "hermes"]
+    (folder / "special_tokens_map.json").touch()
+    assert "special_tokens_map.json" in check(stack, folder)["problems"]["files"]["detail"]

@@ -36,6 +36,11 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _unusable(problem: object) -> Row:
+    detail, _, remedy = printable(problem, 2000).rpartition("; ")
+    return Row("model", "files", "fail", detail or remedy, detail and remedy)
+
+
 async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     """The rows, and the parser for each of the two settings."""
     # Imported late, since Dynamo reads DYN_LOG when it is.
@@ -46,8 +51,10 @@ async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     try:
         model = await prepare_model(config)
     except ModelUnusable as error:
-        detail, _, remedy = printable(error, 2000).rpartition("; ")
-        return [Row("model", "files", "fail", detail, remedy)], parsers
+        return [_unusable(error)], parsers
+    rows = [Row("model", "files", "pass", "the frontend loads them")]
+    if "chat" not in config.endpoint_types:
+        return rows, parsers
     job = {
         "folder": str(model.folder),
         "custom_template": config.custom_jinja_template,
@@ -56,9 +63,7 @@ async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     }
     trial = await run_private("sidecar.model_check.trial", job)
     if not (result := trial.result):
-        detail = f"the checks did not finish: {printable(trial.error or 'they took too long')}"
-        return [Row("model", "files", "fail", detail, "run this again, on an idle host")], parsers
-    rows = [Row("model", "files", "pass", "the frontend loads them")]
+        return [_unusable(trial.error or "the checks did not finish; try an idle host")], parsers
     rows += (Row(**row) for row in result["rows"])
     return rows, {name: result[name.removeprefix("dyn_")] for name in parsers}
 
@@ -74,7 +79,8 @@ def _read_config(arguments: argparse.Namespace, others: list[str]) -> Config:
         finds_parsers=True,
     )
     unnamed = {name: None for name in PARSER_SETTINGS if getattr(config, name) == AUTO}
-    as_chat_worker = {"endpoint_types": ("chat",), "disaggregation_mode": Role.AGGREGATED}
+    routes = ("chat",) if "chat" in config.endpoint_types else config.endpoint_types
+    as_chat_worker = {"endpoint_types": routes, "disaggregation_mode": Role.AGGREGATED}
     return replace(config, verify_model=True, **unnamed, **as_chat_worker)  # type: ignore[arg-type]
 
 

@@ -14,11 +14,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sidecar.common import SidecarError
 from sidecar.common.fetching import FetchFailed, fetch
 from sidecar.common.tasks import run_until_one_ends, spawn, watch_spawned
 from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.cards import Card, add_card
-from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.frontend import listed_models, serve_frontend
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
@@ -106,6 +106,6 @@ def run_as_child(work: Callable[[Json], Awaitable[None]]) -> None:
     loop.add_reader(sys.stdin, os._exit, 1)
     try:
         loop.run_until_complete(run_until_one_ends(watch_spawned(), work(json.loads(sys.argv[1]))))
-    except DynamoError as error:
+    except SidecarError as error:
         tell_parent(refusal=str(error))
     os._exit(0)

@@ -15,6 +15,7 @@ import msgspec
 from sidecar.common import printable
 from sidecar.model.sources import TOOL_TEMPLATE_FILE, ModelUnusable, assets_folder
 
+JSON_REMEDY = "fetch or correct that file, which must be JSON in UTF-8 without a byte-order mark"
 _FEATURES = {"tools": r"\btools\b", "thinking": "(?i)think|reasoning"}
 
 
@@ -56,8 +57,9 @@ def read_template(folder: Path, custom: str | None) -> ChatTemplate | None:
         if (path := folder / TOOL_TEMPLATE_FILE).exists():
             return ChatTemplate(template.default, _from_file(path).default, is_read_alike=False)
         return template
-    path = folder / "tokenizer_config.json"
-    return _from_config(path) if path.exists() else None
+    # Multimodal models have the first of these.
+    paths = filter(Path.exists, (folder / "chat_template.json", folder / "tokenizer_config.json"))
+    return next(map(_from_config, paths), None)
 
 
 def _from_file(path: Path) -> ChatTemplate:
@@ -84,7 +86,7 @@ def _from_config(path: Path) -> ChatTemplate | None:
         given = msgspec.json.decode(path.read_bytes(), type=_TokenizerConfig).chat_template
     except (OSError, ValueError, msgspec.DecodeError) as error:
         cause = printable(error, 300)
-        raise ModelUnusable(f"cannot read {path} ({cause}); fetch or correct that file") from None
+        raise ModelUnusable(f"cannot read {path} ({cause}); {JSON_REMEDY}") from None
     if isinstance(given, str) and not given.strip():
         raise ModelUnusable(f"chat_template in {path} is empty; pass --custom-jinja-template")
     if isinstance(given, str):

@@ -91,7 +91,9 @@ class PromptChecks:
             raise CheckWarning(f"{cause}, for which the template has no place", remedy)
         if expected and prompt not in expected:
             remedy = f"the model may answer a little differently; to be exact, {_OTHER_TEMPLATE}"
-            raise CheckWarning(_difference(prompt, expected[-1]), remedy)
+            raise CheckWarning(
+                _difference(prompt, expected[0] if "tools" in case.body else expected[-1]), remedy
+            )
         if not self._reference or not expected:
             return "works; transformers has no prompt for it to compare with"
         await self._compare_ids(case, self._reference.encode(prompt))
@@ -120,19 +122,21 @@ class PromptChecks:
         if not self._reference:
             return Finding(refusal, "pass a template as --custom-jinja-template")
         try:
-            self._reference.render(case.body)
-        except CannotRender as cause:
-            if case.usual and "tool results" in self._prompts and "tools" in case.usual:
-                remedy = (
-                    "pass a copy of the template as --custom-jinja-template, with this as its "
-                    f"first line: {NULL_REMEDY}"
-                )
-                # A model without tools makes no calls that a client could send back.
-                kind = Finding if self.offers_tools else CheckWarning
-                return kind(f"{refusal}, since the template fails on null: {cause}", remedy)
-            return Finding(f"{refusal}, since the template fails: {cause}", _OTHER_TEMPLATE)
-        return Finding(
-            f"{refusal}, although transformers renders it. The frontend's Jinja lacks some of "
-            "Python's methods and filters",
-            _OTHER_TEMPLATE,
-        )
+            expected = self._reference.render(case.body)
+            cause = "although transformers renders it. The frontend's Jinja differs from Python's"
+        except CannotRender as failure:
+            expected = ""
+            cause = f"since the template fails: {failure}"
+        call = chats.CALL[1]["harbour"]
+        with_empty = self._prompts.get("tool results")
+        # A model without tools makes no calls that a client could send back.
+        has_calls = self.offers_tools or call in expected + (with_empty or "")
+        kind = CheckWarning if "tools" in case.body and not has_calls else Finding
+        # An empty text would not do for a template that writes calls only beside a null.
+        if case.usual and with_empty and (call in with_empty or call not in expected):
+            remedy = (
+                "pass a copy of the template as --custom-jinja-template, with this as its first "
+                f"line: {NULL_REMEDY}"
+            )
+            return kind(f"{refusal}, since the template cannot take content that is null", remedy)
+        return kind(f"{refusal}, {cause}", _OTHER_TEMPLATE)

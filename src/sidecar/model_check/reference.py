@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 
 from sidecar.common import SidecarError, printable
 from sidecar.model.chats import Json
-from sidecar.model.templates import ChatTemplate
+from sidecar.model.sources import ModelUnusable
+from sidecar.model.templates import JSON_REMEDY, ChatTemplate
 
 # These only mark the assistant's tokens for training. A `with` block writes the same.
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})")
@@ -27,7 +28,11 @@ class CannotRender(SidecarError):
 
 
 def read_json(path: Path) -> Json:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        cause = printable(error, 200)
+        raise ModelUnusable(f"cannot read {path} ({cause}); {JSON_REMEDY}") from None
 
 
 def _refuse(message: object) -> NoReturn:
@@ -39,8 +44,6 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _with_parsed_arguments(message: Json) -> Json:
-    """OpenAI's API has them as text, and templates expect an object."""
-
     def parsed(call: Json) -> Json:
         arguments = json.loads(call["function"]["arguments"])
         return call | {"function": call["function"] | {"arguments": arguments}}
@@ -68,13 +71,21 @@ class Reference:
         self._compiled: dict[str, jinja2.Template] = {}
 
     def render(self, body: Json, *, add_generation_prompt: bool = True) -> str:
+        """Most templates expect a call's arguments as an object, and some as OpenAI's text."""
+        parsed = body | {"messages": list(map(_with_parsed_arguments, body["messages"]))}
+        try:
+            return self._render(parsed, add_generation_prompt)
+        except CannotRender:
+            return self._render(body, add_generation_prompt)
+
+    def _render(self, body: Json, add_generation_prompt: bool) -> str:
         source = (body.get("tools") and self._template.tool_use) or self._template.default
         try:
             if source not in self._compiled:
                 plain = _GENERATION_TAG.sub(r"\1with\2", source)
                 self._compiled[source] = self._jinja.from_string(plain)
             return self._compiled[source].render(
-                messages=list(map(_with_parsed_arguments, body["messages"])),
+                messages=body["messages"],
                 tools=body.get("tools"),
                 documents=None,
                 add_generation_prompt=add_generation_prompt,

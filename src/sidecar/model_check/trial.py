@@ -32,7 +32,7 @@ _NONE_BETTER = {
 def _parser_row(
     kind: str, turns: Sequence[Turn], fits: list[Fit], named: str | None, *, is_offered: bool
 ) -> Row:
-    """`is_offered` says that the prompt asks the model for what this kind of parser reads."""
+    """`is_offered` says that the template knows of what this kind of parser reads."""
     title, what = _KINDS[kind]
     flag = f"--dyn-{kind.replace('_', '-')}"
 
@@ -40,13 +40,13 @@ def _parser_row(
         return Row("model", title, result, detail, remedy)
 
     if not turns:
-        detail = f"the template writes no {what}, so no parser could be tried"
+        detail = f"the template wrote no {what} for us, so no parser could be tried"
         if not named and not is_offered:
             return row("pass", detail)
         return row("warn", detail, f"pass {flag} only if the model's makers name a parser")
     sample = repr(turns[0].text[:150])
     if not fits:
-        remedy = f"clients get the {what} as plain text; a later Dynamo may have a parser for it"
+        remedy = "name none, since one that nearly fits loses parts; a later Dynamo may have one"
         return row("fail", f"no parser reads the model's {what}, which is written {sample}", remedy)
     best = fits[0]
     fit = next((fit for fit in fits if fit.parser == (named or best.parser)), None)
@@ -91,7 +91,8 @@ async def _check(job: Json) -> None:
         ids = (await frontend.chat(SMALL, body)).request.get("token_ids")
         return model.decode(ids) if ids else None
 
-    writer = TurnWriter(model, render, template.as_one if template else "")
+    source = template.as_one if template else ""
+    writer = TurnWriter(model, render, source)
     turns = {"reasoning_parser": await writer.thinking_turns()}
     turns["tool_call_parser"] = await writer.calling_turns()
     search = ParserSearch(frontend, model, card)
@@ -106,7 +107,7 @@ async def _check(job: Json) -> None:
         thinking = await search.reasoning(turns["reasoning_parser"], tool_parser)
     fits = {"reasoning_parser": thinking, "tool_call_parser": calling}
     for kind in _KINDS:
-        is_offered = kind == "tool_call_parser" and prompts.offers_tools
+        is_offered = kind == "tool_call_parser" and (prompts.offers_tools or "tool_calls" in source)
         rows.append(_parser_row(kind, turns[kind], fits[kind], named[kind], is_offered=is_offered))
     chosen = {kind: _chosen(fits[kind], named[kind]) for kind in _KINDS}
     tell_parent(result={"rows": list(map(asdict, rows)), **chosen})

@@ -87,7 +87,11 @@ class TurnWriter:
         self, name: str, request: Json, thought: str, content: str, calls: Sequence[Call]
     ) -> Turn | None:
         """None if the template cannot write it, or the model could not after that prompt."""
-        if not (written := await self._written(request, thought, content, calls)):
+        written = await self._written(request, thought, content, calls)
+        # Some templates write calls only for a turn whose content is null.
+        if calls and not (written and calls[0][0] in written[1]):
+            written = await self._written(request, thought, None, calls)
+        if not written:
             return None
         prompt, text = written
         if self._markers:
@@ -106,7 +110,7 @@ class TurnWriter:
         return Turn(name, request, text, thought, content, calls)
 
     async def _written(
-        self, request: Json, thought: str, content: str, calls: Sequence[Call]
+        self, request: Json, thought: str, content: str | None, calls: Sequence[Call]
     ) -> tuple[str, str] | None:
         """The prompt, and what the template writes behind it for that turn."""
         turn = chats.assistant(content, calls, thought)
