@@ -15,6 +15,9 @@ from tests.support.stack import Engine, Frontend, words
 
 STREAMS, PROMPT_TOKENS, STEP_MS = 128, 512, 20
 BURST_STREAMS = 2048
+# Tokens a message, streams, tokens a stream, and milliseconds a step.
+CEILINGS = ((1, 256, 1500, 2), (4, 512, 1600, 4), (20, 1024, 2000, 20))
+PACED_BATCHES = ((4, 256, 800, 40), (20, 512, 1600, 100))
 LONG_PROMPTS = (1000, 10_000, 100_000)
 
 
@@ -104,9 +107,18 @@ async def _free_streams(bench, streams, tokens, at_once, step_ms):
 
 async def ceiling(bench):
     figures = {}
-    for at_once, streams, tokens, step_ms in ((1, 256, 1500, 2), (20, 1024, 2000, 20)):
+    for at_once, streams, tokens, step_ms in CEILINGS:
         rate, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
         figures |= {f"ceiling_{at_once}": rate, f"ceiling_cpu_{at_once}": cpu}
+    return figures
+
+
+async def batched(bench):
+    """Paced, with several tokens a message, as under speculation or a stream_interval."""
+    figures = {}
+    for at_once, streams, tokens, step_ms in PACED_BATCHES:
+        _, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
+        figures[f"cpu_per_token_{at_once}"] = cpu
     return figures
 
 
@@ -186,7 +198,8 @@ WORKLOADS = {
         unpaced,
         burst,
         ceiling,
+        batched,
         requests,
     )
 }
-ON_FREE_ENGINE = ("ceiling", "requests")
+ON_FREE_ENGINE = ("ceiling", "batched", "requests")

@@ -15,11 +15,11 @@ import sys
 from sidecar.cli import main
 from sidecar.translate.stream import AnswerStream
 
-def plain_token(self, payload, original=AnswerStream.plain_token):
-    chunk = original(self, payload)
-    return {"token_ids": [object()], "index": 0} if chunk and self.tokens_seen == 3 else chunk
+def plain_tokens(self, payloads, original=AnswerStream.plain_tokens):
+    ids, messages = original(self, payloads)
+    return [object()] if messages and self.tokens_seen >= 3 else ids, messages
 
-AnswerStream.plain_token = plain_token
+AnswerStream.plain_tokens = plain_tokens
 sys.exit(main())
 """
 

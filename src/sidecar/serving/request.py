@@ -16,7 +16,7 @@ from sidecar.translate.errors import ErrorKind, RequestError, internal_error
 from sidecar.translate.metadata import RANK_KEY
 from sidecar.translate.reasoning import MarkerFilter
 from sidecar.translate.request import Plan
-from sidecar.translate.stream import AnswerStream, Chunk, merged
+from sidecar.translate.stream import MAX_MERGED_TOKENS, AnswerStream, Chunk, merged
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ USAGE_SECS = 5
 MAX_BACKLOG = 256
 # The same for long chunks, in the bytes that the engine sent.
 MAX_BACKLOG_BYTES = 256 << 10
+_BYTES_PER_TOKEN = 6
 # The engine aborts a stream that is blocked this long, but we learn of it only when we read on.
 STALL_SECS = 30
 
@@ -105,18 +106,28 @@ class Request:
 
     def on_messages(self, payloads: list[bytes]) -> None:
         stream = self.stream
-        if (
-            len(payloads) == 1
-            and self.state is _STREAMING
-            and (one := stream.plain_token(payloads[0]))
-        ):
-            if self._put(one) >= MAX_BACKLOG and not self.paused:
-                self._pause()
-            progress = self.progress
-            progress.tokens += 1
-            progress.last_token_at = time.monotonic()
-        elif not stream.complete:
+        if self.state is _STREAMING:
+            ids, messages = stream.plain_tokens(payloads)
+            if messages:
+                self._pass_on(ids)
+                if messages == len(payloads):
+                    return
+                payloads = payloads[messages:]
+        if not stream.complete:
             self._read(payloads)
+
+    def _pass_on(self, ids: list[int]) -> None:
+        progress = self.progress
+        progress.tokens = self.stream.tokens_seen
+        progress.further_tokens = self.stream.further_tokens
+        progress.last_token_at = time.monotonic()
+        while len(ids) > MAX_MERGED_TOKENS:
+            self._put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
+            ids = ids[MAX_MERGED_TOKENS:]
+        if (backlog := self._put({"token_ids": ids, "index": 0})) > 1:
+            self._note_backlog(backlog, _BYTES_PER_TOKEN * len(ids))
+        else:
+            self._backlog_bytes = 0
 
     def _read(self, payloads: list[bytes]) -> None:
         stream = self.stream
@@ -156,7 +167,10 @@ class Request:
         if backlog <= len(chunks):
             self._backlog_bytes = 0
             return
-        self._backlog_bytes += sum(map(len, payloads))
+        self._note_backlog(backlog, sum(map(len, payloads)))
+
+    def _note_backlog(self, backlog: int, further_bytes: int) -> None:
+        self._backlog_bytes += further_bytes
         if (backlog >= MAX_BACKLOG or self._backlog_bytes > MAX_BACKLOG_BYTES) and not self.paused:
             self._pause()
 

@@ -26,6 +26,7 @@ from sidecar.translate.metadata import (
     trace_metadata,
 )
 from sidecar.translate.reasoning import Markers, is_chat, known_as_chat, markers_for
+from sidecar.translate.token_ids import add_packed
 
 # The frontend makes a request of each prompt of a completion, and adds its place to the id.
 _FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
@@ -178,8 +179,10 @@ def prompt_message(
             f"the prompt has {len(ids)} tokens and the context length is "
             f"{settings.context_length}, which leaves no room for an answer; shorten the prompt"
         )
+    packed = request.token_ids
     try:
-        message.token_ids.ids.extend(ids)
+        if not (isinstance(packed, bytes) and add_packed(message.token_ids, packed)):
+            message.token_ids.ids[:] = ids
     except (TypeError, ValueError):
         raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
     if request.multi_modal_data:

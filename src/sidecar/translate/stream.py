@@ -16,45 +16,16 @@ from sidecar.translate.errors import ErrorKind, RequestError, from_event, from_s
 from sidecar.translate.reasoning import PER_TOKEN_KEYS
 from sidecar.translate.request import Expectation
 from sidecar.translate.stop_strings import StopStrings
+from sidecar.translate.token_ids import PlainTokenReader
 
 Chunk = dict[str, Any]
 
 # Backlogs are counted in chunks, so this bounds what waits for a slow client. A candidate
 # counts as a token.
-MAX_MERGED_TOKENS = 32
-_CONTINUATION_BITS = 0x808080
+MAX_MERGED_TOKENS = 256
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _NO_USAGE = pb.Usage()
 _parse = pb.GenerateResponse.FromString
-
-
-def _shape(id_bytes: int) -> tuple[bytes, int, int]:
-    token = pb.TokenInfo(token_id=1 << 7 * (id_bytes - 1))
-    message = pb.GenerateResponse(token=pb.TokenOutput(output_index=0, tokens=[token]))
-    event = message.SerializeToString()
-    return event[:-id_bytes], len(event), _CONTINUATION_BITS >> 8 * (4 - id_bytes)
-
-
-# Three bytes cover a vocabulary of two million.
-_SHAPES = [_shape(id_bytes) for id_bytes in (1, 2, 3)]
-
-
-class LoneTokenReader:
-    """Reads the commonest message without parsing it: one token for choice 0, and nothing else.
-    Two such messages of a request differ only in their last bytes, the id as a varint."""
-
-    def __init__(self, request_id: str) -> None:
-        start = pb.GenerateResponse(request_id=request_id).SerializeToString()
-        self._by_length = {len(start) + size: (start + head, bits) for head, size, bits in _SHAPES}
-
-    def read(self, payload: bytes) -> int | None:
-        if shape := self._by_length.get(len(payload)):
-            head, continuation_bits = shape
-            if payload.startswith(head):
-                varint = int.from_bytes(payload[len(head) :], "little")
-                if varint & _CONTINUATION_BITS == continuation_bits:
-                    return varint & 0x7F | varint >> 1 & 0x3F80 | varint >> 2 & 0x1FC000
-        return None
 
 
 def _size(chunk: Chunk) -> int:
@@ -104,8 +75,8 @@ class AnswerStream:
             for index in self._open
             if expected.stop_strings
         }
-        self._lone_tokens = LoneTokenReader(expected.request_id)
-        # Whether choice 0 is under way, and its next token needs no more than counting.
+        self._read_plain = PlainTokenReader(expected.request_id).read
+        # Whether choice 0 is under way, and its next tokens need no more than counting.
         self._fast_path = False
         self._stop_ids = expected.stop_ids
         self._prompt_seen = False
@@ -114,20 +85,18 @@ class AnswerStream:
             top_n = expected.prompt_logprobs or 0
             self._prompt_logprobs = logprobs.Positions(len(carried), top_n, carried.__getitem__)
 
-    def plain_token(self, payload: bytes) -> Chunk | None:
-        """The chunk for a message that only continues the answer by one token. With None, the
-        message has not been read."""
+    def plain_tokens(self, payloads: list[bytes]) -> tuple[list[int], int]:
+        """Reads the leading messages that only continue choice 0. Gives their ids and number."""
         if self._fast_path:
-            token = self._lone_tokens.read(payload)
-            if token is not None and token not in self._stop_ids:
-                self.tokens_seen += 1
-                self._open[0] += 1
-                return {"token_ids": [token], "index": 0}
-        return None
+            ids, messages = self._read_plain(payloads)
+            if self._stop_ids.isdisjoint(ids):
+                self.tokens_seen += (count := len(ids))
+                self.further_tokens += count - messages
+                self._open[0] += count
+                return ids, messages
+        return [], 0
 
     def receive(self, payload: bytes) -> list[Chunk]:
-        if chunk := self.plain_token(payload):
-            return [chunk]
         try:
             response = _parse(payload)
         except DecodeError:

@@ -1,0 +1,112 @@
+"""The fast paths give what the plain ones give."""
+
+import asyncio
+import struct
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sidecar.openengine.http2.messages import MessageReader
+from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.serving.egress import KeepingSink
+from sidecar.serving.request import Request
+from sidecar.translate.request import Expectation
+from sidecar.translate.stream import AnswerStream
+from sidecar.translate.token_ids import PlainTokenReader, add_packed
+from tests.support.messages import any_message, finished, message
+from tests.support.wire import prefixed
+
+STOP = 2
+EDGES = [2**bits + step for bits in (7, 14, 21) for step in (-1, 0)]
+# 8, 18 and 26 are also the keys around an id.
+ids = st.sampled_from([1, 8, 18, 26, *EDGES]) | st.integers(1, 2**28 - 1)
+any_ids = ids | st.sampled_from([0, STOP, 2**28, 2**32 - 1])
+UNKNOWN_FIELD = b"\x78\x01"
+
+
+def plain(tokens, index=0, unknown=None):
+    """`unknown` is the depth at which it has a field that we do not know."""
+    response = pb.GenerateResponse(request_id="id")
+    response.token.output_index = index
+    infos = [response.token.tokens.add(token_id=token) for token in tokens]
+    if unknown is not None:
+        [response, response.token, *infos, response][unknown].MergeFromString(UNKNOWN_FIELD)
+    return response.SerializeToString()
+
+
+@st.composite
+def damaged(draw):
+    payload = bytearray(plain(draw(st.lists(ids, max_size=4))))
+    at = draw(st.integers(0, len(payload)))
+    payload[at : at + draw(st.integers(0, 2))] = draw(st.binary(max_size=2))
+    return bytes(payload)
+
+
+@given(st.lists(st.lists(ids, min_size=1, max_size=60), max_size=4))
+def test_messages_of_any_size_are_read_up_to_the_first_other_one(batches):
+    payloads = [*map(plain, batches), finished(), plain([5])]
+    expected = [token for batch in batches for token in batch]
+    assert PlainTokenReader("id").read(payloads) == (expected, len(batches))
+
+
+@given(damaged())
+def test_whatever_it_reads_protobuf_reads_alike(payload):
+    tokens, count = PlainTokenReader("id").read([payload])
+    if count:
+        assert pb.GenerateResponse.FromString(payload).SerializeToString() == plain(tokens)
+
+
+usual = st.builds(plain, st.lists(ids, min_size=1, max_size=4) | st.just([300] * 200))
+odd = st.one_of(
+    st.builds(
+        plain, st.lists(any_ids, max_size=4), st.integers(0, 1), st.none() | st.integers(0, 2)
+    ),
+    st.builds(plain, st.just([7, STOP])),
+    st.just(message(token={"output_index": 0, "tokens": [{"token_id": 7}]}, usage={})),
+    any_message,
+    damaged(),
+)
+streams = st.lists(st.tuples(st.lists(usual, max_size=3), odd), max_size=4)
+
+
+@given(streams, st.integers(1, 2), st.lists(st.floats(0, 1), max_size=8))
+def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choices, cuts):
+    payloads = [payload for run, other in parts for payload in (*run, other)]
+    payloads += [finished(index=index) for index in range(choices)]
+    wire = b"".join(map(prefixed, payloads))
+    edges = [0, *sorted(int(cut * len(wire)) for cut in cuts), len(wire)]
+    reader = MessageReader()
+    reads = [reader.feed(wire[start:end]) for start, end in pairwise(edges)]
+
+    async def answer(batches, *, is_fast):
+        stream = AnswerStream(
+            Expectation("id", 5, 9999, choices=choices, stop_ids=frozenset({STOP}))
+        )
+        if not is_fast:
+            stream.plain_tokens = lambda _: ([], 0)
+        request = Request(stream, sink := KeepingSink())
+        for batch in filter(None, batches):
+            if not request.error:
+                request.on_messages(batch)
+        of_each = [[c for c in sink.chunks if c["index"] == index] for index in range(choices)]
+        tokens = [[token for chunk in chunks for token in chunk["token_ids"]] for chunks in of_each]
+        ends = [
+            [c | {"token_ids": []} for c in chunks if "finish_reason" in c] for chunks in of_each
+        ]
+        return tokens, ends, str(request.error), stream.tokens_seen, stream.further_tokens
+
+    one_by_one = [[payload] for payload in payloads]
+    assert asyncio.run(answer(reads, is_fast=True)) == asyncio.run(
+        answer(one_by_one, is_fast=False)
+    )
+
+
+@given(st.lists(any_ids, min_size=1, max_size=20), st.sampled_from([1, 1, 500, 8192, 8193]))
+def test_a_packed_prompt_becomes_the_same_message_as_a_listed_one(some, times):
+    prompt = (some * times)[:20_000]
+    target = pb.TokenIds()
+    fits = add_packed(target, struct.pack(f"<{len(prompt)}I", *prompt))
+    assert fits == (max(prompt) < 2**28)
+    if fits:
+        assert target.SerializeToString() == pb.TokenIds(ids=prompt).SerializeToString()
