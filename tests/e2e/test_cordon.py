@@ -12,7 +12,7 @@ from sidecar.dynamo_io.offers import router_modes
 from tests.support.kv import event_options
 from tests.support.releases import install_release
 from tests.support.services import start_etcd
-from tests.support.stack import RUST, http
+from tests.support.stack import RUST, SAME_BLOCKS, http
 from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
 
@@ -67,7 +67,7 @@ def test_a_leg_is_cordoned_through_etcd_beside_other_kinds(stack, tmp_path_facto
     frontend = stack.frontend().wait_ready()
     assert "last worker of its role" in refused(stack, "cordon", worker.name, **AFAR)
     assert "has no cordon" in refused(stack, "cordon", old.name, **AFAR)
-    frontend.wait_for_workers([stack.worker(role, RUST).engine])
+    frontend.wait_for_workers([stack.worker(role, RUST, **SAME_BLOCKS).engine])
     with steady_load(frontend, clients=2) as answers:
         done(stack, "cordon", worker.status["worker_id_decimal"], **AFAR)
         assert_gets_nothing(worker, answers)

@@ -12,7 +12,7 @@ import pytest
 from tests.support.kv import event_options
 from tests.support.releases import install_release
 from tests.support.services import start_etcd
-from tests.support.stack import OURS, RUST, http, with_constants
+from tests.support.stack import OURS, RUST, SAME_BLOCKS, http, with_constants
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -62,7 +62,7 @@ def wait_until_all_pass(frontend, prompt=(10, 11)):
 def test_a_sick_worker_leaves_and_returns_beside_any_peer(stack, kinds, role, kind):
     stack.variables |= start_etcd(stack)
     sick = stack.worker(role, HASTY)
-    others = [stack.worker(role, kinds[kind])]
+    others = [stack.worker(role, kinds[kind], **SAME_BLOCKS)]
     if role != "agg":
         others.append(stack.worker("decode" if role == "prefill" else "prefill", kinds[kind]))
     frontend = start(stack, [sick, *others])
@@ -235,7 +235,7 @@ def test_a_restarted_engine_is_given_its_place_back_at_once(stack):
 @pytest.mark.parametrize("role", ["agg", "decode"])
 def test_a_rust_peer_with_a_dead_engine_does_not_count(stack, role):
     stack.variables |= start_etcd(stack)
-    sick, rust = stack.worker(role, HASTY), stack.worker(role, RUST)
+    sick, rust = stack.worker(role, HASTY), stack.worker(role, RUST, **SAME_BLOCKS)
     others = [stack.worker("prefill")] if role == "decode" else []
     frontend = start(stack, [sick, rust, *others])
     sick.engine.inject(**CUDA, prompt_has=POISON)

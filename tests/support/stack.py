@@ -36,6 +36,8 @@ RUST = (
 )
 # The workers' runtime, which holds the Rust sidecar too.
 ON_NIGHTLY = "dev" in version("ai-dynamo-runtime")
+# The nightly's Rust sidecar registers its engine's block size, and ours by default this one.
+SAME_BLOCKS = {"tokens_per_block": 16}
 NIGHTLY_FRONTEND = any(
     "dev" in found.version
     for found in distributions(name="ai-dynamo-runtime", path=FRONTEND_PATH.split(os.pathsep))
