@@ -17,6 +17,7 @@ from benchmarks import outside_client, report
 from benchmarks.workloads import ON_FREE_ENGINE, WORKLOADS, Bench, warm_up
 from tests.support.ports import free_port
 from tests.support.stack import OURS, RUST, Stack
+from tests.support.waiting import wait_until
 
 CONTESTANTS = {
     "ours": (OURS, {}),
@@ -40,6 +41,8 @@ def run_once(stack, frontend, engine, name, work, core):
     if core is not None:
         program = ("taskset", "--cpu-list", str(core), *program)
     variables = {"DYN_SYSTEM_PORT": str(free_port())}
+    # The Rust sidecar leaves its card behind for a while. Ours would yield to it, for a minute.
+    wait_until(lambda: not stack.cards(), "the last sidecar's card to go", 60)
     sidecar = stack.sidecar(engine, program, variables, **options)
     try:
         frontend.wait_ready()
