@@ -4,7 +4,7 @@ import asyncio
 import struct
 from itertools import pairwise
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sidecar.openengine.http2.messages import MessageReader
@@ -71,6 +71,8 @@ streams = st.lists(st.tuples(st.lists(usual, max_size=3), odd), max_size=4)
 
 
 @given(streams, st.integers(1, 2), st.lists(st.floats(0, 1), max_size=8))
+# The stop token must wait for the finish, also when it comes in a read of its own.
+@example([([plain([7])], plain([7, STOP]))], 1, [0.3])
 def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choices, cuts):
     payloads = [payload for run, other in parts for payload in (*run, other)]
     payloads += [finished(index=index) for index in range(choices)]
@@ -91,9 +93,7 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
                 request.on_messages(batch)
         of_each = [[c for c in sink.chunks if c["index"] == index] for index in range(choices)]
         tokens = [[token for chunk in chunks for token in chunk["token_ids"]] for chunks in of_each]
-        ends = [
-            [c | {"token_ids": []} for c in chunks if "finish_reason" in c] for chunks in of_each
-        ]
+        ends = [[c for c in chunks if "finish_reason" in c] for chunks in of_each]
         return tokens, ends, str(request.error), stream.tokens_seen, stream.further_tokens
 
     one_by_one = [[payload] for payload in payloads]
