@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from sidecar.model import chats
-from sidecar.model.files import NULL_REMEDY
+from sidecar.model.files import NULL_REMEDY, run_private
 from sidecar.model.templates import read_template
 from sidecar.model_check.reference import Reference
 from tests.e2e.test_up import host  # noqa: F401
@@ -227,3 +227,14 @@ def test_a_template_in_chat_template_json_is_read_and_a_broken_file_is_named(sta
     assert check(stack, folder)["flags"] == ["--dyn-tool-call-parser", "hermes"]
     (folder / "special_tokens_map.json").touch()
     assert "special_tokens_map.json" in check(stack, folder)["problems"]["files"]["detail"]
+
+
+async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp_path, monkeypatch):
+    (tmp_path / "talkative.py").write_text(
+        "import os\n"
+        'os.write(1, b\'{"result": {"rows":\')\n'
+        'os.write(2, b\'{"level": "INFO"}\\n\')\n'
+        "os.write(1, b' []}}\\n')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert (await run_private("talkative", {})).result == {"rows": []}

@@ -8,12 +8,14 @@ import re
 import site
 import sys
 import tempfile
+from asyncio.subprocess import Process
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sidecar.common import Role, printable
+from sidecar.common.tasks import run_together
 from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
 from sidecar.dynamo_io.servers import ON_LOOPBACK
@@ -212,32 +214,40 @@ async def run_private(module: str, job: dict[str, Any]) -> Trial:
             env=variables,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
+            # On one pipe, a line of Dynamo's log could land in the middle of the program's.
+            stderr=asyncio.subprocess.PIPE,
             limit=_MAX_LINE_BYTES,
         )
         try:
             assert process.stdout
+            assert process.stderr
+            readers = (_read(pipe, trial, process) for pipe in (process.stdout, process.stderr))
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(_read_trial(process.stdout, trial), _TRIAL_TIMEOUT_SECS)
+                await asyncio.wait_for(run_together(*readers), _TRIAL_TIMEOUT_SECS)
         finally:
-            with suppress(ProcessLookupError):
-                process.kill()
+            _end(process)
             await process.wait()
     if any(line.startswith("Traceback") for line in trial.other_lines):
         raise RuntimeError(f"the model's trial has crashed: {' | '.join(trial.other_lines[-3:])}")
     return trial
 
 
-async def _read_trial(output: asyncio.StreamReader, trial: Trial) -> None:
-    async for line in output:
+def _end(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+
+
+async def _read(pipe: asyncio.StreamReader, trial: Trial, process: Process) -> None:
+    async for line in pipe:
         try:
             fields = dict(json.loads(line))
         except (ValueError, TypeError):
             trial.other_lines.append(printable(line.decode(errors="replace").rstrip()))
             continue
         trial.card = fields.get("card", trial.card)
-        trial.result = fields.get("result")
-        # Of the frontend's warnings, only one that a model failed to load names a group.
-        trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
-        if trial.result or trial.error:
-            return
+        if not (trial.result or trial.error):
+            trial.result = fields.get("result")
+            # Of the frontend's warnings, only one that a model failed to load names a group.
+            trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
+            if trial.result or trial.error:
+                _end(process)
