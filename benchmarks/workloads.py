@@ -16,7 +16,7 @@ from tests.support.stack import Engine, Frontend, words
 STREAMS, PROMPT_TOKENS, STEP_MS = 128, 512, 20
 BURST_STREAMS = 2048
 # Tokens a message, streams, tokens a stream, and milliseconds a step.
-CEILINGS = ((1, 256, 1500, 2), (4, 512, 1600, 4), (20, 1024, 2000, 20))
+CEILINGS = ((1, 1024, 500, 1), (4, 1024, 1200, 2), (20, 1024, 3000, 5))
 PACED_BATCHES = ((4, 256, 800, 40), (20, 512, 1600, 100))
 LONG_PROMPTS = (1000, 10_000, 100_000)
 
@@ -109,6 +109,8 @@ async def ceiling(bench):
     figures = {}
     for at_once, streams, tokens, step_ms in CEILINGS:
         rate, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
+        if rate > streams * at_once / step_ms * 1000 / 2:
+            raise AssertionError("the engine's pace may be the limit here; shorten its steps")
         figures |= {f"ceiling_{at_once}": rate, f"ceiling_cpu_{at_once}": cpu}
     return figures
 

@@ -104,6 +104,7 @@ class PushSink(ResponseSink):
         self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
+        # The first tokens skip the thread. Later ones cost less when they are handed over together.
         self._direct_sends_left = UNBLOCKED_SENDS
 
     def expect_slow_chunks(self) -> None:
