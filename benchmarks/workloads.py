@@ -97,21 +97,24 @@ async def unpaced(bench):
 
 
 async def _free_streams(bench, streams, tokens, at_once, step_ms):
-    """Tokens a second, and the sidecar's CPU for each."""
+    """Tokens a second, the sidecar's CPU for each, and how many a client gets at once."""
     replies, seconds, cpu = await bench.streams([[at_once, step_ms]] * streams, tokens)
     word = f"w{free_engine.TOKEN}".encode()
     if wrong := sum(reply.raw.count(word) != tokens for reply in replies):
         raise AssertionError(f"{wrong} of {streams} answers lack tokens")
-    return streams * tokens / seconds, cpu / (streams * tokens) * 1e6
+    events = sum(reply.raw.count(b'"text":"') for reply in replies)
+    total = streams * tokens
+    return total / seconds, cpu / total * 1e6, total / events
 
 
 async def ceiling(bench):
     figures = {}
     for at_once, streams, tokens, step_ms in CEILINGS:
-        rate, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
+        rate, cpu, together = await _free_streams(bench, streams, tokens, at_once, step_ms)
         if rate > streams * at_once / step_ms * 1000 / 2:
             raise AssertionError("the engine's pace may be the limit here; shorten its steps")
         figures |= {f"ceiling_{at_once}": rate, f"ceiling_cpu_{at_once}": cpu}
+        figures[f"ceiling_event_{at_once}"] = together
     return figures
 
 
@@ -119,7 +122,7 @@ async def batched(bench):
     """Paced, with several tokens a message, as under speculation or a stream_interval."""
     figures = {}
     for at_once, streams, tokens, step_ms in PACED_BATCHES:
-        _, cpu = await _free_streams(bench, streams, tokens, at_once, step_ms)
+        _, cpu, _ = await _free_streams(bench, streams, tokens, at_once, step_ms)
         figures[f"cpu_per_token_{at_once}"] = cpu
     return figures
 

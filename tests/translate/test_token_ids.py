@@ -3,14 +3,15 @@
 import asyncio
 import struct
 from itertools import pairwise
+from unittest.mock import Mock
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sidecar.openengine.http2.messages import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.serving.egress import KeepingSink
-from sidecar.serving.request import Request
+from sidecar.serving.egress import KeepingSink, YieldingSink
+from sidecar.serving.request import MAX_BACKLOG, MAX_BACKLOG_BYTES, Request
 from sidecar.translate.request import Expectation
 from sidecar.translate.stream import AnswerStream
 from sidecar.translate.token_ids import PlainTokenReader, add_packed
@@ -70,10 +71,26 @@ odd = st.one_of(
 streams = st.lists(st.tuples(st.lists(usual, max_size=3), odd), max_size=4)
 
 
-@given(streams, st.integers(1, 2), st.lists(st.floats(0, 1), max_size=8))
+options = st.sampled_from([{}, {}, {}, {"logprobs": 0}, {"stop_strings": ("x",)}])
+LONG = plain(range(10, 610))
+SCORED = message(token={"output_index": 0, "tokens": [{"token_id": 7, "logprob": -1}]})
+
+
+def begun(sink, **fields):
+    """A request that has had its first token, which always takes the plain path."""
+    request = Request(
+        AnswerStream(Expectation("id", 5, 10**6, stop_ids=frozenset({STOP}), **fields)), sink
+    )
+    request.on_messages([SCORED])
+    return request
+
+
+@given(streams, st.integers(1, 2), st.lists(st.floats(0, 1), max_size=8), options)
 # The stop token must wait for the finish, also when it comes in a read of its own.
-@example([([plain([7])], plain([7, STOP]))], 1, [0.3])
-def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choices, cuts):
+@example([([plain([7])], plain([7, STOP]))], 1, [0.3], {})
+@example([([LONG], LONG)], 1, [], {})
+@example([([LONG], LONG)], 1, [], {"logprobs": 0})
+def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choices, cuts, fields):
     payloads = [payload for run, other in parts for payload in (*run, other)]
     payloads += [finished(index=index) for index in range(choices)]
     wire = b"".join(map(prefixed, payloads))
@@ -82,24 +99,45 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
     reads = [reader.feed(wire[start:end]) for start, end in pairwise(edges)]
 
     async def answer(batches, *, is_fast):
-        stream = AnswerStream(
-            Expectation("id", 5, 9999, choices=choices, stop_ids=frozenset({STOP}))
-        )
+        request = begun(sink := KeepingSink(), choices=choices, **fields)
         if not is_fast:
-            stream.plain_tokens = lambda _: ([], 0)
-        request = Request(stream, sink := KeepingSink())
+            request.stream.plain_tokens = lambda _: ([], 0)
         for batch in filter(None, batches):
             if not request.error:
                 request.on_messages(batch)
         of_each = [[c for c in sink.chunks if c["index"] == index] for index in range(choices)]
         tokens = [[token for chunk in chunks for token in chunk["token_ids"]] for chunks in of_each]
         ends = [[c for c in chunks if "finish_reason" in c] for chunks in of_each]
-        return tokens, ends, str(request.error), stream.tokens_seen, stream.further_tokens
+        progress = request.progress
+        return tokens, ends, str(request.error), progress.tokens, progress.further_tokens
 
     one_by_one = [[payload] for payload in payloads]
     assert asyncio.run(answer(reads, is_fast=True)) == asyncio.run(
         answer(one_by_one, is_fast=False)
     )
+
+
+async def test_messages_that_wait_together_share_chunks_and_are_not_parsed_one_by_one():
+    request = begun(sink := KeepingSink())
+    request.stream.receive = None
+    request.on_messages([plain([9] * 20)] * 30)
+    assert [len(chunk["token_ids"]) for chunk in sink.chunks] == [1, 256, 256, 88]
+    progress = request.progress
+    assert (progress.tokens, progress.further_tokens) == (601, 570)
+    assert progress.last_token_at > progress.first_token_at
+
+
+async def test_a_client_that_is_behind_pauses_the_fast_path_by_bytes():
+    request = begun(sink := YieldingSink())
+    request._call = call = Mock()
+    payloads = [plain([300] * 257)]
+    for reads in range(1, MAX_BACKLOG):  # noqa: B007
+        request.on_messages(payloads * 4)
+        if request.paused:
+            break
+    assert call.pause.call_count == 1
+    assert reads * 4 * len(payloads[0]) <= MAX_BACKLOG_BYTES
+    assert sink._backlog.qsize() < MAX_BACKLOG
 
 
 @given(st.lists(any_ids, min_size=1, max_size=20), st.sampled_from([1, 1, 500, 8192, 8193]))

@@ -16,7 +16,7 @@ from sidecar.dynamo_io.servers import Planes
 __all__ = ["Context", "FirstTokenSource"]
 
 # Workaround, to 1.7: a send blocks once 128 chunks wait for its client. This many never do.
-UNBLOCKED_SENDS = 4
+UNBLOCKED_SENDS = 32
 # Dynamo's own limit on open requests.
 REQUEST_LIMIT = 10_000
 

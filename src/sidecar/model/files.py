@@ -227,7 +227,7 @@ async def run_private(module: str, job: dict[str, Any]) -> Trial:
         finally:
             _end(process)
             await process.wait()
-    if any(line.startswith("Traceback") for line in trial.other_lines):
+    if not trial.result and any(line.startswith("Traceback") for line in trial.other_lines):
         raise RuntimeError(f"the model's trial has crashed: {' | '.join(trial.other_lines[-3:])}")
     return trial
 

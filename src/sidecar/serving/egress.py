@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # Of each kind. Far fewer stalled clients already get new requests refused, and are cut off.
 MAX_SENDER_THREADS = 512
+# An answer's first chunks skip the thread. Later ones cost less when handed over together.
+_DIRECT_SENDS = min(4, UNBLOCKED_SENDS)
 _STUCK_AFTER_SECS = 0.005
 # Longer than a usual conversion, since several at once would only compete with the event loop.
 _SLOW_STUCK_AFTER_SECS = 0.25
@@ -104,8 +106,7 @@ class PushSink(ResponseSink):
         self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
-        # The first tokens skip the thread. Later ones cost less when they are handed over together.
-        self._direct_sends_left = UNBLOCKED_SENDS
+        self._direct_sends_left = _DIRECT_SENDS
 
     def expect_slow_chunks(self) -> None:
         self._direct_sends_left = min(self._direct_sends_left, 0)

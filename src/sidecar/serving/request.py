@@ -121,11 +121,12 @@ class Request:
         progress.tokens = self.stream.tokens_seen
         progress.further_tokens = self.stream.further_tokens
         progress.last_token_at = time.monotonic()
+        size = _BYTES_PER_TOKEN * len(ids)
         while len(ids) > MAX_MERGED_TOKENS:
             self._put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
             ids = ids[MAX_MERGED_TOKENS:]
         if (backlog := self._put({"token_ids": ids, "index": 0})) > 1:
-            self._note_backlog(backlog, _BYTES_PER_TOKEN * len(ids))
+            self._note_backlog(backlog, size)
         else:
             self._backlog_bytes = 0
 
