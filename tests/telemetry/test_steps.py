@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.telemetry.progress import Progress
-from sidecar.telemetry.steps import Step, StepEstimator
+from sidecar.telemetry.steps import Capacity, Step, StepEstimator
 
 
 def call(prompt, started=0.0, first=0.0, **fields):
@@ -16,7 +16,8 @@ def advance(progress, tokens, at):
 
 def test_first_tokens_that_arrive_together_are_one_prefill_step():
     ended = [call(100, 1.0, 1.5), call(300, 1.0, 1.501, cached_tokens=64), call(50, 1.1, 1.7)]
-    first, second = StepEstimator().sample([call(70), call(9, is_decode=True)], ended)
+    waiting = [call(500), call(70), call(9, is_decode=True)]
+    first, second = StepEstimator(None, Capacity(step_tokens=512)).sample(waiting, ended)
     assert first == Step(0.5, 2, 336, 64, 0, 0, 1, 70, 1, 9)
     # It queued behind the first step, which is not part of its own.
     assert (second.wall_time_secs, second.scheduled_sum_prefill_tokens) == (pytest.approx(0.2), 50)
@@ -48,3 +49,23 @@ def test_with_speculation_the_messages_count_the_steps(interval, steps):
     (step,) = estimator.sample([stream], [])
     assert step.wall_time_secs == pytest.approx(0.6 / steps)
     assert estimator.acceptance_length == 12 / steps
+
+
+@pytest.mark.parametrize(
+    ("capacity", "running", "queued"),
+    [
+        (Capacity(), 1000, 0),
+        (Capacity(step_tokens=1001), 1000, 0),
+        (Capacity(step_tokens=1000), 900, 100),
+        (Capacity(step_tokens=64), 600, 400),
+        (Capacity(requests=2), 600, 400),
+        (Capacity(requests=1), 0, 1000),
+        (Capacity(kv_tokens=1001), 900, 100),
+        (Capacity(kv_tokens=700), 0, 1000),
+    ],
+)
+def test_prompts_run_in_order_while_they_fit_and_the_rest_are_queued(capacity, running, queued):
+    estimator = StepEstimator(None, capacity)
+    estimator.sample([call(100, first=1.0), call(600), call(300), call(100)], [])
+    load = estimator.load
+    assert (load.scheduled_sum_prefill_tokens, load.queued_sum_prefill_tokens) == (running, queued)

@@ -19,7 +19,7 @@ from sidecar.openengine.v1 import server_pb2
 from sidecar.telemetry.engine_metrics import EngineMetrics
 from sidecar.telemetry.metrics import ACCEPTANCE_LENGTH, Metrics
 from sidecar.telemetry.progress import Progress
-from sidecar.telemetry.steps import Step, StepEstimator
+from sidecar.telemetry.steps import Capacity, Step, StepEstimator
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class ForwardPassReporter:
         ranks = settings.ranks
         publisher = StepPublisher(self._endpoint, ranks)
         interval = self._speculation.stream_interval if self._speculation else None
-        estimators = [StepEstimator(interval) for _ in range(ranks)]
+        estimators = [StepEstimator(interval, _capacity_of(settings)) for _ in range(ranks)]
         published_at = [0.0] * ranks
         try:
             while True:
@@ -151,6 +151,15 @@ class ForwardPassReporter:
                         published_at[rank] = now
         finally:
             publisher.close()
+
+
+def _capacity_of(settings: EngineSettings) -> Capacity:
+    told = settings.engine.server.capacity
+    return Capacity(
+        told.max_running_requests or math.inf,
+        told.max_batched_tokens or math.inf,
+        (settings.blocks_per_rank or 0) * (settings.block_size or 0) or math.inf,
+    )
 
 
 def _by_rank(calls: Iterable[Progress], ranks: int) -> list[list[Progress]]:

@@ -5,8 +5,10 @@ the last one. With nothing decoding, first tokens that arrive together make one 
 With speculative decoding a step makes several tokens, so the engine's messages count the steps.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import median
 
 from sidecar.telemetry.progress import Progress
@@ -31,6 +33,18 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Capacity:
+    """What one rank runs at once, as far as the engine has said."""
+
+    requests: float = math.inf
+    step_tokens: float = math.inf
+    kv_tokens: float = math.inf
+
+
+_UNLIMITED = Capacity()
+
+
+@dataclass(frozen=True)
 class _Advance:
     steps: float
     tokens: float
@@ -42,12 +56,15 @@ class _Advance:
 class StepEstimator:
     """For one rank."""
 
-    def __init__(self, steps_per_message: int | None = None) -> None:
+    def __init__(
+        self, steps_per_message: int | None = None, capacity: Capacity = _UNLIMITED
+    ) -> None:
         """`steps_per_message` is the stream interval of an engine with speculative decoding."""
         self.load = Step()
         # Tokens that a request gained in a step, in the last sample that had any.
         self.acceptance_length: float | None = None
         self._steps_per_message = steps_per_message
+        self._capacity = capacity
         # Each call's two token counts and their time, at the last sample.
         self._marks: dict[Progress, tuple[int, int, float]] = {}
         self._last_token_at = 0.0
@@ -58,7 +75,7 @@ class StepEstimator:
         prefilled = [call for call in calls if call not in self._marks and not call.is_decode]
         advances = [advance for call in calls if (advance := self._advance(call))]
         decoded_before = any(call in self._marks for call in calls)
-        self.load = _load_of(open_calls)
+        self.load = _load_of(open_calls, self._capacity)
         steps: list[Step] = []
         if not decoded_before:
             steps += self._prefill_steps(prefilled)
@@ -127,18 +144,35 @@ def _with_prefill(step: Step, calls: list[Progress], steps: float) -> Step:
     )
 
 
-def _load_of(open_calls: list[Progress]) -> Step:
+def _load_of(open_calls: list[Progress], capacity: Capacity) -> Step:
     decoding = [call for call in open_calls if call.tokens]
     waiting = [call for call in open_calls if not call.tokens]
-    prefills = [call.prompt_tokens for call in waiting if not call.is_decode]
+    prompts = [call.prompt_tokens for call in waiting if not call.is_decode]
     transfers = [call.prompt_tokens for call in waiting if call.is_decode]
+    sequences = sum(call.choices for call in decoding)
+    kv_tokens = sum(call.prompt_tokens * call.choices + call.tokens for call in decoding)
+    room = Capacity(
+        capacity.requests - sequences,
+        capacity.step_tokens - sequences,
+        capacity.kv_tokens - kv_tokens,
+    )
+    running = _count_running(prompts, room)
     return Step(
-        scheduled_num_decode_requests=sum(call.choices for call in decoding),
-        scheduled_sum_decode_kv_tokens=sum(
-            c.prompt_tokens * c.choices + c.tokens for c in decoding
-        ),
-        queued_num_prefill_requests=len(prefills),
-        queued_sum_prefill_tokens=sum(prefills),
+        scheduled_num_prefill_requests=running,
+        scheduled_sum_prefill_tokens=sum(prompts[:running]),
+        scheduled_num_decode_requests=sequences,
+        scheduled_sum_decode_kv_tokens=kv_tokens,
+        queued_num_prefill_requests=len(prompts) - running,
+        queued_sum_prefill_tokens=sum(prompts[running:]),
         queued_num_decode_requests=len(transfers),
         queued_sum_decode_kv_tokens=sum(transfers),
     )
+
+
+def _count_running(prompts: list[int], room: Capacity) -> int:
+    """The engine does not say which prompts it has begun. It takes them in order while they fit,
+    and one that is longer than a step runs alone, in chunks."""
+    for count, total in enumerate(accumulate(prompts)):
+        if count >= room.requests or total > room.kv_tokens or (count and total > room.step_tokens):
+            return count
+    return len(prompts)
