@@ -139,6 +139,27 @@ def test_taints_can_be_changed(stack):
     assert not http.post(url, json={"taints": ["dynamo.topology/zone=x"]}).is_success
 
 
+def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack):
+    def warned(frontend):
+        wait_until(frontend.answers)
+        return [" ".join(w for w in leg.status["warnings"] if "ignores" in w) for leg in legs]
+
+    (topology := stack.folder / "topology").mkdir()
+    (topology / "zone").write_text("a")
+    variables = {
+        "DYN_TOPOLOGY_ENABLED": "true",
+        "DYN_TOPOLOGY_MOUNT_PATH": str(topology),
+        "DYN_KV_TRANSFER_DOMAIN": "zone",
+    }
+    legs = [stack.worker(role, variables=variables) for role in ("prefill", "decode")]
+    plain, kv = (stack.frontend(router_mode=mode).wait_ready() for mode in ("round-robin", "kv"))
+    assert ["required topology" in warning for warning in warned(plain)] == [True, True]
+    http.post(f"{legs[0].system_url}/engine/update/model_taints", json={"taints": ["slow"]})
+    assert ["taints" in warning for warning in warned(plain)] == [True, False]
+    assert warned(kv) == ["", ""]
+    assert legs[0].sidecar.log.count("a router that ignores") == 1
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_during_start_up_leaves_nothing_behind(stack, number):
     (temporary := stack.folder / "temporary").mkdir()

@@ -203,6 +203,7 @@ class Worker:
         shown = status["settings"]
         warnings = [*status["warnings"], *self._warnings, *self._registration.warnings]
         warnings += self._other_leg.warnings() if self._other_leg else ()
+        warnings += filter(None, [self._registration.router_warning])
         if model := self._model:
             warnings += model.warnings
             longest = self._registration.preview.get("architectural_max_context_length")

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from sidecar.common import SidecarError, printable
+from sidecar.common import Role, SidecarError, printable
 from sidecar.common.tasks import spawn
 from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
 from sidecar.config import Config
@@ -69,6 +69,8 @@ class Registration:
         self.settings: EngineSettings | None = None
         self.taints: set[str] = set(json.loads(os.environ.get(_TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
+        self.router_warning: str | None = None
+        self._has_logged_router = False
         # Dynamo's card for our files: from the model's trial, or else the first that we register.
         self.preview: Json = {}
         # The card that we have in discovery, or had there last.
@@ -98,6 +100,7 @@ class Registration:
         self._alone_since = -math.inf
         self._last_alone_at = -math.inf
         self._taints_lock = asyncio.Lock()
+        handler.on_routed = self._note_router
         endpoint.runtime.add_route("update/model_taints", self._update_taints)
 
     def prepare(self, model: ModelFiles, topology: dict[str, str]) -> None:
@@ -301,6 +304,22 @@ class Registration:
         logger.info("serving '%s' as %s", name, config.endpoint_path)
         with suppress(LeaseLost):  # `verify` reports it
             await self._endpoint.serve(self._handler.generate, health_check_payload=canary)
+
+    def _note_router(self, is_kv: bool) -> None:
+        config = self._config
+        is_confined = self._topology and config.kv_transfer_enforcement == "required"
+        is_leg = config.disaggregation_mode is not Role.AGGREGATED
+        if is_kv or not (self.taints or (is_confined and is_leg)):
+            self.router_warning = None
+            return
+        self.router_warning = (
+            "requests come from a router that ignores this worker's "
+            f"{'taints' if self.taints else 'required topology'}; start the frontends with "
+            "--router-mode kv"
+        )
+        if not self._has_logged_router:
+            self._has_logged_router = True
+            logger.warning("%s", self.router_warning)
 
     async def _update_taints(self, body: Any) -> dict[str, Any]:
         """POST /engine/update/model_taints on DYN_SYSTEM_PORT, as on the Rust sidecar."""

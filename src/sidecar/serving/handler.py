@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -45,6 +45,8 @@ class Handler:
         self.tracker = Tracker()
         self.failures = Failures()
         self.received_requests = 0
+        # Told for each request whether the KV router has sent it.
+        self.on_routed: Callable[[bool], None] = lambda _: None
         self._inflight = inflight
         self._role = role
         self._outcomes = metrics.requests
@@ -161,7 +163,10 @@ class Handler:
         if not _is_trial(tracked):
             self.failures.copy(tracked, raw)
             # Only the KV router names a rank, and only it keeps count of prompts in progress.
-            if self.first_tokens and (rank := incoming.parsed.routing.dp_rank) is not None:
+            rank = incoming.parsed.routing.dp_rank
+            if not incoming.parsed.is_probe:
+                self.on_routed(rank is not None)
+            if self.first_tokens and rank is not None:
                 self.first_tokens.bind(context, rank)
                 request.on_first_token.append(context.notify_first_token)
         # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
