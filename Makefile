@@ -21,7 +21,7 @@ demo-disagg: $(VENV)/.cpu
 test: lint $(VENV)/ai-dynamo $(VENV)/xgrammar-0.1.32
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10 -m "$(MARKS)"
 
-test-all:
+test-all: $(VENV)/aiconfigurator
 	$(MAKE) test MARKS=
 
 test-grpcio:
@@ -93,6 +93,10 @@ $(VENV)/.dev: $(VENV)/.cpu
 # NVIDIA's frontend and planner, for tests/deploy. One of its dependencies is on no public index.
 $(VENV)/ai-dynamo: | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ ai-dynamo==1.6.1
+
+# Stands in for that dependency, for the planner's target sla. It needs Python 3.11 to 3.13.
+$(VENV)/aiconfigurator: | $(BIN)/python
+	-$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ aiconfigurator-core==0.12.0
 
 # TensorRT-LLM 1.3 has this one, and 1.4 the one in constraints.txt.
 $(VENV)/xgrammar-0.1.32: | $(BIN)/python

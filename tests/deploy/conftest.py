@@ -1,3 +1,4 @@
+import itertools
 from contextlib import ExitStack, closing
 
 import pytest
@@ -16,13 +17,14 @@ def control_plane(tmp_path_factory):
 
 
 @pytest.fixture
-def open_namespace(control_plane, tmp_path):
+def open_namespace(control_plane, tmp_path, tmp_path_factory):
     """Gives a namespace whose pods run."""
 
     def opened(model=None, name=None, **variables):
-        stack = cleanup.enter_context(Stack(tmp_path, model))
+        stack = cleanup.enter_context(Stack(next(folders), model))
         return cleanup.enter_context(closing(Namespace(control_plane, stack, name, **variables)))
 
+    folders = itertools.chain([tmp_path], map(tmp_path_factory.mktemp, itertools.repeat("other")))
     if not AI_DYNAMO.is_dir():
         pytest.skip("ai-dynamo is not installed; `make test` does that")
     with ExitStack() as cleanup:

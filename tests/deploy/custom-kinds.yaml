@@ -39,6 +39,11 @@ spec:
                 backendFramework: {type: string, enum: [trtllm]}
                 components:
                   type: array
+                  x-kubernetes-validations:
+                    - rule: >-
+                        self.size() == oldSelf.size() &&
+                        self.all(new, oldSelf.exists(old, old.name == new.name))
+                      message: no component can be added, removed or renamed
                   maxItems: 10
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [name]
@@ -52,6 +57,14 @@ spec:
                         message: multinode needs roles
                       - rule: has(self.runtimeVersionOverride) || self.type in ['frontend', 'planner']
                         message: the sidecar's tag is not Dynamo's version
+                      - rule: >-
+                          has(self.runtimeVersionOverride) || !has(self.podTemplate) ||
+                          self.podTemplate.spec.containers[0].image.matches(':[0-9]+[.][0-9]+[.][^@]+$')
+                        message: an image whose tag is no version needs runtimeVersionOverride
+                      - rule: >-
+                          (has(self.multinode) ? self.multinode.nodeCount : 1) ==
+                          (has(oldSelf.multinode) ? oldSelf.multinode.nodeCount : 1)
+                        message: the number of nodes is immutable
                       - rule: self.type == oldSelf.type
                         message: type is immutable
                     properties:
@@ -59,7 +72,7 @@ spec:
                       type:
                         type: string
                         enum: [frontend, worker, prefill, decode, planner]
-                      replicas: {type: integer, minimum: 0}
+                      replicas: {type: integer, minimum: 0, default: 1}
                       runtimeVersionOverride: {type: string, pattern: '^\d+\.\d+\.\d+$'}
                       sharedMemorySize: {type: string, pattern: '^\d+[MG]i$'}
                       multinode:
@@ -92,7 +105,7 @@ spec:
                                       message: runtime must be a native sidecar
                                   properties:
                                     name: {type: string, maxLength: 63}
-                                    image: {type: string}
+                                    image: {type: string, maxLength: 300}
                                     restartPolicy: {type: string, enum: [Always]}
                               initContainers: *containers
                       roles:

@@ -9,7 +9,7 @@ from huggingface_hub import list_repo_tree, model_info
 from huggingface_hub.errors import HfHubHTTPError
 
 from tests.support.dynamo_operator import DISCOVERY_LABELS, Operator
-from tests.support.manifests import gpus_patch, workers_of, write_overlay
+from tests.support.manifests import gpus_patch, settling_patch, workers_of, write_overlay
 from tests.support.pods import Pod
 from tests.support.real_model import MODEL, QUESTION, reference
 from tests.support.stack import OURS, Client, http
@@ -27,6 +27,7 @@ def deploy(open_namespace, tmp_path):
         namespace = open_namespace(model, **variables)
         model = namespace.machine.stack.model
         overlay = tmp_path / "overlay"
+        patches = [settling_patch(0), *patches]
         write_overlay(
             overlay, "bases/operator", components, {"MODEL": model}, files, patches=patches
         )
@@ -120,9 +121,9 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
 
 
 def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
-    def set_service_labels(labels):
+    def set_labels(labels):
         patch = {"metadata": {"labels": {key: labels.get(key) for key in DISCOVERY_LABELS}}}
-        namespace.patch(f"{namespace.route}/services/trtllm-worker", patch)
+        namespace.patch(f"{namespace.route}/pods/worker", patch)
 
     operator, frontend = deploy()
     worker = operator.start_pod("worker", "worker")
@@ -135,12 +136,12 @@ def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
     wait_for_traffic(frontend, worker)
     wait_until(lambda: worker.status["state"] == "serving")
 
-    set_service_labels({})
+    set_labels({})
     wait_until(lambda: not worker.passes(worker.sidecar, "readiness"), "/ready to fail")
-    assert "a Service labelled" in worker.status["reason"]
+    assert "dynamo-discovery-enabled" in worker.status["reason"]
     # The hard case: once the pod is unready, only the worker's own retry can get it listed.
     worker.mark_unready()
-    set_service_labels(DISCOVERY_LABELS)
+    set_labels(DISCOVERY_LABELS)
     wait_for_traffic(frontend, worker)
 
 

@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import json
 import random
 import re
 import subprocess
@@ -11,11 +12,12 @@ from contextlib import closing
 import pytest
 
 from tests.support.cluster import ControlPlane
-from tests.support.dynamo_operator import served_model_name, under_grove
+from tests.support.dynamo_operator import pace_of, served_model_name, under_grove
 from tests.support.host import ROOT
 from tests.support.manifests import (
     COMPONENTS,
     KUBERNETES,
+    RELEASES,
     VARIANTS,
     container_of,
     deployment_patch,
@@ -72,6 +74,20 @@ def test_every_object_and_pod_is_accepted_with_no_warning(cluster, variant):
     submit(cluster, objects_of(variant), "privileged" if has_rdma else "baseline")
 
 
+def test_every_pod_but_an_engines_meets_the_restricted_standard(cluster, tmp_path):
+    plain = render(write_overlay(tmp_path, "bases/plain", ["model-cache"]))
+    pods = {**pods_of(objects_of("example")), **pods_of(plain)}
+    others = {name: pod for name, pod in pods.items() if not container_of(pod, "runtime")}
+    assert set(others) == {"frontend", "planner", "download", "discovery"}
+    others["operator-frontend"] = pods_of(objects_of("example"))["frontend"]
+    # So do a worker's other containers.
+    worker = copy.deepcopy(pods["worker"])
+    worker["spec"]["containers"] = [worker["spec"]["initContainers"].pop(0)]
+    submit(cluster, list(itertools.starmap(as_pod, (others | {"w": worker}).items())), "restricted")
+    with pytest.raises(AssertionError, match='container "main" must'):
+        submit(cluster, [as_pod("worker", pods["worker"])], "restricted")
+
+
 def test_the_example_has_every_component_and_kubectl_renders_it_alike(cluster):
     text = (KUBERNETES / "example/kustomization.yaml").read_text()
     assert sorted(re.findall(r"components/(.*)", text)) == COMPONENTS
@@ -118,10 +134,10 @@ def test_the_order_of_components_does_not_matter(tmp_path):
 def test_an_overlays_settings_reach_every_place_that_needs_them():
     objects = objects_of("example")
     graph = graph_of(objects)
-    assert {name: part["replicas"] for name, part in graph.items()} == {
+    assert {name: part.get("replicas") for name, part in graph.items()} == {
         "frontend": 2,
         "prefill": 2,
-        "decode": 1,
+        "decode": None,
         "planner": 1,
     }
     for name, gpus, memory in (("prefill", "2", "16Gi"), ("decode", "8", "64Gi")):
@@ -200,11 +216,116 @@ def test_every_config_map_that_a_pod_names_is_there(variant):
     assert set() < set(named) <= present
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"example"}))
-def test_an_installation_of_the_last_release_takes_the_new_manifests(cluster, tmp_path, variant):
+def test_an_installation_of_a_release_takes_the_new_manifests(cluster, tmp_path, variant, release):
     namespace = f"--namespace={cluster.new_namespace()}"
-    cluster.kubectl("apply", namespace, "--kustomize", released_manifests(tmp_path) / variant)
+    released = released_manifests(tmp_path, release)
+    cluster.kubectl("apply", namespace, "--kustomize", released / variant)
     assert "configured" in cluster.kubectl("apply", namespace, "--kustomize", KUBERNETES / variant)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "complaint"),
+    [
+        ([], ["planner"], "no component can be added"),
+        ([], ["disaggregated"], "no component can be added"),
+        ([], ["multinode"], "number of nodes"),
+        (["planner"], [], "no component can be added"),
+    ],
+)
+def test_a_live_graph_keeps_its_components_and_nodes(cluster, tmp_path, before, after, complaint):
+    apply = "apply", f"--namespace={cluster.new_namespace()}", "--kustomize"
+    cluster.kubectl(*apply, write_overlay(tmp_path, "bases/operator", before))
+    with pytest.raises(AssertionError, match=complaint):
+        cluster.kubectl(*apply, write_overlay(tmp_path, "bases/operator", after))
+
+
+def test_dynamos_images_may_be_named_by_digest(cluster, tmp_path):
+    names = (f"nvcr.io/nvidia/ai-dynamo/dynamo-{part}" for part in ("frontend", "planner"))
+    images = [{"name": name, "digest": f"sha256:{'0' * 64}"} for name in names]
+    objects = render(write_overlay(tmp_path, "bases/operator", ["planner"], images=images))
+    submit(cluster, objects)
+    del graph_of(objects)["planner"]["runtimeVersionOverride"]
+    with pytest.raises(AssertionError, match="needs runtimeVersionOverride"):
+        submit(cluster, objects)
+
+
+@pytest.mark.parametrize("components", [["planner"], ["planner", "disaggregated"]], ids=str)
+def test_a_server_side_apply_leaves_the_planners_counts_alone(cluster, tmp_path, components):
+    def apply(length, *options):
+        write_overlay(tmp_path, "bases/operator", components, {"CONTEXT_LENGTH": length})
+        cluster.kubectl("apply", f"--namespace={name}", "--kustomize", tmp_path, *options)
+        parts = cluster.api.get(route).json()["spec"]["components"]
+        return {part["replicas"] for part in parts[1:-1]}
+
+    name = cluster.new_namespace()
+    route = f"apis/nvidia.com/v1beta1/namespaces/{name}/dynamographdeployments/trtllm"
+    # Without the flag, as an earlier release's manual has it.
+    assert apply(1000) == {1}
+    # As the planner does it.
+    scaling = [
+        {"op": "add", "path": f"/spec/components/{place + 1}/replicas", "value": 5}
+        for place in range(len(components))
+    ]
+    headers = {"content-type": "application/json-patch+json"}
+    cluster.api.patch(route, content=json.dumps(scaling), headers=headers).raise_for_status()
+    assert apply(2000, "--server-side", "--force-conflicts") == {5}
+    assert apply(3000, "--server-side") == {5}
+    assert apply(4000) == {1}
+
+
+@pytest.mark.parametrize(
+    ("components", "counts", "planner", "grove", "discovery"),
+    [
+        ([], {}, [], "false", "container"),
+        ([], {"worker": 2}, [], "false", "pod"),
+        (["disaggregated"], {"worker": 2}, [], "false", "container"),
+        (["disaggregated"], {"worker": 2, "prefill": 2}, [], "false", "pod"),
+        (["planner"], {"worker": 4}, [], "false", "container"),
+        (["planner", "disaggregated"], {}, ["MIN_WORKERS=2"], "false", "pod"),
+        (["multinode"], {}, [], None, "pod"),
+    ],
+)
+def test_only_a_single_worker_is_found_by_its_container_and_only_several_nodes_use_grove(
+    tmp_path, components, counts, planner, grove, discovery
+):
+    replicas = [{"name": f"trtllm-{name}", "count": count} for name, count in counts.items()]
+    objects = render(
+        write_overlay(tmp_path, "bases/operator", components, planner=planner, replicas=replicas)
+    )
+    (graph,) = of_kind(objects, "DynamoGraphDeployment")
+    pods = pods_of(objects)
+    assert graph["metadata"]["annotations"].get("nvidia.com/enable-grove") == grove
+    variables = container_of(pods["frontend"], "main")["env"]
+    modes = [entry["value"] for entry in variables if entry["name"] == "DYN_KUBE_DISCOVERY_MODE"]
+    assert modes == ["container"] * (discovery == "container")
+    for pod in workers_of(objects).values():
+        assert pace_of(pod, 8) == {"maxSurge": 1, "maxUnavailable": 0}
+        assert (
+            container_of(pod, "runtime")["readinessProbe"]["httpGet"]["path"] == "/ready?after=20"
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "path", "value"),
+    [
+        ("Deployment", "trtllm-frontend", "/spec/template/metadata/annotations", {"a": "b"}),
+        ("DynamoGraphDeployment", "trtllm", "/metadata/annotations", {"a": "b"}),
+        ("Deployment", "trtllm-frontend", "/spec/template/spec/containers/0/env/1/value", "77"),
+        ("Deployment", "trtllm-worker", "/spec/template/spec/initContainers/0/env/1/value", "77"),
+    ],
+)
+def test_a_json_patch_for_b591289_has_the_same_effect(cluster, tmp_path, kind, name, path, value):
+    patch = json.dumps([{"op": "add", "path": path, "value": value}])
+    patches = [{"target": {"kind": kind, "name": name}, "patch": patch}]
+    old, new = (
+        render(write_overlay(tmp_path / "overlay", "bases/operator", root=root, patches=patches))
+        for root in (released_manifests(tmp_path, "b591289"), KUBERNETES)
+    )
+    submit(cluster, new)
+    effect = r"'a': 'b'|'name': '\w+', 'value': '77'"
+    assert re.findall(effect, str(new)) == re.findall(effect, str(old)) != []
 
 
 def test_a_new_model_gets_a_new_download_job(cluster, tmp_path):

@@ -1,9 +1,18 @@
 """`kubectl apply` under load, with real Deployment controllers and NVIDIA's own frontend."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.dynamo_operator import Operator
-from tests.support.manifests import deployment_patch, released_manifests, write_overlay
+from tests.support.manifests import (
+    deployment_patch,
+    released_manifests,
+    settling_patch,
+    write_overlay,
+)
+from tests.support.releases import install_release
 from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
@@ -16,6 +25,8 @@ CHANGE = {
     "DYN_CUSTOM_JINJA_TEMPLATE": "/config/template.jinja",
     "DYN_REASONING_PARSER": "deepseek_r1",
 }
+# A leg logs this after 5 s alone, by when it would have been ready.
+WAITING = "worker is listed at"
 
 
 def what_clients_see(service):
@@ -49,11 +60,11 @@ class PastActivation:
         return sum(log.count("is still activating") for log in logs)
 
 
-def roll_out_the_change(namespace, apply):
+def roll_out_the_change(namespace, apply, also_replaced=()):
     service = namespace.service
     assert what_clients_see(service) == (False, 5, False)
-    old = namespace.pods("worker")
-    with steady_load(PastActivation(namespace), tokens=50, clients=3) as done:
+    old = [*namespace.pods("worker"), *also_replaced]
+    with short_and_long_answers(PastActivation(namespace)) as done:
         apply(CHANGE, {"template.jinja": TEMPLATE})
         namespace.wait_until(lambda: not set(old) & set(namespace.pods()), "the old workers to end")
         finished = len(done)
@@ -61,20 +72,95 @@ def roll_out_the_change(namespace, apply):
     assert {what_clients_see(service) for _ in range(4)} == {(True, 9, True)}
 
 
-@pytest.mark.parametrize("components", [(), ("disaggregated", "kv-routing")], ids=["agg", "disagg"])
-def test_under_the_operator_a_new_card_loses_no_request(open_namespace, tmp_path, components):
-    def apply(variables=None, files=None):
+@contextmanager
+def short_and_long_answers(service):
+    """The long ones take 12 s: more than the frontend's hook and its default 5 s together."""
+    with steady_load(service, tokens=1200, clients=4), steady_load(service, 50, 2) as done:
+        yield done
+
+
+def applier(namespace, folder, components=(), patches=(), **fields):
+    def apply(variables=None, files=None, further=()):
         variables = {"MODEL": namespace.machine.stack.model, **(variables or {})}
-        overlay = write_overlay(
-            tmp_path / "overlay", "bases/operator", components, variables, files
+        all_patches = [settling_patch(4), *patches, *further]
+        write_overlay(
+            folder, "bases/operator", components, variables, files, patches=all_patches, **fields
         )
-        namespace.apply(overlay)
+        namespace.apply(folder)
+
+    return apply
+
+
+@pytest.mark.parametrize("grove", [True, False], ids=["Grove", "no Grove"])
+def test_under_the_operator_one_worker_and_the_frontends_roll_and_lose_no_request(
+    open_namespace, tmp_path, grove
+):
+    namespace = open_namespace()
+    apply = applier(namespace, tmp_path / "overlay")
+    apply()
+    Operator(namespace, has_grove=grove).run()
+    namespace.wait_for_rollout()
+    frontends = namespace.pods("frontend")
+    restart = deployment_patch("frontend", {"template": {"metadata": {"annotations": {"a": "b"}}}})
+    roll_out_the_change(namespace, lambda *change: apply(*change, [restart]), frontends)
+
+
+@pytest.mark.parametrize(("slow", "count"), [("decode", 1), ("prefill", 2)])
+def test_no_old_leg_ends_before_both_new_legs_serve(open_namespace, tmp_path, slow, count):
+    def apply_and_hold_one_leg_back(*change):
+        old = namespace.pods("worker")
+        namespace.loading.add(slow)
+        apply(*change)
+
+        def new_leg_waits():
+            new = [pod for pod in namespace.pods("worker") if pod not in old and pod.may_load()]
+            return (
+                new and "runtime" in new[0].processes and WAITING in new[0].processes["runtime"].log
+            )
+
+        namespace.wait_until(new_leg_waits, "the quicker leg")
+        assert not any(pod.deleted.is_set() for pod in old)
+        namespace.loading.clear()
 
     namespace = open_namespace()
+    replicas = [{"name": f"trtllm-{name}", "count": count} for name in ("worker", "prefill")]
+    components = ["disaggregated", "kv-routing"]
+    apply = applier(namespace, tmp_path / "overlay", components, replicas=replicas)
     apply()
     Operator(namespace).run()
     namespace.wait_for_rollout()
-    roll_out_the_change(namespace, apply)
+    roll_out_the_change(namespace, apply_and_hold_one_leg_back)
+
+
+def test_under_grove_a_rollout_is_an_outage_and_a_second_namespace_is_none(
+    open_namespace, tmp_path
+):
+    """With the manifests and the sidecar of b591289, which is also the way to upgrade them."""
+
+    def apply_release(**variables):
+        variables["MODEL"] = old.machine.stack.model
+        old.apply(write_overlay(tmp_path / "old", "bases/operator", (), variables, root=released))
+
+    released = released_manifests(tmp_path, "b591289")
+    _, path, *_ = install_release("b591289", tmp_path)
+    old = open_namespace(PYTHONPATH=path.partition("=")[2])
+    apply_release()
+    assert Operator(old).run().uses_grove
+    old.wait_for_rollout()
+
+    gateway = SimpleNamespace(post=old.service.post)
+    with short_and_long_answers(gateway) as done:
+        new = open_namespace(old.machine.stack.model)
+        applier(new, tmp_path / "new")()
+        Operator(new).run()
+        new.wait_for_rollout()
+        gateway.post = new.service.post
+        finished = len(done)
+        wait_until(lambda: len(done) > finished + 6, "answers from the new namespace")
+        wait_until(lambda: not any(p.status["open_requests"] for p in old.pods("worker")), "", 60)
+        old.loading.add("worker")
+        apply_release(CONTEXT_LENGTH=8192)
+        old.wait_until(lambda: not old.service.answers(), "the outage")
 
 
 def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_namespace, tmp_path):

@@ -127,14 +127,17 @@ class Namespace:
         self.variables = {"KUBECONFIG": str(control_plane.kubeconfig), **variables}
         self.closing = threading.Event()
         self.service = FrontendService(self)
+        # The components whose new engines do not start yet.
+        self.loading = set()
         self._pods = {}
         self._threads = []
         self._failures = []
         self.repeat(self._run_pods)
         self.repeat(self.service.read_endpoints)
 
-    def apply(self, folder):
-        self.control_plane.kubectl("apply", f"--namespace={self.name}", "--kustomize", folder)
+    def apply(self, folder, *options):
+        where = f"--namespace={self.name}"
+        self.control_plane.kubectl("apply", where, "--kustomize", folder, *options)
 
     def get(self, plural, group=None):
         route = f"apis/{group}/namespaces/{self.name}" if group else self.route

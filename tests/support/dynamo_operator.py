@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import json
+import math
 import threading
+from collections import Counter
 
 from tests.support.manifests import container_of, templates_of
 
@@ -13,7 +15,9 @@ DISCOVERY_LABELS = {
 }
 _WORKER_TYPES = ("worker", "prefill", "decode")
 _MODEL_FLAGS = ("--served-model-name=", "--model-name=", "--model=", "--model-path=")
-_HASH = "nvidia.com/dynamo-worker-hash"
+_PACE = "nvidia.com/deployment-rolling-update-max-"
+# Grove and LeaderWorkerSet end a pod, and then start its successor.
+_NO_SURGE = {"maxSurge": 0, "maxUnavailable": 1}
 
 
 def under_grove(labels):
@@ -41,13 +45,36 @@ def _inject(container, variables):
             container["env"].append({"name": name, **entry})
 
 
+def pace_of(template, replicas):
+    def count(kind, rounded):
+        text = template["metadata"].get("annotations", {}).get(_PACE + kind, "25%")
+        return rounded(replicas * int(text[:-1]) / 100) if text.endswith("%") else int(text)
+
+    unavailable = count("unavailable", math.floor)
+    surge = count("surge", math.ceil) or int(not unavailable)
+    return {"maxSurge": surge, "maxUnavailable": unavailable}
+
+
+def next_counts(wanted, pace, old, new):
+    """How many old and new workers a component has next. Each is a pair: asked for, and ready.
+    It goes by this component alone, and waits for nothing but the pods' readiness."""
+    least = wanted - pace["maxUnavailable"]
+    dispensable = old[0] + min(new) - least
+    unready_or_spare = max(old[0] - old[1], 0) + max(old[1] + new[1] - least, 0)
+    room = max(wanted + pace["maxSurge"] - old[0] - new[0], 0)
+    return max(old[0] - max(min(dispensable, unready_or_spare), 0), 0), min(wanted, new[0] + room)
+
+
 class Operator:
-    def __init__(self, namespace):
+    def __init__(self, namespace, *, has_grove=True):
         self._namespace = namespace
         self.dynamo_namespace = f"{namespace.name}-trtllm"
         self._route = f"apis/nvidia.com/v1beta1/namespaces/{namespace.name}"
         self._deployments = f"apis/apps/v1/namespaces/{namespace.name}/deployments"
         self._applied = {}
+        # Settled when the graph is created.
+        annotations = self.graph["metadata"].get("annotations", {})
+        self.uses_grove = has_grove and annotations.get("nvidia.com/enable-grove") != "false"
         self._lock = threading.Lock()
 
     @property
@@ -59,8 +86,7 @@ class Operator:
         return next(part for part in self.graph["spec"]["components"] if part["name"] == name)
 
     def run(self):
-        """Makes a Deployment of each component. A change to a worker makes new ones for all
-        workers, and the old ones go once the new are ready."""
+        """Makes a Deployment of each component. A change to any worker replaces all workers."""
         self.reconcile()
         self._namespace.repeat(self.reconcile)
         return self
@@ -85,10 +111,11 @@ class Operator:
             workers = [templates_of(c) for c in components if c["type"] in _WORKER_TYPES]
             suffix = hashlib.sha256(json.dumps(workers).encode()).hexdigest()[:8]
             statuses = {part["name"]: self._deploy(part, suffix) for part in components}
-            ready = all(statuses[c["name"]]["readyReplicas"] == c["replicas"] for c in components)
-            for name, deployment in list(self._applied.items()) if ready else ():
-                if deployment["metadata"]["labels"].get(_HASH, suffix) != suffix:
-                    self._apply(name, {**deployment, "spec": {**deployment["spec"], "replicas": 0}})
+            ready = all(
+                statuses[c["name"]][key] == c["replicas"]
+                for c in components
+                for key in ("replicas", "updatedReplicas", "readyReplicas")
+            )
             status = {
                 "observedGeneration": graph["metadata"]["generation"],
                 "conditions": [{"type": "Ready", "status": str(ready)}],
@@ -105,23 +132,48 @@ class Operator:
             self._namespace.patch(f"{self._deployments}/{name}", deployment)
         self._applied[name] = deployment
 
+    def _counts(self, name):
+        found = self._namespace.api.get(f"{self._deployments}/{name}").json()["status"]
+        keys = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
+        return Counter({key: found.get(key, 0) for key in keys})
+
+    def _state(self, names):
+        names = [name for name in names if name in self._applied]
+        asked = sum(self._applied[name]["spec"]["replicas"] for name in names)
+        return asked, sum(self._counts(name)["availableReplicas"] for name in names)
+
     def _deploy(self, component, suffix):
         """Gives the component's status."""
         self._add_service(component)
         is_worker = component["type"] in _WORKER_TYPES
         templates = self._templates(component, suffix)
-        names = [f"trtllm-{name}-{suffix}" if is_worker else f"trtllm-{name}" for name in templates]
-        for name, template in zip(names, templates.values(), strict=True):
-            selector = {"nvidia.com/selector": name}
+        replicas = component["replicas"]
+        first = f"trtllm-{component['name']}"
+        in_place = self.uses_grove or "multinode" in component
+        pace = _NO_SURGE if in_place else pace_of(templates[component["name"]], replicas)
+        ending = f"-{suffix}" if is_worker and not in_place else ""
+        old = [n for n in self._applied if ending and n[:-9] == first and n != first + ending]
+        if (before := self._state(old))[0]:
+            kept, replicas = next_counts(replicas, pace, before, self._state([first + ending]))
+            for name in old:
+                spec = self._applied[name]["spec"]
+                count = min(kept, spec["replicas"])
+                self._apply(name, self._applied[name] | {"spec": spec | {"replicas": count}})
+                kept -= count
+        for part, template in templates.items():
+            selector = {"nvidia.com/selector": (name := f"trtllm-{part}{ending}")}
             template["metadata"]["labels"] |= selector
-            spec = {"selector": {"matchLabels": selector}, "template": template}
-            metadata = {"name": name, "labels": {_HASH: suffix} if is_worker else {}}
-            self._apply(
-                name, {"metadata": metadata, "spec": spec | {"replicas": component["replicas"]}}
-            )
-        found = self._namespace.api.get(f"{self._deployments}/{names[0]}").json()["status"]
-        counts = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
-        status = {"componentKind": "Deployment", **{key: found.get(key, 0) for key in counts}}
+            spec = {
+                "selector": {"matchLabels": selector},
+                "template": template,
+                "replicas": replicas,
+                "strategy": {"rollingUpdate": pace},
+            }
+            self._apply(name, {"metadata": {"name": name}, "spec": spec})
+        counts = self._counts(first + ending)
+        for name in old:
+            counts.update({**self._counts(name), "updatedReplicas": 0})
+        status = {"componentKind": "Deployment", **counts}
         if not is_worker:
             return status
         leader = templates[component["name"]]

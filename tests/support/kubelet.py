@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import datetime, timezone
 
 from tests.support.pods import Pod
@@ -47,7 +48,9 @@ class RunningPod(Pod):
         self._route = f"{namespace.route}/pods/{self.name}"
         # Only a record, from the range for documentation. Dynamo dials the address in its own.
         self._address = f"192.0.2.{next(_numbers) % 250 + 1}"
-        self._readiness = Probe(self, self.sidecar or self.main, "readiness")
+        containers = filter(None, (self.main, self.sidecar))
+        self._readiness = [Probe(self, container, "readiness") for container in containers]
+        self._reported = None
         self.thread = namespace.start_thread(self._live)
 
     @property
@@ -58,13 +61,18 @@ class RunningPod(Pod):
     def calls(self):
         return http.get(f"{self.url('admin')}/state").json()["calls"]
 
+    def may_load(self):
+        """A test keeps an engine from starting, as a long load of its model does."""
+        return self.labels.get("nvidia.com/dynamo-component") not in self.namespace.loading
+
     def wait_ready(self, ready=True):
         self.namespace.wait_until(lambda: self.ready == ready, f"the pod {self.name}")
         return self
 
     def mark_unready(self):
         """As if the readiness probe had already failed often enough."""
-        self._readiness.passing = False
+        for probe in self._readiness:
+            probe.passing = False
         self.wait_ready(False)
 
     def delete(self):
@@ -74,13 +82,21 @@ class RunningPod(Pod):
     def _goes_on(self):
         return not (self.namespace.closing.wait(0.1) or self.deleted.is_set())
 
-    def _report(self, ready):
+    def _probe_readiness(self):
+        results = [probe.run_if_due() for probe in self._readiness]
+        if (result := (all(results), results[0])) != self._reported:
+            self._reported = result
+            self._report(*result)
+
+    def _report(self, ready, main_is_ready):
+        main = {"name": self.main["name"], "image": "-", "imageID": "", "restartCount": 0}
         now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         status = {
             "phase": "Running",
             "podIP": self._address,
             "podIPs": [{"ip": self._address}],
             "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": now}],
+            "containerStatuses": [main | {"ready": main_is_ready}],
         }
         self.namespace.patch(f"{self._route}/status", {"status": status})
         self.ready = ready
@@ -88,8 +104,10 @@ class RunningPod(Pod):
     def _live(self):
         binding = {"metadata": {"name": self.name}, "target": {"name": "node"}}
         self.namespace.api.post(f"{self._route}/binding", json=binding).raise_for_status()
-        self._report(ready=False)
+        self._report(False, False)
         for container in [*self.manifest["spec"].get("initContainers", ()), self.main]:
+            if container is self.main:
+                wait_until(lambda: self.may_load() or not self._goes_on(), "leave to load", 400)
             process = self.start(container)
             started = Probe(self, container, "startup")
             while not started.run_if_due() and self._goes_on():
@@ -99,16 +117,19 @@ class RunningPod(Pod):
                 del self.processes[container["name"]]
         liveness = [Probe(self, c, "liveness") for c in (self.sidecar, self.main) if c]
         while self._goes_on():
-            if (ready := self._readiness.run_if_due()) != self.ready:
-                self._report(ready)
+            self._probe_readiness()
             self.assert_running()
             assert all(probe.run_if_due() for probe in liveness), "a liveness probe has failed"
         if self.deleted.is_set():
             self._terminate()
 
     def _terminate(self):
-        assert self.pre_stop() == 0
+        with ThreadPoolExecutor(1) as hooks:
+            hook = hooks.submit(self.pre_stop)
+            while wait([hook], 0.1).not_done:
+                self._probe_readiness()
+        assert hook.result() == 0
         for process in reversed(self.processes.values()):
             process.signal()
-            assert process.exit_code() in (0, -15), process.log[-2000:]
+            assert process.exit_code(150) in (0, -15), process.log[-2000:]
         self.namespace.api.delete(self._route, params={"gracePeriodSeconds": 0})

@@ -14,7 +14,7 @@ KUBERNETES = ROOT / "deploy/kubernetes"
 # The folders that render by themselves. `example` is an overlay with every component.
 VARIANTS = sorted({p.parent.name for p in KUBERNETES.glob("*/kustomization.yaml")} - {"assemble"})
 COMPONENTS = sorted(path.name for path in (KUBERNETES / "components").iterdir())
-RELEASE = "3f0667a"
+RELEASES = ("3f0667a", "b591289")
 
 
 def render(folder):
@@ -29,11 +29,20 @@ def objects_of(variant):
     return render(KUBERNETES / variant)
 
 
-def write_overlay(folder, resource, components=(), variables=None, files=None, **fields):
+def write_overlay(
+    folder,
+    resource,
+    components=(),
+    variables=None,
+    files=None,
+    root=KUBERNETES,
+    planner=(),
+    **fields,
+):
     """As a user writes one. `resource` is a base or a variant."""
 
     def relative(path):
-        return os.path.relpath(KUBERNETES / path, folder)
+        return os.path.relpath(root / path, folder)
 
     folder.mkdir(exist_ok=True)
     for name, text in (files or {}).items():
@@ -45,6 +54,7 @@ def write_overlay(folder, resource, components=(), variables=None, files=None, *
         "configMapGenerator": [
             {"name": "trtllm-model", "behavior": "merge", "literals": literals},
             {"name": "trtllm-engine", "behavior": "merge", "files": list(files or ())},
+            {"name": "trtllm-planner", "behavior": "merge", "literals": list(planner)},
         ],
         "transformers": [relative("assemble")],
         **fields,
@@ -63,11 +73,22 @@ def gpus_patch(name, count):
     return deployment_patch(name, {"template": {"spec": {"containers": [engine]}}})
 
 
-def released_manifests(folder):
-    """deploy/kubernetes as the last release has it."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "deploy"], capture_output=True)
+def settling_patch(seconds):
+    """A worker's pod would become ready only 20 s after it is listed."""
+    probe = {"httpGet": {"path": f"/ready?after={seconds}"}}
+    spec = {
+        "template": {"spec": {"initContainers": [{"name": "runtime", "readinessProbe": probe}]}}
+    }
+    return deployment_patch("any", spec) | {
+        "target": {"labelSelector": "trtllm-sidecar/part=worker", "kind": "Deployment"}
+    }
+
+
+def released_manifests(folder, release=RELEASES[0]):
+    """deploy/kubernetes as a release has it."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", release, "deploy"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}; fetch the whole history")
+        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
     subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
     return folder / "deploy/kubernetes"
 

@@ -112,7 +112,7 @@ class Pod:
         assert not self.passes(self.main, "startup")
         self.start(self.main)
         wait_until(lambda: self.passes(self.main, "startup"), "the engine's startup probe", 150)
-        wait_until(lambda: self.passes(self.sidecar, "readiness"), "the readiness probe")
+        wait_until(lambda: self.passes(self.main, "readiness"), "the readiness probe")
         assert self.passes(self.main, "liveness")
         return self
 

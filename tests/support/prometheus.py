@@ -47,9 +47,9 @@ def config_for(objects, pods):
 
 
 class Prometheus:
-    def __init__(self, stack, config):
+    def __init__(self, stack, config, port=None):
         (stack.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-        address = f"127.0.0.1:{free_port()}"
+        address = f"127.0.0.1:{port or free_port()}"
         self.url = f"http://{address}"
         options = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
         command = [program("prometheus", "Debian's prometheus"), *options]

@@ -21,6 +21,7 @@ KNOWN_KEYS = {
     "gpus_per_node",
     "guided_decoding_backend",
     "kv_cache_config",
+    "max_num_tokens",
     "max_seq_len",
     "disable_overlap_scheduler",
     "stream_interval",
@@ -63,6 +64,8 @@ def fake_flags(arguments, config, recent):
         yield "--chunked-prefill"
     if config.get("enable_iter_perf_stats"):
         yield "--iteration-stats"
+    if "max_num_tokens" in config:
+        yield f"--max-num-tokens={config['max_num_tokens']}"
     yield "--step-ms=10"
     if source := os.environ.get("STAND_IN_SOURCE"):
         yield from (f"--source={source}", f"--model={arguments.model}")

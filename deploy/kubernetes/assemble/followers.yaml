@@ -31,6 +31,7 @@ patch: |
           # The leader's probes cover all ranks.
           startupProbe: null
           livenessProbe: null
+          readinessProbe: null
           # The ranks must outlast the leader's drain.
           lifecycle:
             preStop:

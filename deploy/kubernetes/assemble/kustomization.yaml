@@ -6,3 +6,4 @@ resources:
   - pods.yaml
   - followers.yaml
   - graph.yaml
+  - rollouts.yaml

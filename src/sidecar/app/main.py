@@ -73,6 +73,7 @@ async def _serve(config: Config, health: Health, shutdown: Shutdown) -> None:
     else:
         service = Worker(config, endpoint, sidecars, metrics, shutdown)
         probes.details = service.status
+        probes.awaited = service.awaited
         probes.requests = service.describe_requests
     await run_together(
         service.run(),

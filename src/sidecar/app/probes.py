@@ -6,10 +6,13 @@ They run on the event loop on purpose: if that is stuck, liveness should fail.
 import asyncio
 import ipaddress
 import json
+import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
+from urllib.parse import parse_qsl
 
 from sidecar.common import SidecarError
 from sidecar.common.timing import REPLY_SECS
@@ -27,6 +30,7 @@ class Request:
     method: str
     path: str
     peer: str
+    query: str = ""
 
     @property
     def from_loopback(self) -> bool:
@@ -40,7 +44,8 @@ async def _read(reader: asyncio.StreamReader, peer: str) -> Request | None:
         method, target, _ = head.decode("latin-1").split(" ", 2)
     except (ValueError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
         return None
-    return Request(method, target.partition("?")[0], peer)
+    path, _, query = target.partition("?")
+    return Request(method, path, peer, query)
 
 
 async def serve_http(
@@ -74,6 +79,9 @@ class Probes:
         # The further keys of /status, once there is a service to describe.
         self.details: Callable[[], dict[str, object]] = dict
         self.requests: Callable[[], dict[str, object]] = Tracker().describe
+        # What a frontend still lacks to use this worker, beyond what its state says.
+        self.awaited: Callable[[], str | None] = lambda: None
+        self._usable_since: float | None = None
         self._config = config
         self._health = health
         self._drain = drain
@@ -95,6 +103,9 @@ class Probes:
             case "GET", "/live":
                 return _status(health.passes(Check.RUNTIME)), summary
             case "GET", "/ready":
+                after = dict(parse_qsl(request.query)).get("after")
+                if after is not None and health.state is State.SERVING:
+                    return self._ready_after(after, summary)
                 return _status(health.state is State.SERVING), summary
             case "GET", "/status":
                 return 200, {**summary, **self.details()}
@@ -119,6 +130,18 @@ class Probes:
                 return 405, {"error": "use POST"}
         routes = "GET /live, /ready, /engine/live, /engine/ready, /status or /requests"
         return 404, {"error": f"use {routes}, or POST /drain"}
+
+    def _ready_after(self, seconds: str, summary: dict[str, object]) -> Reply:
+        """Holds a rollout back once. No frontend tells a worker that it has loaded its card."""
+        if not re.fullmatch("[0-9]{1,5}", seconds):
+            return 400, {"error": "`after` must be a whole number of seconds, below 100000"}
+        if self._usable_since is None:
+            if awaited := self.awaited():
+                return 503, {**summary, "reason": f"waiting for {awaited}"}
+            self._usable_since = time.monotonic()
+        if time.monotonic() < self._usable_since + int(seconds):
+            return 503, {**summary, "reason": "giving the frontends time to load the model"}
+        return 200, summary
 
 
 def _status(passed: bool) -> int:

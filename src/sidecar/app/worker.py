@@ -179,6 +179,12 @@ class Worker:
             self._absences.hear(message.notice, report)
         return report, Extras(refusal, self._absences.notices)
 
+    def awaited(self) -> str | None:
+        if not self._registration.listed:
+            return "discovery to list this worker"
+        other = self._other_leg
+        return f"a {other.role.value} worker" if other and not other.is_listed else None
+
     def _report(self) -> Report:
         status = self.status()
         settings = self._registration.settings

@@ -22,8 +22,8 @@ _NOT_LISTED = (
     "Dynamo's errors in this log"
 )
 _POD_NOT_LISTED = (
-    "Kubernetes discovery does not list this pod; check that all its containers are ready, and "
-    "that a Service labelled nvidia.com/dynamo-discovery-enabled=true selects it"
+    "Kubernetes discovery does not list this pod; check that its containers are ready, and that "
+    "it has the label nvidia.com/dynamo-discovery-enabled=true, or a Service with that label"
 )
 
 

@@ -64,7 +64,7 @@ class ListedWorkers:
 
 class OtherLeg:
     """A prefill's decode workers, or the reverse. Their absence is only a warning: if each leg
-    waited for the other, Kubernetes would list neither."""
+    waited for the other before it was listed, neither ever would be."""
 
     def __init__(self, runtime: Runtime, config: Config) -> None:
         self.role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
@@ -76,6 +76,10 @@ class OtherLeg:
     def _cards(self) -> list[CardSummary]:
         """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
         return [card for card in self.listed.cards.values() if card.worker_type == self.role.value]
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self._cards)
 
     def warnings(self) -> Iterator[str]:
         if self._alone_secs >= _OTHER_LEG_WAIT_SECS:

@@ -31,6 +31,9 @@ spec:
           labelSelector:
             matchLabels: {trtllm-sidecar/part: frontend}
       securityContext:
+        runAsNonRoot: true
+        # The image names this user, and a kubelet can check only a number.
+        runAsUser: 1000
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: main

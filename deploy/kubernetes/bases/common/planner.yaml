@@ -12,6 +12,9 @@ spec:
       imagePullSecrets:
         - name: trtllm-pull-secret
       securityContext:
+        runAsNonRoot: true
+        # The image names this user, and a kubelet can check only a number.
+        runAsUser: 1000
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: main
@@ -21,7 +24,7 @@ spec:
             - --config
             - >-
               {"backend": "trtllm", "mode": "$(MODE)",
-              "optimization_target": "$(OPTIMIZATION_TARGET)",
+              "optimization_target": "$(OPTIMIZATION_TARGET)", "enable_load_scaling": true,
               "min_endpoint": $(MIN_WORKERS), "max_gpu_budget": $(MAX_GPUS),
               "ttft_ms": $(TTFT_MS), "itl_ms": $(ITL_MS)}
           envFrom:

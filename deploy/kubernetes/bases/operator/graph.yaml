@@ -7,7 +7,9 @@ spec:
   components:
     - name: frontend
       type: frontend
+      # Dynamo's version. The operator would otherwise take the image's tag for it, which is the
+      # sidecar's own version on a worker, and missing where an image is named by its digest.
+      runtimeVersionOverride: 1.6.1
     - name: worker
       type: worker
-      # Dynamo's version. The operator would otherwise take the sidecar image's tag for it.
       runtimeVersionOverride: 1.6.1

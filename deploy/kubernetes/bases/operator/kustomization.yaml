@@ -7,6 +7,9 @@ resources:
 configurations:
   - names.yaml
 patches:
+  - path: frontend.yaml
+  - target: {kind: Deployment, labelSelector: trtllm-sidecar/part=worker}
+    path: worker.yaml
   - target: {kind: Deployment}
     patch: |
       apiVersion: apps/v1

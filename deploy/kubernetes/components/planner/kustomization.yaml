@@ -12,7 +12,7 @@ patches:
     patch: |
       - op: add
         path: /spec/components/-
-        value: {name: planner, type: planner, replicas: 1}
+        value: {name: planner, type: planner, replicas: 1, runtimeVersionOverride: 1.6.1}
   - target: {kind: Deployment, labelSelector: trtllm-sidecar/part=worker}
     patch: |
       apiVersion: apps/v1

@@ -68,6 +68,10 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
+            # For Kubernetes discovery, as ../../operator/worker.yaml explains. Dynamo cannot go by
+            # an init container. With the name `main`, the worker has its pod's id.
+            - {name: DYN_KUBE_DISCOVERY_MODE, value: container}
+            - {name: CONTAINER_NAME, value: main}
           ports:
             - {name: system, containerPort: 9090}
             - {name: probes, containerPort: 9091}
