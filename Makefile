@@ -10,7 +10,7 @@ DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-faults bench-constraints bench-planner lint alerts stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-faults bench-constraints bench-planner lint reference alerts stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -62,6 +62,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.dev
+	$(BIN)/python scripts/reference.py
 
 # kustomize cannot put a plain rule file inside a resource.
 alerts:

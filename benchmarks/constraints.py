@@ -2,6 +2,15 @@
 
 The vocabulary is 150,000 tokens of two public tokenizers. One thread compiles, and the engine has
 eight, so the estimate should lie between an eighth of the CPU time and all of it.
+
+On a 2-core x86-64 machine, in seconds:
+
+                                   estimate   0.1.32   0.2.8
+    128 tools of 8 arguments, JSON      2.1      1.5     1.1
+    the same as XML                     4.0      7.5     2.2
+    3,000 choices                       1.6      1.2     0.6
+    300 optional properties             2.0      2.8     0.7
+    six different maxLengths            4.1     27.8    24.8
 """
 
 import json

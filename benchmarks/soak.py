@@ -5,6 +5,12 @@ strike the first aggregated and the first decode engine. The second aggregated w
 connections go silent, and the third loses its lease. The second aggregated and the second decode
 worker reach their engines and etcd over paths with delay and loss. A lone worker of a third model
 takes bursts, and large requests whose clients leave.
+
+It fails on any answer that is not the scripted one, on anything left in an engine, and on growth of
+memory, descriptors, threads or tasks after the warm-up. It also fails if a worker is ready and
+answers nothing for long, or if a healthy one is withdrawn. A handoff may be left to the timeout
+only if the frontend has dropped its prefill call. The worker with the bursts may grow more, since
+the allocators keep freed memory in pieces.
 """
 
 import argparse

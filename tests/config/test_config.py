@@ -1,11 +1,10 @@
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from sidecar.config import ConfigError, parse_config
-from sidecar.config.parser import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
+from sidecar.config.parser import SETTINGS
 from tests.support.stack import OURS, RUST
 
 BASE = ["--grpc-endpoint=h:1", "--model-path=org/model"]
@@ -27,15 +26,6 @@ def test_every_flag_variable_and_default_of_the_rust_sidecar_is_taken():
         variable, default = (re.search(rf"\[{k}: ([^=\]]+)", entry) for k in ("env", "default"))
         assert setting.variable == (variable and variable[1])
         assert default is None or setting.default == default[1]
-
-
-def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    rows = re.findall(r"^\| (`--\S+`|) ?\| (`\w+`|) ?\| (`\S+`|) ?\|", page, re.MULTILINE)
-    assert sorted(tuple(cell.strip("`") for cell in row) for row in rows) == sorted(
-        (flag_of(name) if s.has_flag else "", s.variable or "", s.default or "")
-        for name, s in SETTINGS.items()
-    )
 
 
 @pytest.mark.parametrize("flag", ["--version", "--help"])
@@ -136,11 +126,6 @@ def test_the_spellings_of_the_in_process_worker():
     assert parse_config([*BASE, "--endpoint=dyn://a.b.c"], environ).endpoint_path == "a.b.c"
 
 
-def test_the_manual_lists_those_spellings():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert all(f"`{name}`" in page for name in [*OTHER_FLAGS.values(), *OTHER_VARIABLES.values()])
-
-
 def test_the_frontends_router_variables_do_not_reach_the_card():
     environ = {"DYN_ROUTER_MODE": "kv", "DYN_ACTIVE_DECODE_BLOCKS_THRESHOLD": "0.5"}
     config = parse_config(BASE, environ)
@@ -187,3 +172,7 @@ def test_problems_show_no_password_and_no_control_character():
     text = "\n".join(problems("--grpc-endpoint=http://u:secret@h:1", DYN_NAMESPACE="a\x1b[2Jb"))
     assert "secret" not in text
     assert r"DYN_NAMESPACE: cannot use 'a\x1b[2Jb'" in text
+
+
+def test_a_command_that_needs_no_model_takes_a_revision():
+    assert parse_config(["--grpc-endpoint=a:1", "--revision=v1"], {}, unneeded={"model_path": ""})

@@ -17,7 +17,6 @@ from tests.support.host import ROOT
 from tests.support.manifests import (
     COMPONENTS,
     KUBERNETES,
-    RELEASES,
     VARIANTS,
     container_of,
     deployment_patch,
@@ -31,6 +30,7 @@ from tests.support.manifests import (
     workers_of,
     write_overlay,
 )
+from tests.support.releases import RELEASES, VERSION
 from tests.support.services import program
 from tests.support.stack import Stack
 
@@ -149,7 +149,7 @@ def test_an_overlays_settings_reach_every_place_that_needs_them():
             assert pod["metadata"]["annotations"]["trtllm-sidecar/gpus"] == gpus
             assert served_model_name(pod) == "Qwen/Qwen3-235B-A22B-FP8"
     assert set(re.findall(r"'image': '(\S*trtllm-sidecar.*?)'", str(objects))) == {
-        "registry.example.com/trtllm-sidecar:0.1.0"
+        f"registry.example.com/trtllm-sidecar:{VERSION}"
     }
     (rules,) = of_kind(objects, "PrometheusRule")
     for rule in rules["spec"]["groups"][0]["rules"]:
@@ -167,8 +167,8 @@ def test_the_operator_reads_the_name_that_clients_ask_for(cluster, tmp_path, bas
 
 
 def test_each_overlay_in_the_manual_is_accepted(cluster, tmp_path):
-    page = (ROOT / "docs/deployment.md").read_text()
-    text, *additions = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    page = (ROOT / "docs/howto/kubernetes.md").read_text()
+    text, two_roles, *additions = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     (tmp_path / "trtllm-sidecar").symlink_to(ROOT)
     (folder := tmp_path / "my-model").mkdir()
     (folder / "engine.yaml").write_text("stream_interval: 4")
@@ -185,6 +185,11 @@ def test_each_overlay_in_the_manual_is_accepted(cluster, tmp_path):
         assert served_model_name(pods_of(objects)["worker"]) == "Qwen/Qwen3-8B"
         results.append(objects)
     assert len(results) > 4
+    for role in ("prefill", "decode"):
+        (folder / f"{role}.yaml").write_text("stream_interval: 4")
+    (folder / "kustomization.yaml").write_text(two_roles)
+    submit(cluster, objects := render(folder))
+    assert [graph_of(objects)[role]["replicas"] for role in ("prefill", "decode")] == [2, 4]
 
 
 def test_what_kustomize_renames_is_renamed_in_the_operators_pods_too(tmp_path):

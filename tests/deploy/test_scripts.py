@@ -16,7 +16,7 @@ def test_shellcheck_passes_the_scripts_and_a_dry_run(tmp_path):
 
 
 def test_the_manual_has_every_flag_of_each_command():
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/reference/commands.md").read_text()
     flags = {f for c in (up, status, doctor) for f in flags_of(c.parser())} - {"-h", "--help"}
     assert flags <= set(re.findall(r"`(--[\w-]+)", manual))
 
@@ -24,7 +24,7 @@ def test_the_manual_has_every_flag_of_each_command():
 def test_each_up_command_in_the_manual_is_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "engine.yaml").touch()
-    pages = [ROOT / "README.md", ROOT / "docs/commands.md", ROOT / "docs/agents.md"]
+    pages = [ROOT / "README.md", ROOT / "docs/reference/commands.md", ROOT / "docs/howto/tools.md"]
     text = "".join(page.read_text() for page in pages).replace("\\\n", "")
     commands = re.findall(r"^trtllm-sidecar up (.*)", text, re.MULTILINE)
     assert len(commands) > 3

@@ -49,7 +49,7 @@ SAME = {
     "malformed": fault("malformed", shape="missing_index"),
 }
 
-# For each row of the table in docs/from-rust.md: a request, Rust's status and ours.
+# For each row of the table in docs/howto/from-rust.md: a request, Rust's status and ours.
 DIFFERENT = {
     "`n` above 1": ({"n": 2}, 400, 200),
     "`prompt_logprobs`": (
@@ -169,6 +169,6 @@ def test_intended_difference(sides, name):
 
 
 def test_the_manual_lists_exactly_these_differences():
-    page = (Path(__file__).parents[2] / "docs" / "from-rust.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/howto/from-rust.md").read_text()
     table = page.partition("## Requests")[2].partition("\n## ")[0]
     assert re.findall(r"^\| (.+?) \|", table, re.MULTILINE)[1:] == list(DIFFERENT)

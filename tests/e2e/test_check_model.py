@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import tempfile
 
 import pytest
 from tokenizers import Tokenizer
 
 from sidecar.model import chats
-from sidecar.model.files import NULL_REMEDY, run_private
+from sidecar.model.child import run_private
 from sidecar.model.templates import read_template
+from sidecar.model_check.prompts import NULL_REMEDY
 from sidecar.model_check.reference import Reference
 from tests.e2e.test_up import host  # noqa: F401
 from tests.support.family_templates import (
@@ -238,3 +240,8 @@ async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert (await run_private("talkative", {})).result == {"rows": []}
+
+
+async def test_with_no_temporary_folder_the_checks_say_so_and_leave_the_home_alone(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    assert "set TMPDIR" in (await run_private("sidecar.model_check.trial", {})).error

@@ -1,4 +1,4 @@
-"""The commands of docs/how-to.md, as they stand there but for ports and the models' names."""
+"""The commands of the first run and the guides, but for their ports and models."""
 
 import json
 import re
@@ -16,14 +16,16 @@ from tests.support.services import program
 
 pytestmark = pytest.mark.timeout(400)
 
-PAGE = (ROOT / "docs/how-to.md").read_text()
+_PAGES = ("first-run", "howto/fleet", "howto/monitoring")
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text() for name in _PAGES)
 BLOCKS = {
     section.partition("\n")[0]: list(map(textwrap.dedent, blocks))
     for section in PAGE.split("\n## ")
     if (blocks := re.findall(r"```bash\n(.*?) *```", section, re.DOTALL))
 }
 HELPERS, WITH_GPUS, WITHOUT_GPUS = BLOCKS.pop("Before you start")
-OWN_FLEET = list(BLOCKS)[1:6]
+ON_ONE_HOST = ("Serve a model", "Split prefill from decode")
+OWN_FLEET = list(BLOCKS)[3:7]
 
 
 @pytest.fixture
@@ -54,12 +56,12 @@ def follow(host):  # noqa: F811
 
 
 def test_every_guide_with_commands_is_followed_here():
-    others = {"Serve on a GPU host", "See KV routing work", "Trace requests with OTLP"}
+    others = {*ON_ONE_HOST, "See KV routing work", "Trace requests with OTLP"}
     assert set(BLOCKS) == {*OWN_FLEET, *others}
 
 
 def test_a_gpu_host(follow, host):  # noqa: F811
-    (printed,) = follow("Serve on a GPU host")
+    printed = "".join(follow(*ON_ONE_HOST))
     assert '"finish_reason": "length"' in printed
     assert len(set(re.findall(r'"(?:prefill|decode)_worker_id": "(\d+)', printed))) == 2
     assert [engine["gpus"] for engine in host.engines()] == ["0", "1,2"]
@@ -69,12 +71,11 @@ def test_an_own_fleet_gains_a_worker_a_model_and_a_new_sidecar(follow):
     program("etcd", "Debian's etcd-server")
     if not AI_DYNAMO.is_dir():
         pytest.skip("ai-dynamo is not installed; `make test` does that")
-    first, added, two_models, tried, upgraded = follow(*OWN_FLEET)
+    first, added, two_models, upgraded = follow(*OWN_FLEET)
     assert (len(re.findall("agg +serving", first)), "No findings" in first) == (1, True)
     assert added.split()[-1] == "2"
     assert len(set(re.findall(r'(?m)^"(.*)"$', two_models))) == 2
-    assert re.search(r"is cordoned.* is serving.* is cordoned.* is serving", tried, re.DOTALL)
-    assert len(re.findall("agg +serving", upgraded)) == 4
+    assert len(re.findall("agg +serving", upgraded)) == 3
     old_id = re.search(r"(\w+) +agg +serving ", first)[1]
     assert (old_id in upgraded, '"finish_reason": "length"' in upgraded) == (False, True)
 

@@ -6,12 +6,10 @@ import subprocess
 import pytest
 
 from tests.support.kv import event_options
-from tests.support.releases import install_release
+from tests.support.releases import RELEASES, install_release
 from tests.support.stack import OURS, http
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
-
-RELEASES = ("3f0667a", "b591289")
 
 
 @pytest.fixture(scope="module", params=RELEASES)

@@ -57,7 +57,12 @@ def test_the_manuals_command_scores_as_the_hf_model_does(stack):
 
     own = ["--model=hf", f"--model_args=pretrained={MODEL},dtype=float32", "--device=cpu"]
     theirs = evaluate("hf", ["lm-eval", *own])
-    page = (ROOT / "docs/scoring.md").read_text().replace("\\\n", "").replace(":8000", f":{port}")
+    page = (
+        (ROOT / "docs/howto/scoring.md")
+        .read_text()
+        .replace("\\\n", "")
+        .replace(":8000", f":{port}")
+    )
     demo.wait_for_log("Press Ctrl-C", timeout=300)
     ours = evaluate("ours", shlex.split(re.search(r"\ntrtllm-sidecar (lm-eval.*)--tasks", page)[1]))
     assert (ours.exit_code(300), theirs.exit_code(300)) == (0, 0), ours.log + theirs.log

@@ -68,7 +68,7 @@ def test_it_thinks_and_then_calls_a_tool(frontend):
 
 
 def test_the_manuals_way_to_score_text_equals_transformers(frontend):
-    page = (ROOT / "docs" / "scoring.md").read_text()
+    page = (ROOT / "docs/howto/scoring.md").read_text()
     program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     names = {}
     exec(program.replace("http://127.0.0.1:8000", frontend.url), names)

@@ -216,7 +216,7 @@ def test_the_manual_lists_every_metric_and_prometheus_accepts_them(stack):
     wait_until(lambda: worker.metric("sidecar_load_age_seconds") is not None, "a load sample")
     lines = http.get(f"{worker.system_url}/metrics").text.splitlines(keepends=True)
     ours = "".join(line for line in lines if re.match(r"(# \w+ )?sidecar_", line))
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"# TYPE (\w+)", ours)) == set(re.findall(r"`(sidecar_\w+)", manual))
     subprocess.run(
         [program("promtool", "prometheus"), "check", "metrics"], input=ours, text=True, check=True

@@ -186,3 +186,10 @@ def test_a_revision_and_a_tokenizer_reach_the_engine_too(launch_with):
     assert (config["revision"], config["tokenizer"]) == ("v2", "org/other")
     with pytest.raises(LaunchError, match="--revision v2 cannot work with"):
         written(launch_with("revision: v1", "--revision=v2"))
+
+
+def test_a_switch_that_a_flag_turns_off_stays_off_despite_its_variable(launch_with, monkeypatch):
+    monkeypatch.setenv("DYN_TRTLLM_PUBLISH_KV_EVENTS", "true")
+    plan = Preflight(launch_with("", "--publish-kv-events=false"), dry_run=True).plan(FOLDER)
+    (sidecar,) = (command for command in plan.commands() if "sidecar" in command.name)
+    assert "--publish-kv-events=false" in sidecar.arguments

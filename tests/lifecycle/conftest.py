@@ -12,8 +12,9 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, write_toy_model
 from sidecar.launch.commands import loopback_variables
 from sidecar.lifecycle.discovery_monitor import DiscoveryMonitor
+from sidecar.lifecycle.engine_health import EngineHealth
 from sidecar.lifecycle.engine_monitor import EngineMonitor
-from sidecar.lifecycle.health import EngineHealth, Health
+from sidecar.lifecycle.health import Health
 from sidecar.lifecycle.runtime_monitor import open_runtime
 from sidecar.membership.registration import KEPT_VARIABLES, Registration
 from sidecar.model.files import prepare_model

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.lifecycle.health import Check, EngineHealth, Health, Listing, State
+from sidecar.lifecycle.engine_health import EngineHealth
+from sidecar.lifecycle.health import Check, Health, Listing, State
 
 
 def healthy_engine(progress_secs=60):

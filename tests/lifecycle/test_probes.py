@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from sidecar.app.probes import Probes, Request, serve_http
-from sidecar.lifecycle.health import EngineHealth, Health, State
+from sidecar.lifecycle.engine_health import EngineHealth
+from sidecar.lifecycle.health import Health, State
 
 
 @pytest.mark.parametrize(

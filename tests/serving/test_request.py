@@ -8,7 +8,7 @@ from sidecar.serving.egress import ResponseSink, YieldingSink
 from sidecar.serving.request import Request, State
 from sidecar.telemetry.steps import StepEstimator
 from sidecar.translate.legs import PrefillStream
-from sidecar.translate.request import Expectation
+from sidecar.translate.plan import Expectation
 from sidecar.translate.stream import MAX_MERGED_TOKENS, AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 

@@ -1,11 +1,12 @@
-"""The error table as docs/errors.md states it. Tests hold the code to the page."""
+"""The error table as docs/reference/errors.md states it. Tests hold the code to the page."""
 
 import re
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
-_PAGE = Path(__file__).parents[2] / "docs" / "errors.md"
+from sidecar.translate.known_errors import KNOWN_ERRORS
+
+_PAGE = Path(__file__).parents[2] / "docs/reference/errors.md"
 _FAULT_KINDS = {"status": "status", "error event": "error", "no terminal": "cut", "finish": "abort"}
 _BY_CULPRIT = {
     "client": ("Backend.InvalidArgument", 400, False),
@@ -42,19 +43,12 @@ def _rows():
             yield Row(fault, dynamo_error.strip("`"), int(http_status), migrates == "yes")
 
 
-def known_texts():
-    """The cells of each row under "Known texts"."""
-    lines = _PAGE.read_text().partition("| Text | Code |")[2].splitlines()[2:]
-    table = takewhile(lambda line: line.startswith("|"), lines)
-    return [[cell.strip().strip("`") for cell in line.strip("|").split("|")] for line in table]
-
-
 def _known_rows():
-    for text, code, whose, _, _ in known_texts():
-        message = text.replace("*", "1")
-        kind = "status" if code else "error"
-        fault = {"kind": kind, "code": code or "INTERNAL", "message": message, "retryable": False}
-        yield Row(fault, *_BY_CULPRIT.get(whose, ("Backend.Unknown", 500, False)))
+    for known in KNOWN_ERRORS:
+        message = known.text.replace("*", "1")
+        kind = "error" if known.code == "INTERNAL" else "status"
+        fault = {"kind": kind, "code": known.code, "message": message, "retryable": False}
+        yield Row(fault, *_BY_CULPRIT.get(known.culprit.value, ("Backend.Unknown", 500, False)))
 
 
 ROWS = list(_rows())

@@ -8,13 +8,13 @@ import pytest
 import yaml
 
 from tests.support.host import ROOT
+from tests.support.releases import RELEASES
 from tests.support.services import program
 
 KUBERNETES = ROOT / "deploy/kubernetes"
 # The folders that render by themselves. `example` is an overlay with every component.
 VARIANTS = sorted({p.parent.name for p in KUBERNETES.glob("*/kustomization.yaml")} - {"assemble"})
 COMPONENTS = sorted(path.name for path in (KUBERNETES / "components").iterdir())
-RELEASES = ("3f0667a", "b591289")
 
 
 def render(folder):

@@ -1,11 +1,15 @@
-"""Earlier releases, from the repository's history."""
+"""This version, and the earlier releases from the repository's history."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.host import ROOT
+
+RELEASES = ("3f0667a", "b591289")
+VERSION = re.search(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 
 
 def install_release(release, folder):

@@ -4,8 +4,7 @@ import pytest
 from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.openengine.v1 import error_pb2
 from sidecar.translate import errors
-from sidecar.translate.known_errors import KNOWN_ERRORS
-from tests.support.error_rows import KNOWN_ROWS, ROWS, known_texts
+from tests.support.error_rows import KNOWN_ROWS, ROWS
 
 
 @pytest.mark.parametrize(
@@ -39,19 +38,6 @@ def test_the_engines_text_is_escaped_and_bounded():
     text = str(errors.from_status("INTERNAL", "a\nb\x1b" + "c" * 10**6))
     assert r"a\nb\x1b" in text
     assert len(text) < 600
-
-
-def test_the_manual_lists_exactly_the_known_texts():
-    assert known_texts() == [
-        [
-            known.text,
-            known.code.removeprefix("INTERNAL"),
-            known.culprit.value,
-            "yes" if known.before_transfer else "no",
-            known.remedy,
-        ]
-        for known in KNOWN_ERRORS
-    ]
 
 
 @pytest.mark.parametrize(

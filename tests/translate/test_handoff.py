@@ -10,7 +10,7 @@ from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff
 from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.legs import PrefillStream
-from sidecar.translate.request import Expectation, PrefillFigures
+from sidecar.translate.plan import Expectation, PrefillFigures
 from sidecar.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 

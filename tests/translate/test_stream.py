@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.request import Expectation
+from sidecar.translate.plan import Expectation
 from sidecar.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, tokens
 

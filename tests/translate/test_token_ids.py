@@ -12,7 +12,7 @@ from sidecar.openengine.http2.messages import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.serving.egress import KeepingSink, YieldingSink
 from sidecar.serving.request import MAX_BACKLOG, MAX_BACKLOG_BYTES, Request
-from sidecar.translate.request import Expectation
+from sidecar.translate.plan import Expectation
 from sidecar.translate.stream import AnswerStream
 from sidecar.translate.token_ids import PlainTokenReader, add_packed
 from tests.support.messages import any_message, finished, message

@@ -17,7 +17,6 @@ components:
 images:
   - name: trtllm-sidecar
     newName: registry.example.com/trtllm-sidecar
-    newTag: 0.1.0
 configMapGenerator:
   - name: trtllm-model
     behavior: merge

@@ -10,7 +10,8 @@ from sidecar.common import SidecarError, printable, worker_name
 from sidecar.common.tasks import run_together, spawn, watch_spawned
 from sidecar.config import Config
 from sidecar.dynamo_io.runtime import Endpoint
-from sidecar.lifecycle.health import EngineHealth, Health, State
+from sidecar.lifecycle.engine_health import EngineHealth
+from sidecar.lifecycle.health import Health, State
 from sidecar.lifecycle.runtime_monitor import (
     open_runtime,
     return_free_memory,

@@ -36,7 +36,6 @@ from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.settings import EngineSettings
-from sidecar.serving.failures import Failures
 from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import Roles
@@ -108,7 +107,7 @@ class Worker:
         is_leg = config.disaggregation_mode is not Role.AGGREGATED
         self._other_leg = other = OtherLeg(endpoint.runtime, config) if is_leg else None
         role = Roles(config, inflight, metrics, other.decode_workers if other else None)
-        self._handler = Handler(inflight, role, metrics)
+        self._handler = Handler(inflight, role, metrics, keeps_copies=config.ejection)
         self.describe_requests = self._handler.tracker.describe
         self._activity = Activity(metrics, lambda: inflight.tokens_seen)
         self._collector = Collector(endpoint, control, metrics)
@@ -133,7 +132,6 @@ class Worker:
         health = self._health
         registration = self._registration
         handler = self._handler
-        handler.failures = failures = Failures(keeps_copies=self._config.ejection)
         peers = ListedWorkers(self._endpoint)
         trials = Trials(registration, handler, peers, self._other_leg, sidecars)
         self._absences = absences = Absences(
@@ -143,7 +141,7 @@ class Worker:
         name = worker_name(registration.worker_id)
         count = self._metrics.ejections.inc
         self._ejection = Ejection(
-            name, health, self._engine_monitor, failures, trials, absences, count
+            name, health, self._engine_monitor, handler.failures, trials, absences, count
         )
 
     def _start_tracing(self) -> None:

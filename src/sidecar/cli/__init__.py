@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Iterable
 
@@ -28,6 +29,11 @@ def refuse(problems: Iterable[str]) -> int:
     for problem in problems:
         print(f"trtllm-sidecar: {problem}", file=sys.stderr)
     return 2
+
+
+def exit_on_sigterm() -> None:
+    """By an exception, so that temporary folders and child processes are cleaned up."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def main() -> None:

@@ -4,13 +4,11 @@ import argparse
 import json
 import logging
 import os
-import signal
-import sys
 from dataclasses import asdict, replace
 
 import uvloop
 
-from sidecar.cli import flags_of, refuse
+from sidecar.cli import exit_on_sigterm, flags_of, refuse
 from sidecar.common import Role, printable
 from sidecar.common.address import Address
 from sidecar.config import Config, ConfigError, parse_config
@@ -44,7 +42,8 @@ def _unusable(problem: object) -> Row:
 async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     """The rows, and the parser for each of the two settings."""
     # Imported late, since Dynamo reads DYN_LOG when it is.
-    from sidecar.model.files import prepare_model, run_private
+    from sidecar.model.child import run_private
+    from sidecar.model.files import prepare_model
     from sidecar.model.sources import ModelUnusable
 
     parsers: dict[str, str | None] = dict.fromkeys(PARSER_SETTINGS)
@@ -89,8 +88,7 @@ def main(argv: list[str]) -> int:
     # The rows say all that a sidecar would log.
     logging.disable(logging.WARNING)
     os.environ.setdefault("DYN_LOG", "error")
-    # So that the temporary folder is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
     try:
         rows, parsers = uvloop.run(_check(_read_config(arguments, others)))
     except ConfigError as error:

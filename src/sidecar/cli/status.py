@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from sidecar.cli import refuse
+from sidecar.cli import exit_on_sigterm, refuse
 from sidecar.config import ConfigError, values
 from sidecar.config.parser import flag_of, read_settings, settings_of
 from sidecar.config.settings import Place
@@ -72,7 +72,7 @@ def _show(place: Place, arguments: argparse.Namespace) -> int:
 def main(argv: list[str]) -> int:
     arguments = parser().parse_args(argv)
     # This then ends the survey's process too.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
     try:
         place = read_place(arguments)
         while arguments.watch:

@@ -3,15 +3,13 @@
 import argparse
 import os
 import shlex
-import signal
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from sidecar.cli import flags_of, refuse
+from sidecar.cli import exit_on_sigterm, flags_of, refuse
 from sidecar.common import Role
 from sidecar.common.address import Address
 from sidecar.config import Config, ConfigError, parse_config, values
@@ -20,14 +18,14 @@ from sidecar.config.engine_args import (
     EngineArgs,
     from_file,
     from_text,
-    has_one_model_speculation,
 )
 from sidecar.config.parser import SETTINGS, flag_of, spellings
 from sidecar.config.values import checked
-from sidecar.launch.commands import FOLDER, LOAD_FLAG, METRICS_FLAG, StackPlan, script_lines
+from sidecar.launch.commands import FOLDER, script_lines
 from sidecar.launch.options import Launch, LaunchError
 from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
 from sidecar.launch.processes import say
+from sidecar.launch.summary import summary
 from sidecar.launch.supervisor import supervise
 
 # The sidecar's flags that also shape the engine, with their help.
@@ -216,60 +214,11 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     return launch, arguments.dry_run
 
 
-def _unlike_legs(plan: StackPlan) -> Iterator[str]:
-    prefill = plan.workers[0]
-    backends = {str(worker.settings.get("guided_decoding_backend")) for worker in plan.workers}
-    if len(backends) > 1:
-        yield (
-            "prefill and decode differ in guided_decoding_backend, so constraints get a 400, and "
-            "strict tools are not held to their schemas; give both the same"
-        )
-    elif (
-        prefill.role is Role.PREFILL
-        and prefill.settings.get("guided_decoding_backend")
-        and has_one_model_speculation(prefill.settings.values)
-    ):
-        yield (
-            "a speculative prefill engine lets a broken constraint through. These decode workers "
-            "try each first; behind an earlier release or the Rust sidecar, an engine would die"
-        )
-
-
-def _summary(plan: StackPlan) -> Iterator[str]:
-    first, *others = (list(worker.settings.describe()) for worker in plan.workers)
-    shared = [line for line in first if all(line in other for other in others)]
-    yield from (f"engine config: {line}" for line in shared)
-    for worker in plan.workers:
-        own = (line for line in worker.settings.describe() if line not in shared)
-        yield from (f"engine config of {worker.name}: {line}" for line in own)
-        gpus = f"GPU {','.join(worker.gpus)}, " if worker.gpus else ""
-        ports = f"gRPC {worker.grpc_port}, metrics {worker.system_port}, probes {worker.probe_port}"
-        yield f"{worker.name}: {gpus}{ports}"
-    warnings = (warning for worker in plan.workers for warning in worker.settings.warnings())
-    yield from (f"warning: {warning}" for warning in dict.fromkeys(warnings))
-    lengths = {worker.role: worker.settings.get("max_seq_len") for worker in plan.workers}
-    if lengths.get(Role.DECODE, 0) < lengths.get(Role.PREFILL, 0):
-        yield (
-            f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
-            f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"
-        )
-    yield from (f"warning: {warning}" for warning in _unlike_legs(plan))
-    has_events = any(worker.settings.events_asked_by for worker in plan.workers)
-    if plan.launch.config.router_mode == "kv" and not has_events:
-        yield "warning: with --router-mode kv alone, the router gets no KV events; use --kv-routing"
-    gpus_taken = [gpu for worker in plan.workers for gpu in worker.gpus]
-    if len(set(gpus_taken)) < len(gpus_taken):
-        yield "engines share a GPU; give each a low kv_cache_config.free_gpu_memory_fraction"
-    for flag, figures in ((LOAD_FLAG, "KV load"), (METRICS_FLAG, "metrics")):
-        if flag not in plan.engine_flags:
-            yield f"this engine has no {flag}, so it reports no {figures}"
-
-
 def _run(launch: Launch, folder: Path, *, dry_run: bool) -> int:
     if not (dry_run or launch.is_fake):
         say("checking this host")
     plan = Preflight(launch, dry_run=dry_run).plan(folder)
-    for line in _summary(plan):
+    for line in summary(plan):
         say(line)
     if not dry_run:
         return supervise(plan)
@@ -282,8 +231,8 @@ def main(argv: list[str]) -> int:
         launch, dry_run = read_launch(argv)
         if dry_run:
             return _run(launch, FOLDER, dry_run=True)
-        # Until the supervisor has its own handler, so that the folder is removed.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        # Until the supervisor has its own handler.
+        exit_on_sigterm()
         with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
             return _run(launch, Path(folder), dry_run=False)
     except ConfigError as error:

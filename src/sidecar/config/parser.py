@@ -141,7 +141,7 @@ def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
                 f"{flag_of(name)} needs --router-mode, since a worker replaces all of the "
                 "frontend's router settings or none; pass both"
             )
-    if parsed.get("revision") and "model_path" in parsed and Path(parsed["model_path"]).is_dir():
+    if parsed.get("revision") and parsed.get("model_path") and Path(parsed["model_path"]).is_dir():
         yield "--revision applies to a Hugging Face id, and the model is a folder; leave it out"
 
 

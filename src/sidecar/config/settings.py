@@ -125,7 +125,7 @@ class Config(Place):
         values.integer(1, 1024),
         "8",
         "DYN_SIDECAR_GRPC_CONNECTIONS",
-        "the most connections for Generate",
+        "the most connections to the engine; each takes 128 streams before the next is used",
     )
     pace_reads: bool = switch(
         "DYN_SIDECAR_PACE_READS",
@@ -187,7 +187,10 @@ class Config(Place):
         "prompt plus output tokens; else the engine's --max_seq_len",
     )
     endpoint_types: tuple[str, ...] = setting(
-        values.endpoint_types, "chat,completions", "DYN_ENDPOINT_TYPES", "OpenAI routes to serve"
+        values.endpoint_types,
+        "chat,completions",
+        "DYN_ENDPOINT_TYPES",
+        "OpenAI routes to serve, or none",
     )
     custom_jinja_template: str | None = setting(
         values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
@@ -232,7 +235,7 @@ class Config(Place):
         "DYN_TRTLLM_ENABLE_MULTIMODAL", "pass media URLs on; the engine fetches what clients name"
     )
     allow_remote_media: bool = variable_only(
-        values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows data URLs only"
+        values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows media only as data URLs"
     )
 
     # The worker's role
@@ -252,7 +255,8 @@ class Config(Place):
 
     # Routing. Dynamo's variables for these are the frontend's, and often shared with its workers.
     router_mode: str | None = flag_only(
-        values.router_mode, "how the frontend routes to workers of this role"
+        values.router_mode,
+        "how the frontend routes to this role, such as kv or round-robin; the next five need it",
     )
     router_session_affinity_ttl_secs: int | None = flag_only(
         values.integer(1, 31_536_000), "keep a session on its worker until it is idle this long"
@@ -310,36 +314,41 @@ class Config(Place):
         "settings that replace those of that file: JSON, or @FILE",
     )
     write_engine_args: Path | None = flag_only(
-        Path, "write both, with all that the other flags need of the engine, to this file"
+        Path, "write the engine's complete config to this file"
     )
     kv_events_endpoint: ZmqAddress | None = setting(
-        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_ENDPOINT", "where rank 0 publishes"
+        ZmqAddress.parse,
+        None,
+        "DYN_SIDECAR_KV_EVENTS_ENDPOINT",
+        "where rank 0 publishes KV events; else the engine or its config says",
     )
     kv_events_replay_endpoint: ZmqAddress | None = setting(
-        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_REPLAY_ENDPOINT", "where rank 0 replays"
+        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_REPLAY_ENDPOINT", "where rank 0 replays them"
     )
     kv_event_hosts: tuple[str, ...] | None = setting(
         values.host_list, None, "DYN_TRTLLM_KV_EVENT_HOSTS", "the engine's nodes, in rank order"
     )
     slurm_nodes: str | None = variable_only(
-        str, None, "SLURM_STEP_NODELIST", "those nodes, when no list is given"
+        str, None, "SLURM_STEP_NODELIST", "the engine's nodes, when no list is given"
     )
     gpus_per_node: int | None = setting(
-        values.integer(1, 1024), None, "DYN_TRTLLM_GPUS_PER_NODE", "ranks on each of them"
+        values.integer(1, 1024), None, "DYN_TRTLLM_GPUS_PER_NODE", "ranks on each node"
     )
     engine_nodes: int = setting(
-        values.integer(1, 1024), "1", "DYN_SIDECAR_ENGINE_NODES", "the number of those nodes"
+        values.integer(1, 1024), "1", "DYN_SIDECAR_ENGINE_NODES", "the number of the engine's nodes"
     )
     kv_block_size: int | None = setting(
         values.integer(1, 2**20),
         None,
         "DYN_TRTLLM_KV_BLOCK_SIZE",
-        "tokens a block; else the engine's",
+        "tokens in a block; else the engine's",
     )
     kv_events_local_only: bool = switch(
         "DYN_SIDECAR_KV_EVENTS_LOCAL_ONLY", "leave other nodes' ranks to their own sidecars"
     )
-    relay_only: bool = switch("DYN_SIDECAR_RELAY_ONLY", "be such a sidecar, and serve no requests")
+    relay_only: bool = switch(
+        "DYN_SIDECAR_RELAY_ONLY", "only relay this node's KV events, and serve no requests"
+    )
 
     # Metrics
     publish_metrics: bool = switch(
@@ -349,7 +358,7 @@ class Config(Place):
         values.http_url,
         None,
         "DYN_SIDECAR_ENGINE_METRICS_URL",
-        "else port 8001 of the engine's host",
+        "the engine's metrics; else port 8001 of its host",
     )
     fpm_trace: bool = switch("DYN_FPM_TRACE", "publish forward passes, and write them to files")
     forward_pass_port: str | None = variable_only(
@@ -389,7 +398,7 @@ class Config(Place):
         values.positive_seconds,
         "60",
         "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
-        "fail /engine/live once the engine has been frozen, wedged or not ready for this long",
+        "fail /engine/live once the engine has been frozen, hanging or not ready for this long",
     )
     ejection: bool = switch(
         "DYN_SIDECAR_EJECTION",
@@ -403,13 +412,22 @@ class Config(Place):
         "log a request that has had no token for this long; 0 is off",
     )
     canary_enabled: bool = variable_only(
-        values.boolean, "false", "DYN_HEALTH_CHECK_ENABLED", "turns on Dynamo's canary"
+        values.boolean,
+        "false",
+        "DYN_HEALTH_CHECK_ENABLED",
+        "turns on the canary, Dynamo's own periodic request",
     )
     health_check_payload: dict[str, Any] | None = setting(
-        values.json_object, None, "DYN_HEALTH_CHECK_PAYLOAD", "its request, as JSON or @FILE"
+        values.json_object,
+        None,
+        "DYN_HEALTH_CHECK_PAYLOAD",
+        "the canary's request, as JSON or @FILE",
     )
     endpoint_health_status: str | None = variable_only(
-        str, None, "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS", "read by Dynamo; draws a warning"
+        str,
+        None,
+        "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS",
+        "makes Dynamo's /live depend on the engine, and so draws a warning",
     )
 
     # Drain
@@ -434,7 +452,10 @@ class Config(Place):
 
     # Topology, which Dynamo's operator sets
     topology_enabled: bool = variable_only(
-        values.boolean, "false", "DYN_TOPOLOGY_ENABLED", "publish this node's topology"
+        values.boolean,
+        "false",
+        "DYN_TOPOLOGY_ENABLED",
+        "tell the router this node's zone or rack; Dynamo's operator sets these",
     )
     topology_folder: str = variable_only(
         values.name, "/etc/dynamo/topology", "DYN_TOPOLOGY_MOUNT_PATH", "one file for each domain"

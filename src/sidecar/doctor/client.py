@@ -17,7 +17,8 @@ from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.translate.errors import RequestError, from_event, from_status
-from sidecar.translate.request import Draft, Plan, draft_request
+from sidecar.translate.plan import Draft, Plan
+from sidecar.translate.request import draft_request
 from sidecar.translate.stream import AnswerStream, Chunk
 
 # For the engine to end a cancelled request, and free its blocks.

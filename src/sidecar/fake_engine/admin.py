@@ -1,4 +1,19 @@
-"""A loopback HTTP port through which a test in another process steers the fake engine."""
+"""A loopback HTTP port through which a test in another process steers the fake engine.
+
+- `GET /state`: Counts of requests, generated tokens, blocks, sessions and waiting `health_status`
+  faults, and the aborted ids.
+- `GET /requests`: The record: each request, its metadata and its outcome.
+- `GET /steps`: The true figures of the latest steps, with `--iteration-stats`.
+- `POST /pace`: Sets `step_ms`.
+- `POST /kv`: For one `rank`: `lose`, `forget` (never replay) or `garble` that many next batches,
+  add `padding` bytes to the next, `evict` idle blocks, send raw hex `frames`, or set `connected` to
+  false.
+- `POST /faults`: Injects the fault in the JSON body.
+- `POST /condition`: `{"wedged": true}` stops all steps, `{"ready": false}` reports not ready,
+  `{"crash": true}` is a fatal error, `{"stale_load": true}` fails `GetLoad`, `{"transfers_fail":
+  true}` fails every KV transfer from or to it, and `{}` ends all but the crash.
+- `POST /reset`: Forgets the record and the waiting faults.
+"""
 
 import asyncio
 import json
@@ -59,7 +74,7 @@ def _set_condition(
     scheduler = engine.scheduler
     scheduler.transceiver.broken = transfers_fail
     scheduler.wedged = wedged
-    scheduler.ready = ready
+    scheduler.ready = ready and not scheduler.crashed.is_set()
     scheduler.wake()
     if crash:
         scheduler.crash("injected fatal error")
@@ -114,7 +129,7 @@ async def _answer(engine: FakeEngine, route: str, body: Any) -> tuple[int, objec
             engine.control.health_faults.clear()
             engine.scheduler.statistics.steps.clear()
         case _:
-            return 404, {"error": "no such route; docs/fake-engine.md lists them"}
+            return 404, {"error": "no such route; pydoc sidecar.fake_engine.admin lists them"}
     return 200, _state(engine)
 
 

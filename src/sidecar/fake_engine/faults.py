@@ -1,4 +1,23 @@
-"""Faults on demand. An injected fault applies to the next calls of its kind, in order."""
+"""Faults on demand. An injected fault applies to the next calls of its kind, in order.
+
+A fault applies to the next `times` accepted requests, once `after_tokens` tokens have been sent. It
+can be limited to prompts of at least `min_prompt_tokens`, to those with the token `prompt_has`, and
+to a random `share` of them. A sidecar's test tokens take none. The kinds:
+
+- `tokens`: Choice `index` gets `tokens` in place of the scripted ones.
+- `delay_terminal`: The same, and the last message comes `seconds` late.
+- `logprob`: Logprobs become `value`, such as `"-inf"` or `"nan"`.
+- `stall`: Nothing is sent for `seconds`; with 0, until the call is cancelled.
+- `cut`: Status OK without a terminal message.
+- `status`: The gRPC status `code`, with `message`.
+- `error`: An error event with `code`, `message` and `retryable`.
+- `abort`: A `CANCELLED` finish that nobody asked for.
+- `health_status`: The next `times` Health calls, up to 1,024, end with the gRPC status `code`.
+- `oversized`: A message above 64 MiB.
+- `malformed`: A message of `shape`: `no_event`, `missing_index`, `bad_index`, `missing_logprob`,
+  `unspecified_finish`, `second_prompt`, `wrong_request_id`, `unexpected_prefill_ready` or
+  `garbage_bytes`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,8 +56,6 @@ SHAPES = (
 
 @dataclass(frozen=True)
 class Fault:
-    """docs/fake-engine.md says what each kind does and which fields it reads."""
-
     kind: str
     after_tokens: int = 0
     times: int = 1

@@ -87,7 +87,9 @@ async def _send_through_discovery(
 ) -> Reply | None:
     for worker_id in worker_ids.intersection(sidecars.instances):
         try:
-            return worker_id, *await ask_sidecar(sidecars, worker_id, message, timeout_secs - 1)
+            # A little less than the child has, so that this error is the one that is shown.
+            patience = max(timeout_secs - 1, timeout_secs / 2)
+            return worker_id, *await ask_sidecar(sidecars, worker_id, message, patience)
         except DynamoError as error:
             raise _no_reply(worker_id, error) from None
     return None

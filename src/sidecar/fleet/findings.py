@@ -7,7 +7,7 @@ from statistics import median
 
 from sidecar.common import printable, worker_name
 from sidecar.fleet.survey import SILENT, UNLISTED, Member, Survey
-from sidecar.membership.conflicts import sort_peers
+from sidecar.membership.conflicts import find_conflicts
 from sidecar.membership.report import Report
 
 _READ_STATUS = "It joins by itself once that is mended."
@@ -185,10 +185,8 @@ def _rejected_cards(members: list[Member]) -> Iterator[Finding]:
     for worker_id, card in cards.items():
         if card.compares_cards:
             continue
-        alike, conflicts = sort_peers(card, cards)
-        rival_came_first = any(cards[rival].compares_cards for rival in conflicts)
-        ours_came_first = any(cards[peer].compares_cards for peer in alike)
-        if rival_came_first or (len(conflicts) >= len(alike) > 0 and not ours_came_first):
+        peers = {peer: theirs for peer, theirs in cards.items() if peer != worker_id}
+        if conflicts := find_conflicts(card, peers):
             yield Finding(
                 "card_conflict",
                 [worker_name(worker_id)],

@@ -1,4 +1,8 @@
-"""Settles which KV event sources to collect: from a flag, the engine's report, or its YAML."""
+"""Settles which KV event sources to collect: from a flag, the engine's report, or its YAML.
+
+The first of those that has an address applies. In the flag and the YAML, a wildcard host stands for
+the node that each rank runs on.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

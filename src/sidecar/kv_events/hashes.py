@@ -1,4 +1,9 @@
-"""TensorRT-LLM's block hashes. They form a chain, so anyone with the tokens can compute them."""
+"""TensorRT-LLM's block hashes. They form a chain, so anyone with the tokens can compute them.
+
+The events show which of two layouts an engine has. With any other, nothing is healed. Until the
+layout is known, salted blocks pass for unsalted ones. That can send a request to the wrong worker,
+but never shares a cache between tenants.
+"""
 
 import hashlib
 import struct

@@ -1,4 +1,13 @@
-"""Relays one rank: reads its stream, repairs it from the replay, and passes it to the router."""
+"""Relays one rank: reads its stream, repairs it from the replay, and passes it to the router.
+
+- A missing batch, or a start after the engine's, is made up from the replay socket. That is also
+  asked after a silence, in case the latest batch was lost. Without one, a loss shows only when the
+  next batch comes.
+- When the connection drops and the engine is still the same, the router keeps what it knows for a
+  while. Then the rank is cleared, and later rebuilt from the replay.
+- A frontend that restarts fetches the blocks from Dynamo's index of the rank, in this process. An
+  empty event after a silence shows it a loss between us and it, which it repairs from there too.
+"""
 
 import logging
 from collections import deque

@@ -4,6 +4,9 @@ The router drops a block whose parent it does not know, an orphan. And Dynamo co
 is published twice as two, so that its removal would go unheard. So this keeps the list of all
 published blocks, holds orphans back, and gives the router their ancestors where a prompt proves
 them.
+
+A known gap: if one step stores more than 50,000 blocks, the engine announces neither the rest nor
+their removal. If such a block is healed, the router keeps it until the next clear.
 """
 
 import asyncio

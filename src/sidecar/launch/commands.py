@@ -13,6 +13,7 @@ import yaml
 
 from sidecar.common import Role
 from sidecar.common.address import Address
+from sidecar.config import Config
 from sidecar.config.engine_args import EVENTS
 from sidecar.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
 from sidecar.dynamo_io.servers import ON_LOOPBACK, broker_variables
@@ -23,7 +24,7 @@ ENGINE_PROGRAM = "trtllm-serve"
 KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"
 LOAD_FLAG = "--openengine-enable-load-metrics"
 METRICS_FLAG = "--openengine-metrics-port"
-# They came one by one. An engine with neither is taken for TensorRT-LLM 1.3.
+# An engine may have either. One with neither is taken for TensorRT-LLM 1.3.
 RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
 _OURSELVES = (sys.executable, "-m", "sidecar")
 _AFFINITY = "attention_dp_config.kv_cache_routing_conversation_affinity"
@@ -66,6 +67,11 @@ def _flags(named: Mapping[str, object]) -> Iterator[str]:
             yield flag
         elif value:
             yield f"{flag}={value}"
+
+
+def _switch(config: Config, name: str) -> object:
+    """One that a flag has turned off is spelled out, since its variable would turn it on."""
+    return getattr(config, name) or (config.sources[name] != "default" and "false")
 
 
 def _mpi_switches(worker: Worker) -> Iterator[str]:
@@ -255,8 +261,8 @@ class StackPlan:
             **self._parser_flags(),
             "--probe-port": worker.probe_port,
             "--probe-host": launch.etcd and _LOOPBACK,
-            "--publish-kv-events": launch.kv_routing or config.publish_kv_events,
-            "--publish-metrics": config.publish_metrics,
+            "--publish-kv-events": launch.kv_routing or _switch(config, "publish_kv_events"),
+            "--publish-metrics": _switch(config, "publish_metrics"),
             "--engine-metrics-url": config.publish_metrics and metrics_url,
         }
         # Unless the user says otherwise. A prefill's engine outlives the decode's drain.

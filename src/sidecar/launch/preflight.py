@@ -198,5 +198,5 @@ class Preflight:
         if _run(*shlex.split(first_line[2:]), "-c", _HAS_BINDINGS).returncode == 3:
             self._problems.append(
                 f"the Python of {ENGINE_PROGRAM} lacks the OpenEngine bindings; install them as "
-                "docs/how-to.md says, or use TensorRT-LLM 1.4"
+                "docs/reference/versions.md says, or use TensorRT-LLM 1.4"
             )

@@ -1,4 +1,8 @@
-"""Keeps the worker in discovery exactly while it can serve, and checks that it really is there."""
+"""Keeps the worker in discovery exactly while it can serve, and checks that it really is there.
+
+While etcd does not answer, the frontend may still be sending requests. So the worker stays ready
+for the least that its lease can have left, which is half of ETCD_LEASE_TTL.
+"""
 
 import asyncio
 import logging

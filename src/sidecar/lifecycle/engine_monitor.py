@@ -9,7 +9,8 @@ from contextlib import suppress
 from sidecar.common.tasks import run_together
 from sidecar.common.timing import POLL_SECS, REMINDER_SECS, REPLY_SECS
 from sidecar.config import Config
-from sidecar.lifecycle.health import Check, EngineHealth, Health, State
+from sidecar.lifecycle.engine_health import EngineHealth
+from sidecar.lifecycle.health import Check, Health, State
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,

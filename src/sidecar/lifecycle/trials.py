@@ -2,6 +2,13 @@
 
 A peer that answers it shows that the request is good, and that the fault is not common to all.
 Both runs have the same worker for the other leg, so that one's faults count against neither.
+
+The request goes to up to three peers that the router could have chosen. If one answers, both sides
+repeat it, several times at once, for a few rounds.
+
+Limits: a trial takes only the latest failure, so a frequent prompt that fails everywhere delays an
+ejection. So do peers that are too busy to take its requests. A run that fails on a decode worker
+may leave KV blocks to the timeout. Runs count in the token metrics, and fetch media anew.
 """
 
 import asyncio

@@ -104,7 +104,7 @@ class OtherLeg:
         return DecodeWorkers(
             thinks_first=parsers.pop() if len(parsers) == 1 else None,
             try_constraints=all(card.tries_constraints for card in cards),
-            # The release that began to compare cards began to do that too.
+            # Every sidecar that compares cards also follows drops.
             follow_drops=all(card.compares_cards for card in cards),
             holds_all_tools=any(card.holds_all_tools for card in cards),
         )

@@ -236,7 +236,8 @@ class Registration:
         os.environ[_YIELDED_VARIABLE] = "1" if has_yielded else ""
 
     def _refuse_early_takeover(self) -> None:
-        """Peers that have lost their leases drain and restart, and must find their place free."""
+        """Peers that have lost their leases drain and restart, and must find their place free.
+        We wait only for peers that we have seen."""
         wait = self._config.drain_timeout_secs + RESTART_SECS
         now = time.monotonic()
         # They may have come and gone while our engine, or discovery, was away.

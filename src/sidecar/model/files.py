@@ -1,24 +1,16 @@
 """Finds out whether the frontend can load a model's files, and what card they make."""
 
 import asyncio
-import json
 import logging
-import os
 import re
-import site
-import sys
-import tempfile
-from asyncio.subprocess import Process
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sidecar.common import Role, printable
-from sidecar.common.tasks import run_together
 from sidecar.common.vocabulary import Vocabulary
 from sidecar.config import Config
-from sidecar.dynamo_io.servers import ON_LOOPBACK
+from sidecar.model.child import Trial, run_private
 from sidecar.model.sources import ModelUnusable, locate_model
 from sidecar.model.templates import ChatTemplate, file_for_frontend, read_template
 from sidecar.model.tokenizer import NO_TOKENIZER_FILE, read_vocabulary
@@ -28,16 +20,6 @@ logger = logging.getLogger(__name__)
 _NO_TEMPLATE = re.compile("chat_template field is required|does not contain a prompt formatter")
 # The frontend names its own copy of a file.
 _CACHE_FOLDER = re.compile(r"\S*/by-slug/\S*/")
-# It takes about a second, and far longer from a cold network disk.
-_TRIAL_TIMEOUT_SECS = 120
-_MAX_LINE_BYTES = 1 << 24
-_TRIAL_VARIABLES = {"DYN_LOG": "error,dynamo_llm::discovery=warn", "DYN_LOGGING_JSONL": "1"}
-# For the top of a template. Both Jinjas can run it.
-NULL_REMEDY = (
-    "{%- set kept = namespace(all=[]) %}{% for m in messages %}"
-    "{% set kept.all = kept.all + [dict(m, content=m.content or '')] %}{% endfor %}"
-    "{% set messages = kept.all %}"
-)
 _FAILING_CHATS = {
     "plain": "the frontend cannot render even a plain chat with the chat template, so every chat "
     "gets a 400; `trtllm-sidecar check-model` says why",
@@ -61,17 +43,6 @@ class ModelFiles:
     template: ChatTemplate | None
     # For the card, in place of the model's own.
     template_file: str | None
-
-
-@dataclass
-class Trial:
-    card: dict[str, Any] = field(default_factory=dict)
-    # What the program has to say, once it is through.
-    result: dict[str, Any] | None = None
-    # Why the frontend cannot load the model.
-    error: str | None = None
-    # Such as a traceback.
-    other_lines: list[str] = field(default_factory=list)
 
 
 async def prepare_model(config: Config) -> ModelFiles:
@@ -159,19 +130,6 @@ def _explain(config: Config, folder: Path, error: str) -> str:
     )
 
 
-def _trial_variables() -> dict[str, str]:
-    theirs = ("DYN_", "OTEL_", "NATS_", "ETCD_")
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
-    # A worker that serves its files to the frontend by itself lists more of them in its card.
-    if os.environ.get("DYN_SYSTEM_PORT", "").strip().isdigit():
-        variables["DYN_SYSTEM_PORT"] = "0"
-    for name in os.environ.keys() & {"DYN_SELF_HOST_METADATA", "DYN_PARSER_VERSION"}:
-        variables[name] = os.environ[name]
-    # The trial gets another HOME, and must still find packages that were installed under ours.
-    variables["PYTHONUSERBASE"] = site.getuserbase()
-    return variables | _TRIAL_VARIABLES | ON_LOOPBACK
-
-
 async def _run_trial(config: Config, folder: Path, template_file: str | None, route: str) -> Trial:
     """With no `route`, the frontend is left out."""
     card: dict[str, object] = {
@@ -197,57 +155,3 @@ async def _run_trial(config: Config, folder: Path, template_file: str | None, ro
             "config.json and tokenizer.json, so add what is missing or correct --model-path"
         )
     return trial
-
-
-async def run_private(module: str, job: dict[str, Any]) -> Trial:
-    """Runs a program that has a private frontend, to its result or the frontend's first refusal."""
-    trial = Trial()
-    variables = _trial_variables()
-    with ExitStack() as cleanup:
-        try:
-            # The frontend copies the files into a cache there.
-            variables["HOME"] = cleanup.enter_context(tempfile.TemporaryDirectory())
-        except OSError:
-            job = job | {"loads": False}
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", module, json.dumps(job)),
-            env=variables,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            # On one pipe, a line of Dynamo's log could land in the middle of the program's.
-            stderr=asyncio.subprocess.PIPE,
-            limit=_MAX_LINE_BYTES,
-        )
-        try:
-            assert process.stdout
-            assert process.stderr
-            readers = (_read(pipe, trial, process) for pipe in (process.stdout, process.stderr))
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(run_together(*readers), _TRIAL_TIMEOUT_SECS)
-        finally:
-            _end(process)
-            await process.wait()
-    if not trial.result and any(line.startswith("Traceback") for line in trial.other_lines):
-        raise RuntimeError(f"the model's trial has crashed: {' | '.join(trial.other_lines[-3:])}")
-    return trial
-
-
-def _end(process: Process) -> None:
-    with suppress(ProcessLookupError):
-        process.kill()
-
-
-async def _read(pipe: asyncio.StreamReader, trial: Trial, process: Process) -> None:
-    async for line in pipe:
-        try:
-            fields = dict(json.loads(line))
-        except (ValueError, TypeError):
-            trial.other_lines.append(printable(line.decode(errors="replace").rstrip()))
-            continue
-        trial.card = fields.get("card", trial.card)
-        if not (trial.result or trial.error):
-            trial.result = fields.get("result")
-            # Of the frontend's warnings, only one that a model failed to load names a group.
-            trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
-            if trial.result or trial.error:
-                _end(process)

@@ -1,6 +1,6 @@
 """Dynamo's real frontend in this process, with a discovery of its own and scripted workers.
 
-It needs a process to itself, with the variables of `files.run_private`.
+It needs a process to itself, with the variables of `child.run_private`.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""Finds a model's parsers: those under which the frontend gives its turns back as meant."""
+"""Finds a model's parsers: those under which the frontend gives its turns back as meant.
+
+Where several fit, harder turns decide. After those, one wins that has a structural tag.
+"""
 
 import asyncio
 import json

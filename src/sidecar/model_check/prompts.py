@@ -8,11 +8,16 @@ from sidecar.common import printable
 from sidecar.doctor.findings import CheckWarning, Finding, Row
 from sidecar.model import chats
 from sidecar.model.chats import Json
-from sidecar.model.files import NULL_REMEDY
 from sidecar.model.private_frontend import PrivateFrontend
 from sidecar.model_check.reference import CannotRender, Reference
 from sidecar.model_check.small_model import SmallModel, shared_length
 
+# For the top of a template. Both Jinjas can run it.
+NULL_REMEDY = (
+    "{%- set kept = namespace(all=[]) %}{% for m in messages %}"
+    "{% set kept.all = kept.all + [dict(m, content=m.content or '')] %}{% endfor %}"
+    "{% set messages = kept.all %}"
+)
 # The names under which the frontend has the model's own files, and the small copy.
 REAL = "real"
 SMALL = "small"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from sidecar.common import SidecarError
 from sidecar.common.timing import REPLY_SECS
 from sidecar.doctor.findings import Row
 from sidecar.dynamo_io.cards import Card
@@ -70,6 +71,8 @@ def _chosen(fits: list[Fit], named: str | None) -> str | None:
 
 
 async def _check(job: Json) -> None:
+    if not job.get("loads", True):
+        raise SidecarError("the checks need a folder for temporary files; set TMPDIR to one")
     folder = Path(job["folder"])
     template = read_template(folder, job["custom_template"])
     reference = Reference(folder, template) if template else None

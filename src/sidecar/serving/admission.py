@@ -2,7 +2,7 @@
 
 from sidecar.common import descriptors
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.request import Expectation, Plan
+from sidecar.translate.plan import Expectation, Plan
 
 # An entry takes about 200 bytes at its peak. A request that is alone may have more.
 MAX_PROMPT_LOGPROBS = 3_000_000

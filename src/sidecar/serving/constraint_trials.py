@@ -6,18 +6,15 @@ the prefill proves nothing: it may have another xgrammar, or speculation that hi
 
 import asyncio
 import hashlib
-import secrets
 from collections import OrderedDict
 
 from sidecar.common.tasks import spawn
 from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.serving.egress import ResponseSink
-from sidecar.serving.inflight import PROBE_REQUEST, InFlight
+from sidecar.serving.inflight import InFlight, draft_probe
 from sidecar.serving.request import Request
-from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import RequestError
-from sidecar.translate.request import draft_request
 from sidecar.translate.stream import AnswerStream
 
 _REMEMBERED = 4096
@@ -50,8 +47,7 @@ class ConstraintTrials:
     async def _try(
         self, key: bytes, guided: pb.GuidedDecoding, settings: EngineSettings
     ) -> RequestError | None:
-        request_id = f"health-{secrets.token_hex(8)}"
-        draft = draft_request(read_request(PROBE_REQUEST), request_id, settings, {})
+        draft = draft_probe(settings)
         draft.message.guided.CopyFrom(guided)
         request = Request(AnswerStream(draft.expectation), ResponseSink())
         self._inflight.start(request, draft.plan())

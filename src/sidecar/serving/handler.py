@@ -41,9 +41,11 @@ class Handler:
     # Only while spans are exported.
     tracer: Tracer | None = None
 
-    def __init__(self, inflight: InFlight, role: Roles, metrics: Metrics) -> None:
+    def __init__(
+        self, inflight: InFlight, role: Roles, metrics: Metrics, *, keeps_copies: bool = False
+    ) -> None:
         self.tracker = Tracker()
-        self.failures = Failures()
+        self.failures = Failures(keeps_copies=keeps_copies)
         self.received_requests = 0
         # Told for each request whether the KV router has sent it.
         self.on_routed: Callable[[bool], None] = lambda _: None

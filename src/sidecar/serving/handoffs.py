@@ -1,4 +1,8 @@
-"""On a decode worker: sees to it that each handoff is claimed, released, or counted as lost."""
+"""On a decode worker: sees to it that each handoff is claimed, released, or counted as lost.
+
+Claiming a handoff that has expired or was used before can block the whole decode engine. So a
+release is sent only while the engine has not touched the session.
+"""
 
 import asyncio
 import hashlib
@@ -19,7 +23,7 @@ from sidecar.telemetry.metrics import Metrics
 from sidecar.translate.dynamo_request import DynamoRequest
 from sidecar.translate.errors import ErrorKind, RequestError
 from sidecar.translate.legs import Handoff, plan_release
-from sidecar.translate.request import Plan
+from sidecar.translate.plan import Plan
 from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)

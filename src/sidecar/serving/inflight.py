@@ -20,7 +20,8 @@ from sidecar.serving.request import Request
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.dynamo_request import read_request
 from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.request import Plan, draft_request
+from sidecar.translate.plan import Draft, Plan
+from sidecar.translate.request import draft_request
 from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)
@@ -142,11 +143,15 @@ class InFlight:
             del self._aborts[request_id]
 
 
+def draft_probe(settings: EngineSettings) -> Draft:
+    request_id = f"health-{secrets.token_hex(8)}"
+    return draft_request(read_request(PROBE_REQUEST), request_id, settings, {})
+
+
 async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: float) -> None:
     """Shows that an idle engine works, or raises RequestError. It counts in no metric and holds no
     drain. The engine's own probe has an unsalted prompt, which can kill an attention-DP rank."""
-    request_id = f"health-{secrets.token_hex(8)}"
-    plan = draft_request(read_request(PROBE_REQUEST), request_id, settings, {}).plan()
+    plan = draft_probe(settings).plan()
     request = Request(AnswerStream(plan.expectation), ResponseSink())
     request.start(pool, plan, abort=lambda: None)
     try:

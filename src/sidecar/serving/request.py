@@ -13,9 +13,9 @@ from sidecar.openengine.pool import Pool
 from sidecar.serving.egress import ResponseSink
 from sidecar.telemetry.progress import Progress
 from sidecar.translate.errors import ErrorKind, RequestError, internal_error
+from sidecar.translate.markers import MarkerFilter
 from sidecar.translate.metadata import RANK_KEY
-from sidecar.translate.reasoning import MarkerFilter
-from sidecar.translate.request import Plan
+from sidecar.translate.plan import Plan
 from sidecar.translate.stream import MAX_MERGED_TOKENS, AnswerStream, Chunk, merged
 
 logger = logging.getLogger(__name__)

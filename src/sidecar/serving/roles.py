@@ -24,7 +24,8 @@ from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult, read_
 from sidecar.translate.errors import RequestError, rejection
 from sidecar.translate.guided import Liberties
 from sidecar.translate.legs import PrefillStream, plan_decode, plan_prefill, read_handoff
-from sidecar.translate.request import Draft, Plan, draft_request
+from sidecar.translate.plan import Draft, Plan
+from sidecar.translate.request import draft_request
 from sidecar.translate.stream import AnswerStream
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The sidecar's own metrics, which appear on Dynamo's /metrics. docs/metrics.md lists them."""
+"""The sidecar's own metrics, which appear on Dynamo's /metrics."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -65,11 +65,21 @@ class Metrics:
         # On every sample, so that no query merges two models, or prefill and decode.
         self.worker_labels = dict(worker_labels or {})
         self._acceptance_length: Gauge | None = None
-        requests = self._counter("sidecar_requests", "Requests by outcome", ["outcome"])
+        requests = self._counter(
+            "sidecar_requests",
+            "Requests that were completed, cancelled, refused (400), interrupted or failed",
+            ["outcome"],
+        )
         self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
-        handoffs = self._counter("sidecar_handoffs", "KV handoffs by outcome", ["outcome"])
+        handoffs = self._counter(
+            "sidecar_handoffs",
+            "Handoffs that were issued, claimed, released or abandoned",
+            ["outcome"],
+        )
         self.handoffs = {outcome: handoffs.labels(outcome) for outcome in _HANDOFF_OUTCOMES}
-        self.prompt_tokens = self._counter("sidecar_prompt_tokens", "Prompt tokens processed")
+        self.prompt_tokens = self._counter(
+            "sidecar_prompt_tokens", "Prompt tokens, which a decode worker leaves to its prefill"
+        )
         self.cached_tokens = self._counter("sidecar_cached_tokens", "Prompt tokens found cached")
         self.output_tokens = self._counter("sidecar_output_tokens", "Tokens from the engine")
         self.first_token = self._histogram(
@@ -87,18 +97,23 @@ class Metrics:
         )
         self.ejections = self._counter("sidecar_ejections", "Times that the worker was ejected")
         self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
-        self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open Generate calls")
+        self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open calls to the engine")
         self.pool_busiest = self._gauge(
             "sidecar_pool_busiest_connection_calls", "Open calls on the busiest connection"
         )
-        self.loop_lag = self._histogram("sidecar_event_loop_lag_seconds", "How late a timer fires")
+        self.loop_lag = self._histogram(
+            "sidecar_event_loop_lag_seconds",
+            "How late a timer fires. It rises when the sidecar lacks CPU",
+        )
 
         self._relay_counters = {
             name: self._counter(f"sidecar_kv_{name}", about, ["dp_rank"])
             for name, about in _RELAY_COUNTERS.items()
         }
         self.kv_clears = self._counter(
-            "sidecar_kv_clears", "Times that a rank was cleared", ["dp_rank", "reason"]
+            "sidecar_kv_clears",
+            f"Times that a rank was cleared, for one of: {', '.join(CLEAR_CAUSES)}",
+            ["dp_rank", "reason"],
         )
         self.kv_connected = self._gauge(
             "sidecar_kv_source_connected", "1 while a rank's events can be read", ["dp_rank"]

@@ -3,6 +3,14 @@
 While requests decode, their tokens count the steps, and each sample describes the mean step since
 the last one. With nothing decoding, first tokens that arrive together make one prefill step.
 With speculative decoding a step makes several tokens, so the engine's messages count the steps.
+
+Limits:
+
+- The steps of a chunked prefill appear as one long step. If other requests are decoding, all its
+  tokens count toward one sample.
+- Cache hits are known only when a call ends, so on an aggregated worker they mostly count as
+  prefill.
+- A paused request still counts as decoding.
 """
 
 import math

@@ -2,6 +2,11 @@
 
 xgrammar's own styles differ by version, and none lets a model go back to an optional argument.
 Here the required ones keep their order, and each optional one may also follow them.
+
+Limits: an optional argument may come twice. Where strings are plain text in XML, a `maxLength` can
+let a wrong value through in the next argument, a `minLength` holds only up to the first `<`, and
+`glm47` enforces no `format`. On xgrammar 0.1.32, such calls are forbidden if `parameters` has
+`anyOf`, `minProperties` or `propertyNames` at its top, or a `$ref` to `#`.
 """
 
 from collections.abc import Callable, Iterator

@@ -157,7 +157,7 @@ _TRACING = "it is for tracing"
 _LORA = "it comes with lora_name, which decides"
 _OTHER_ENGINES = "it is for other engines"
 
-# The fields that the sidecar does not read, and why that does no harm.
+# The fields that do not reach the engine, and why that does no harm. Trials read some of `routing`.
 IGNORED = {
     "model": "a worker has one model",
     "mdc_sum": "model cards are compared at registration",

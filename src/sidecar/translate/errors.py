@@ -1,4 +1,4 @@
-"""What each gRPC status and engine error becomes for the client. docs/errors.md shows it."""
+"""What each gRPC status and engine error becomes for the client."""
 
 import re
 from enum import Enum

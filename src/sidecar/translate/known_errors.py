@@ -1,7 +1,7 @@
 """The engine's errors that its code alone misreports, known by their text.
 
 TensorRT-LLM sends nearly all of them as INTERNAL. This table decides what the client is told,
-and whether a decode worker may release the handoff. docs/errors.md shows it.
+and whether a decode worker may release the handoff.
 """
 
 import re

@@ -11,15 +11,8 @@ from sidecar.openengine.v1 import kv_pb2
 from sidecar.translate import handoff, logprobs
 from sidecar.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.translate.errors import ErrorKind, RequestError, rejection, violation
-from sidecar.translate.request import (
-    MAX_CACHE_SALT_BYTES,
-    Draft,
-    Expectation,
-    Plan,
-    PrefillFigures,
-    prompt_message,
-    serialize,
-)
+from sidecar.translate.plan import Draft, Expectation, Plan, PrefillFigures, serialize
+from sidecar.translate.request import MAX_CACHE_SALT_BYTES, prompt_message
 from sidecar.translate.stream import AnswerStream, Chunk
 
 # Only the prefill computes prompt logprobs, so they travel beside the session. This many keep
@@ -36,7 +29,8 @@ _FIRST_LOGPROBS = "first_gen_log_probs"
 class Handoff:
     session: kv_pb2.KvSessionRef
     figures: PrefillFigures
-    # The prefill's salt, if that is not the one in the request.
+    # The prefill's salt, if that is not the one in the request. The engine's C++ transceiver may
+    # look the blocks up by it.
     salt: str | None = None
     # The first token was made under a constraint that starts with this parser's thinking block.
     thinks_first: str | None = None

@@ -3,6 +3,9 @@
 The engine is never sent them. It would match the prompt's tail too, and TensorRT-LLM 1.3 ends all
 choices on one match while its executor runs on. The frontend cuts the text, but does not tell us
 that one choice of several has ended. So we find the same match as it does.
+
+With a tiktoken file and no tokenizer.json, we read the engine's text instead, and can miss a stop
+that the frontend finds. The text is still right, but the answer lacks its usage details.
 """
 
 from collections.abc import Sequence

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.translate import logprobs
 from sidecar.translate.errors import ErrorKind, RequestError, from_event, from_status, violation
-from sidecar.translate.reasoning import PER_TOKEN_KEYS
-from sidecar.translate.request import Expectation
+from sidecar.translate.markers import PER_TOKEN_KEYS
+from sidecar.translate.plan import Expectation
 from sidecar.translate.stop_strings import StopStrings
 from sidecar.translate.token_ids import PlainTokenReader
 

@@ -94,7 +94,7 @@ spec:
           resources:
             # No CPU limit: throttling would hold up every stream.
             requests: {cpu: "1", memory: 512Mi}
-            # The worst case of docs/performance.md, for 8 ranks and a million cached blocks.
+            # The worst case of docs/topics/performance.md, for 8 ranks and a million cached blocks.
             limits: {memory: 5Gi}
           securityContext:
             runAsNonRoot: true
