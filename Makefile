@@ -18,8 +18,9 @@ demo: $(VENV)/.cpu
 demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
+# In the order of the files, so that the long ones of tests/deploy do not come last.
 test: lint $(VENV)/ai-dynamo $(VENV)/xgrammar-0.1.32
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --maxfail 10 -m "$(MARKS)"
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --maxfail 10 -m "$(MARKS)"
 
 test-all: $(VENV)/aiconfigurator
 	$(MAKE) test MARKS=

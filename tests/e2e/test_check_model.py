@@ -103,12 +103,14 @@ def test_the_printed_flags_bring_a_familys_turn_back_whole(host, calls, thinking
 )
 def test_a_real_template_is_compared_with_transformers(stack, name, flags, warnings):
     folder = small_files(name)
+    weights = set(folder.glob("*.safetensors"))
     report = check(stack, name)
     assert (report["flags"], results(report)) == (flags, dict.fromkeys(warnings, "warn"))
     reference = Reference(folder, read_template(folder, None))
     for body in BODIES:
         assert reference.encode(reference.render(body)) == reference_prompt(folder, body)
-    assert not [path for path in folder.iterdir() if name != MODEL and "safetensors" in path.name]
+    # Another test may fetch those of the demo's model meanwhile.
+    assert name == MODEL or set(folder.glob("*.safetensors")) == weights
 
 
 @pytest.mark.parametrize(
