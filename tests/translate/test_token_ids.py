@@ -24,6 +24,8 @@ EDGES = [2**bits + step for bits in (7, 14, 21) for step in (-1, 0)]
 ids = st.sampled_from([1, 8, 18, 26, *EDGES]) | st.integers(1, 2**28 - 1)
 any_ids = ids | st.sampled_from([0, STOP, 2**28, 2**32 - 1])
 UNKNOWN_FIELD = b"\x78\x01"
+texts = st.sampled_from(["", "", "a", "é", "\x08A"])
+extras = st.sampled_from([{}, {}, {}, {"rank": 1}, {"logprob": -1}, {"token": "\x08A"}])
 
 
 def plain(tokens, index=0, unknown=None):
@@ -56,6 +58,24 @@ def test_whatever_it_reads_protobuf_reads_alike(payload):
     tokens, count = PlainTokenReader("id").read([payload])
     if count:
         assert pb.GenerateResponse.FromString(payload).SerializeToString() == plain(tokens)
+
+
+# Protobuf leaves the id 0 out, so such a token could get lost, or another field pass for its id.
+@given(st.lists(st.tuples(st.just(0) | ids, extras), min_size=1, max_size=4), texts)
+@example([(0, {"rank": 1})], "")
+@example([(0, {}), (7, {"rank": 1})], "")
+def test_only_tokens_with_an_id_and_nothing_else_are_read(tokens, text):
+    infos = [{"token_id": token, **extra} for token, extra in tokens]
+    payload = message(token={"output_index": 0, "tokens": infos, "text": text})
+    are_plain = not text and all(token and not extra for token, extra in tokens)
+    expected = ([token for token, _ in tokens], 1) if are_plain else ([], 0)
+    assert PlainTokenReader("id").read([payload]) == expected
+
+
+def test_a_cut_token_is_not_completed_by_the_next_message():
+    whole = plain([5])
+    cut = whole[:5] + bytes([whole[5] - 1]) + whole[6:-1]
+    assert PlainTokenReader("id").read([cut, whole]) == ([], 0)
 
 
 usual = st.builds(plain, st.lists(ids, min_size=1, max_size=4) | st.just([300] * 200))

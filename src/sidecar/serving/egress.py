@@ -103,7 +103,6 @@ class PushSink(ResponseSink):
         self._threads = threads
         self._slow_threads = slow
         self._sender = sender
-        self._send = sender.send
         self._backlog: deque[Chunk | Callable[[], None]] = deque()
         self._turn = threading.Lock()
         self._direct_sends_left = _DIRECT_SENDS
@@ -152,7 +151,7 @@ class PushSink(ResponseSink):
         if self.broken:
             return
         try:
-            self._send(chunk)
+            self._sender.send(chunk)
         except Exception as error:
             self.broken = True
             if not client_has_gone(error):

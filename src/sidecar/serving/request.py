@@ -77,9 +77,7 @@ class Request:
         # What Dynamo sent, until the first token, if the handler may want to try it another way.
         self.for_retry: dict[str, Any] | None = None
         self._sink = sink
-        self._put: Callable[[Chunk], int] = sink.put
-        if expected.markers:
-            self._put = MarkerFilter(expected.markers, sink.put).put
+        self._output = MarkerFilter(expected.markers, sink.put) if expected.markers else sink
         self._transfer_secs = transfer_secs
         self._call: Call | None = None
         self._abort: Callable[[], None] = lambda: None
@@ -123,9 +121,9 @@ class Request:
         progress.last_token_at = time.monotonic()
         size = _BYTES_PER_TOKEN * len(ids)
         while len(ids) > MAX_MERGED_TOKENS:
-            self._put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
+            self._output.put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
             ids = ids[MAX_MERGED_TOKENS:]
-        if (backlog := self._put({"token_ids": ids, "index": 0})) > 1:
+        if (backlog := self._output.put({"token_ids": ids, "index": 0})) > 1:
             self._note_backlog(backlog, size)
         else:
             self._backlog_bytes = 0
@@ -164,7 +162,7 @@ class Request:
 
     def _put_or_pause(self, chunks: list[Chunk], payloads: list[bytes]) -> None:
         for chunk in chunks:
-            backlog = self._put(chunk)
+            backlog = self._output.put(chunk)
         if backlog <= len(chunks):
             self._backlog_bytes = 0
             return
@@ -262,7 +260,7 @@ class Request:
 
     def _put_all(self, chunks: list[Chunk]) -> None:
         for chunk in () if self.cancelled else chunks:
-            self._put(chunk)
+            self._output.put(chunk)
 
     def _release_held(self) -> None:
         self._enter(State.STREAMING)

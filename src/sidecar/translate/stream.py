@@ -75,7 +75,7 @@ class AnswerStream:
             for index in self._open
             if expected.stop_strings
         }
-        self._read_plain = PlainTokenReader(expected.request_id).read
+        self._plain_reader = PlainTokenReader(expected.request_id)
         # Whether choice 0 is under way, and its next tokens need no more than counting.
         self._fast_path = False
         self._stop_ids = expected.stop_ids
@@ -88,7 +88,7 @@ class AnswerStream:
     def plain_tokens(self, payloads: list[bytes]) -> tuple[list[int], int]:
         """Reads the leading messages that only continue choice 0. Gives their ids and number."""
         if self._fast_path:
-            ids, messages = self._read_plain(payloads)
+            ids, messages = self._plain_reader.read(payloads)
             if self._stop_ids.isdisjoint(ids):
                 self.tokens_seen += (count := len(ids))
                 self.further_tokens += count - messages

@@ -1,13 +1,12 @@
-"""Token ids to and from protobuf's wire form, in bulk, with no Python step for each.
+"""Token ids to and from protobuf's wire form, in bulk, with no Python step for each."""
 
-Both directions leave the varints to protobuf itself, by way of the message TokenIds, whose one
-field is a packed list of them.
-"""
-
-import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessages
 from google.protobuf.wrappers_pb2 import UInt32Value
 
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -15,12 +14,7 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 _IDS_KEY = b"\x0a"
 _TOKEN_EVENT_KEY = b"\x1a"
 _CHOICE_0 = b"\x08\x00"
-# Each token is a key, a length, a key and its id, which has up to four bytes.
-_ONLY_TOKENS = re.compile(
-    rb"(?:\x12(?:\x03\x08[\x80-\xff]|\x04\x08[\x80-\xff]{2}|\x02\x08|\x05\x08[\x80-\xff]{3})"
-    rb"[\x00-\x7f])+"
-).fullmatch
-_parse_ids = pb.TokenIds.FromString
+_CONTINUING_BYTES = bytes(range(0x80, 0x100))
 
 # A prompt is converted this many ids at a time, each in its own 32 bits of one large number.
 _LANES = 8192
@@ -35,23 +29,36 @@ _ABOVE_EACH_BYTE = [_in_each_lane(0xFFFF_FFFF << bit & 0xFFFF_FFFF) for bit in (
 _CONTINUATION_BITS = _in_each_lane(0x0080_8080)
 
 
+def _merging_response() -> Any:
+    """GenerateResponse, but with one `tokens`, whose `token_id` is a list. Protobuf merges a
+    message that comes several times, so the ids of joined responses all land in that list."""
+    file = FileDescriptorProto(name="merging.proto", syntax="proto3")
+    response = file.message_type.add(name="Response").field
+    response.add(name="request_id", number=1, type="TYPE_BYTES")
+    response.add(name="token", number=3, type="TYPE_MESSAGE", type_name="Output")
+    output = file.message_type.add(name="Output").field
+    output.add(name="output_index", number=1, type="TYPE_UINT32")
+    output.add(name="tokens", number=2, type="TYPE_MESSAGE", type_name="Tokens")
+    tokens = file.message_type.add(name="Tokens").field
+    tokens.add(name="token_id", number=1, type="TYPE_UINT32", label="LABEL_REPEATED")
+    return GetMessages([file])["Response"]
+
+
+_parse_merging = _merging_response().FromString
+
+
 def _varint(number: int) -> bytes:
     return UInt32Value(value=number).SerializeToString()[1:] or b"\0"
 
 
 @lru_cache(4096)
-def _ids_head(size: int) -> bytes:
-    return _IDS_KEY + _varint(size)
-
-
-@lru_cache(4096)
 def _event_head(size: int) -> bytes:
     """How a token event for choice 0 begins, if it has `size` bytes with its key and length."""
-    for length in range(size - 2, max(size - 7, 0), -1):
+    for length in range(size - 2, max(size - 7, len(_CHOICE_0)), -1):
         if len(head := _TOKEN_EVENT_KEY + _varint(length)) + length == size:
             return head + _CHOICE_0
-    # No event has that size.
-    return bytes(size + 1)
+    # No event has that size, and no message has room for this.
+    return bytes(max(size, 0) + 1)
 
 
 class PlainTokenReader:
@@ -59,22 +66,26 @@ class PlainTokenReader:
 
     def __init__(self, request_id: str) -> None:
         self._start = pb.GenerateResponse(request_id=request_id).SerializeToString()
+        self._head_varints = len(self._start.translate(None, _CONTINUING_BYTES)) + 4
 
     def read(self, payloads: Sequence[bytes]) -> tuple[list[int], int]:
-        """The ids of the messages up to the first of another kind, and how many those are."""
+        """The ids of the leading token events and their number, or nothing if one is not plain."""
         start = self._start
-        skipped = len(start)
-        bodies = []
+        events = 0
         for payload in payloads:
-            if (size := len(payload) - skipped) < 0:
+            if not payload.startswith(start + _event_head(len(payload) - len(start))):
                 break
-            head = start + _event_head(size)
-            if not (payload.startswith(head) and _ONLY_TOKENS(body := payload[len(head) :])):
-                break
-            bodies.append(body)
-        body = b"".join(bodies)
-        # Keys and lengths are varints too, so every fourth is an id.
-        return _parse_ids(_ids_head(len(body)) + body).ids[3::4], len(bodies)
+            events += 1
+        joined = b"".join(payloads[:events])
+        try:
+            ids = _parse_merging(joined).token.tokens.token_id[:]
+        except DecodeError:
+            return [], 0
+        # A token is four varints: a key, a length, a key and its id. Any other field adds to that
+        # count, and so does a token without an id, which is how protobuf writes the id 0. Only
+        # a token with two ids could offset that, and protobuf writes none.
+        varints = len(joined.translate(None, _CONTINUING_BYTES))
+        return (ids, events) if varints == events * self._head_varints + 4 * len(ids) else ([], 0)
 
 
 def add_packed(target: pb.TokenIds, packed: bytes) -> bool:
@@ -88,5 +99,6 @@ def add_packed(target: pb.TokenIds, packed: bytes) -> bool:
         for upper_bits in _ABOVE_EACH_BYTE:
             lanes += lanes & upper_bits
         lanes |= _CONTINUATION_BITS >> 8 * (4 * _LANES - len(part))
-        target.MergeFromString(_ids_head(len(part)) + lanes.to_bytes(len(part), "little"))
+        varints = lanes.to_bytes(len(part), "little")
+        target.MergeFromString(_IDS_KEY + _varint(len(part)) + varints)
     return True
