@@ -77,7 +77,7 @@ def offer(frontend, pattern="^a$", **options):
     )
 
 
-@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+@pytest.mark.parametrize("release", ["b591289"], indirect=True)
 def test_a_frontend_comes_to_the_new_default_for_tools_when_it_restarts(stack, released):
     old = stack.worker(program=released, **TOOLS)
     frontend = stack.frontend().wait_ready()

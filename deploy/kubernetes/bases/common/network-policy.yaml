@@ -13,7 +13,7 @@ spec:
         - podSelector:
             matchExpressions:
               - {key: trtllm-sidecar/part, operator: Exists}
-        # Pods of the first release, during an upgrade. Under Grove they have only the second.
+        # Pods of release 3f0667a, during an upgrade. Under Grove they have only the second.
         - podSelector:
             matchLabels: {app.kubernetes.io/part-of: trtllm-sidecar}
         - podSelector:
