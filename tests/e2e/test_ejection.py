@@ -164,16 +164,20 @@ def test_at_most_half_are_out_and_one_returns_when_it_is_needed(stack):
     stack.variables |= start_etcd(stack)
     *sick, good = workers = [stack.worker(program=HASTY) for _ in range(4)]
     frontend = start(stack, workers)
-    for worker in sick:
-        worker.engine.inject(**CUDA, prompt_has=POISON)
+    # One for each, since a worker also returns when no peer is left that answers its request.
+    poisons = range(POISON, POISON + len(sick))
+    for worker, poison in zip(sick, poisons, strict=True):
+        worker.engine.inject(**CUDA, prompt_has=poison)
 
     def settled():
         out = ejected(*sick)
         assert len(out) <= 2
         kept = [worker for worker in sick if worker not in out]
-        return len(out) == 2 and kept[0].sidecar.log.count("too few workers would be left") > 2
+        return len(out) == 2 and kept[0].sidecar.log.count("too few workers would be left") > 4
 
-    ask_until(frontend, settled, [[POISON]])
+    ask_until(frontend, settled, [[poison] for poison in poisons for _ in workers])
+    # The third one's attempts to leave brought neither of the two back.
+    assert sorted(ejections(*sick)) == [0, 1, 1]
     good.sidecar.signal()
     wait_until(lambda: len(ejected(*sick)) == 1, "one of the two to return")
     for worker in sick:

@@ -82,12 +82,14 @@ class Absences:
         else:
             self._heard.pop(notice.worker_id_hex, None)
 
-    async def standing(self, unwell: Collection[int] = ()) -> Standing:
+    async def standing(self, unwell: Collection[int] = (), *, cautious: bool = False) -> Standing:
+        """A listed peer's notice may come to nothing, so only the `cautious` count it as out."""
         cards = await self._peers.read()
         own = self._registration.own_card
         absent = {notice.worker_id_hex: notice.report.state for notice in self.notices}
         alike = sort_peers(own, cards)[0] if own else ()
-        present = {peer for peer in alike if worker_name(peer) not in (self._name, *absent)}
+        left_out = {self._name, *absent} if cautious else {self._name}
+        present = {peer for peer in alike if worker_name(peer) not in left_out}
         # Two hidden workers know of each other only through a third.
         for _, extras in filter(None, self._replies.values()):
             absent = {n.worker_id_hex: n.report.state for n in extras.absent_peers} | absent
@@ -115,9 +117,8 @@ class Absences:
             self._told_at = -math.inf
             self._answered_at.clear()
             replies = self._replies.items()
-            yield await self.standing(
-                [peer for peer, reply in replies if not reply or reply[0].state != "serving"]
-            )
+            unwell = [peer for peer, reply in replies if not reply or reply[0].state != "serving"]
+            yield await self.standing(unwell, cautious=True)
 
     async def run(self) -> None:
         """Runs until cancelled."""
