@@ -56,8 +56,9 @@ class PastActivation:
         return wait_until(unless_activating, "the prefill router", 5)[0]
 
     def _refusals(self):
-        logs = (pod.processes["main"].log for pod in self._namespace.pods("frontend"))
-        return sum(log.count("is still activating") for log in logs)
+        # A pod that is starting or ending has no process.
+        processes = (pod.processes.get("main") for pod in self._namespace.pods("frontend"))
+        return sum(process.log.count("is still activating") for process in processes if process)
 
 
 def roll_out_the_change(namespace, apply, also_replaced=()):
