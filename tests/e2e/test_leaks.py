@@ -78,9 +78,10 @@ def test_answers_and_refusals(fleet):
 # Before any fault, since after one a sidecar keeps copies for a trial.
 def test_a_request_that_streams_holds_no_prompt(fleet):
     worker = fleet.workers[-1]
+    earlier = len(worker.engine.calls)
     with fleet.frontend.raw_chat(**LONG) as client:
         client.recv(1)
-        wait_until(lambda: worker.engine.calls[-1]["tokens_sent"] > 2)
+        wait_until(lambda: any(call["tokens_sent"] > 20 for call in worker.engine.calls[earlier:]))
         held = held_by(worker.sidecar)
     assert held["Request"] == 1
     assert "DynamoRequest" not in held

@@ -15,6 +15,7 @@ from sidecar.translate.reasoning import PARSERS, PASS_ALL, PASS_NONE
 from tests.support import every_parser
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows
+from tests.support.services import start_etcd
 from tests.support.stack import Stack, flags
 from tests.support.waiting import wait_until
 
@@ -78,6 +79,8 @@ class Fleet:
 @pytest.fixture(scope="module")
 def fleets(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("parsers")) as stack:
+        # With file discovery, a frontend takes 4 inotify instances for each of these many models.
+        stack.variables |= start_etcd(stack)
         frontend = stack.frontend()
         yield {
             "whole": Fleet(stack, frontend, "whole", MARKERS, guided_backend="xgrammar"),

@@ -11,6 +11,7 @@ import pytest
 from tests.support import every_parser, tool_families
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows, verdicts
+from tests.support.services import start_etcd
 from tests.support.stack import NIGHTLY_FRONTEND, Stack, flags
 from tests.support.tool_families import TAGGED, UNTAGGED
 from tests.support.waiting import wait_until
@@ -78,6 +79,8 @@ class Fleet:
 @pytest.fixture(scope="module")
 def fleets(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("tools")) as stack:
+        # With file discovery, a frontend takes 4 inotify instances for each of these many models.
+        stack.variables |= start_etcd(stack)
         frontend = stack.frontend()
         thinking = {"dyn_reasoning_parser": "qwen3"}
         always = {"dyn_structural_tag": '{"scope": "always"}', **thinking}

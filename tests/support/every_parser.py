@@ -30,7 +30,7 @@ TOOL_NAMES = sorted(set(parser_names(for_tools=True)) - {"harmony"})
 
 
 async def serve(kind, *flags):
-    runtime = Runtime(Planes("file", "tcp"))
+    runtime = Runtime(Planes("etcd", "tcp"))
     base = parse_config(flags, {})
     control = Control(base.grpc_endpoint, 30)
     engine = await handshake(control, base.model_path, 30)
