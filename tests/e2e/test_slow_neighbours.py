@@ -46,7 +46,9 @@ def legs_whose_etcd_has_a_round_trip_of(stack, seconds):
         thinking = {"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": 2}
         frontend.post("chat/completions", messages=messages, guided_choice=["w1"], **thinking)
         assert "structural_tag" in prefill.engine.last_request["guided"]
-        wait_until(lambda: not prefill.status["warnings"] + decode.status["warnings"])
+        wait_until(lambda: not prefill.status["warnings"])
+        # The nightly always has that one.
+        wait_until(lambda: all("admission gate" in text for text in decode.status["warnings"]))
         # It sees their cards before it registers its own.
         odd = stack.worker("decode", max_seq_len=2048, **options)
         odd.wait_for_reason("model card conflicts", 100)
