@@ -220,6 +220,8 @@ NARROW = {
 def test_a_valid_call_that_xgrammar_would_forbid_comes_back(fleet, family, case):
     if (family, case) == ("glm47", "a recursive model"):
         pytest.skip("the frontend has no tag for that, and forces plain JSON")
+    if NIGHTLY_FRONTEND and (family, case) == ("qwen3_coder", "a null"):
+        pytest.xfail("the nightly's parser reads the template's None as a string")
     parameters, right, wrong = NARROW[case]
     write = TAGGED[family]
     for options in ({}, {"tool_choice": "required"}):
@@ -369,7 +371,7 @@ REFERRED = schema(a={"$ref": "#/$defs/b"}) | {"$defs": {"b": schema(n=WHOLE)}}
 def test_dynamos_qwen3_coder_parser_still_changes_values(fleet, parameters, written, arrives):
     text = tool_families.qwen3_coder([("f", {"a": written})])
     found = fleet.calls_in(text, "qwen3_coder", [tool(parameters)])
-    assert found == [("f", {"a": arrives})]
+    assert found == [("f", {"a": written if NIGHTLY_FRONTEND else arrives})]
 
 
 @pytest.mark.parametrize(
@@ -380,7 +382,8 @@ def test_dynamos_qwen3_coder_parser_still_changes_values(fleet, parameters, writ
     ],
 )
 def test_dynamos_parsers_still_miss_these_forms(fleet, parser, text):
-    assert fleet.calls_in(text, parser, [tool(schema(a=TEXT))]) == []
+    found = [("f", {"a": "x"})] if NIGHTLY_FRONTEND and parser == "glm45" else []
+    assert fleet.calls_in(text, parser, [tool(schema(a=TEXT))]) == found
 
 
 @pytest.mark.parametrize(
