@@ -1,7 +1,8 @@
-"""Where an engine listens for calls, and where it publishes KV events."""
+"""Where servers listen: an engine for calls and for KV events, and ours on a spare port."""
 
 import ipaddress
 import re
+import socket
 from dataclasses import dataclass, replace
 
 _TCP = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<name>\*|[\w.-]+)):(?P<port>[0-9]{1,5})")
@@ -55,3 +56,16 @@ class ZmqAddress:
             return f"ipc://{self.ipc_path}"
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"tcp://{host}:{self.port}"
+
+
+def reserve_port() -> int:
+    """A port on loopback that the kernel gives to nobody else for as long as this process runs.
+
+    A server can still bind it by its number, with SO_REUSEADDR, since this socket never listens.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port

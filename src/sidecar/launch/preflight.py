@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common import printable
+from sidecar.common.address import reserve_port
 from sidecar.dynamo_io.servers import any_reachable
 from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
 from sidecar.launch.options import Launch, LaunchError
@@ -42,10 +43,7 @@ def why_not_free(port: int, host: str = "127.0.0.1") -> str | None:
 
 
 def free_port(preferred: int) -> int:
-    if not why_not_free(preferred):
-        return preferred
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    return reserve_port() if why_not_free(preferred) else preferred
 
 
 def _run(*command: str) -> "subprocess.CompletedProcess[str]":

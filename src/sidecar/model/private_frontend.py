@@ -6,7 +6,6 @@ It needs a process to itself, with the variables of `child.run_private`.
 import asyncio
 import json
 import os
-import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sidecar.common import SidecarError
+from sidecar.common.address import reserve_port
 from sidecar.common.fetching import FetchFailed, fetch
 from sidecar.common.tasks import run_until_one_ends, spawn, watch_spawned
 from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
@@ -51,8 +51,7 @@ class PrivateFrontend:
     def __init__(self) -> None:
         self._runtime = Runtime(Planes("mem", "tcp", "zmq"))
         self._workers: dict[str, _Worker] = {}
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            self._port = spare.getsockname()[1]
+        self._port = reserve_port()
         self._url = f"http://127.0.0.1:{self._port}"
 
     def start(self) -> None:
