@@ -6,6 +6,7 @@ import h2.events
 import pytest
 from h2.settings import SettingCodes
 
+from sidecar.openengine import pool as pool_module
 from sidecar.openengine.http2 import link
 from sidecar.openengine.http2.multiplexer import Multiplexer
 from tests.support.calls import Heard, pool_to
@@ -54,7 +55,9 @@ async def test_framing_makes_no_difference(transport, script):
     ("reset_code", "status"),
     [(2, "INTERNAL"), (7, "UNAVAILABLE"), (8, "CANCELLED"), (11, "RESOURCE_EXHAUSTED")],
 )
-async def test_a_reset_ends_only_its_stream(transport, reset_code, status):
+async def test_a_reset_ends_only_its_stream(transport, monkeypatch, reset_code, status):
+    monkeypatch.setattr(pool_module, "RESEND_AFTER_SECS", ())
+
     def script(peer, stream_id):
         if peer.bodies[stream_id].endswith(b"reset"):
             peer.reply(stream_id)
@@ -85,11 +88,7 @@ async def test_a_stream_that_ends_without_a_status_is_no_success(transport):
         assert await Heard(pool).status == "UNKNOWN"
 
 
-# After REFUSED_STREAM grpcio gives UNAVAILABLE, and leaves the rest to a migration.
-@pytest.mark.parametrize(
-    ("transport", "refusal"),
-    [("builtin", "REFUSED_STREAM"), ("builtin", "GOAWAY"), ("grpcio", "GOAWAY")],
-)
+@pytest.mark.parametrize("refusal", ["REFUSED_STREAM", "GOAWAY"])
 async def test_an_unprocessed_call_is_sent_again(transport, refusal):
     asked = []
 
@@ -105,6 +104,20 @@ async def test_an_unprocessed_call_is_sent_again(transport, refusal):
     async with scripted_server(script) as (address, peers), pool_to(address, transport) as pool:
         assert await Heard(pool, b"again").outcome() == ("OK", [b"again"])
         assert len(peers) == 1 + (refusal == "GOAWAY")
+
+
+@pytest.mark.parametrize(("refusals", "status"), [(8, "OK"), (100, "UNAVAILABLE")])
+async def test_a_call_outlasts_refusals_up_to_a_limit(transport, monkeypatch, refusals, status):
+    monkeypatch.setattr(pool_module, "RESEND_AFTER_SECS", (0.001,) * 6)
+
+    def script(peer, stream_id):
+        if len(peer.bodies) > refusals:
+            echo(peer, stream_id)
+        else:
+            peer.h2.reset_stream(stream_id, 7)
+
+    async with scripted_server(script) as (address, _), pool_to(address, transport) as pool:
+        assert await Heard(pool).status == status
 
 
 async def test_pings_are_answered_and_settings_may_change(transport):

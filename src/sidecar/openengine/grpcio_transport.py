@@ -1,6 +1,7 @@
 """Channels and Generate calls on grpc.aio."""
 
 import asyncio
+import re
 from collections.abc import Callable
 
 import grpc
@@ -13,9 +14,13 @@ from sidecar.openengine.call import (
     MAX_METADATA_BYTES,
     PING_INTERVAL_SECS,
     PING_TIMEOUT_SECS,
+    UNPROCESSED,
     Listener,
     Metadata,
 )
+
+# Only the text of its status tells that the server has reset a stream with REFUSED_STREAM.
+_REFUSED_STREAM = re.compile(r"Received RST_STREAM with error code 7\b")
 
 
 def open_channel(
@@ -87,6 +92,8 @@ class _GrpcioCall:
         except grpc.aio.AioRpcError as error:
             code = error.code().name
             details = error.details() or ""
+            if code == "UNAVAILABLE" and _REFUSED_STREAM.search(details):
+                code = UNPROCESSED
         except asyncio.CancelledError:
             code = "UNAVAILABLE"
             details = "the connection was closed"

@@ -27,7 +27,8 @@ CALLS_PER_CONNECTION = 128
 # this. The engine never sees those, and its own cancellations give a reason.
 _SHED = ("CANCELLED", "CANCELLED")
 RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
-# A server that stops gracefully can refuse one call twice.
+# A server that stops gracefully can refuse one call twice. One that refuses it more often is
+# behind: it counts a stream against its limit for a moment after the stream has ended.
 _RESENDS_AT_ONCE = 2
 
 Connection = GrpcioConnection | Http2Connection
@@ -78,7 +79,7 @@ class Pool:
 
 
 class _PersistentCall:
-    """A call that is sent again when the engine has not seen it: it shed it, or was stopping."""
+    """A call that is sent again when the engine has not seen it: it shed or refused it."""
 
     def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
         self._pool = pool
@@ -100,10 +101,11 @@ class _PersistentCall:
     def on_status(self, code: str, details: str) -> None:
         self._attempt = None
         request = self._unanswered
+        unseen = code == UNPROCESSED or (code, details) == _SHED
         if request is not None and code == UNPROCESSED and self._resends_left:
             self._resends_left -= 1
             self._send(request)
-        elif request is not None and (code, details) == _SHED and (delay := next(self._delays, 0)):
+        elif request is not None and unseen and (delay := next(self._delays, 0)):
             logger.warning("the engine is behind, and shed a call; sending it again")
             spread = delay * random.uniform(0.5, 1.5)
             self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
