@@ -17,6 +17,8 @@ def _claim(port):
     try:
         claim.bind(f"\0trtllm-sidecar-test-port-{port}")
         with socket.socket() as probe:
+            # A child that another thread starts just now holds the probe open until its exec.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(("127.0.0.1", port))
     except OSError:
         claim.close()
