@@ -29,7 +29,7 @@ async def private():
 
 async def up():
     with socket.create_server(("127.0.0.1", 0)) as preferred:
-        port = free_port(preferred.getsockname()[1])
+        port = free_port(preferred.getsockname()[1], "127.0.0.1")
     try_to_get(port)
     socket.create_server(("127.0.0.1", port))
 

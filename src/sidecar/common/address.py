@@ -58,14 +58,20 @@ class ZmqAddress:
         return f"tcp://{host}:{self.port}"
 
 
-def reserve_port() -> int:
-    """A port on loopback that the kernel gives to nobody else for as long as this process runs.
+def reusing_socket(host: str) -> socket.socket:
+    """One that can bind just what a server on that host could."""
+    probe = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return probe
+
+
+def reserve_port(host: str = "127.0.0.1") -> int:
+    """A port that the kernel gives to nobody else for as long as this process runs.
 
     A server can still bind it by its number, with SO_REUSEADDR, since this socket never listens.
     """
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    holder = reusing_socket(host)
+    holder.bind((host, 0))
     port: int = holder.getsockname()[1]
     holder.detach()
     return port

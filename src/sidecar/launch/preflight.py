@@ -1,6 +1,7 @@
 """Looks at this host before anything starts, and reports all that is wrong together."""
 
 import asyncio
+import errno
 import importlib.util
 import os
 import re
@@ -12,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common import printable
-from sidecar.common.address import reserve_port
+from sidecar.common.address import reserve_port, reusing_socket
 from sidecar.dynamo_io.servers import any_reachable
 from sidecar.launch.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
 from sidecar.launch.options import Launch, LaunchError
@@ -21,6 +22,7 @@ from sidecar.launch.workers import Worker, gpus_needed, lay_out, ports_needed
 DEFAULT_HTTP_PORT = 8000
 # Below the ports that the kernel gives to outgoing connections.
 DEFAULT_BASE_PORT = 20000
+_PORTS_PER_CLAIM = 100
 # The engine imports PyTorch before it prints its help.
 _PROBE_SECS = 300
 _HAS_BINDINGS = """
@@ -34,16 +36,29 @@ sys.exit(0 if own or util.find_spec("openengine") else 3)
 
 def why_not_free(port: int, host: str = "127.0.0.1") -> str | None:
     try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with reusing_socket(host) as probe:
             probe.bind((host, port))
     except (OSError, TypeError) as error:
         return getattr(error, "strerror", None) or str(error)
     return None
 
 
-def free_port(preferred: int) -> int:
-    return reserve_port() if why_not_free(preferred) else preferred
+def _claim(port: int) -> bool:
+    """Another `up` may have chosen a port, and not yet opened it. A claim lasts until we exit."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0trtllm-sidecar-up-{port}")
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return False
+        claim.detach()
+    return True
+
+
+def free_port(preferred: int, host: str) -> int:
+    is_ours = not why_not_free(preferred, host) and _claim(preferred)
+    return preferred if is_ours else reserve_port(host)
 
 
 def _run(*command: str) -> "subprocess.CompletedProcess[str]":
@@ -107,18 +122,20 @@ class Preflight:
         return gpus
 
     def _http_port(self) -> int:
-        if self._launch.http_port or self._dry_run:
+        host = self._launch.http_host
+        # A host that we cannot listen on is reported with the other problems.
+        if self._launch.http_port or self._dry_run or why_not_free(0, host):
             return self._launch.http_port or DEFAULT_HTTP_PORT
-        return free_port(DEFAULT_HTTP_PORT)
+        return free_port(DEFAULT_HTTP_PORT, host)
 
     def _base_port(self) -> int:
         if self._launch.base_port or self._dry_run:
             return self._launch.base_port or DEFAULT_BASE_PORT
         count = ports_needed(self._launch)
-        # Another `up` may have chosen its ports and not yet opened them all, so keep well clear.
-        for base in range(DEFAULT_BASE_PORT, 32768 - count, -(-count // 100) * 100):
+        for base in range(DEFAULT_BASE_PORT, 32768 - count, _PORTS_PER_CLAIM):
             ports = range(base, base + count)
-            if self._launch.http_port not in ports and not any(map(why_not_free, ports)):
+            is_free = self._launch.http_port not in ports and not any(map(why_not_free, ports))
+            if is_free and all(map(_claim, ports[::_PORTS_PER_CLAIM])):
                 return base
         return DEFAULT_BASE_PORT
 
