@@ -120,6 +120,26 @@ async def test_a_call_outlasts_refusals_up_to_a_limit(transport, monkeypatch, re
         assert await Heard(pool).status == status
 
 
+async def test_a_server_that_keeps_going_away_does_not_hold_up_a_migration(transport, caplog):
+    def script(peer, stream_id):
+        peer.write(frame(7, 0, 0, bytes(8)))
+
+    async with scripted_server(script) as (address, peers), pool_to(address, transport) as pool:
+        assert await Heard(pool).status == "UNAVAILABLE"
+        assert sum(len(peer.bodies) for peer in peers) <= 3
+        assert "sending it again" not in caplog.text
+
+
+async def test_a_status_that_only_quotes_a_refusal_is_final(transport):
+    def script(peer, stream_id):
+        quote = "upstream: Received RST_STREAM with error code 7"
+        headers = [*GRPC_HEADERS, ("grpc-status", "14"), ("grpc-message", quote)]
+        peer.h2.send_headers(stream_id, headers, end_stream=True)
+
+    async with scripted_server(script) as (address, peers), pool_to(address, transport) as pool:
+        assert (await Heard(pool).status, len(peers[0].bodies)) == ("UNAVAILABLE", 1)
+
+
 async def test_pings_are_answered_and_settings_may_change(transport):
     small = {SettingCodes.INITIAL_WINDOW_SIZE: 100, SettingCodes.HEADER_TABLE_SIZE: 0}
     async with scripted_server(echo) as (address, peers), pool_to(address, transport) as pool:

@@ -11,8 +11,10 @@ MAX_METADATA_BYTES = 1 << 20
 PING_INTERVAL_SECS = 12
 PING_TIMEOUT_SECS = REPLY_SECS
 GENERATE_PATH = "/openengine.v1.Inference/Generate"
-# In place of a status, from a connection to its pool: the server says that it never saw the call.
+# In place of a status, from a connection to its pool: the server says that it never saw the call,
+# since it is closing the connection, or since it has no room for another stream.
 UNPROCESSED = "UNPROCESSED"
+REFUSED = "REFUSED"
 
 Metadata = Sequence[tuple[str, str]]
 

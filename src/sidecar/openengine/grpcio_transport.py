@@ -14,13 +14,16 @@ from sidecar.openengine.call import (
     MAX_METADATA_BYTES,
     PING_INTERVAL_SECS,
     PING_TIMEOUT_SECS,
-    UNPROCESSED,
+    REFUSED,
     Listener,
     Metadata,
 )
 
-# Only the text of its status tells that the server has reset a stream with REFUSED_STREAM.
-_REFUSED_STREAM = re.compile(r"Received RST_STREAM with error code 7\b")
+# Only the text of its status tells that the server has reset a stream with REFUSED_STREAM, which
+# HTTP/2 allows only for a call that the server has not acted on. Releases wrap it differently.
+_REFUSED_STREAM = re.compile(
+    r"(Stream removed \()?(RST_STREAM \()?Received RST_STREAM with error code 7\)*"
+)
 
 
 def open_channel(
@@ -92,8 +95,8 @@ class _GrpcioCall:
         except grpc.aio.AioRpcError as error:
             code = error.code().name
             details = error.details() or ""
-            if code == "UNAVAILABLE" and _REFUSED_STREAM.search(details):
-                code = UNPROCESSED
+            if code == "UNAVAILABLE" and _REFUSED_STREAM.fullmatch(details):
+                code = REFUSED
         except asyncio.CancelledError:
             code = "UNAVAILABLE"
             details = "the connection was closed"

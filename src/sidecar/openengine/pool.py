@@ -9,6 +9,7 @@ from operator import attrgetter
 from sidecar.common.address import Address
 from sidecar.openengine.call import (
     PING_TIMEOUT_SECS,
+    REFUSED,
     UNPROCESSED,
     Call,
     Listener,
@@ -27,8 +28,8 @@ CALLS_PER_CONNECTION = 128
 # this. The engine never sees those, and its own cancellations give a reason.
 _SHED = ("CANCELLED", "CANCELLED")
 RESEND_AFTER_SECS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)
-# A server that stops gracefully can refuse one call twice. One that refuses it more often is
-# behind: it counts a stream against its limit for a moment after the stream has ended.
+# A server that stops gracefully can turn one call away twice. And one with a limit on streams
+# counts each for a moment after its end, and refuses the next.
 _RESENDS_AT_ONCE = 2
 
 Connection = GrpcioConnection | Http2Connection
@@ -79,7 +80,7 @@ class Pool:
 
 
 class _PersistentCall:
-    """A call that is sent again when the engine has not seen it: it shed or refused it."""
+    """A call that is sent again when the engine has not seen it: it was behind, or stopping."""
 
     def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
         self._pool = pool
@@ -101,16 +102,17 @@ class _PersistentCall:
     def on_status(self, code: str, details: str) -> None:
         self._attempt = None
         request = self._unanswered
-        unseen = code == UNPROCESSED or (code, details) == _SHED
-        if request is not None and code == UNPROCESSED and self._resends_left:
+        unseen = code in (UNPROCESSED, REFUSED)
+        is_behind = code == REFUSED or (code, details) == _SHED
+        if request is not None and unseen and self._resends_left:
             self._resends_left -= 1
             self._send(request)
-        elif request is not None and unseen and (delay := next(self._delays, 0)):
+        elif request is not None and is_behind and (delay := next(self._delays, 0)):
             logger.warning("the engine is behind, and shed a call; sending it again")
             spread = delay * random.uniform(0.5, 1.5)
             self._timer = asyncio.get_running_loop().call_later(spread, self._send, request)
         else:
-            self._listener.on_status("UNAVAILABLE" if code == UNPROCESSED else code, details)
+            self._listener.on_status("UNAVAILABLE" if unseen else code, details)
 
     def pause(self) -> None:
         if self._attempt:

@@ -3,7 +3,7 @@
 from struct import Struct
 from urllib.parse import unquote_to_bytes
 
-from sidecar.openengine.call import MAX_MESSAGE_BYTES, UNPROCESSED
+from sidecar.openengine.call import MAX_MESSAGE_BYTES, REFUSED, UNPROCESSED
 from sidecar.openengine.http2.frames import Code
 from sidecar.openengine.http2.multiplexer import Ending, Stream
 
@@ -97,7 +97,7 @@ def final_status(stream: Stream, *, mid_message: bool) -> Status:
     if stream.ending is Ending.RESET:
         return _FOR_RESET.get(stream.reset_code, "INTERNAL"), stream.reason
     if stream.ending is Ending.UNPROCESSED:
-        return UNPROCESSED, stream.reason
+        return REFUSED if stream.reset_code == Code.REFUSED_STREAM else UNPROCESSED, stream.reason
     if stream.ending is not Ending.COMPLETE:
         return "UNAVAILABLE", stream.reason
     trailers = stream.trailers or {}
