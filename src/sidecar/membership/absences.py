@@ -65,6 +65,8 @@ class Absences:
         self._heard: dict[str, tuple[Notice, float]] = {}
         # To our latest notice. None is for a sidecar that gave no reply.
         self._replies: dict[int, tuple[Report, Extras] | None] = {}
+        # The states in those replies. Two hidden workers know of each other only through a third.
+        self._second_hand: dict[str, str] = {}
         self._told_absent_as: str | None = None
         self._told_at = -math.inf
         self._telling = asyncio.Lock()
@@ -81,6 +83,7 @@ class Absences:
             self._heard[notice.worker_id_hex] = notice, time.monotonic()
         else:
             self._heard.pop(notice.worker_id_hex, None)
+            self._second_hand.pop(notice.worker_id_hex, None)
 
     async def standing(self, unwell: Collection[int] = (), *, cautious: bool = False) -> Standing:
         """A listed peer's notice may come to nothing, so only the `cautious` count it as out."""
@@ -90,10 +93,8 @@ class Absences:
         alike = sort_peers(own, cards)[0] if own else ()
         left_out = {self._name, *absent} if cautious else {self._name}
         present = {peer for peer in alike if worker_name(peer) not in left_out}
-        # Two hidden workers know of each other only through a third.
-        for _, extras in filter(None, self._replies.values()):
-            absent = {n.worker_id_hex: n.report.state for n in extras.absent_peers} | absent
-        ejected = {name for name, state in absent.items() if state == "ejected"}
+        states = self._second_hand | absent
+        ejected = {name for name, state in states.items() if state == "ejected"}
         ejected -= {self._name, *map(worker_name, present)}
         others = present.difference(self._sidecars.instances)
         serving = present.difference(others, unwell)
@@ -160,3 +161,8 @@ class Absences:
         listeners = list(self._listeners)
         replies = await asyncio.gather(*map(reply_of, listeners))
         self._replies = dict(zip(listeners, replies, strict=True))
+        self._second_hand = {
+            notice.worker_id_hex: notice.report.state
+            for _, extras in filter(None, replies)
+            for notice in extras.absent_peers
+        }
