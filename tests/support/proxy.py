@@ -25,6 +25,8 @@ class Proxy:
         self._random = random.Random(0)
         # Each is a flag, which is set while it passes bytes, and the two sockets.
         self.connections = []
+        # Or a connection could be accepted before a change to all, and listed after it.
+        self._listing = threading.Lock()
         self._upstream = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", self.port))
         _start(self._accept)
@@ -37,13 +39,17 @@ class Proxy:
         self.cut()
 
     def silence(self, which=slice(None)):
-        for passing, *_ in self.connections[which]:
+        for passing, *_ in self._listed()[which]:
             passing.clear()
 
     def cut(self):
-        for passing, *ends in list(self.connections):
+        for passing, *ends in self._listed():
             _close(*ends)
             passing.set()
+
+    def _listed(self):
+        with self._listing:
+            return list(self.connections)
 
     def _accept(self):
         with suppress(OSError):
@@ -57,9 +63,10 @@ class Proxy:
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 passing = threading.Event()
-                if not self.partitioned:
-                    passing.set()
-                self.connections.append(connection := (passing, client, server))
+                with self._listing:
+                    if not self.partitioned:
+                        passing.set()
+                    self.connections.append(connection := (passing, client, server))
                 for ends in ((client, server), (server, client)):
                     on_the_way = SimpleQueue()
                     _start(self._receive, ends[0], on_the_way)
