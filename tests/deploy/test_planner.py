@@ -161,6 +161,8 @@ def test_it_settles_and_follows_a_step_up_and_a_step_down(
         planner=[
             f"OPTIMIZATION_TARGET={target}",
             "MAX_GPUS=4",
+            # One decode step that a busy machine holds up would add a decode worker.
+            *(["ITL_MS=5000"] if scaled == "prefill" else []),
             f"PROMETHEUS_ENDPOINT=http://127.0.0.1:{port}",
         ],
         replicas=[{"name": "trtllm-frontend", "count": 1}],
