@@ -78,15 +78,21 @@ def test_a_leg_is_cordoned_through_etcd_beside_other_kinds(stack, tmp_path_facto
 
 
 def test_open_requests_finish_even_if_they_have_no_token_yet(stack):
+    def listed():
+        instances = http.get(f"{frontend.url}/health?instances=true").json()["instances"]
+        return {f"{i['instance_id']:x}" for i in instances if i["endpoint"] == "generate"}
+
     worker = stack.worker(step_ms=20)
     frontend = stack.frontend().wait_ready()
-    with open_streams(frontend, [worker.engine], 300), ThreadPoolExecutor() as client:
-        worker.engine.inject("stall", seconds=6)
-        queued = client.submit(assert_whole_answer, frontend)
-        wait_until(lambda: worker.status["open_requests"] == 3)
-        stack.worker().wait_for_state("serving")
-        done(stack, "cordon", worker.name)
-        assert worker.status["open_requests"] == 3
+    with open_streams(frontend, [worker.engine], 150), ThreadPoolExecutor() as client:
+        with worker.engine.wedged():
+            queued = client.submit(assert_whole_answer, frontend)
+            wait_until(lambda: worker.status["open_requests"] == 3)
+            stack.worker().wait_for_state("serving")
+            assert worker.name in listed()
+            done(stack, "cordon", worker.name)
+            wait_until(lambda: worker.name not in listed(), "the frontend to drop it")
+            assert worker.status["open_requests"] == 3
         queued.result()
 
 

@@ -47,9 +47,9 @@ def test_an_unread_answer_leaves_room_for_small_requests_and_once_failed_for_all
 
 
 def test_the_client_that_stopped_reading_first_is_cut_off_and_gets_no_success(stack):
-    worker = stack.worker(
-        program=with_constants(MAX_STALLED_CLIENTS=1, FEWEST_TO_ONE_FRONTEND=2), max_seq_len=131072
-    )
+    program = with_constants(MAX_STALLED_CLIENTS=1, FEWEST_TO_ONE_FRONTEND=2, STALL_SECS=600)
+    # On a busy machine, a timeout could end the first before the second has filled its queues.
+    worker = stack.worker(program=program, max_seq_len=131072, stall_timeout_secs=600)
     engine, frontend = worker.engine, stack.frontend().wait_ready()
     engine.post("reset")
 

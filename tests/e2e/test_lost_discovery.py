@@ -35,7 +35,7 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     engine_id, old_id = worker.engine.state["instance_id"], worker_id(worker)
     taints = f"{worker.system_url}/engine/update/model_taints"
     http.post(taints, json={"taints": ["slow"]}).raise_for_status()
-    with open_streams(frontend, [worker.engine], tokens=600, count=1):
+    with open_streams(frontend, [worker.engine], tokens=300, count=1), worker.engine.wedged():
         drop(stack, worker)
         status = worker.wait_for_reason("discovery has dropped this worker")
         assert (status["open_requests"], worker.probe("/ready")) == (1, 503)
@@ -51,7 +51,7 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
 def test_a_signal_during_the_restart_ends_the_sidecar(stack):
     worker = stack.worker(step_ms=10)
     frontend = stack.frontend().wait_ready()
-    with open_streams(frontend, [worker.engine], tokens=400, count=1):
+    with open_streams(frontend, [worker.engine], tokens=300, count=1), worker.engine.wedged():
         drop_from_files(stack, worker)
         worker.wait_for_state("draining")
         worker.sidecar.signal()

@@ -130,6 +130,15 @@ class Engine(Process):
     def inject(self, kind, **fields):
         self.post("faults", kind=kind, **fields)
 
+    @contextmanager
+    def wedged(self):
+        """Its requests stay open, however long the block takes."""
+        self.post("condition", wedged=True)
+        try:
+            yield
+        finally:
+            self.post("condition")
+
     @property
     def state(self):
         return self.get("state")
