@@ -199,7 +199,11 @@ def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_names
     worker_id = worker.status["worker_id"]
     members = namespace.pods("etcd")
     with steady_load(namespace.service, tokens=50, clients=3):
-        assert evict(namespace.pods("frontend")[0]).is_success
+        frontend = namespace.pods("frontend")[0]
+        assert evict(frontend).is_success
+        # NVIDIA's frontend can exit if a member of etcd is away while it starts.
+        namespace.wait_until(lambda: frontend not in namespace.pods(), "its end")
+        namespace.wait_for_rollout()
         for number, member in enumerate(members):
             namespace.wait_until(lambda member=member: evict(member).is_success, "an eviction")
             if number == 0:
