@@ -3,14 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-MARKS ?= not exhaustive
+# In the order of the files, so that the long ones do not come last.
+PYTEST := $(BIN)/pytest --quiet --numprocesses 4 --dist loadfile --no-loadscope-reorder --maxfail 10
+COUNTERPARTS := $(VENV)/.dev $(VENV)/ai-dynamo $(VENV)/xgrammar-0.1.32
 DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu --http-port 0 \
 	--ask 'What is the capital of France?' $(ARGS)
 
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions soak bench bench-kv bench-faults bench-constraints bench-planner lint reference alerts stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions mutants soak bench bench-kv bench-faults bench-constraints bench-planner lint reference alerts stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -18,19 +20,24 @@ demo: $(VENV)/.cpu
 demo-disagg: $(VENV)/.cpu
 	@$(DEMO) --disagg
 
-# In the order of the files, so that the long ones of tests/deploy do not come last.
-test: lint $(VENV)/ai-dynamo $(VENV)/xgrammar-0.1.32
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --maxfail 10 -m "$(MARKS)"
+test: $(COUNTERPARTS)
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint test-plain
+	$(PYTEST) -m "not exhaustive"
 
-test-all: $(VENV)/aiconfigurator
-	$(MAKE) test MARKS=
+test-all: lint $(COUNTERPARTS) $(VENV)/aiconfigurator
+	$(PYTEST) --hypothesis-profile exhaustive
+	$(MAKE) --no-print-directory test-versions
 
-test-grpcio:
-	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(MAKE) test-all
+test-grpcio: $(COUNTERPARTS)
+	DYN_SIDECAR_GRPC_TRANSPORT=grpcio $(PYTEST) -m "not exhaustive"
 
+# The folders are left out only to save reading them.
 unit: $(VENV)/.dev
-	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 4 --dist worksteal \
-		-m "not process" $(addprefix --ignore=tests/,e2e deploy dynamo_io doctor)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not integration" \
+		$(addprefix --ignore=tests/,e2e deploy doctor dynamo_io)
+
+mutants: $(COUNTERPARTS)
+	$(BIN)/python scripts/mutants.py $(ARGS)
 
 test-plain: $(VENV)/.dev
 	$(BIN)/python scripts/versions.py plain

@@ -56,8 +56,8 @@ def _install(folder: Path, python: str | None, extras: str = "", pins: Sequence[
     installed = home / "bin/python"
     _run(installed, *_PIP, f"{next(folder.glob('*.whl'))}{extras}", *pins)
     _run(installed, "-m", "pip", "freeze")
-    marks = "" if extras else "not exhaustive"
-    _pytest(["-m", marks, "tests/e2e/test_installed.py"], TEST_PYTHON=str(installed))
+    chosen = [] if extras else ["-k", "not real_model"]
+    _pytest([*chosen, "tests/e2e/test_installed.py"], TEST_PYTHON=str(installed))
 
 
 def _runtime_folder(version: str) -> str:
@@ -73,7 +73,15 @@ def _runtime_folder(version: str) -> str:
 def _pairing(_: Path, frontend: str, worker: str) -> None:
     left_out = [f"--ignore=tests/e2e/test_{name}.py" for name in _NOT_FOR_PAIRINGS]
     _pytest(
-        ["-n4", "-m", "not exhaustive", "tests/e2e", "tests/dynamo_io", *left_out],
+        [
+            "-n4",
+            "-m",
+            "not exhaustive",
+            "tests/e2e",
+            "tests/dynamo_io",
+            "tests/simulation",
+            *left_out,
+        ],
         PYTHONPATH=_runtime_folder(worker),
         TEST_FRONTEND_PATH=_runtime_folder(frontend),
     )

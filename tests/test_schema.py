@@ -28,20 +28,20 @@ def copy(tmp_path):
     return tmp_path
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_pins_and_stubs_are_current():
     result = schema("check")
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_a_comment_changes_the_checksum_but_not_the_wire(copy):
     edit(copy / "proto/openengine/v1/error.proto", "// New values", "// More values")
     assert schema("--root", copy, "check").stderr.startswith("stale: proto/SHA256SUMS.")
     assert "wire-identical" in schema("compare", copy).stdout
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_a_renumbered_field_fails_both_commands(copy):
     edit(copy / "proto/openengine/v1/error.proto", "retryable = 3", "retryable = 4")
     stale = schema("--root", copy, "check").stderr
@@ -52,13 +52,13 @@ def test_a_renumbered_field_fails_both_commands(copy):
     assert "+field openengine.v1.EngineError 4 retryable" in compared.stderr
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_an_edited_stub_is_stale(copy):
     edit(copy / "src/sidecar/openengine/v1/kv_pb2.pyi", "session_id", "session")
     assert "kv_pb2.pyi" in schema("--root", copy, "check").stderr
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_compare_explains_a_wrong_folder(tmp_path):
     assert "Name an OpenEngine checkout" in schema("compare", tmp_path).stderr
 

@@ -16,7 +16,7 @@ def problems(*argv, **environ):
     return caught.value.problems
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_every_flag_variable_and_default_of_the_rust_sidecar_is_taken():
     rust_help = subprocess.run([*RUST, "--help"], capture_output=True, text=True).stdout
     entries = re.split(r"\n +(?=--[a-z])", rust_help)[1:]
@@ -29,7 +29,7 @@ def test_every_flag_variable_and_default_of_the_rust_sidecar_is_taken():
 
 
 @pytest.mark.parametrize("flag", ["--version", "--help"])
-@pytest.mark.process
+@pytest.mark.integration
 def test_version_and_help(flag):
     assert "trtllm-sidecar " in subprocess.check_output([*OURS, flag], text=True)
 

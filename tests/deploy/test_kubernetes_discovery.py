@@ -43,6 +43,20 @@ def wait_for_traffic(frontend, worker):
     wait_until(lambda: frontend.answers() and worker.calls > before, "a request on the worker", 60)
 
 
+def test_a_pod_is_found_only_while_it_is_ready_and_hidden_it_still_reaches_its_peer(deploy):
+    operator, frontend = deploy()
+    leaving, staying = (operator.start_pod("worker", name) for name in ("leaving", "staying"))
+    for worker in (leaving, staying):
+        wait_for_traffic(frontend, worker)
+    assert leaving.execute(leaving.sidecar, [*OURS, "cordon"]).returncode == 0
+    leaving.wait_ready(False)
+    fleet = json.loads(staying.execute(staying.sidecar, [*OURS, "status", "--json"]).stdout)
+    assert sorted(worker["state"] for worker in fleet["workers"]) == ["cordoned", "serving"]
+    assert leaving.execute(leaving.sidecar, [*OURS, "uncordon"]).returncode == 0
+    wait_for_traffic(frontend, leaving)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("components", [(), ("disaggregated", "kv-routing")], ids=["agg", "disagg"])
 def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, components):
     operator, frontend = deploy(*components)
@@ -76,6 +90,7 @@ def test_workers_serve_withdraw_return_and_are_replaced_under_load(deploy, compo
         wait_until(lambda: len(done) > finished + 6, "answers from the new pods alone")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
 def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
     def command(pod, *arguments):
@@ -120,6 +135,7 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
         wait_for_traffic(frontend, sick[0])
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
     def set_labels(labels):
         patch = {"metadata": {"labels": {key: labels.get(key) for key in DISCOVERY_LABELS}}}
@@ -145,6 +161,7 @@ def test_a_worker_that_is_unlisted_says_so_and_comes_back(deploy):
     wait_for_traffic(frontend, worker)
 
 
+@pytest.mark.exhaustive
 def test_of_two_conflicting_pods_that_start_together_one_serves_and_then_the_other(deploy):
     def has_conflict(worker):
         lines = http.get(f"{worker.url(9090)}/metrics").text.splitlines()
@@ -172,6 +189,7 @@ def test_of_two_conflicting_pods_that_start_together_one_serves_and_then_the_oth
     wait_until(lambda: not has_conflict(waiting))
 
 
+@pytest.mark.exhaustive
 def test_a_real_model_is_downloaded_once_and_answers_with_no_internet(deploy, tmp_path):
     try:
         list(list_repo_tree(MODEL, revision=model_info(MODEL).sha, recursive=True))
@@ -196,6 +214,7 @@ def test_a_real_model_is_downloaded_once_and_answers_with_no_internet(deploy, tm
     assert again.start(again.main).exit_code() == 0
 
 
+@pytest.mark.exhaustive
 def test_an_engine_on_two_nodes_has_each_nodes_events_relayed_from_there(deploy):
     def stored_blocks(pod):
         lines = http.get(f"{pod.url(9090)}/metrics").text.splitlines()

@@ -68,12 +68,14 @@ def graph_of(objects):
     return {component["name"]: component for component in graph["spec"]["components"]}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_object_and_pod_is_accepted_with_no_warning(cluster, variant):
     has_rdma = variant in ("disagg-rdma", "example")
     submit(cluster, objects_of(variant), "privileged" if has_rdma else "baseline")
 
 
+@pytest.mark.exhaustive
 def test_every_pod_but_an_engines_meets_the_restricted_standard(cluster, tmp_path):
     plain = render(write_overlay(tmp_path, "bases/plain", ["model-cache"]))
     pods = {**pods_of(objects_of("example")), **pods_of(plain)}
@@ -88,6 +90,7 @@ def test_every_pod_but_an_engines_meets_the_restricted_standard(cluster, tmp_pat
         submit(cluster, [as_pod("worker", pods["worker"])], "restricted")
 
 
+@pytest.mark.exhaustive
 def test_the_example_has_every_component_and_kubectl_renders_it_alike(cluster):
     text = (KUBERNETES / "example/kustomization.yaml").read_text()
     assert sorted(re.findall(r"components/(.*)", text)) == COMPONENTS
@@ -95,6 +98,7 @@ def test_the_example_has_every_component_and_kubectl_renders_it_alike(cluster):
     assert cluster.kubectl("kustomize", command[-1]) == subprocess.check_output(command, text=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("component", COMPONENTS)
 def test_each_component_stands_alone(cluster, tmp_path, component):
     needed = ["disaggregated"] if component == "multinode-prefill" else []
@@ -103,6 +107,7 @@ def test_each_component_stands_alone(cluster, tmp_path, component):
     submit(cluster, objects, "privileged" if component == "rdma" else "baseline")
 
 
+@pytest.mark.exhaustive
 def test_plain_takes_all_components_that_need_no_operator_and_refuses_the_rest(cluster, tmp_path):
     usable = [name for name in COMPONENTS if name not in NEED_THE_OPERATOR]
     submit(cluster, render(write_overlay(tmp_path, "bases/plain", usable)), "privileged")
@@ -157,6 +162,7 @@ def test_an_overlays_settings_reach_every_place_that_needs_them():
         assert rule["annotations"]["runbook_url"] == link
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("base", ["operator", "plain"])
 @pytest.mark.parametrize(("given", "name"), [("", "/models/m"), ("org/chat", "org/chat"), (7, "7")])
 def test_the_operator_reads_the_name_that_clients_ask_for(cluster, tmp_path, base, given, name):
@@ -166,6 +172,7 @@ def test_the_operator_reads_the_name_that_clients_ask_for(cluster, tmp_path, bas
     submit(cluster, objects)
 
 
+@pytest.mark.exhaustive
 def test_each_overlay_in_the_manual_is_accepted(cluster, tmp_path):
     page = (ROOT / "docs/howto/kubernetes.md").read_text()
     text, two_roles, *additions = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
@@ -204,6 +211,7 @@ def test_what_kustomize_renames_is_renamed_in_the_operators_pods_too(tmp_path):
     assert named <= {item["metadata"]["name"] for item in objects}
 
 
+@pytest.mark.exhaustive
 def test_one_role_can_span_nodes_while_the_other_does_not(cluster, tmp_path):
     four = {"template": {"metadata": {"annotations": {"trtllm-sidecar/nodes": "4"}}}}
     patches = [deployment_patch("worker", four), gpus_patch("prefill", 4)]
@@ -221,6 +229,7 @@ def test_every_config_map_that_a_pod_names_is_there(variant):
     assert set() < set(named) <= present
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"example"}))
 def test_an_installation_of_a_release_takes_the_new_manifests(cluster, tmp_path, variant, release):
@@ -230,6 +239,7 @@ def test_an_installation_of_a_release_takes_the_new_manifests(cluster, tmp_path,
     assert "configured" in cluster.kubectl("apply", namespace, "--kustomize", KUBERNETES / variant)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("before", "after", "complaint"),
     [
@@ -246,6 +256,7 @@ def test_a_live_graph_keeps_its_components_and_nodes(cluster, tmp_path, before, 
         cluster.kubectl(*apply, write_overlay(tmp_path, "bases/operator", after))
 
 
+@pytest.mark.exhaustive
 def test_dynamos_images_may_be_named_by_digest(cluster, tmp_path):
     names = (f"nvcr.io/nvidia/ai-dynamo/dynamo-{part}" for part in ("frontend", "planner"))
     images = [{"name": name, "digest": f"sha256:{'0' * 64}"} for name in names]
@@ -256,6 +267,7 @@ def test_dynamos_images_may_be_named_by_digest(cluster, tmp_path):
         submit(cluster, objects)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("components", [["planner"], ["planner", "disaggregated"]], ids=str)
 def test_a_server_side_apply_leaves_the_planners_counts_alone(cluster, tmp_path, components):
     def apply(length, *options):
@@ -312,6 +324,7 @@ def test_only_a_single_worker_is_found_by_its_container_and_only_several_nodes_u
         )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "name", "path", "value"),
     [
@@ -333,6 +346,7 @@ def test_a_json_patch_for_b591289_has_the_same_effect(cluster, tmp_path, kind, n
     assert re.findall(effect, str(new)) == re.findall(effect, str(old)) != []
 
 
+@pytest.mark.exhaustive
 def test_a_new_model_gets_a_new_download_job(cluster, tmp_path):
     namespace = f"--namespace={cluster.new_namespace()}"
     for model in ("one", "two"):
@@ -341,6 +355,7 @@ def test_a_new_model_gets_a_new_download_job(cluster, tmp_path):
     assert len(cluster.kubectl("get", namespace, "jobs", "--output=name").split()) == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [

@@ -157,6 +157,7 @@ def test_every_panel_says_what_it_shows():
     assert [panel["title"] for panel in PANELS if len(panel.get("description", "")) < 40] == []
 
 
+@pytest.mark.exhaustive
 def test_plain_prometheus_loads_the_rules_and_alerts_on_an_ejected_worker(tmp_path):
     with Stack(tmp_path) as stack:
         sick, good = workers = [stack.worker(), stack.worker()]
@@ -175,6 +176,7 @@ def test_plain_prometheus_loads_the_rules_and_alerts_on_an_ejected_worker(tmp_pa
         assert (labels["alertname"], labels["pod"]) == ("TrtllmWorkerEjected", address)
 
 
+@pytest.mark.exhaustive
 def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_path):
     def without_data():
         return [query for query in wanted if not prometheus.query(query)]

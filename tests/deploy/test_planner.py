@@ -22,7 +22,7 @@ from tests.support.run_planner import FORERUNNER
 from tests.support.stack import Stack, http
 from tests.support.traffic import assert_whole_answer, steady_load
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(600)]
 
 CAPACITY = 16384
 # One of these is logged for each look at the load.

@@ -79,6 +79,7 @@ def test_the_leader_waits_for_each_further_node_and_gives_it_ranks(stack, leader
     assert f"--host\n{hosts}\n-n\n24\n" in (pod.home / "mpirun").read_text()
 
 
+@pytest.mark.exhaustive
 def test_a_stuck_engine_fails_its_own_probe_and_a_new_one_recovers(stack):
     limits = {f"DYN_SIDECAR_ENGINE_{kind}_TIMEOUT_SECS": "1" for kind in ("FREEZE", "STUCK")}
     (pod,) = pods_for(stack, **limits)

@@ -16,7 +16,7 @@ from tests.support.releases import install_release
 from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.timeout(500)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(500)]
 
 # It opens the model's thinking, which only a reasoning parser takes out of the answer.
 TEMPLATE = "w11 w12 w13 w14 w15 w16 w17 {{ messages[0].content }} <think>"

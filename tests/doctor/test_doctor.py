@@ -341,7 +341,6 @@ async def test_the_true_block_size_is_preferred_to_the_configured_one():
     assert "block size 64" in next(row.detail for row in rows if row.check == "limits")
 
 
-@pytest.mark.process
 def test_the_command_exits_with_0_on_warnings_and_prints_a_table(tmp_path):
     with Stack(tmp_path) as stack:
         engine = stack.engine().wait_ready()

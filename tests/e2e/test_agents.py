@@ -3,13 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import openai
 import pytest
 
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows
-from tests.support.stack import NIGHTLY_FRONTEND, RUST, Stack
+from tests.support.stack import NIGHTLY_FRONTEND, RUST, VERIFIED, Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 PARSERS = {"dyn_reasoning_parser": "qwen3", "dyn_tool_call_parser": "qwen3_coder"}
@@ -134,6 +134,9 @@ def responses_loop(fleet, stream):
 
 
 def messages_loop(fleet, stream):
+    # Here, since it takes seconds, which each test process would otherwise pay.
+    import anthropic
+
     client = anthropic.Anthropic(base_url=fleet.frontend.url, api_key="unused", max_retries=0)
     options = {"model": fleet.frontend.model, "max_tokens": 2000, "messages": [QUESTION]}
     options["tools"] = [{"name": "weather", "input_schema": PARAMETERS}]
@@ -285,7 +288,7 @@ def test_with_tags_turned_off_a_forced_call_still_follows_the_thinking(stack):
     assert "guided" not in fleet.engines[0].last_request
 
 
-@pytest.mark.parametrize("rust_role", ["prefill", "decode"])
+@pytest.mark.parametrize("rust_role", exhaustive_but(["prefill", "decode"], "decode"))
 def test_beside_a_leg_that_cannot_think_first_both_use_the_bare_constraint(stack, rust_role):
     programs = [{"program": RUST} if role == rust_role else {} for role in ("prefill", "decode")]
     fleet = Fleet(stack, {"role": "prefill", **programs[0]}, {"role": "decode", **programs[1]})
@@ -336,7 +339,7 @@ def test_thinking_goes_on_after_a_migration_and_a_constrained_request_fails_whol
         assert (refusal.value.status_code, engine.state["calls"]) == (503, calls + 1)
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("stream", exhaustive_but([False, True], True), ids=["whole", "streamed"])
 def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, stream):
     fleet = Fleet(stack, {}, {}, migration_limit=1)
     loop = chat_loop(fleet, stream)
@@ -370,6 +373,7 @@ def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, st
 
 @pytest.mark.parametrize("parser_version", ["", "2"])
 def test_an_option_that_the_frontend_cannot_load_stops_the_start(stack, parser_version):
+    stack.variables |= VERIFIED
     stack.variables |= {"DYN_PARSER_VERSION": parser_version} if parser_version else {}
     # From 1.7 on, the second generation is the default for qwen3_coder.
     parser = "qwen3_coder" if parser_version else "hermes"

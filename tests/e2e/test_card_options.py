@@ -1,15 +1,15 @@
 """Settings that reach the frontend through the model card."""
 
-import json
 from pathlib import Path
 
 from tests.support.byte_model import ByteModel
 from tests.support.kv import event_options, new_prefix, wait_subscribed
-from tests.support.stack import http
+from tests.support.stack import VERIFIED, http
 from tests.support.waiting import wait_until
 
 
 def test_aliases_are_listed_and_served_and_must_agree(stack):
+    stack.variables |= VERIFIED
     first = stack.worker(sidecar={"model_aliases": "small, org/latest"})
     frontend = stack.frontend(model="org/latest").wait_ready()
     listed = {model.id for model in frontend.client.models.list()}
@@ -116,10 +116,3 @@ def test_a_command_line_of_the_in_process_worker(stack):
     hidden.wait_for_state("serving")
     types = {card["namespace"]: card["card_json"]["model_type"] for card in stack.cards()}
     assert types == {"shop": "Chat | Completions", "behind": ""}
-
-
-def test_speculation_is_on_the_card(stack):
-    config = {"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 3}}
-    stack.worker(sidecar={"override_engine_args": json.dumps(config)})
-    data = stack.wait_for_card()["card_json"]["runtime_config"]["runtime_data"]
-    assert data["spec_decode"] == {"nextn": 3, "source": "backend_config", "method": "MTP"}

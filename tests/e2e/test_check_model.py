@@ -25,7 +25,8 @@ from tests.support.family_templates import (
 )
 from tests.support.ports import free_port
 from tests.support.real_model import MODEL, reference_prompt, small_files
-from tests.support.stack import Client, http
+from tests.support.stack import VERIFIED, Client, http
+from tests.support.tiers import exhaustive_but
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL_3 = "HuggingFaceTB/SmolLM3-3B"
@@ -65,7 +66,10 @@ def answer_through_up(host, flags, tokens, **variables):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("calls", "thinking"),
-    [*((name, None) for name in CALLS), *(("hermes", name) for name in THINKING)],
+    exhaustive_but(
+        [*((name, None) for name in CALLS), *(("hermes", name) for name in THINKING)],
+        ("hermes", "deepseek_r1"),
+    ),
 )
 def test_the_printed_flags_bring_a_familys_turn_back_whole(host, calls, thinking):  # noqa: F811
     notation = THINKING.get(thinking)
@@ -89,6 +93,7 @@ def test_the_printed_flags_bring_a_familys_turn_back_whole(host, calls, thinking
     assert understood == ["I see." if notation else "", [CALL]]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "flags", "warnings"),
     [
@@ -113,6 +118,7 @@ def test_a_real_template_is_compared_with_transformers(stack, name, flags, warni
     assert name == MODEL or set(folder.glob("*.safetensors")) == weights
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "text", "understood"),
     [
@@ -167,11 +173,15 @@ def test_a_named_parser_that_does_not_fit_is_a_finding_and_one_that_does_is_kept
     assert done.stdout.endswith("--dyn-tool-call-parser hermes --dyn-reasoning-parser qwen3\n")
 
 
-@pytest.mark.parametrize("guard", ["", " if m.content is not none"], ids=["bare", "guarded"])
+@pytest.mark.parametrize(
+    "guard",
+    exhaustive_but(["", " if m.content is not none"], " if m.content is not none"),
+    ids=["bare", "guarded"],
+)
 def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(stack, guard):
     template = template_of(CALLS["hermes"]).replace("m.content or ''", f"'' + m.content{guard}")
     stack.model = write_model(stack.folder / "model", template).path
-    warnings = stack.worker().wait_for_state("serving")["warnings"]
+    warnings = stack.worker(variables=VERIFIED).wait_for_state("serving")["warnings"]
     assert ["`content: null`" in warning for warning in warnings] == [True]
     report = check(stack, stack.model)
     assert results(report) == {"call with null content": "fail"}
@@ -210,6 +220,7 @@ def test_a_model_that_is_not_there_is_a_finding_and_nothing_is_left_behind(stack
     assert (results(check(stack, stack.model)), os.listdir(temporary)) == ({"files": "fail"}, [])
 
 
+@pytest.mark.exhaustive
 def test_a_template_that_wants_null_content_and_arguments_as_text_gets_its_parser(stack):
     calls = CALLS["deepseek_v3"].replace(
         "c.function.arguments | tojson", "'' + c.function.arguments"
@@ -222,6 +233,7 @@ def test_a_template_that_wants_null_content_and_arguments_as_text_gets_its_parse
     assert NULL_REMEDY not in str(report["problems"].values())
 
 
+@pytest.mark.exhaustive
 def test_a_template_in_chat_template_json_is_read_and_a_broken_file_is_named(stack):
     folder = stack.folder / "model"
     write_model(folder, template_of(CALLS["hermes"]))

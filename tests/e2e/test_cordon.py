@@ -1,4 +1,4 @@
-"""`cordon` and `uncordon`, on real fleets."""
+"""`cordon` and `uncordon`, on real fleets. tests/lifecycle has their decisions."""
 
 import json
 import os
@@ -11,8 +11,9 @@ import pytest
 from sidecar.dynamo_io.offers import router_modes
 from tests.support.kv import event_options
 from tests.support.releases import install_release
-from tests.support.services import start_etcd
+from tests.support.services import revoke_lease, start_etcd
 from tests.support.stack import RUST, SAME_BLOCKS, http
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
 
@@ -45,12 +46,14 @@ def assert_gets_nothing(worker, answers):
     assert worker.engine.state["calls"] == calls
 
 
-@pytest.mark.parametrize("mode", sorted(set(router_modes()) - {"direct"}))
+@pytest.mark.parametrize(
+    "mode", exhaustive_but(sorted(set(router_modes()) - {"direct"}), "round-robin")
+)
 def test_under_each_router_it_gets_no_request_and_none_is_lost(stack, mode):
-    worker, peer = (stack.worker(step_ms=2, sidecar={"drain_grace_secs": 2}) for _ in range(2))
+    worker, peer = (stack.worker(step_ms=5, sidecar={"drain_grace_secs": 2}) for _ in range(2))
     frontend = stack.frontend(router_mode=mode).wait_for_workers([worker.engine, peer.engine])
-    with steady_load(frontend) as answers:
-        assert f"worker {worker.name} is cordoned" in done(stack, "cordon", worker.name)
+    with steady_load(frontend, clients=3) as answers:
+        assert f"worker {worker.name} is cordoned" in done(stack, "cordon", worker.name, **AFAR)
         assert_gets_nothing(worker, answers)
         assert f"worker {worker.name} is serving" in done(stack, "uncordon", worker.name)
         calls = worker.engine.state["calls"]
@@ -58,6 +61,7 @@ def test_under_each_router_it_gets_no_request_and_none_is_lost(stack, mode):
     assert worker.state_changes == ["serving", "cordoned", "serving"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_leg_is_cordoned_through_etcd_beside_other_kinds(stack, tmp_path_factory, role):
     stack.variables |= start_etcd(stack)
@@ -118,14 +122,14 @@ def test_with_no_id_it_takes_the_one_sidecar_beside_it(stack):
     worker = stack.worker()
     worker.wait_for_state("serving")
     assert "pass --force" in refused(stack, "cordon")
-    for _ in range(2):
-        done(stack, "cordon", "--force")
-    assert (worker.probe("/ready"), worker.metric("sidecar_state", state="cordoned")) == (503, 1)
-    shown = stack.command("status", "--json")
-    assert [finding["kind"] for finding in json.loads(shown.stdout)["findings"]] == ["cordoned"]
-    worker.engine.kill()
-    assert worker.wait_for_reason("cannot be reached")["state"] == "cordoned"
-    assert " is withdrawn: " in done(stack, "uncordon")
+    # Many more can reach these ports than the socket.
+    for url in (worker.probe_url, worker.system_url):
+        for route in ("cordon", "engine/cordon", "status"):
+            assert http.post(f"{url}/{route}", json={"cordon": True}).status_code in (404, 405)
+    assert worker.state_changes == ["serving"]
+    done(stack, "cordon", "--force")
+    assert worker.probe("/ready") == 503
+    assert " is serving: " in done(stack, "uncordon")
 
     names = sorted([worker.name, stack.worker().wait_for_state("serving")["worker_id_hex"]])
     assert f"name one of {', '.join(names)}" in refused(stack, "uncordon")
@@ -133,38 +137,18 @@ def test_with_no_id_it_takes_the_one_sidecar_beside_it(stack):
     assert stack.command("cordon", "gpu-7").returncode == 2
 
 
-def test_of_two_that_are_cordoned_together_one_stays(stack):
-    workers = [stack.worker(), stack.worker()]
-    stack.frontend().wait_for_workers([worker.engine for worker in workers])
-    with ThreadPoolExecutor() as operators:
-        results = operators.map(lambda worker: stack.command("cordon", worker.name), workers)
-        assert 1 in [result.returncode for result in results]
-    assert "serving" in [worker.status["state"] for worker in workers]
-
-
+@pytest.mark.exhaustive
 def test_a_cordon_outlasts_a_restart_in_place(stack):
     stack.variables |= start_etcd(stack)
     worker = stack.worker()
     first = worker.wait_for_state("serving")["worker_id"]
     done(stack, "cordon", "--force")
-    revoke = {"ID": str(first)}
-    http.post(
-        f"{stack.variables['ETCD_ENDPOINTS']}/v3/lease/revoke", json=revoke
-    ).raise_for_status()
+    revoke_lease(stack, first)
     status = worker.wait_for_status(
         lambda s: s["worker_id"] not in (None, first) and s["engine"], timeout=60
     )
     assert status["state"] == "cordoned"
     assert " is serving: " in done(stack, "uncordon")
-
-
-def test_the_probe_and_metrics_ports_take_no_cordon(stack):
-    worker = stack.worker()
-    worker.wait_for_state("serving")
-    for url in (worker.probe_url, worker.system_url):
-        for route in ("cordon", "engine/cordon", "status"):
-            assert http.post(f"{url}/{route}", json={"cordon": True}).status_code in (404, 405)
-    assert worker.state_changes == ["serving"]
 
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("setpriv"), reason="needs root and setpriv")

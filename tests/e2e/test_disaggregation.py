@@ -8,6 +8,7 @@ import pytest
 
 from sidecar.fake_engine import scripted_tokens
 from tests.support.stack import ON_NIGHTLY, OURS, RUST, words
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 PROMPT = list(range(100, 170))
@@ -129,24 +130,14 @@ def test_prefill_refuses_up_front(pair, options, named):
 
 @pytest.mark.parametrize(
     ("windows", "refused_for"),
-    [
-        ((4096, 4096), "min_tokens"),
-        ((4096, 8192), None),
-        ((8192, 4096), "min_tokens"),
-        ((4096, 8192), "guided"),
-    ],
+    [((4096, 8192), None), ((8192, 4096), "min_tokens")],
 )
 def test_refused_requests_leave_no_block_held(stack, windows, refused_for):
-    # Only the decode engine itself can refuse guided decoding here, since it reports nothing.
-    prefill, decode, frontend = start_pair(
-        stack,
-        {"max_seq_len": windows[0], "kv_blocks": 256, "guided_backend": "xgrammar"},
-        {"max_seq_len": windows[1], "kv_blocks": 256, "unreported_capabilities": True},
-    )
-    options = {"guided_regex": "a"} if refused_for == "guided" else {}
+    engines = ({"max_seq_len": window, "kv_blocks": 256} for window in windows)
+    prefill, decode, frontend = start_pair(stack, *engines)
     for word in ("w11 ", "w12 "):
         messages = [{"role": "user", "content": word * 2996}]
-        reply = frontend.post("chat/completions", messages=messages, min_tokens=4096, **options)
+        reply = frontend.post("chat/completions", messages=messages, min_tokens=4096)
         assert reply.status_code == (400 if refused_for else 200)
         assert (refused_for or "length") in reply.text
     assert frontend.complete([13] * 3000, max_tokens=2, timeout=20).usage.completion_tokens == 2
@@ -180,7 +171,9 @@ def test_disconnects_in_every_phase_leave_no_block_held(stack):
     assert prefill.handoffs("abandoned") == decode.handoffs("abandoned") == 0
 
 
-@pytest.mark.parametrize("engine", [{}, {"generation": "1.3", "transceiver": "cpp"}])
+@pytest.mark.parametrize(
+    "engine", exhaustive_but([{}, {"generation": "1.3", "transceiver": "cpp"}], {})
+)
 @pytest.mark.parametrize(
     "programs", [(OURS, RUST), (RUST, OURS)], ids=["rust decode", "rust prefill"]
 )
@@ -198,16 +191,9 @@ def test_a_mixed_pair(stack, programs, engine):
     assert_no_block_held(prefill, decode)
 
 
+@pytest.mark.exhaustive
 def test_a_rust_decode_does_strand_blocks(stack):
     prefill, _, frontend = start_pair(stack, decode={"program": RUST})
     assert frontend.post(prompt=[11] * 3000, min_tokens=4096).status_code == 400
     assert frontend.answers()
     assert prefill.engine.state["used_blocks"] == 94
-
-
-def test_a_release_counts_as_work_during_shutdown(stack):
-    prefill, decode, frontend = start_pair(stack, {"transfer_ms": 1500})
-    assert frontend.post(prompt=PROMPT, min_tokens=4096).status_code == 400
-    decode.sidecar.signal()
-    assert decode.sidecar.exit_code() == 0
-    assert prefill.engine.state["sessions"]["held"] == 0

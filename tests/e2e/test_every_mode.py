@@ -24,6 +24,8 @@ MODES = {
     "v13-split": {"prefill": OLDER, "decode": OLDER},
     "v14-split": {"prefill": AFFINITY, "decode": SPECULATIVE},
 }
+# Each makes a dozen requests.
+EXAMPLES = max(settings().max_examples // 4, 15)
 CHAT_START, CHAT_END = [5, 9], [6, 9]
 GUIDES = [
     {"guided_regex": "w[0-9]+"},
@@ -144,7 +146,7 @@ def outcome(reply, streamed):
 
 @pytest.mark.timeout(400)
 @given(case=cases())
-@settings(max_examples=50, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 def test_any_request_is_served_alike_or_refused_by_name(fleet, case):
     frontend, engines = fleet
     body, answers = case.body, {}

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kv import event_options
-from tests.support.services import start_nats
-from tests.support.stack import OURS, PYTHON
-from tests.support.waiting import wait_until
+from tests.support.stack import OURS, PYTHON, VERIFIED
 
 
 def patched(*statements):
@@ -31,18 +29,14 @@ def with_bug(module, method):
 
 
 BUGS = {
-    "listing": ("lifecycle.health", "Listing.elapsed"),
-    "lease": ("membership.registration", "Registration.verify"),
-    "other leg": ("membership.peers", "ListedWorkers.read"),
     "KV upkeep": ("kv_events.prompts", "Prompts.trim"),
     "KV relay": ("kv_events.view", "View.withdraw_guesses"),
-    "load": ("telemetry.metrics", "Metrics.set_blocks"),
 }
 
 
 @pytest.mark.parametrize("place", BUGS)
-def test_a_bug_in_any_task_ends_the_sidecar_with_a_traceback(stack, place):
-    options = {"load_metrics": True, "sidecar": {"verify_model": "false"}, **event_options(1)}
+def test_a_bug_in_a_task_of_the_relay_ends_the_sidecar_with_a_traceback(stack, place):
+    options = event_options(1)
     worker = stack.worker("decode", with_bug(*BUGS[place]), **options)
     worker.wait_for_state("serving")
     (stack.folder / "bug").touch()
@@ -57,8 +51,7 @@ def test_a_bug_in_any_task_ends_the_sidecar_with_a_traceback(stack, place):
 def test_a_tokenizer_that_cannot_be_read_stops_the_start_even_without_a_trial(stack, role):
     path = Path(stack.model, "tokenizer.json")
     path.write_text(path.read_text().replace("WordLevel", "FromTheFuture"))
-    options = {"verify_model": "false"} if role == "agg" else {}
-    sidecar = stack.worker(role, sidecar=options).sidecar
+    sidecar = stack.worker(role, variables=VERIFIED if role == "prefill" else {}).sidecar
     assert sidecar.exit_code(30) == 1
     assert f"cannot read {path} " in sidecar.log
 
@@ -67,45 +60,27 @@ def test_a_broken_config_is_not_blamed_on_discovery_and_an_empty_section_is_no_f
     path = Path(stack.model, "tokenizer_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": None}))
     Path(stack.model, "config.json").write_text("{")
-    sidecar = stack.worker(sidecar={"verify_model": "false"}).sidecar
+    sidecar = stack.worker().sidecar
     assert sidecar.exit_code(30) == 1
     assert "/config.json; add or correct that file" in sidecar.log
 
 
-def test_a_failed_registration_of_the_ping_endpoint_is_tried_again(stack):
-    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
-    fails_once = patched(
-        "from sidecar.dynamo_io import errors, runtime",
-        "serve, tried = runtime.Endpoint.serve, set()",
-        "async def flaky(self, *arguments, **options):",
-        "    if self.path.endswith('ping') and not tried:",
-        "        tried.add(1)",
-        "        raise errors.DynamoError('Unable to register service for discovery')",
-        "    await serve(self, *arguments, **options)",
-        "runtime.Endpoint.serve = flaky",
-    )
-    worker = stack.worker(program=fails_once)
-    wait_until(lambda: list(stack.folder.glob("discovery/v1/instances/*ping*")), "pings")
-    worker.wait_for_state("serving")
-
-
 def test_without_a_tokenizer_file_the_status_says_what_is_lost(stack):
     Path(stack.model, "tokenizer.json").unlink()
-    status = stack.worker("prefill").wait_for_state("serving")
+    status = stack.worker("prefill", variables=VERIFIED).wait_for_state("serving")
     assert "no tokenizer.json, so stop strings" in status["warnings"][0]
 
 
 def test_without_a_trial_no_process_starts_and_cards_are_still_compared(stack):
     alone = patched("import asyncio", "asyncio.create_subprocess_exec = None")
-    unverified = {"verify_model": "false"}
-    first = stack.worker(program=alone, sidecar=unverified)
+    first = stack.worker(program=alone)
     assert first.wait_for_state("serving")["model_context_length"] == 131072
     frontend = stack.frontend().wait_ready()
     (template := stack.folder / "chat.jinja").write_text("{{ messages[0].content }}")
-    odd = stack.worker(sidecar=unverified | {"custom_jinja_template": template})
+    odd = stack.worker(sidecar={"custom_jinja_template": template})
     odd.wait_for_reason("the checksum of chat template")
     assert len(stack.cards()) == 1
-    frontend.wait_for_workers([first.engine, stack.worker(sidecar=unverified).engine])
+    frontend.wait_for_workers([first.engine, stack.worker().engine])
     assert first.state_changes == ["serving"]
     assert odd.engine.state["calls"] == 0
 

@@ -60,6 +60,7 @@ def test_every_guide_with_commands_is_followed_here():
     assert set(BLOCKS) == {*OWN_FLEET, *others}
 
 
+@pytest.mark.exhaustive
 def test_a_gpu_host(follow, host):  # noqa: F811
     printed = "".join(follow(*ON_ONE_HOST))
     assert '"finish_reason": "length"' in printed
@@ -67,6 +68,7 @@ def test_a_gpu_host(follow, host):  # noqa: F811
     assert [engine["gpus"] for engine in host.engines()] == ["0", "1,2"]
 
 
+@pytest.mark.exhaustive
 def test_an_own_fleet_gains_a_worker_a_model_and_a_new_sidecar(follow):
     program("etcd", "Debian's etcd-server")
     if not AI_DYNAMO.is_dir():
@@ -87,6 +89,7 @@ def test_kv_routing_without_a_gpu(follow):
     assert [(usage or {}).get("cached_tokens", 0) for _, usage in lines] == [0, 480, 480]
 
 
+@pytest.mark.exhaustive
 def test_the_frontends_and_the_workers_spans_reach_a_collector(follow):
     with running_collector() as collector:
         follow("Trace requests with OTLP", collector=collector.port)

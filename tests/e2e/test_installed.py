@@ -1,6 +1,6 @@
 """Every feature that goes through a third-party library, in few processes.
 
-`make test-plain` and `make test-versions` run these on an installed copy, with other versions.
+`make test` runs these on what a plain `pip install` gets, and `make test-all` on other versions.
 """
 
 import json
@@ -13,14 +13,16 @@ from tests.support.family_templates import CALLS, THINKING, template_of, write_m
 from tests.support.host import Host
 from tests.support.kv import event_options
 from tests.support.real_model import MODEL, QUESTION
-from tests.support.stack import OURS, PYTHON, Stack, http
+from tests.support.stack import OURS, PYTHON, VERIFIED, Stack, http
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     """A reasoning model whose markers take several tokens, so that they must be decoded."""
-    with Stack(tmp_path_factory.mktemp("installed")) as stack:
+    with Stack(tmp_path_factory.mktemp("installed"), **VERIFIED) as stack:
         stack.bytes = ByteModel(stack.folder / "bytes", markers=())
         stack.model = stack.bytes.path
         options = {"guided_backend": "llguidance", "load_metrics": True, **event_options(1)}
@@ -89,7 +91,6 @@ def test_a_revision_comes_from_the_hub_and_a_wrong_one_is_named(tmp_path):
         assert "check --model-path, --revision" in wrong.log
 
 
-@pytest.mark.exhaustive
 @pytest.mark.timeout(400)
 def test_up_serves_the_real_model(tmp_path):
     has_extras = "import importlib.util as util; assert util.find_spec('xgrammar')"

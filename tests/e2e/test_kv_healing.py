@@ -14,6 +14,7 @@ from benchmarks.processes import descriptor_count
 from tests.support.kv import BLOCK, Place, Router, event_options, new_prefix, worker_id
 from tests.support.services import start_nats
 from tests.support.stack import OURS, http
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -24,7 +25,9 @@ def start_router(stack, disaggregated=False):
     return Router(stack.frontend(router_mode="kv").wait_ready(), disaggregated)
 
 
-@pytest.mark.parametrize(("role", "layout"), [("agg", "cpp"), ("prefill", "python")])
+@pytest.mark.parametrize(
+    ("role", "layout"), exhaustive_but([("agg", "cpp"), ("prefill", "python")], ("agg", "cpp"))
+)
 def test_chats_under_a_system_prompt_from_before_the_sidecars_find_their_cache(stack, role, layout):
     options = {"hash_layout": layout, "kv_buffer_steps": 1, "sidecar": {"prefill_drain_secs": 0}}
     workers = [stack.worker(role, **options, **event_options(1)) for _ in range(3)]

@@ -7,6 +7,7 @@ import pytest
 from tests.support.kv import Place, Router, event_options, wait_subscribed, worker_id
 from tests.support.services import start_nats
 from tests.support.stack import Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 IMPATIENT = {"engine_freeze_timeout_secs": 2, "prefill_drain_secs": 0}
@@ -47,7 +48,9 @@ class Fleet:
         return {name for name, count in self.counts().items() if count > before[name]}
 
 
-@pytest.fixture(scope="module", params=["agg zmq", "disagg zmq", "agg nats"])
+@pytest.fixture(
+    scope="module", params=exhaustive_but(["agg zmq", "disagg zmq", "agg nats"], "disagg zmq")
+)
 def fleet(request, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("fleet")) as stack:
         if request.param.endswith("nats"):

@@ -98,12 +98,6 @@ def test_events_of_another_block_size_are_reported(stack):
     assert worker.metric("sidecar_kv_mismatches_total") == 1
 
 
-def test_required_events_that_are_missing_stop_start_up(stack):
-    sidecar = stack.sidecar(stack.engine(), publish_kv_events=True)
-    assert sidecar.exit_code() == 1
-    assert "kv_events_config.enable_kv_cache_events: true" in sidecar.log
-
-
 def start_follower(stack, port):
     probe_port = free_port()
     follower = stack.sidecar(f"127.0.0.1:{port}", relay_only=True, probe_port=probe_port)

@@ -8,11 +8,12 @@ import pytest
 from tests.support.kv import event_options
 from tests.support.releases import RELEASES, install_release
 from tests.support.stack import OURS, http
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=exhaustive_but(RELEASES, RELEASES[-1]))
 def release(request):
     return request.param
 
@@ -22,7 +23,7 @@ def released(tmp_path_factory, release):
     return install_release(release, tmp_path_factory.mktemp("release"))
 
 
-@pytest.mark.parametrize("events", [False, True], ids=["no events", "events"])
+@pytest.mark.parametrize("events", exhaustive_but([False, True], True), ids=["no events", "events"])
 def test_a_fleet_is_upgraded_and_rolled_back_under_load(stack, released, events):
     def start(program):
         options = event_options(1) if events else {}
@@ -40,13 +41,14 @@ def test_a_fleet_is_upgraded_and_rolled_back_under_load(stack, released, events)
             serving = newcomer
 
 
+@pytest.mark.exhaustive
 def test_the_release_joins_a_fleet_that_we_began(stack, released):
     ours = stack.worker()
     ours.wait_for_state("serving")
     stack.frontend().wait_for_workers([ours.engine, stack.worker(program=released).engine])
 
 
-@pytest.mark.parametrize("old_role", ["prefill", "decode"])
+@pytest.mark.parametrize("old_role", exhaustive_but(["prefill", "decode"], "decode"))
 def test_handoffs_pass_both_ways(stack, release, released, old_role):
     options = {"guided_backend": "xgrammar", "sidecar": {"dyn_reasoning_parser": "qwen3"}}
     prefill, decode = (
@@ -77,6 +79,7 @@ def offer(frontend, pattern="^a$", **options):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("release", ["b591289"], indirect=True)
 def test_a_frontend_comes_to_the_new_default_for_tools_when_it_restarts(stack, released):
     old = stack.worker(program=released, **TOOLS)
@@ -92,6 +95,7 @@ def test_a_frontend_comes_to_the_new_default_for_tools_when_it_restarts(stack, r
     assert (offer(frontend).status_code, "guided" in new.engine.last_request) == (200, False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("old_role", ["prefill", "decode"])
 def test_a_tag_that_only_we_can_repair_ends_no_decode_engine(stack, released, old_role):
     # As it comes, the tag does not compile on decode's xgrammar. The other prefill has a later one.

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import no_collector
 from tests.support.stack import PYTHON, Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "aGkh" * 50_000}}
@@ -63,7 +64,14 @@ def held_by(sidecar):
     return json.loads(re.findall("holds: (.*)", sidecar.log)[-1])
 
 
-@pytest.fixture(scope="module", params=["agg-builtin", "prefill decode-builtin", "agg-grpcio"])
+@pytest.fixture(
+    scope="module",
+    params=exhaustive_but(
+        ["agg-builtin", "prefill decode-builtin", "agg-grpcio"],
+        "agg-builtin",
+        "prefill decode-builtin",
+    ),
+)
 def fleet(request, tmp_path_factory):
     roles, transport = request.param.split("-")
     with Stack(tmp_path_factory.mktemp("leaks")) as stack:

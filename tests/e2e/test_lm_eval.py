@@ -13,7 +13,7 @@ from tests.support.host import ROOT
 from tests.support.ports import free_port
 from tests.support.real_model import MODEL
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(400)]
 QUESTIONS = [
     {"text": "The capital of France is", "choices": ["Paris", "Rome", "a big fish"], "gold": 0},
     {"text": "Two and two make", "choices": ["nine", "four", "déjà vu"], "gold": 1},

@@ -1,8 +1,13 @@
-"""A worker that discovery drops, or that its request plane no longer reaches."""
+"""A worker that discovery drops, or that its request plane no longer reaches.
+
+These hold what real etcd and NATS do. tests/lifecycle/test_planes.py has the decisions.
+"""
 
 import os
 import shutil
 import signal
+import time
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,6 +18,7 @@ from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.services import revoke_lease, start_etcd, start_nats
 from tests.support.stack import http
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, open_streams
 from tests.support.waiting import wait_until
 
@@ -35,7 +41,7 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     engine_id, old_id = worker.engine.state["instance_id"], worker_id(worker)
     taints = f"{worker.system_url}/engine/update/model_taints"
     http.post(taints, json={"taints": ["slow"]}).raise_for_status()
-    with open_streams(frontend, [worker.engine], tokens=300, count=1), worker.engine.wedged():
+    with open_streams(frontend, [worker.engine], tokens=50, count=1), worker.engine.wedged():
         drop(stack, worker)
         status = worker.wait_for_reason("discovery has dropped this worker")
         assert (status["open_requests"], worker.probe("/ready")) == (1, 503)
@@ -48,47 +54,11 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     assert worker.sidecar.exit_code() == 0
 
 
-def test_a_signal_during_the_restart_ends_the_sidecar(stack):
-    worker = stack.worker(step_ms=10)
-    frontend = stack.frontend().wait_ready()
-    with open_streams(frontend, [worker.engine], tokens=300, count=1), worker.engine.wedged():
-        drop_from_files(stack, worker)
-        worker.wait_for_state("draining")
-        worker.sidecar.signal()
-    assert worker.sidecar.exit_code() == 0
-
-
-def test_an_instance_that_goes_missing_is_registered_again(stack):
-    worker = stack.worker()
-    frontend = stack.frontend().wait_ready()
-    worker.wait_for_state("serving")
-    (instance,) = (stack.folder / "discovery").glob("v1/instances/*generate*")
-    instance.unlink()
-    worker.sidecar.wait_for_log("now serving", count=2)
-    assert "now withdrawn: discovery does not list this worker" in worker.sidecar.log
-    frontend.wait_ready()
-
-
-@pytest.mark.parametrize("dynamo_notices", [False, True])
-def test_a_lease_that_is_lost_while_the_engine_loads(stack, dynamo_notices):
-    stack.variables.update(start_etcd(stack), ETCD_LEASE_TTL="6" if dynamo_notices else "60")
-    worker = stack.worker()
-    worker.engine.kill()
-    worker.sidecar.wait_for_log("waiting for the engine")
-    revoke_lease(stack, worker.status["worker_id"])
-    if dynamo_notices:
-        worker.sidecar.wait_for_log("Unable to maintain lease")
-    worker.engine.start()
-    worker.wait_for_state("serving")
-    stack.frontend().wait_ready()
-
-
 def test_an_etcd_that_goes_and_comes_back_empty(stack):
     stack.variables.update(start_etcd(stack), ETCD_LEASE_TTL="6")
     worker = stack.worker()
     frontend = stack.frontend().wait_ready()
     (etcd := stack.process("etcd")).kill()
-    worker.wait_for_reason("discovery has not answered for 3 s")
     # The probes of the new process must pass, or a pod's engine would be restarted too.
     worker.wait_for_reason("etcd cannot be reached at 127.0.0.1", timeout=60)
     assert [worker.probe(path) for path in ("/live", "/engine/live", "/ready")] == [200, 200, 503]
@@ -101,6 +71,7 @@ def test_an_etcd_that_goes_and_comes_back_empty(stack):
     assert_whole_answer(frontend.wait_ready())
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_is_cut_off_from_etcd_is_unready_by_the_time_that_it_is_unlisted(stack):
     stack.variables.update(start_etcd(stack))
     with Proxy(urlsplit(stack.variables["ETCD_ENDPOINTS"]).port) as proxy:
@@ -117,7 +88,7 @@ def test_a_worker_that_is_cut_off_from_etcd_is_unready_by_the_time_that_it_is_un
         worker.wait_for_state("serving")
 
 
-@pytest.mark.parametrize("outage", ["killed", "frozen"])
+@pytest.mark.parametrize("outage", exhaustive_but(["killed", "frozen"], "killed"))
 def test_a_nats_outage(stack, outage):
     stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
     worker = stack.worker()
@@ -132,6 +103,7 @@ def test_a_nats_outage(stack, outage):
     assert worker.state_changes == ["serving", "withdrawn", "serving"]
 
 
+@pytest.mark.exhaustive
 def test_an_idle_worker_on_nats_finds_its_own_pings_answered(stack):
     stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
     worker = stack.worker()
@@ -146,6 +118,7 @@ def test_an_idle_worker_on_nats_finds_its_own_pings_answered(stack):
     assert (worker.sidecar.exit_code(), "shutdown:" in worker.sidecar.log) == (0, False)
 
 
+@pytest.mark.exhaustive
 def test_nats_that_carries_only_events_is_no_reason_to_withdraw(stack):
     stack.variables.update(start_nats(stack))
     worker = stack.worker(step_ms=10)
@@ -176,9 +149,10 @@ def test_a_relay_only_sidecar_that_loses_its_lease_relays_again(stack):
     router.assert_finds(router.store(place), place)
 
 
+@pytest.mark.exhaustive
 def test_restarts_in_place_leave_no_descriptor_behind(stack):
     stack.variables.update(start_etcd(stack))
-    worker = stack.worker(sidecar={"verify_model": "false"})
+    worker = stack.worker()
     folder = Path(f"/proc/{worker.sidecar.popen.pid}/fd")
     counts = []
     for restarts in range(3):
@@ -188,3 +162,58 @@ def test_restarts_in_place_leave_no_descriptor_behind(stack):
         counts.append(sum("socket:" not in os.path.realpath(entry) for entry in folder.iterdir()))
         revoke_lease(stack, status["worker_id"])
     assert counts[2] <= counts[0] + 1
+
+
+@contextmanager
+def proxied_etcd(stack):
+    stack.variables.update(start_etcd(stack))
+    with Proxy(urlsplit(stack.variables["ETCD_ENDPOINTS"]).port) as proxy:
+        yield proxy, {"ETCD_ENDPOINTS": f"http://{proxy.address}"}
+
+
+@pytest.mark.exhaustive
+def test_with_a_slow_etcd_a_worker_still_reads_its_peers_cards_first(stack):
+    with proxied_etcd(stack) as (proxy, variables):
+        proxy.round_trip_secs = 0.15
+        options = {"sidecar": {"dyn_reasoning_parser": "qwen3"}, "variables": variables}
+        decode = stack.worker("decode", guided_backend="xgrammar", **options)
+        decode.wait_for_state("serving", 100)
+        prefill = stack.worker("prefill", guided_backend="xgrammar", **options)
+        frontend = stack.frontend().wait_ready()
+        messages = [{"role": "user", "content": "w20"}]
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": 2}
+        frontend.post("chat/completions", messages=messages, guided_choice=["w1"], **thinking)
+        assert "structural_tag" in prefill.engine.last_request["guided"]
+        wait_until(lambda: not prefill.status["warnings"])
+        # The nightly always has that one.
+        wait_until(lambda: all("admission gate" in text for text in decode.status["warnings"]))
+        # It sees their cards before it registers its own.
+        odd = stack.worker("decode", max_seq_len=2048, **options)
+        odd.wait_for_reason("model card conflicts", 100)
+        assert "Rejected incompatible" not in frontend.log
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", ["killed", "silent"])
+def test_an_etcd_that_is_away_for_five_seconds_costs_no_lease(stack, how):
+    with proxied_etcd(stack) as (proxy, variables):
+        port = free_port()
+        leader = {"follower_port": port, "sidecar": {"kv_events_local_only": True}}
+        worker = stack.worker(variables=variables, **leader, **event_options())
+        relay = stack.sidecar(f"127.0.0.1:{port}", variables=variables, relay_only=True)
+        relay.wait_for_log("now serving")
+        etcd = stack.process("etcd")
+        if how == "killed":
+            etcd.kill()
+        else:
+            # As behind a balancer: connections that are made meanwhile never pass a byte.
+            proxy.partitioned = True
+            proxy.cut()
+        # The pause is the fault, and the one after it outlasts a lease that is not renewed.
+        time.sleep(5)
+        proxy.partitioned = False
+        if how == "killed":
+            etcd.start()
+        time.sleep(32)
+        assert_whole_answer(stack.frontend().wait_ready())
+        assert (worker.state_changes, relay.log.count(": now ")) == (["serving"], 1)

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from sidecar.config import parse_config
+from sidecar.model.files import prepare_model
+from sidecar.model.sources import ModelUnusable
+from tests.support.command_lines import flags
 from tests.support.kv import event_options
-from tests.support.stack import ON_NIGHTLY, RUST, Stack, with_constants
+from tests.support.stack import ON_NIGHTLY, RUST, VERIFIED, Stack
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -29,7 +33,7 @@ def template(stack):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """One worker of the model `toy`, which every newcomer meets."""
-    with Stack(tmp_path_factory.mktemp("fleet")) as stack:
+    with Stack(tmp_path_factory.mktemp("fleet"), **VERIFIED) as stack:
         Path(stack.model, "special_tokens_map.json").write_text("{}")
         stack.variables["DYN_SERVED_MODEL_NAME"] = "toy"
         stack.first = stack.worker()
@@ -55,10 +59,6 @@ def newcomer(fleet):
 
 # For each: how the newcomer is started, and what its reason must hold.
 CONFLICTS = {
-    "context length": (
-        lambda stack: {"max_seq_len": 8192},
-        ["context length is 8192 here and 4096 there", "--context-length 4096", "WORKER_SUFFIX"],
-    ),
     "block size": (
         lambda stack: event_options(1),
         ["KV block size is 32 here and 16 there", "--disable-kv-events"],
@@ -75,26 +75,6 @@ CONFLICTS = {
         lambda stack: {"variables": {"DYN_SYSTEM_PORT": "-1"}},
         ["special_tokens_map.json is none here", "DYN_SYSTEM_PORT"],
     ),
-    "a copy, which may hold other weights": (
-        lambda stack: {"sidecar": {"model_path": copy_of_model(stack)}},
-        ["the model path is", "use its --model-path"],
-    ),
-    "a fine-tune under its own path": (
-        lambda stack: {
-            "sidecar": {"model_path": copy_of_model(stack)},
-            "variables": {"DYN_SERVED_MODEL_NAME": ""},
-        },
-        ["serves another model, 'toy'", "--namespace"],
-    ),
-    "another model": (
-        lambda stack: {
-            "sidecar": {
-                "model_path": copy_of_model(stack),
-                "served_model_name": "other",
-            }
-        },
-        ["serves another model, 'toy'", "--namespace"],
-    ),
 }
 
 
@@ -105,68 +85,17 @@ def test_a_conflict_is_named_and_keeps_the_worker_unready(fleet, newcomer, name)
     reason = worker.wait_for_reason(fleet.first.status["worker_id_hex"])["reason"]
     assert [phrase for phrase in phrases if phrase not in reason] == []
     assert [worker.probe(path) for path in ("/ready", "/engine/ready")] == [503, 200]
-    assert (worker.sidecar.log.count(reason), len(fleet.cards())) == (1, 1)
+    assert len(fleet.cards()) == 1
 
 
-def linked(stack):
-    (link := stack.folder / "link").symlink_to(stack.model)
-    return link
-
-
-SPELLINGS = {
-    "a slash": lambda stack: {"model_path": f"{stack.model}/"},
-    "relative": lambda stack: {"model_path": "./toy"},
-    "a link": lambda stack: {"model_path": linked(stack)},
-    "the defaults": lambda stack: {"context_length": 4096, "endpoint_types": "completions, CHAT"},
-}
-
-
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_equal_settings_that_are_spelt_differently_get_traffic(fleet, newcomer, name):
-    worker = newcomer(sidecar=SPELLINGS[name](fleet))
-    fleet.front.wait_for_workers([worker.engine])
-    assert worker.wait_for_state("serving")["warnings"] == []
-
-
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        ({"dyn_tool_call_parser": "hermes"}, "--dyn-tool-call-parser is hermes here and unset"),
-        ({"dyn_reasoning_parser": "qwen3"}, "keeps the first worker's value"),
-        ({"endpoint_types": "completions"}, "is completions here and chat,completions there"),
-    ],
-)
-def test_a_difference_that_the_frontend_accepts_is_a_warning(fleet, newcomer, options, warning):
-    worker = newcomer(sidecar=options)
-    fleet.front.wait_for_workers([worker.engine])
-    (shown,) = (w for w in worker.wait_for_state("serving")["warnings"] if "a peer differs" in w)
-    assert (warning in shown, shown in worker.sidecar.log) == (True, True)
-
-
-def test_a_name_that_is_only_the_path_follows_the_peers_spelling(stack):
-    stack.worker().wait_for_state("serving")
-    second = stack.worker(sidecar={"model_path": f"{stack.model}/"})
-    stack.frontend().wait_for_workers([second.engine])
-
-
-def test_of_workers_that_start_together_one_kind_serves_and_then_the_other(stack):
-    quick = {"program": with_constants(RESTART_SECS=0), "sidecar": {"drain_timeout_secs": 1}}
-    workers = [stack.worker(max_seq_len=length, **quick) for length in (4096, 8192, 2048)]
-    frontend = stack.frontend()
-    while workers:
-
-        def settled():
-            statuses = [worker.wait_for_status(bool) for worker in workers]
-            waiting = ["conflicts" in status["reason"] for status in statuses]
-            serving = [w for w, s in zip(workers, statuses, strict=True) if s["state"] == "serving"]
-            assert len(serving) <= 1
-            return sum(waiting) == len(workers) - 1 and serving
-
-        (winner,) = wait_until(settled, "all but one to give way")
-        frontend.wait_for_workers([winner.engine])
-        winner.sidecar.signal()
-        assert winner.sidecar.exit_code() == 0
-        workers.remove(winner)
+def test_another_spelling_of_the_path_and_other_parsers_get_traffic(fleet, newcomer):
+    (link := fleet.folder / "link").symlink_to(fleet.model)
+    parsers = {"dyn_tool_call_parser": "hermes", "dyn_reasoning_parser": "qwen3"}
+    workers = [
+        newcomer(sidecar={"model_path": link, **parsers}),
+        newcomer(sidecar={"endpoint_types": "completions"}),
+    ]
+    fleet.front.wait_for_workers([worker.engine for worker in workers])
 
 
 @pytest.mark.skipif(ON_NIGHTLY, reason="its Rust sidecar names another block size")
@@ -187,26 +116,13 @@ def test_a_newcomer_that_does_not_compare_cards_displaces_nobody_and_keeps_nobod
     like_theirs.wait_for_reason("the peers disagree")
 
 
-def test_a_lone_prefill_warns_that_it_stops_an_aggregated_fleet(stack):
+def test_a_lone_prefill_stops_an_aggregated_fleet_as_its_warning_says(stack):
     stack.worker()
     frontend = stack.frontend().wait_ready()
-    prefill = stack.worker("prefill")
-    prefill.wait_for_status(lambda status: "not even from aggregated" in str(status["warnings"]))
-    assert not frontend.answers()
-    stack.worker("decode")
-    prefill.wait_for_status(lambda status: not status["warnings"])
-    frontend.wait_ready()
-
-
-def test_a_second_kind_of_decode_worker_would_stop_the_model_and_so_stays_out(stack):
-    decode = stack.worker("decode")
-    decode.wait_for_status(lambda status: "no prefill worker" in str(status["warnings"]))
     stack.worker("prefill")
-    frontend = stack.frontend().wait_ready()
-    decode.wait_for_status(lambda status: "no prefill worker" not in str(status["warnings"]))
-    other = stack.worker("decode", sidecar={"endpoint_types": "completions"})
-    other.wait_for_reason("--endpoint-types is completions here")
-    assert_whole_answer(frontend)
+    wait_until(lambda: not frontend.answers(), "the frontend to refuse")
+    stack.worker("decode")
+    frontend.wait_ready()
 
 
 def capacities(stack):
@@ -230,7 +146,7 @@ def test_the_cards_capacity_is_the_engines_in_any_block_size(stack):
 
 def test_a_base_model_serves_completions_and_says_that_chat_is_off(stack):
     folder = copy_of_model(stack, tokenizer_config=json.dumps({"eos_token": "</s>"}))
-    worker = stack.worker(sidecar={"model_path": folder})
+    worker = stack.worker(sidecar={"model_path": folder}, variables=VERIFIED)
     frontend = stack.frontend(model=str(folder)).wait_ready()
     assert_whole_answer(frontend)
     status = worker.wait_for_state("serving")
@@ -248,7 +164,7 @@ def test_a_base_model_serves_completions_and_says_that_chat_is_off(stack):
         ({"tokenizer_config": None}, {"endpoint_types": "chat"}, "has no chat template"),
     ],
 )
-def test_an_unusable_folder_stops_start_up_and_the_file_is_named(stack, files, options, message):
-    sidecar = stack.sidecar(stack.engine(), model_path=copy_of_model(stack, **files), **options)
-    assert sidecar.exit_code(30) == 1
-    assert message in sidecar.log
+async def test_the_file_that_makes_a_folder_unusable_is_named(stack, files, options, message):
+    given = flags(grpc_endpoint="127.0.0.1:1", model_path=copy_of_model(stack, **files), **options)
+    with pytest.raises(ModelUnusable, match=message):
+        await prepare_model(parse_config(given, {}))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.stack import Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 XGRAMMAR = {"guided_backend": "xgrammar"}
@@ -74,11 +75,14 @@ def odd_options(rng):
 
 @pytest.mark.parametrize(
     ("parser", "scope", "count"),
-    [("qwen3_coder", "always", 300), ("glm47", "auto", 1000), ("hermes", "always", 700)],
+    exhaustive_but(
+        [("qwen3_coder", "always", 300), ("glm47", "auto", 1000), ("hermes", "always", 700)],
+        ("qwen3_coder", "always", 300),
+    ),
 )
 def test_no_engine_dies_and_no_handoff_stays_held(tmp_path, parser, scope, count):
     flags = {"dyn_tool_call_parser": parser, "dyn_structural_tag": f'{{"scope": "{scope}"}}'}
-    options = {"sidecar": flags | {"verify_model": "false"}}
+    options = {"sidecar": flags}
     with Stack(tmp_path) as stack:
         # The frontend takes the first card's settings.
         decodes = [stack.worker("decode", **options, **ENGINES[0])]

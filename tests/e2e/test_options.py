@@ -333,3 +333,11 @@ def test_a_visible_stop_token_reaches_the_tool_parser(stack):
     stopping = engine.last_request["stopping"]
     assert stopping["include_stop_in_output"] is True, json.dumps(stopping)
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 3)
+
+
+def test_two_prompts_with_prompt_logprobs_are_refused(frontend):
+    options = {"max_tokens": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}}
+    assert frontend.post(prompt=["w20", "w21"], **options).is_success
+    assert frontend.post(prompt=["w20"], prompt_logprobs=0, **options).is_success
+    reply = frontend.post(prompt=["w20", "w21"], prompt_logprobs=0, **options)
+    assert (reply.status_code, "a request of its own" in reply.text) == (400, True)

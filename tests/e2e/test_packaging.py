@@ -30,6 +30,7 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("source", [build_wheel, git_url])
 def test_an_installed_copy_serves(stack, source):
     home = stack.folder / "installed"

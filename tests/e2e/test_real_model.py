@@ -12,7 +12,8 @@ import pytest
 from tests.support.host import ROOT
 from tests.support.ports import free_port
 from tests.support.real_model import MODEL, QUESTION, THINKING_TEMPLATE, reference, reference_scores
-from tests.support.stack import Stack
+from tests.support.stack import VERIFIED, Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)
@@ -48,17 +49,20 @@ def after_thinking(frontend, question, **options):
     return choice["message"]
 
 
+@pytest.mark.exhaustive
 def test_it_thinks_and_then_gives_an_exact_choice(frontend):
     message = after_thinking(frontend, "Is snow white?", guided_choice=["yes", "no"])
     assert message["content"] in ("yes", "no")
 
 
+@pytest.mark.exhaustive
 def test_it_thinks_and_then_gives_valid_json(frontend):
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
     message = after_thinking(frontend, QUESTION, response_format=form)
     assert json.loads(message["content"]) == {"city": "Paris"}
 
 
+@pytest.mark.exhaustive
 def test_it_thinks_and_then_calls_a_tool(frontend):
     tool = {"type": "function", "function": {"name": "show_map", "parameters": CITY}}
     options = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
@@ -67,6 +71,7 @@ def test_it_thinks_and_then_calls_a_tool(frontend):
     assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
 
 
+@pytest.mark.exhaustive
 def test_the_manuals_way_to_score_text_equals_transformers(frontend):
     page = (ROOT / "docs/howto/scoring.md").read_text()
     program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
@@ -78,14 +83,7 @@ def test_the_manuals_way_to_score_text_equals_transformers(frontend):
         assert names["score"](text) == pytest.approx(reference_scores(text), abs=1e-4)
 
 
-def test_two_prompts_with_prompt_logprobs_are_refused(frontend):
-    options = {"max_tokens": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}}
-    assert frontend.post(prompt=["One", "Two"], **options).is_success
-    assert frontend.post(prompt=["One"], prompt_logprobs=0, **options).is_success
-    reply = frontend.post(prompt=["One", "Two"], prompt_logprobs=0, **options)
-    assert (reply.status_code, "a request of its own" in reply.text) == (400, True)
-
-
+@pytest.mark.exhaustive
 def test_a_revision_is_fetched_by_name_or_commit(tmp_path):
     with Stack(tmp_path, model=MODEL) as stack:
         first = stack.worker(sidecar={"revision": "main"})
@@ -94,6 +92,7 @@ def test_a_revision_is_fetched_by_name_or_commit(tmp_path):
         stack.frontend().wait_for_workers([first.engine, second.engine])
 
 
+@pytest.mark.exhaustive
 def test_disaggregated_answers_equal_aggregated_ones(frontend, tmp_path):
     options = {"temperature": 0, "max_tokens": 16, "logprobs": True, "top_logprobs": 2}
     with Stack(tmp_path, model=MODEL) as stack:
@@ -107,6 +106,7 @@ def test_disaggregated_answers_equal_aggregated_ones(frontend, tmp_path):
             assert (a.token, a.logprob) == (b.token, pytest.approx(b.logprob, abs=1e-4))
 
 
+@pytest.mark.exhaustive
 def test_greedy_tokens_and_logprobs_equal_those_of_transformers(frontend):
     ids, logprobs, text = reference(16)
     choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, logprobs=True).choices[0]
@@ -118,6 +118,7 @@ def test_greedy_tokens_and_logprobs_equal_those_of_transformers(frontend):
     assert [entry.logprob for entry in entries] == pytest.approx(logprobs[: len(entries)], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_sampling_follows_the_seed(frontend):
     def story(seed):
         options = {"temperature": 1.5, "top_p": 0.95, "frequency_penalty": 0.5, "max_tokens": 8}
@@ -126,11 +127,13 @@ def test_sampling_follows_the_seed(frontend):
     assert story(1) == story(1) != story(2)
 
 
+@pytest.mark.exhaustive
 def test_a_stop_string_ends_the_answer(frontend):
     choice = frontend.chat(QUESTION, temperature=0, max_tokens=16, stop=["Paris"]).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is ", "stop")
 
 
+@pytest.mark.exhaustive
 def test_json_output_fits_its_schema(frontend):
     properties = {"city": {"enum": ["Paris", "Rome"]}, "is_big": {"type": "boolean"}}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
@@ -149,12 +152,12 @@ def test_the_sidecar_downloads_no_weights(tmp_path):
     assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]
 
 
-@pytest.mark.parametrize("target", ["demo", "demo-disagg"])
+@pytest.mark.parametrize("target", exhaustive_but(["demo", "demo-disagg"], "demo"))
 def test_the_demo_answers(stack, target):
     ports = f"ARGS=--http-port={free_port()} --base-port={free_port(12)}"
     recipe = ["make", "--no-print-directory", "--dry-run", f"VENV={sys.prefix}", ports, target]
     lines = subprocess.check_output(recipe, cwd=ROOT, text=True).replace("\\\n", "").splitlines()
-    demo = stack.run("demo", shlex.split(lines[-1]))
+    demo = stack.run("demo", shlex.split(lines[-1]), **VERIFIED)
     demo.wait_for_log("Press Ctrl-C", timeout=300)
     assert "Paris" in demo.log
     assert ("[prefill-0 sidecar]" in demo.log) == (target == "demo-disagg")

@@ -4,6 +4,7 @@ import pytest
 
 from sidecar.fake_engine import scripted_tokens
 from tests.support.stack import OURS, Stack, words
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 PROMPT = list(range(100, 150))
@@ -24,7 +25,10 @@ sys.exit(main())
 """
 
 
-@pytest.fixture(scope="module", params=["1.3", "1.4", "1.4 disaggregated"])
+@pytest.fixture(
+    scope="module",
+    params=exhaustive_but(["1.3", "1.4", "1.4 disaggregated"], "1.3", "1.4 disaggregated"),
+)
 def fleet(request, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack")) as stack:
         options = {"generation": "1.3" if request.param == "1.3" else "1.4", "step_ms": 5}
@@ -33,7 +37,7 @@ def fleet(request, tmp_path_factory):
         yield engines, stack.frontend().wait_for_workers(engines)
 
 
-aggregated = pytest.mark.parametrize("fleet", ["1.3", "1.4"], indirect=True)
+aggregated = pytest.mark.parametrize("fleet", exhaustive_but(["1.3", "1.4"], "1.3"), indirect=True)
 
 
 def tokens_made(engines, ask):
@@ -184,31 +188,6 @@ def test_a_constraint_that_does_not_compile_is_a_400_with_the_reason(stack):
         reply = frontend.post(prompt=PROMPT, max_tokens=4, **guide)
         assert (reply.status_code, reason in reply.json()["message"]) == (400, True)
         assert ".cc" not in reply.text
-
-
-def test_what_speculative_decoding_refuses_is_a_400_that_frees_the_blocks(stack):
-    prefill, decode = stack.worker("prefill"), stack.worker("decode", draft_tokens=3)
-    frontend = stack.frontend().wait_for_workers([prefill.engine, decode.engine])
-    for name in ("min_tokens", "logprobs", "presence_penalty"):
-        reply = frontend.post(prompt=PROMPT, max_tokens=4, **{name: 1})
-        assert (reply.status_code, name in reply.json()["message"]) == (400, True)
-        assert "speculative decoding" in reply.json()["message"]
-    wait_until(lambda: decode.handoffs("released") == 3, "the releases")
-    assert prefill.engine.state["sessions"]["held"] == 0
-
-
-def test_no_probe_harms_an_attention_dp_engine(stack):
-    canary = {"DYN_HEALTH_CHECK_ENABLED": "true", "DYN_CANARY_WAIT_TIME": "1"}
-    worker = stack.worker(dp_size=2, variables=canary)
-    worker.engine.wait_ready()
-    worker.wait_for_state("serving")
-    calls = wait_until(lambda: worker.engine.calls, "the canary")
-    assert all(call["request"]["kv"]["cache_salt"] for call in calls)
-    assert stack.frontend().wait_ready().answers()
-
-
-def test_a_setting_that_breaks_every_request_is_named(stack):
-    stack.worker(max_beam_width=2).wait_for_reason("set the engine's max_beam_width to 1")
 
 
 def test_a_chunk_that_dynamo_refuses_is_an_error(stack):

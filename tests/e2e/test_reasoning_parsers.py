@@ -17,6 +17,7 @@ from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows
 from tests.support.services import start_etcd
 from tests.support.stack import Stack, flags
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -34,6 +35,9 @@ ON = {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "hi
 OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 MARKERS = sorted({marker.strip() for p in PARSERS.values() for marker in (p.start, p.end)})
 ONE_OF_EACH_KIND = sorted({parser: name for name, parser in PARSERS.items()}.values())
+KINDS = exhaustive_but(
+    ONE_OF_EACH_KIND, *(n for n in ONE_OF_EACH_KIND if n.startswith(("qwen3", "step3", "mistral")))
+)
 
 
 class Fleet:
@@ -81,7 +85,7 @@ def fleets(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("parsers")) as stack:
         # With file discovery, a frontend takes 4 inotify instances for each of these many models.
         stack.variables |= start_etcd(stack)
-        frontend = stack.frontend()
+        frontend = stack.frontend().wait_listening()
         yield {
             "whole": Fleet(stack, frontend, "whole", MARKERS, guided_backend="xgrammar"),
             "spelled": Fleet(stack, frontend, "spelled", (), guided_backend="xgrammar", step_ms=1),
@@ -98,7 +102,9 @@ def test_the_table_names_only_real_parsers():
     assert {*PARSERS, *PASS_ALL, *PASS_NONE} <= set(every_parser.NAMES)
 
 
-@pytest.mark.parametrize("name", PARSERS)
+@pytest.mark.parametrize(
+    "name", exhaustive_but(PARSERS, "qwen3", "deepseek_r1", "mistral", "gemma4")
+)
 def test_a_choice_lands_in_content_wherever_the_template_ends(fleets, name):
     fleet = fleets["whole"]
     fleet.wait_for(name)
@@ -109,7 +115,7 @@ def test_a_choice_lands_in_content_wherever_the_template_ends(fleets, name):
             assert thinks == (kind != "closed"), (kind, switch)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", KINDS)
 def test_so_do_json_a_regex_and_a_grammar(fleets, name):
     fleet = fleets["whole"]
     fleet.wait_for(name)
@@ -117,7 +123,7 @@ def test_so_do_json_a_regex_and_a_grammar(fleets, name):
         assert fleet.check(name, endings(name)[kind], options | ON, *answers)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", KINDS)
 def test_markers_of_several_tokens_are_found_at_one_token_a_chunk(fleets, name):
     fleet = fleets["spelled"]
     fleet.wait_for(name)
@@ -126,7 +132,7 @@ def test_markers_of_several_tokens_are_found_at_one_token_a_chunk(fleets, name):
         assert fleet.check(name, endings(name)[kind], options | ON, *answers)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", KINDS)
 def test_without_structural_tags_the_answer_comes_with_no_thinking(fleets, name):
     fleet = fleets["untagged"]
     fleet.wait_for(name)
@@ -151,7 +157,7 @@ def test_under_any_other_parser_an_answer_lands_or_is_refused_with_the_remedy(fl
     assert served == [name in PASS_ALL, name not in PASS_NONE]
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("engine", ["whole", "untagged"])
 def test_a_forced_tool_call_that_comes_as_json_is_found(fleets, engine, name):
     fleet = fleets[engine]

@@ -1,14 +1,17 @@
-"""Drains and rolling restarts. Migration is off unless a test says otherwise."""
+"""Drains and rolling restarts. Migration is off unless a test says otherwise.
+
+tests/lifecycle/test_shutdown.py has the steps of a drain and their times.
+"""
 
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from tests.support.host import ROOT
-from tests.support.stack import RUST, Stack, http
+from tests.support.stack import RUST, http
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
 
@@ -17,38 +20,6 @@ def start(stack, roles, frontend=None, **options):
     workers = [stack.worker(role, **options) for role in roles]
     engines = [worker.engine for worker in workers]
     return workers, stack.frontend(**frontend or {}).wait_for_workers(engines)
-
-
-def sigterm_with_long_streams_open(folder, role):
-    folder.mkdir()
-    with Stack(folder) as stack:
-        peers = {"agg": [], "prefill": ["decode"], "decode": ["prefill"]}[role]
-        workers, frontend = start(
-            stack, [role, role, *peers], sidecar={"prefill_drain_secs": 1}, step_ms=100
-        )
-        victim = workers[0]
-        if role == "prefill":
-            for worker in workers[:2]:
-                worker.engine.inject("delay_terminal", seconds=12)
-        with open_streams(frontend, [victim.engine], tokens=2 if role == "prefill" else 120):
-            victim.sidecar.signal()
-            assert victim.wait_for_state("draining")["open_requests"] == 1
-            assert victim.probe("/ready") == 503
-        assert victim.sidecar.exit_code() == 0
-        assert_whole_answer(frontend)
-
-
-def test_sigterm_in_each_role_lets_streams_of_12_seconds_finish(tmp_path):
-    with ThreadPoolExecutor() as roles:
-        names = ("agg", "prefill", "decode")
-        list(roles.map(sigterm_with_long_streams_open, [tmp_path / name for name in names], names))
-
-
-def test_the_last_worker_finishes_its_streams_too(stack):
-    (worker,), frontend = start(stack, ["agg"], step_ms=10)
-    with open_streams(frontend, [worker.engine], tokens=200, count=1):
-        worker.sidecar.signal()
-    assert (worker.sidecar.exit_code(), stack.cards()) == (0, [])
 
 
 def test_at_the_deadline_streams_migrate(stack):
@@ -64,7 +35,7 @@ def test_at_the_deadline_streams_migrate(stack):
 
 def test_a_client_that_never_reads_does_not_hold_up_the_exit(stack):
     (worker,), frontend = start(
-        stack, ["agg"], sidecar={"drain_timeout_secs": 3}, max_seq_len=10**5
+        stack, ["agg"], sidecar={"drain_timeout_secs": 1}, max_seq_len=10**5
     )
     with frontend.raw_chat(max_tokens=90000, logprobs=True, top_logprobs=20):
         wait_until(lambda: worker.status["open_requests"])
@@ -82,7 +53,7 @@ def with_tls(stack):
     stack.variables |= {f"DYN_TCP_TLS_{name}_PATH": str(path) for name, path in files.items()}
 
 
-@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("tls", exhaustive_but([False, True], False))
 def test_the_drain_waits_for_a_reader_that_has_paused(stack, tls):
     if tls:
         with_tls(stack)
@@ -112,23 +83,6 @@ def test_a_second_signal_exits_at_once(stack):
     assert worker.sidecar.exit_code() == 130
 
 
-def test_a_prefill_waits_only_when_a_handoff_may_be_unclaimed(stack):
-    patient = {
-        "prefill_drain_secs": 3600,
-        "kv_transfer_timeout_secs": 3600,
-        "drain_timeout_secs": 3600,
-    }
-    (used, _), _ = start(stack, ["prefill", "decode"], sidecar=patient)
-    unused = stack.worker("prefill", sidecar=patient)
-    unused.wait_for_state("serving")
-    used.sidecar.signal()
-    unused.sidecar.signal()
-    assert unused.sidecar.exit_code() == 0
-    assert used.status["state"] == "draining"
-    used.engine.kill()  # its blocks have gone with it
-    assert used.sidecar.exit_code() == 0
-
-
 def replace_as_kubernetes_does(worker, frontend):
     """The engine's preStop hook, then the engine, then the sidecar; then a new pod."""
     assert http.post(f"{worker.probe_url}/drain").json() == {"state": "drained"}
@@ -141,8 +95,9 @@ def replace_as_kubernetes_does(worker, frontend):
     wait_until(lambda: worker.engine.state["calls"], "traffic on the new worker")
 
 
-@pytest.mark.parametrize("roles", [["agg"] * 2, ["prefill", "decode"] * 2], ids=["agg", "disagg"])
-def test_a_rolling_restart_under_load_completes_every_request(stack, roles):
+@pytest.mark.parametrize("topology", exhaustive_but(["agg", "disagg"], "agg"))
+def test_a_rolling_restart_under_load_completes_every_request(stack, topology):
+    roles = (["agg"] if topology == "agg" else ["prefill", "decode"]) * 2
     drain = {"prefill_drain_secs": 2, "drain_grace_secs": 1}
     workers, frontend = start(stack, roles, sidecar=drain, step_ms=10)
     with steady_load(frontend) as done:
@@ -151,8 +106,9 @@ def test_a_rolling_restart_under_load_completes_every_request(stack, roles):
     assert len(done) > 20
 
 
-@pytest.mark.parametrize("roles", [["agg"] * 2, ["prefill", "decode"]], ids=["agg", "disagg"])
-def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, roles):
+@pytest.mark.parametrize("topology", exhaustive_but(["agg", "disagg"], "agg"))
+def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, topology):
+    roles = ["agg"] * 2 if topology == "agg" else ["prefill", "decode"]
     # The Rust sidecar cuts what is open when its grace period ends. And as it leaves discovery, the
     # frontend fails a request that is just then on its way there, unless that can migrate.
     drain = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "2", "DYN_PREFILL_DRAIN_TIMEOUT_S": "1"}
@@ -169,6 +125,7 @@ def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, roles):
     assert_whole_answer(frontend)
 
 
+@pytest.mark.exhaustive
 def test_with_the_manifests_setting_a_stopping_frontend_lets_a_long_stream_finish(stack):
     manifest = yaml.safe_load((ROOT / "deploy/kubernetes/bases/common/frontend.yaml").read_text())
     pod = manifest["spec"]["template"]["spec"]

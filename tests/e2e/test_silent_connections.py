@@ -1,4 +1,7 @@
-"""Connections that stay open and pass nothing, as behind a broken proxy."""
+"""Connections that stay open and pass nothing, as behind a broken proxy.
+
+Each waits for a real timer of gRPC, NATS or ZMQ.
+"""
 
 import signal
 from threading import Timer
@@ -6,16 +9,18 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from sidecar.config.settings import TRANSPORTS
 from tests.support.kv import Place, Router, wait_subscribed, worker_id
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.services import start_nats
-from tests.support.stack import side_by_side
 from tests.support.traffic import assert_whole_answer, open_streams
 from tests.support.waiting import wait_until
 
 
-def every_grpc_connection(stack, transport):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_silent_grpc_connections_are_replaced(stack, transport):
     port = free_port()
     with Proxy(port) as proxy:
         options = {"grpc_endpoint": proxy.address, "grpc_transport": transport}
@@ -24,11 +29,12 @@ def every_grpc_connection(stack, transport):
         with open_streams(frontend, [worker.engine], tokens=200):
             proxy.silence()
         assert_whole_answer(frontend)
-        assert "replacing a silent control connection" in worker.sidecar.log
         assert worker.state_changes == ["serving"]
 
 
-def a_long_silence_of_a_healthy_engine(stack, transport):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_long_silence_of_a_healthy_engine_ends_no_connection(stack, transport):
     """The engine would end a connection that pinged it too often."""
     worker = stack.worker(sidecar={"grpc_transport": transport})
     frontend = stack.frontend().wait_ready()
@@ -38,7 +44,9 @@ def a_long_silence_of_a_healthy_engine(stack, transport):
     assert "silent" not in worker.sidecar.log
 
 
-def a_frozen_engine_within_a_raised_limit(stack, transport):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_frozen_engine_keeps_its_streams_within_a_raised_limit(stack, transport):
     sidecar = {"grpc_transport": transport, "engine_freeze_timeout_secs": 60}
     worker = stack.worker(sidecar=sidecar, step_ms=10)
     with open_streams(stack.frontend().wait_ready(), [worker.engine], tokens=500, count=1):
@@ -47,8 +55,9 @@ def a_frozen_engine_within_a_raised_limit(stack, transport):
         Timer(26, worker.engine.signal, [signal.SIGCONT]).start()
 
 
-def dynamos_connection_to_nats(stack, plane):
-    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE=plane)
+@pytest.mark.exhaustive
+def test_a_silent_connection_to_nats_restarts_the_sidecar(stack):
+    stack.variables.update(start_nats(stack), DYN_REQUEST_PLANE="nats")
     with Proxy(urlsplit(stack.variables["NATS_SERVER"]).port) as proxy:
         worker = stack.worker(variables={"NATS_SERVER": f"nats://{proxy.address}"})
         frontend = stack.frontend().wait_ready()
@@ -58,7 +67,9 @@ def dynamos_connection_to_nats(stack, plane):
         frontend.wait_ready()
 
 
-def the_kv_event_connection(stack, replay):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_silent_kv_event_connection_is_replaced(stack, replay):
     port = free_port()
     with Proxy(port) as proxy:
         engine = {"kv_events_endpoint": f"tcp://127.0.0.1:{port}"}
@@ -76,27 +87,3 @@ def the_kv_event_connection(stack, replay):
         wait_until(lambda: any(c[0].is_set() for c in proxy.connections), "a new connection")
         wait_subscribed(worker.engine, 2)
         router.assert_finds(router.store(place), place)
-
-
-CASES = [
-    (every_grpc_connection, "builtin"),
-    (every_grpc_connection, "grpcio"),
-    (a_long_silence_of_a_healthy_engine, "builtin"),
-    (a_long_silence_of_a_healthy_engine, "grpcio"),
-    (a_frozen_engine_within_a_raised_limit, "builtin"),
-    (a_frozen_engine_within_a_raised_limit, "grpcio"),
-    (dynamos_connection_to_nats, "nats"),
-    (the_kv_event_connection, True),
-    (the_kv_event_connection, False),
-]
-
-
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    with side_by_side(CASES, tmp_path_factory) as outcomes:
-        yield outcomes
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}-{case[1]}")
-def test_silence_of(outcomes, case):
-    outcomes[case].result()

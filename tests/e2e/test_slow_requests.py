@@ -2,7 +2,6 @@
 
 import json
 
-from tests.e2e.test_clients import FLOOD
 from tests.support.stack import http
 from tests.support.waiting import wait_until
 
@@ -48,10 +47,3 @@ def test_a_silent_engine_is_listed_and_logged_once_with_every_id(stack):
         if "no luck" in line and "log.file" in line
     )
     assert (line["trace_id"], line["x_request_id"]) == (TRACE, 'mine "7"')
-
-
-def test_a_client_that_stops_reading_is_named_as_the_slow_side(stack):
-    worker = stack.worker(sidecar={"slow_request_secs": 1}, max_seq_len=131072)
-    with stack.frontend().wait_ready().raw_chat(**FLOOD):
-        worker.sidecar.wait_for_log("the client is the slow side", timeout=120)
-        assert [shown["waits_for"] for shown in requests_of(worker)["open"]] == ["client"]

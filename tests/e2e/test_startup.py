@@ -8,45 +8,17 @@ import subprocess
 import pytest
 
 from tests.support.ports import free_port
-from tests.support.stack import ON_NIGHTLY, OURS, RUST, http
+from tests.support.stack import ON_NIGHTLY, OURS, RUST, VERIFIED, http
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize(
-    ("engine", "remedy"),
-    [
-        ({"pose": "stub"}, "1.3.0rc27 or later"),
-        ({"pose": "smg"}, "speaks SMG, not OpenEngine; start trtllm-serve with --grpc --grpc-pro"),
-        ({"minimum_client_revision": 2, "schema_revision": 2}, "upgrade trtllm-sidecar"),
-        ({"schema_revision": 0}, "revision 0"),
-        ({"max_seq_len": 0}, "--max_seq_len, or the sidecar with --context-length"),
-    ],
-)
-def test_an_unusable_engine_fails_at_once_with_the_remedy(stack, engine, remedy):
-    sidecar = stack.sidecar(stack.engine(**engine))
-    assert sidecar.exit_code() == 1
-    assert remedy in sidecar.log
-
-
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_leg_needs_a_transceiver(stack, role):
-    sidecar = stack.sidecar(stack.engine(), disaggregation_mode=role)
-    assert sidecar.exit_code() == 1
-    assert "cache_transceiver_config.backend" in sidecar.log
-
-
-def test_it_waits_for_the_engine_and_says_so(stack):
+def test_with_the_shipped_settings_it_waits_for_the_engine_and_says_so(stack):
     port = free_port()
-    sidecar = stack.sidecar(f"127.0.0.1:{port}")
+    sidecar = stack.sidecar(f"127.0.0.1:{port}", variables=VERIFIED)
     sidecar.wait_for_log(f"waiting for the engine at 127.0.0.1:{port}")
     stack.engine(port=port, schema_revision=2)
     assert stack.frontend().wait_ready().complete([10], max_tokens=2).usage.completion_tokens == 2
-
-
-def test_it_gives_up_at_the_deadline(stack):
-    sidecar = stack.sidecar(f"127.0.0.1:{free_port()}", grpc_startup_deadline_secs=0.3)
-    assert sidecar.exit_code() == 1
-    assert "--grpc-startup-deadline-secs" in sidecar.log
 
 
 def test_bad_settings_come_together_with_exit_code_2():
@@ -128,17 +100,6 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
     assert cards[1] == cards[0]
 
 
-def test_taints_can_be_changed(stack):
-    port = free_port()
-    stack.sidecar(stack.engine(), variables={"DYN_SYSTEM_PORT": str(port)}).wait_for_log(
-        "now serving"
-    )
-    url = f"http://127.0.0.1:{port}/engine/update/model_taints"
-    assert http.post(url, json={"taints": ["slow"]}).json() == {"status": "ok", "taints": ["slow"]}
-    assert stack.wait_for_card()["card_json"]["runtime_config"]["taints"] == ["slow"]
-    assert not http.post(url, json={"taints": ["dynamo.topology/zone=x"]}).is_success
-
-
 def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack):
     def warned(frontend):
         wait_until(frontend.answers)
@@ -160,10 +121,10 @@ def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack
     assert legs[0].sidecar.log.count("a router that ignores") == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", exhaustive_but([signal.SIGTERM, signal.SIGINT], signal.SIGINT))
 def test_a_signal_during_start_up_leaves_nothing_behind(stack, number):
     (temporary := stack.folder / "temporary").mkdir()
-    sidecar = stack.sidecar("127.0.0.1:1", variables={"TMPDIR": str(temporary)})
+    sidecar = stack.sidecar("127.0.0.1:1", variables={"TMPDIR": str(temporary), **VERIFIED})
     wait_until(lambda: any(path.is_dir() for path in temporary.iterdir()), "the model's trial")
     sidecar.signal(number)
     assert (sidecar.exit_code(), list(temporary.iterdir())) == (0, [])

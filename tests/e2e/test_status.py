@@ -83,16 +83,6 @@ def test_a_healthy_fleet_shows_each_workers_figures_in_every_namespace(stack):
     assert f"worker id {name(busy)}, which is {decimal} in decimal" in busy.sidecar.log
 
 
-def test_a_slow_worker_is_named_and_stays(stack):
-    slow, *_ = workers = [stack.worker(step_ms=ms) for ms in (120, 10, 10)]
-    frontend = stack.frontend().wait_for_workers([worker.engine for worker in workers])
-    with steady_load(frontend, tokens=10) as answers:
-        wait_until(lambda: len(answers) > 60)
-        findings = findings_in(survey(stack))
-    assert set(findings) == {("slow", name(slow))}
-    assert "between tokens" in findings["slow", name(slow)]["problem"]
-
-
 def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
     first = name(stack.worker())
     ours = stack.worker(max_seq_len=8192)
@@ -107,34 +97,6 @@ def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
             f"the context length is {length} here" in findings["card_conflict", worker]["problem"]
         )
     assert first in findings["card_conflict", rust_name(rust)]["problem"]
-
-
-def test_a_missing_leg_a_short_decode_and_a_withdrawn_worker(stack):
-    prefill = name(stack.worker("prefill", max_seq_len=8192))
-    assert set(findings_in(survey(stack))) == {("no_decode", prefill)}
-
-    decode = stack.worker("decode")
-    short = "short_decode_context", name(decode)
-    findings = findings_in(survey(stack))
-    assert set(findings) == {short}
-    assert "is 4096, and the prefill's is 8192" in findings[short]["problem"]
-
-    decode.engine.kill()
-    withdrawn = "withdrawn", name(decode, "withdrawn")
-    findings = findings_in(survey(stack))
-    assert set(findings) == {withdrawn, ("no_decode", prefill)}
-    assert "cannot be reached" in findings[withdrawn]["problem"]
-
-
-def test_a_lone_decode_is_not_blamed_on_the_frontend_and_a_waiting_worker_is_named(stack):
-    frontend = stack.frontend()
-    decode = name(stack.worker("decode"))
-    no_engine = stack.worker("prefill", sidecar={"grpc_endpoint": f"127.0.0.1:{free_port()}"})
-    no_engine.wait_for_reason("cannot be reached")
-    waiting = "waiting", name(no_engine, "waiting")
-    findings = findings_in(survey(stack, frontend_url=frontend.url))
-    assert set(findings) == {("no_prefill", decode), waiting}
-    assert "the engine cannot be reached" in findings[waiting]["problem"]
 
 
 def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):

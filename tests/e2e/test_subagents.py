@@ -48,19 +48,6 @@ def test_a_child_finds_its_parents_cache_and_the_key_shows_nowhere(stack):
     assert KEY not in prefill.sidecar.log + http.get(f"{prefill.probe_url}/status").text
 
 
-def test_a_wrong_key_is_the_operators_error(stack):
-    prefill, _, frontend = start_pair(stack, sidecar={"subagent_affinity_auth_key": "wrong"})
-    assert frontend.post(prompt=[10], headers=as_child("child")).status_code == 500
-    assert "give the sidecar the engine's internal_request_auth_key" in prefill.sidecar.log
-    assert prefill.status["settings"]["subagent_affinity_auth_key"]["value"] == "(hidden)"
-
-
-def test_an_engine_without_it_gets_no_signature_and_the_operator_is_told(stack):
-    prefill, _, frontend = start_pair(stack, auth_key="", variables=VARIABLES)
-    assert frontend.post(prompt=[10], max_tokens=2, headers=as_child("child")).status_code == 200
-    assert "the key for sub-agent affinity is unused" in prefill.status["warnings"][0]
-
-
 @pytest.mark.parametrize("program", [OURS, RUST][: 1 + ON_NIGHTLY])
 def test_the_signature_is_the_one_that_the_nightlys_rust_sidecar_makes(stack, program):
     # The model's name is signed too, and the Rust sidecar takes the path for it.

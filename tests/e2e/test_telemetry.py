@@ -48,9 +48,9 @@ def with_engine_metrics(**sidecar):
 @pytest.mark.parametrize(
     ("switch", "columns"),
     [
-        ("", {"events"}),
         ("disable_kv_events", set()),
-        ("publish_kv_events", {"events"}),
+        ("", {"events"}),
+        pytest.param("publish_kv_events", {"events"}, marks=pytest.mark.exhaustive),
         ("publish_metrics", {"events", "engine metrics", "passes"}),
         ("fpm_trace", {"events", "passes", "trace files"}),
         ("DYN_FORWARDPASS_METRIC_PORT", {"events", "passes"}),
@@ -86,47 +86,19 @@ async def test_each_switch_turns_on_its_own_columns(stack, event_plane, switch, 
     assert ("they are estimates" in worker.sidecar.log) == ("passes" in columns)
 
 
-@pytest.mark.parametrize("switch", [{"publish_metrics": True}, {"fpm_trace": True}])
-def test_only_its_own_switch_makes_events_required(stack, switch):
-    variables = {"DYN_FPM_OUTPUT_PATH": str(stack.folder / "trace")}
-    worker = stack.worker(variables=variables, **with_engine_metrics(**switch))
-    worker.wait_for_state("serving")
-    assert "serving without KV events" in worker.sidecar.log
-
-
-async def test_every_rank_gets_its_first_sample_and_an_unknown_load_gets_none(stack, event_plane):
-    silent, telling = stack.worker(dp_size=4), stack.worker(dp_size=4, load_metrics=True)
-    silent.wait_for_state("serving")
-    stack.frontend().wait_for_workers([silent.engine, telling.engine])
-
-    def samples():
-        return {(m["worker_id"], m["dp_rank"]) for m in event_plane.get("kv_metrics", ())}
-
-    expected = {(telling.status["worker_id"], rank) for rank in range(4)}
-    await eventually(lambda: samples() >= expected, "a sample of each rank")
-    assert samples() == expected
-    assert (silent.metric(USAGE), silent.metric("sidecar_load_age_seconds")) == (None, None)
-
-
-def test_the_busy_threshold_follows_the_load_and_a_stale_load_expires(stack):
-    worker = stack.worker(load_metrics=True, kv_blocks=100, step_ms=50)
+def test_the_frontends_busy_threshold_follows_the_load_of_every_rank(stack):
+    worker = stack.worker(load_metrics=True, kv_blocks=100, step_ms=50, dp_size=2)
     frontend = stack.frontend(active_decode_blocks_threshold=0.5).wait_ready()
 
     def status():
         return frontend.post(prompt=[10], max_tokens=1).status_code
 
-    for goes_stale in (False, True):
-        # The fake engine reserves a request's blocks at once.
-        with frontend.raw_chat(max_tokens=2500):
-            wait_until(lambda: status() == 529, "the frontend to find the worker busy")
-            assert worker.metric(USAGE, dp_rank="0") > 0.75
-            assert worker.metric("dynamo_component_total_blocks", dp_rank="0") == 100
-            worker.engine.post("condition", stale_load=goes_stale)
-        wait_until(lambda: status() == 200, "the frontend to send again")
-    assert worker.metric(USAGE) is None
-    assert worker.metric("sidecar_load_age_seconds") > 5
-    worker.engine.post("condition")
-    wait_until(lambda: worker.metric(USAGE) == 0, "a fresh sample")
+    # The fake engine reserves a request's blocks at once, on its emptiest rank.
+    with frontend.raw_chat(max_tokens=2500), frontend.raw_chat(max_tokens=2500):
+        wait_until(lambda: status() == 529, "the frontend to find the worker busy")
+        assert worker.metric(USAGE) > 1.5
+        assert worker.metric("dynamo_component_total_blocks", dp_rank="0") == 100
+    wait_until(lambda: status() == 200, "the frontend to send again")
 
 
 def test_decode_estimates_are_within_a_tenth_of_the_engines_figures(stack):

@@ -4,9 +4,15 @@ import codecs
 
 import pytest
 
+from sidecar.common import SidecarError
+from sidecar.config import parse_config
 from sidecar.model import chats
+from sidecar.model.files import prepare_model
+from tests.support.command_lines import flags
 from tests.support.family_templates import set_template, write_model
 from tests.support.real_model import reference_prompt
+from tests.support.stack import VERIFIED
+from tests.support.tiers import exhaustive_but
 
 CLEAN = (
     "{% for m in messages %}\n<s>{{ m.role }} é\n{{ m.content }}</s>\n{% endfor %}\n"
@@ -71,7 +77,10 @@ def folder(stack):
     return stack.folder / "model"
 
 
-@pytest.mark.parametrize("form", SAME | FOR_TOOLS_TOO)
+@pytest.mark.parametrize(
+    "form",
+    exhaustive_but(SAME | FOR_TOOLS_TOO, "own file from windows", "named", "additional file"),
+)
 def test_the_prompt_is_that_of_transformers(stack, folder, form):
     of_clean = [reference_prompt(folder, body) for body in BODIES]
     worker = stack.worker(sidecar=(SAME | FOR_TOOLS_TOO)[form](folder))
@@ -91,13 +100,14 @@ def test_a_worker_with_a_clean_file_and_one_with_an_editors_serve_together(stack
 
 
 @pytest.mark.parametrize("form", REFUSED)
-def test_any_other_gets_a_message_at_start(stack, folder, form):
+async def test_any_other_gets_a_message_at_start(folder, form):
     save, message = REFUSED[form]
-    sidecar = stack.sidecar("127.0.0.1:1", **(save(folder) or {}))
-    assert (sidecar.exit_code(), message in sidecar.log) == (1, True)
+    given = flags(grpc_endpoint="127.0.0.1:1", model_path=folder, **(save(folder) or {}))
+    with pytest.raises(SidecarError, match=message):
+        await prepare_model(parse_config(given, {}))
 
 
 def test_a_template_that_the_frontend_cannot_render_draws_a_warning(stack, folder):
     set_template(folder, "{{ 'a-b'.partition('-')[0] }}" + CLEAN)
-    (warning,) = stack.worker().wait_for_state("serving")["warnings"]
+    (warning,) = stack.worker(variables=VERIFIED).wait_for_state("serving")["warnings"]
     assert "every chat gets a 400" in warning

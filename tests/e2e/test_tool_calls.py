@@ -13,6 +13,7 @@ from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows, verdicts
 from tests.support.services import start_etcd
 from tests.support.stack import NIGHTLY_FRONTEND, Stack, flags
+from tests.support.tiers import exhaustive_but
 from tests.support.tool_families import TAGGED, UNTAGGED
 from tests.support.waiting import wait_until
 
@@ -21,6 +22,7 @@ TEXT = {"type": "string"}
 WHOLE = {"type": "integer"}
 # One of each way to write arguments.
 STYLES = ["hermes", "qwen3_coder", "deepseek_v3_2", "glm47"]
+MAIN_STYLES = ["hermes", "qwen3_coder"]
 
 
 def schema(required=(), **properties):
@@ -81,7 +83,7 @@ def fleets(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("tools")) as stack:
         # With file discovery, a frontend takes 4 inotify instances for each of these many models.
         stack.variables |= start_etcd(stack)
-        frontend = stack.frontend()
+        frontend = stack.frontend().wait_listening()
         thinking = {"dyn_reasoning_parser": "qwen3"}
         always = {"dyn_structural_tag": '{"scope": "always"}', **thinking}
         yield {
@@ -151,7 +153,7 @@ def test_where_the_frontend_has_no_tag_it_forces_plain_json_and_holds_no_strict_
     assert fleet.guided is None
 
 
-@pytest.mark.parametrize("family", [*STYLES, "kimi_k2"])
+@pytest.mark.parametrize("family", exhaustive_but([*STYLES, "kimi_k2"], *MAIN_STYLES, "glm47"))
 @pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
 @pytest.mark.parametrize(("ending", "thought"), [("<think>\n", "hm"), ("", "<think>hm")])
 def test_white_space_may_follow_the_thinking(fleets, family, gap, ending, thought):
@@ -215,7 +217,7 @@ NARROW = {
 }
 
 
-@pytest.mark.parametrize("family", STYLES)
+@pytest.mark.parametrize("family", exhaustive_but(STYLES, *MAIN_STYLES))
 @pytest.mark.parametrize("case", NARROW)
 def test_a_valid_call_that_xgrammar_would_forbid_comes_back(fleet, family, case):
     if (family, case) == ("glm47", "a recursive model"):
@@ -284,7 +286,7 @@ def draw_argument(rng, depth=0):
     return rng.choice(kinds)
 
 
-@pytest.mark.parametrize("family", STYLES)
+@pytest.mark.parametrize("family", exhaustive_but(STYLES, *MAIN_STYLES))
 def test_any_valid_call_is_allowed_and_one_wrong_or_missing_value_is_not(fleet, family):
     rng = random.Random(20)
     write = TAGGED[family]
@@ -342,8 +344,10 @@ def test_among_very_many_json_arguments_the_optional_keep_their_order(fleet, cou
     assert allows(guided, tool_families.hermes([("f0", {"b": 1, "a": 1})])) == is_free
 
 
-@pytest.mark.parametrize("family", [*STYLES, "kimi_k2", "kimi_k3"])
-@pytest.mark.parametrize("ending", ["", "<think>\n"])
+@pytest.mark.parametrize(
+    "family", exhaustive_but([*STYLES, "kimi_k2", "kimi_k3"], "qwen3_coder", "glm47")
+)
+@pytest.mark.parametrize("ending", exhaustive_but(["", "<think>\n"], "<think>\n"))
 def test_with_the_scope_always_every_tool_is_held_unless_that_cannot_be(fleets, family, ending):
     fleet = fleets["always"]
     assert fleet.constraint(family, [tool(schema("a", a=WHOLE))], ending=ending)

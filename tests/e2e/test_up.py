@@ -8,6 +8,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from sidecar.fake_engine import scripted_tokens
 from tests.support.host import ROOT, STAND_IN, Host
 from tests.support.ports import free_port
 from tests.support.services import start_etcd
-from tests.support.stack import http, status_of, words
+from tests.support.stack import VERIFIED, http, status_of, words
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
 ANSWER = words(scripted_tokens([10], 3))
@@ -48,8 +50,14 @@ def metrics_of(up, worker):
     return http.get(f"http://127.0.0.1:{port}/metrics").text
 
 
-@pytest.mark.parametrize("engine", ["scripted", "trtllm"])
-@pytest.mark.parametrize("topology", TOPOLOGIES)
+@pytest.mark.parametrize(
+    ("topology", "engine"),
+    exhaustive_but(
+        product(TOPOLOGIES, ["scripted", "trtllm"]),
+        ("agg", "scripted"),
+        ("disagg_kv_router", "trtllm"),
+    ),
+)
 def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine):
     up = host.serve(f"--engine={engine}", program=[ROOT / f"launch/{topology}.sh"])
     workers = TOPOLOGIES[topology]
@@ -131,6 +139,7 @@ def test_a_trial_request_that_is_refused_is_a_warning_with_the_reason(host):
     assert re.search(r"warning: the trial request failed.*HTTP 400: .*no luck", up.log)
 
 
+@pytest.mark.exhaustive
 def test_a_trial_request_that_hangs_does_not_hold_up_ctrl_c(host):
     up = start_with_prefill_fault(host, kind="stall", seconds=3600)
     up.wait_for_log("waiting for the answer to a trial request")
@@ -164,6 +173,7 @@ def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):
     wait_until(lambda: re.search(stored, metrics_of(up, "agg-0")))
 
 
+@pytest.mark.exhaustive
 def test_each_workers_engine_metrics_are_passed_on(host):
     up = host.serve("--workers=2", "--publish-metrics")
     wait_until(lambda: all("trtllm_" in metrics_of(up, f"agg-{n}") for n in (0, 1)))
@@ -188,6 +198,7 @@ def test_ctrl_c_lets_an_open_stream_finish_and_stops_in_order(host):
     ]
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_lets_a_request_in_prefill_finish(host):
     up = host.serve("--disagg", STAND_IN_PREFILL_MS="10")
     wait_until(lambda: not open_requests_of(up, "prefill-0"), "the trial request to close")
@@ -237,6 +248,7 @@ def test_a_dead_engine_starts_again_with_backoff_while_the_other_serves(host):
     assert_all_gone(host, up, 0)
 
 
+@pytest.mark.exhaustive
 def test_the_commands_that_it_prints_add_a_worker_to_its_etcd_and_show_both(host):
     def printed(title):
         return re.search(rf"{title}.*:\n  (.*)", up.log)[1]
@@ -270,19 +282,9 @@ def test_an_etcd_that_is_not_there_is_reported_at_once(host):
     assert "etcd cannot be reached" in up.log
 
 
-def test_a_sidecar_that_discovery_drops_comes_back_without_a_new_engine(host):
-    up = host.serve()
-    engines = host.engines()
-    for entry in host.temporary.glob("trtllm-sidecar-*/discovery/v1/*/*"):
-        entry.unlink()
-    up.wait_for_log("now serving", count=2)
-    wait_until(lambda: host.complete().is_success, "an answer")
-    assert host.engines() == engines
-
-
 def test_a_base_model_is_announced_with_completions(host):
     Path(host.stack.model, "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-    up = host.serve("--ask=w10")
+    up = host.serve("--ask=w10", **VERIFIED)
     assert "chat is off" in up.log
     assert f"> w10\n {ANSWER}" in up.log
     assert "trial request failed" not in up.log
@@ -290,7 +292,7 @@ def test_a_base_model_is_announced_with_completions(host):
 
 def test_the_frontends_own_warning_is_shown_when_it_cannot_load_the_model(host):
     Path(host.stack.model, "tokenizer_config.json").write_text('{"chat_template": "{% if"}')
-    up = host.start("--verify-model=false")
+    up = host.start()
     up.wait_for_log("waiting for the frontend to load the model")
     wait_until(
         lambda: re.search(r"\[frontend\].* WARN .*(template|formatter)", up.log), "its warning"
@@ -342,6 +344,7 @@ def test_a_build_that_cannot_publish_kv_events_is_explained(host):
     assert "use 1.4.0rc1 or later, or leave out --kv-routing" in up.log
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_needs_nothing_and_its_script_works(host):
     script = host.stack.folder / "stack.sh"
     to_file = ["bash", "-c", f'trtllm-sidecar up "$@" > {script}', "-"]
@@ -358,6 +361,7 @@ def test_a_dry_run_needs_nothing_and_its_script_works(host):
     running.exit_code()
 
 
+@pytest.mark.exhaustive
 def test_the_slurm_example_runs_one_engine_over_all_tasks(host):
     skip_options = 'while [ "${1#--}" != "$1" ]; do shift; done'
     host.install("srun", f'echo "srun $*"; {skip_options}; exec "$@"')
@@ -370,3 +374,14 @@ def test_the_slurm_example_runs_one_engine_over_all_tasks(host):
     assert host.engines()[0]["gpus"] is None
     up.signal()
     assert_all_gone(host, up, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_sidecar_that_discovery_drops_comes_back_without_a_new_engine(host):
+    up = host.serve()
+    engines = host.engines()
+    for entry in host.temporary.glob("trtllm-sidecar-*/discovery/v1/*/*"):
+        entry.unlink()
+    up.wait_for_log("now serving", count=2)
+    wait_until(lambda: host.complete().is_success, "an answer")
+    assert host.engines() == engines

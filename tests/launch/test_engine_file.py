@@ -88,7 +88,7 @@ def test_a_missing_file_of_overrides_is_named(write):
         write("", "--override-engine-args=@gone.yaml")
 
 
-@pytest.mark.process
+@pytest.mark.integration
 def test_the_command_says_why_it_cannot_write(tmp_path):
     (tmp_path / "engine.yaml").touch()
     command = [*OURS, *USUAL, "--write-engine-args=no/folder.yaml"]

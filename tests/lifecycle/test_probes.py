@@ -5,7 +5,7 @@ import pytest
 
 from sidecar.app.probes import Probes, Request, serve_http
 from sidecar.lifecycle.engine_health import EngineHealth
-from sidecar.lifecycle.health import Health, State
+from sidecar.lifecycle.health import Health
 
 
 @pytest.mark.parametrize(
@@ -49,23 +49,3 @@ async def test_the_http_server(sent, reply):
         writer.write(sent)
         assert (await reader.read()).endswith(reply)
         writer.close()
-
-
-async def test_ready_after_waits_once_for_the_other_leg_and_then_for_the_frontends(monkeypatch):
-    async def ask(query="after=20"):
-        status, body = await probes.answer(Request("GET", "/ready", "10.0.0.7", query))
-        return status, body.get("reason")
-
-    clock = SimpleNamespace(monotonic=lambda: 100)
-    monkeypatch.setattr("sidecar.app.probes.time", clock)
-    health = SimpleNamespace(state=State.SERVING, reason="fine")
-    probes = Probes(SimpleNamespace(), health, None)
-    probes.awaited = lambda: "a decode worker"
-    assert [await ask(), await ask("")] == [(503, "waiting for a decode worker"), (200, "fine")]
-    probes.awaited = lambda: None
-    assert (await ask())[0] == 503
-    clock.monotonic = lambda: 120
-    probes.awaited = lambda: "a decode worker"
-    assert [await ask(), (await ask("after=soon"))[0]] == [(200, "fine"), 400]
-    health.state = State.DRAINING
-    assert (await ask())[0] == 503

@@ -16,7 +16,7 @@ async def test_an_unreachable_server_is_named_without_its_password(monkeypatch):
     assert problem.startswith(f"NATS cannot be reached at 127.0.0.1:{port};")
 
 
-@pytest.mark.process
+@pytest.mark.integration
 async def test_a_cluster_is_reachable_while_any_member_is(tmp_path, monkeypatch):
     ports, routes = [free_port(), free_port()], [free_port(), free_port()]
     with Stack(tmp_path) as stack:

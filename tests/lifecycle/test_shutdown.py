@@ -1,141 +1,157 @@
-"""The order of the steps, on parts that only record what is done to them."""
+"""The steps of a drain, in their order and at their times."""
 
 import asyncio
-import itertools
-import math
-import socket
-import time
-from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
-from sidecar.config import parse_config
-from sidecar.dynamo_io.send_queues import SendQueues, StalledAnswers
-from sidecar.lifecycle.health import Health, State
-from sidecar.lifecycle.shutdown import Drain, Shutdown
-from tests.support.waiting import eventually, wait_until
+from sidecar.kv_events.collector import Collector
+from sidecar.telemetry.reporters import Reporters
+from tests.support.waiting import eventually, seconds_until
+
+REQUEST = {"token_ids": [10] * 100, "stop_conditions": {"max_tokens": 4}}
 
 
-class Rig:
-    def __init__(self, *flags, failing=()):
-        self.done, self._failing = [], failing
-        config = parse_config(["--grpc-endpoint=127.0.0.1:1", "--model-path=toy", *flags], {})
-        self.registration = SimpleNamespace(
-            has_instance=True, remove_card=self.step("card"), remove_instance=self.step("instance")
-        )
-        self.inflight = SimpleNamespace(
-            idle=True, last_handoff_at=-math.inf, refusal=None, fail_all=self._abort
-        )
-        self.handler = SimpleNamespace(open_requests=0)
-        self.health = Health(None, lambda *_: None)
-        self.shutdown = Shutdown(self.health)
-        self.shutdown.drain = Drain(config, self.registration, self.inflight, self.handler)
-
-    def step(self, name):
-        async def run():
-            self.done.append(name)
-            if name in self._failing:
-                await self._failing[name]()
-
-        return run
-
-    def _abort(self, failure):
-        self.done.append(f"abort, migrates={failure.kind.migrates}")
-        self.handler.open_requests = 0
-
-    def run(self):
-        self.shutdown.closers = {
-            f"closing {name}": self.step(name) for name in ("relay", "runtime")
-        }
-        return asyncio.create_task(self.shutdown.run())
+async def seconds_to_exit(worker):
+    seconds = await seconds_until(lambda: worker.exit_code is not None)
+    assert worker.exit_code == 0
+    return seconds
 
 
-async def test_nothing_is_closed_while_a_request_is_open():
-    rig = Rig("--drain-grace-secs=0", "--drain-timeout-secs=3600")
-    rig.handler.open_requests = 1
-    caller = asyncio.create_task(rig.shutdown.request_and_wait())
-    running = rig.run()
-    await eventually(lambda: "instance" in rig.done)
-    assert (rig.done, rig.health.state) == (["card", "instance"], State.DRAINING)
-    assert not caller.done()
-    rig.handler.open_requests = 0
-    await asyncio.gather(running, caller)
-    assert rig.done == ["card", "instance", "relay", "runtime"]
+async def test_the_card_goes_then_the_instance_and_a_late_request_is_still_served(sim):
+    worker = await sim.worker()
+    worker.terminate()
+    assert await worker.probes("/ready", "/live") == [503, 200]
+    await eventually(lambda: not worker.card, timeout=0.1)
+    assert (await sim.ask(to=worker)).is_whole
+    assert await seconds_until(lambda: not worker.has_instance) == pytest.approx(2.5, abs=0.2)
+    assert await seconds_to_exit(worker) == pytest.approx(2.5, abs=0.5)
 
 
-async def test_at_the_deadline_requests_are_aborted_before_anything_is_closed():
-    rig = Rig("--drain-grace-secs=0", "--drain-timeout-secs=0")
-    rig.handler.open_requests = 1
-    await rig.run()
-    assert rig.done == ["card", "instance", "abort, migrates=True", "relay", "runtime"]
+@pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
+async def test_open_streams_finish_before_anything_is_closed(sim, role):
+    roles = ["agg"] if role == "agg" else ["prefill", "decode"]
+    worker = (await sim.start(*roles))[roles.index(role)]
+    worker.engine.inject("delay_terminal", seconds=30)
+    stream = sim.ask()
+    await asyncio.sleep(0.1)
+    worker.terminate()
+    await asyncio.sleep(29)
+    assert ((await worker.status())["open_requests"], worker.runtime.has_lease) == (1, True)
+    assert ((await stream).is_whole, await worker.exits()) == (True, 0)
 
 
-async def test_a_step_that_fails_or_hangs_keeps_no_other_from_running(caplog):
-    async def fail():
-        raise OSError("no\netcd")
-
-    rig = Rig("--drain-grace-secs=0", failing={"card": fail, "relay": asyncio.Event().wait})
-    await rig.run()
-    assert rig.done == ["card", "instance", "relay", "runtime"]
-    assert [record.exc_info and record.exc_info[0] for record in caplog.records] == [OSError, None]
-
-
-async def test_a_restart_waits_neither_for_routers_nor_for_handoffs():
-    patience = ("drain-grace", "drain-timeout", "prefill-drain", "kv-transfer-timeout")
-    rig = Rig(*(f"--{name}-secs=3600" for name in patience))
-    rig.registration.has_instance = False
-    rig.inflight.last_handoff_at = time.monotonic()
-    rig.shutdown.request_restart("the lease is over")
-    await rig.run()
-    assert (rig.done[-1], rig.shutdown.restarts) == ("runtime", True)
+async def test_at_the_deadline_streams_can_migrate_and_their_calls_end(sim):
+    worker = await sim.worker()
+    worker.engine.inject("stall", after_tokens=2)
+    stream = sim.ask()
+    await asyncio.sleep(0.1)
+    worker.terminate()
+    # The grace, and then the drain's own time.
+    assert await seconds_until(stream.done) == pytest.approx(35, abs=0.2)
+    assert (stream.result().can_migrate, await worker.exits(within=1)) == (True, 0)
+    assert (worker.engine.open_requests, len(worker.engine.aborts)) == (0, 1)
 
 
-@pytest.mark.parametrize("order", [("request", "request_restart"), ("request_restart", "request")])
-async def test_a_wish_to_stop_beats_a_restart(order):
-    shutdown = Rig().shutdown
-    for wish in order:
-        getattr(shutdown, wish)("why")
-    assert (shutdown.requested.is_set(), shutdown.restarts) == (True, False)
+async def test_an_engine_that_dies_during_the_drain_ends_it(sim):
+    worker = await sim.worker()
+    worker.engine.inject("stall", after_tokens=2)
+    stream = sim.ask()
+    await asyncio.sleep(0.1)
+    worker.terminate()
+    worker.engine.server.runs.clear()
+    assert (await seconds_to_exit(worker) < 25, stream.result().can_migrate) == (True, True)
 
 
-def fill(sender):
-    sender.setblocking(False)
-    with pytest.raises(BlockingIOError):  # noqa: PT012
-        while True:
-            sender.send(bytes(1 << 16))
+@pytest.mark.parametrize(("reads_after", "exits_after"), [(12, 12), (100, 35)])
+async def test_a_reader_that_has_paused_is_waited_for_until_the_deadline(
+    sim, clock, reads_after, exits_after
+):
+    worker = await sim.worker()
+    worker.host.unread_answers = 1
+    clock.call_later(reads_after, setattr, worker.host, "unread_answers", 0)
+    worker.terminate()
+    assert await seconds_to_exit(worker) == pytest.approx(exits_after, abs=0.5)
 
 
 @pytest.mark.parametrize(
-    ("greeting", "count", "cut"),
-    [(b"", 4, 4), (b"INFO {}\r\n", 4, 0), (b"", 3, 0)],
-    ids=["answers", "NATS, etcd or ZMQ", "OTLP"],
+    ("case", "seconds"),
+    [("no handoff", 5), ("a handoff", 30), ("a short timeout", 12), ("a dead engine", 5)],
 )
-def test_only_what_is_known_to_be_an_answer_is_cut(greeting, count, cut):
-    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as ends:
-        for _ in range(count):
-            ours = ends.enter_context(socket.create_connection(server.getsockname()))
-            ends.enter_context(server.accept()[0]).sendall(greeting)
-            fill(ours)
-        wait_until(lambda: SendQueues(engine_port=0).count_waiting() == count)
-        answers = StalledAnswers()
-        totals = itertools.accumulate(answers.cut_longest(9) for _ in itertools.count())
-        wait_until(lambda: next(totals) >= cut)
-        assert any(itertools.islice(totals, 20)) == bool(cut)
+async def test_a_prefill_waits_only_while_a_handoff_may_be_claimed(sim, case, seconds):
+    options = {"kv_transfer_timeout_secs": 12} if case == "a short timeout" else {}
+    worker = await sim.worker("prefill", options)
+    if case != "no handoff":
+        await sim.prefill(REQUEST)
+    worker.terminate()
+    if case == "a dead engine":
+        worker.engine.kill()
+    assert await seconds_to_exit(worker) == pytest.approx(seconds, abs=0.5)
 
 
-def test_only_our_own_full_connections_count_even_after_they_are_closed(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-        ours = socket.create_connection(("127.0.0.1", port))
-        with server.accept()[0] as reader:
-            queues = SendQueues(engine_port=0)
-            fill(ours)
-            wait_until(lambda: queues.count_waiting() == 1)
-            assert SendQueues(engine_port=port).count_waiting() == 0
-            monkeypatch.setenv("NATS_SERVER", f"nats://127.0.0.1:{port}")
-            assert SendQueues(engine_port=0).count_waiting() == 0
-            ours.close()
-            assert queues.count_waiting() == 1
-            reader.makefile("rb").read()
-            wait_until(lambda: queues.count_waiting() == 0)
+async def test_a_restart_waits_neither_for_routers_nor_for_handoffs(sim):
+    prefill, _ = await sim.start("prefill", "decode")
+    request = await sim.prefill(REQUEST)
+    sim.dynamo.revoke_lease(prefill.id)
+    await prefill.reaches("draining")
+    await prefill.reaches("serving", within=2)
+    assert (await sim.ask(REQUEST["token_ids"], prefill_result=request["prefill_result"])).is_whole
+
+
+async def test_a_release_counts_as_work(sim):
+    prefill, decode = await sim.worker("prefill", transfer_ms=15_000), await sim.worker("decode")
+    assert (await sim.ask(stop_conditions={"min_tokens": 9999})).error
+    decode.terminate()
+    assert await seconds_to_exit(decode) == pytest.approx(15, abs=0.5)
+    assert prefill.engine.held_sessions == 0
+
+
+async def test_a_lease_that_ends_during_the_drain_starts_no_new_process(sim):
+    worker = await sim.worker()
+    worker.terminate()
+    worker.runtime.shutdown()
+    assert (await worker.exits(), worker.states) == (0, ["serving", "draining"])
+
+
+async def test_a_post_to_drain_is_answered_once_the_streams_are_over(sim):
+    worker = await sim.worker(step_ms=100)
+    stream = sim.ask(tokens=100)
+    await asyncio.sleep(0.1)
+    assert await worker.http("/drain", "POST") == (200, {"state": "drained"})
+    assert (stream.result().is_whole, await worker.exits(within=1)) == (True, 0)
+
+
+async def test_a_step_that_fails_or_hangs_keeps_no_other_from_running(sim, monkeypatch, caplog):
+    async def fail_in_the_drain(_):
+        if sim.workers[0].state == "draining":
+            raise OSError("a bug")
+
+    monkeypatch.setattr(Reporters, "stop", fail_in_the_drain)
+    monkeypatch.setattr(Collector, "close", lambda _: asyncio.Event().wait())
+    worker = await sim.worker()
+    runtime = worker.runtime
+    # So that only the sidecar's own last step can end the runtime.
+    worker.process.closers.remove(runtime.shutdown)
+    worker.host.reaches_discovery.clear()
+    worker.terminate()
+    assert (await worker.exits(within=15), runtime.ended.is_set()) == (0, True)
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [OSError]
+    caplog.clear()
+
+
+BUGS = [
+    "lifecycle.health.Listing.elapsed",
+    "membership.registration.Registration.verify",
+    "membership.peers.ListedWorkers.read",
+    "telemetry.metrics.Metrics.set_blocks",
+    "serving.tracker.Tracker.sample",
+]
+
+
+@pytest.mark.parametrize("place", BUGS)
+async def test_a_bug_in_any_task_drains_the_sidecar_and_ends_it(sim, monkeypatch, caplog, place):
+    worker = await sim.worker("decode", load_metrics=True)
+    monkeypatch.setattr(f"sidecar.{place}", lambda *_, **__: 1 / 0)
+    await eventually(lambda: not worker.card)
+    assert (await worker.exits(), worker.states) == (1, ["serving", "draining"])
+    assert ZeroDivisionError in [record.exc_info[0] for record in caplog.records if record.exc_info]
+    caplog.clear()

@@ -10,11 +10,20 @@ from sidecar.fake_engine import Fault
 from sidecar.serving import admission, handoffs
 from sidecar.serving.constraint_trials import ConstraintTrials
 from sidecar.translate.known_errors import KNOWN_ERRORS
-from tests.support.waiting import eventually
+from tests.support.simulation.fleet import SenderOnTheLoop
+from tests.support.simulation.grpc_calls import Network
+from tests.support.waiting import eventually, seconds_until
 from tests.support.worker import running_worker
 
 PROMPT = [10] * 100
 REFUSED_BY_US = {"stop_conditions": {"min_tokens": 9999}}
+
+
+@pytest.fixture(autouse=True)
+async def _in_memory(clock, monkeypatch):
+    Network(monkeypatch)
+    monkeypatch.setattr("sidecar.serving.egress._SenderThreads", SenderOnTheLoop)
+    monkeypatch.setenv("DYN_SIDECAR_GRPC_TRANSPORT", "grpcio")
 
 
 @asynccontextmanager
@@ -132,7 +141,6 @@ async def test_the_salt_for_prompt_logprobs_travels_with_the_handoff(refused):
     [
         (["--release-handoffs=false"], {}, {}),
         ([], {"max_seq_len": 100}, {}),
-        ([], {}, {"RELEASE_WITHIN": -1}),
         ([], {}, {"MAX_OPEN_RELEASES": 0}),
     ],
 )
@@ -187,12 +195,53 @@ async def test_a_cancelled_decode_still_claims_and_then_aborts(when):
 
 
 async def test_the_wait_for_the_first_event_has_a_limit():
-    async with pair("--kv-transfer-timeout-secs=0.05") as (prefill, decode):
+    async with pair() as (prefill, decode):
         decode.engine.scheduler.wedged = True
         context = Context()
         context.stop_generating()
         await decode.ask(context, **await prefilled(prefill))
+        assert await seconds_until(lambda: decode.handoffs) == pytest.approx(60, abs=0.2)
         assert await settled(decode) == {"abandoned": 1}
+
+
+@pytest.mark.parametrize(("queued_secs", "outcome"), [(19, "released"), (21, "abandoned")])
+async def test_a_release_is_sent_only_in_the_first_third_of_the_timeout(queued_secs, outcome):
+    async with pair() as (prefill, decode):
+        decode.engine.scheduler.wedged = True
+        asking = decode.ask(**await prefilled(prefill))
+        await asyncio.sleep(queued_secs)
+        (job,) = decode.engine.scheduler.queued
+        job.fail("words of a later version")
+        decode.engine.scheduler.wedged = False
+        await asking
+        assert (await settled(decode), held(prefill)) == ({outcome: 1}, outcome == "abandoned")
+
+
+async def test_a_release_that_finds_the_engine_full_is_tried_for_that_third():
+    async with pair() as (prefill, decode):
+        full = Fault("status", code="UNAVAILABLE", message="The queue is full", times=10**6)
+        decode.engine.inject(full)
+        await decode.ask(**await prefilled(prefill))
+        assert await seconds_until(lambda: decode.handoffs) == pytest.approx(20, abs=1)
+        assert await settled(decode) == {"abandoned": 1}
+
+
+async def test_clients_that_leave_in_every_phase_leave_no_block_held():
+    async def leave_after(seconds):
+        context = Context()
+        asyncio.get_running_loop().call_later(seconds, context.stop_generating)
+        (chunk,) = await prefill.ask(context, token_ids=PROMPT)
+        # Dynamo sends a handoff on, although its client has gone.
+        if params := chunk.get("disaggregated_params"):
+            leg = {"prefill_result": {"disaggregated_params": params}, "stop_conditions": {}}
+            await decode.ask(context, token_ids=PROMPT, **leg)
+
+    slow = {"step_ms": 200, "transfer_ms": 200}
+    async with pair(prefill_options=slow, step_ms=50, max_batch_size=8) as (prefill, decode):
+        await asyncio.gather(*(leave_after(step / 40) for step in range(60)))
+        assert (set(await settled(decode)), held(prefill)) == ({"claimed"}, 0)
+        sent = [call.tokens_sent for call in decode.engine.requests]
+        assert (len(sent) < 60, min(sent), max(sent) > 3) == (True, 1, True)
 
 
 @pytest.mark.parametrize("who", ["prefill", "decode without a handoff", "decode after a token"])
@@ -224,10 +273,10 @@ async def test_the_fake_engine_refuses_a_claim_for_other_content(change):
 
 
 async def test_the_fake_engine_refuses_a_second_claim_and_expires_sessions():
-    async with pair(prefill_options={"kv_transfer_timeout_ms": 2000}) as (prefill, decode):
+    async with pair() as (prefill, decode):
         used, unclaimed = await prefilled(prefill), await prefilled(prefill)
         await decode.ask(**used)
-        await eventually(lambda: not held(prefill))
+        assert await seconds_until(lambda: not held(prefill)) == pytest.approx(60, abs=0.2)
         assert prefill.engine.scheduler.pools[0].used == 0
         for fields in (used, unclaimed):
             (chunk,) = await decode.ask(**fields)
@@ -306,3 +355,27 @@ async def test_prompts_that_wait_share_a_budget_and_a_refused_one_is_released(mo
         await settled(decode)
         assert (await decode.ask(**third))[-1]["finish_reason"] == "length"
         assert (await settled(decode), held(prefill)) == ({"claimed": 2, "released": 1}, 0)
+
+
+async def test_a_constraint_that_only_the_decode_engine_refuses_is_released():
+    guided = {"guided_backend": "xgrammar"}
+    async with pair(prefill_options=guided, unreported_capabilities=True) as (prefill, decode):
+        (chunk,) = await decode.ask(**await prefilled(prefill, **constrained(regex="a")))
+        assert "guided" in chunk["error"]["public"]["message"]
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("min_tokens", {"stop_conditions": {"min_tokens": 1}}),
+        ("logprobs", {"output_options": {"logprobs": 1}}),
+        ("presence_penalty", {"sampling_options": {"presence_penalty": 1}}),
+    ],
+)
+async def test_what_speculative_decoding_refuses_is_a_400_and_is_released(name, fields):
+    async with pair(draft_tokens=3) as (prefill, decode):
+        (chunk,) = await decode.ask(**await prefilled(prefill, **fields))
+        message = chunk["error"]["public"]["message"]
+        assert (name in message, "speculative decoding" in message) == (True, True)
+        assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)

@@ -1,11 +1,12 @@
-"""Real xgrammar, in the version of each engine line. As a program, it answers for one version."""
+"""Real xgrammar, in the version of each engine line."""
 
 import functools
-import json
+import multiprocessing
 import os
-import subprocess
 import sys
 from pathlib import Path
+
+from tests.support.forking import Fork
 
 # To put first on a process's path. `make test` installs the older one.
 XGRAMMAR_PATHS = {"1.3": str(Path(sys.prefix, "xgrammar-0.1.32")), "1.4": ""}
@@ -19,16 +20,17 @@ def with_xgrammar_of(line, variables):
 
 @functools.cache
 def _judge(line):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    variables = with_xgrammar_of(line, os.environ)
-    return subprocess.Popen([sys.executable, __file__], env=variables, text=True, **pipes)
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        Fork(_answer, [theirs], with_xgrammar_of(line, os.environ), os.devnull)
+    return ours
 
 
 def verdicts(guided, text):
     """For each line, whether `text` is a whole answer under a Generate call's `guided`."""
     for line in VERSIONS:
-        print(json.dumps([guided, text]), file=_judge(line).stdin, flush=True)
-    replies = {line: json.loads(_judge(line).stdout.readline()) for line in VERSIONS}
+        _judge(line).send((guided, text))
+    replies = {line: _judge(line).recv() for line in VERSIONS}
     for line, (version, verdict) in replies.items():
         assert version == VERSIONS[line], "run `make test`, which installs both versions"
         assert isinstance(verdict, bool), f"{version} cannot compile {guided}: {verdict}"
@@ -41,15 +43,15 @@ def allows(guided, text):
     return found["1.4"]
 
 
-def _answer():
+def _answer(connection):
     from importlib.metadata import version
 
     import xgrammar
 
     compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]), max_threads=1)
     ours = version("xgrammar")
-    for question in sys.stdin:
-        guided, text = json.loads(question)
+    while True:
+        guided, text = connection.recv()
         ((mode, guide),) = guided.items()
         try:
             grammar = getattr(compiler, f"compile_{mode.removeprefix('ebnf_')}")(guide)
@@ -58,8 +60,4 @@ def _answer():
         else:
             matcher = xgrammar.GrammarMatcher(grammar, terminate_without_stop_token=True)
             verdict = matcher.accept_string(text) and matcher.is_terminated()
-        print(json.dumps([ours, verdict]), flush=True)
-
-
-if __name__ == "__main__":
-    _answer()
+        connection.send((ours, verdict))

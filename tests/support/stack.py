@@ -9,19 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import distributions, version
+from pathlib import Path
 
 import httpx
-import openai
-from prometheus_client.parser import text_string_to_metric_families
 
+from sidecar.cli import fake_engine
 from sidecar.fake_engine import write_toy_model
 from sidecar.launch.commands import loopback_variables
+from tests.support.command_lines import chosen_transport, flags
+from tests.support.forking import Fork
 from tests.support.grammars import with_xgrammar_of
+from tests.support.metrics import metric_in
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -44,17 +46,8 @@ NIGHTLY_FRONTEND = any(
 )
 # A preexec_fn could do the same, but is unsafe once the parent has threads.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL") if shutil.which("setpriv") else ()
+VERIFIED = {"DYN_SIDECAR_VERIFY_MODEL": "true"}
 http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})
-
-
-def flags(**options):
-    named = {"--" + name.replace("_", "-"): value for name, value in options.items()}
-    return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
-
-
-def chosen_transport():
-    """`make test-grpcio` runs the whole suite on the other transport."""
-    return {name: os.environ[name] for name in {"DYN_SIDECAR_GRPC_TRANSPORT"} & set(os.environ)}
 
 
 def status_of(url):
@@ -94,6 +87,16 @@ class Process:
     def signal(self, number=signal.SIGTERM):
         self.popen.send_signal(number)
 
+    def freeze(self):
+        """Returns once every thread has stopped, which is a moment after the signal."""
+
+        def states():
+            threads = Path(f"/proc/{self.popen.pid}/task").iterdir()
+            return {(path / "stat").read_text().rpartition(") ")[2][0] for path in threads}
+
+        self.signal(signal.SIGSTOP)
+        wait_until(lambda: states() == {"T"}, "the process to stop")
+
     def exit_code(self, timeout=60):
         return self.popen.wait(timeout)
 
@@ -109,9 +112,10 @@ class Engine(Process):
         admin_port = free_port()
         self._admin = f"http://127.0.0.1:{admin_port}"
         arguments = flags(port=self.port, admin_port=admin_port, **options)
-        super().__init__(
-            [sys.executable, "-m", "sidecar", "fake-engine", *arguments], variables, log_path
-        )
+        super().__init__(arguments, variables, log_path)
+
+    def start(self):
+        self.popen = Fork(fake_engine.main, [self.command], self.variables, self.log_path)
 
     def wait_ready(self):
         def ready():
@@ -162,6 +166,9 @@ class Client:
 
     @cached_property
     def client(self):
+        # Here, since each test process would otherwise pay for it.
+        import openai
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60)
 
     def post(self, route="completions", headers=None, **body):
@@ -215,6 +222,10 @@ class Frontend(Process, Client):
         wait_until(all_reached, f"every worker; see the logs in {self.log_path.parent}", 45)
         return self
 
+    def wait_listening(self):
+        wait_until(lambda: status_of(f"{self.url}/v1/models"), "the frontend")
+        return self
+
     def wait_ready(self):
         wait_until(self.answers, f"an answer; see the logs in {self.log_path.parent}", 45)
         return self
@@ -258,11 +269,7 @@ class Worker:
         return re.findall(r": now (\w+): ", self.sidecar.log)
 
     def metric(self, name, **labels):
-        """The sum of the matching samples, or None when there are none."""
-        families = text_string_to_metric_families(http.get(f"{self.system_url}/metrics").text)
-        samples = [s for family in families for s in family.samples if s.name == name]
-        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
-        return sum(values) if values else None
+        return metric_in(http.get(f"{self.system_url}/metrics").text, name, **labels)
 
     def handoffs(self, outcome):
         return self.metric("sidecar_handoffs_total", outcome=outcome)
@@ -282,6 +289,8 @@ class Stack:
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
             "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0.5",
+            # The model's trial takes a further process. Tests of it turn it on.
+            "DYN_SIDECAR_VERIFY_MODEL": "false",
             **variables,
         }
         self.processes = []
@@ -357,27 +366,3 @@ class Stack:
 def words(tokens):
     """The text of scripted tokens."""
     return " ".join(f"w{token}" for token in tokens)
-
-
-def with_constants(**values):
-    """Our sidecar with limits that a test can reach. Each is set in every module that has it."""
-    program = f"""
-import sys, sidecar.app.main, sidecar.cli
-for name, value in {values!r}.items():
-    ours = [module for path, module in sys.modules.items() if path.startswith("sidecar.")]
-    assert [setattr(module, name, value) for module in ours if hasattr(module, name)], name
-sidecar.cli.main()
-"""
-    return (PYTHON, "-c", program)
-
-
-@contextmanager
-def side_by_side(cases, tmp_path_factory):
-    """For cases that mostly wait. Each is a function, which gets a stack, and its argument."""
-
-    def run(case, argument, folder):
-        with Stack(folder) as stack:
-            case(stack, argument)
-
-    with ThreadPoolExecutor(len(cases)) as threads:
-        yield {case: threads.submit(run, *case, tmp_path_factory.mktemp("case")) for case in cases}

@@ -15,8 +15,16 @@ def wait_until(condition, what="the condition", timeout=30):
 
 
 async def eventually(condition, what="the condition", timeout=15):
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        await asyncio.sleep(0.005)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"timed out waiting for {what}"
+        await asyncio.sleep(min(0.005 + waited / 50, 0.1))
     return result
+
+
+async def seconds_until(condition, within=600):
+    """For tests on the virtual clock, where a duration is exact."""
+    start = time.monotonic()
+    await eventually(condition, timeout=within)
+    return time.monotonic() - start

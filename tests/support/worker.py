@@ -16,7 +16,7 @@ from sidecar.serving.handler import Handler
 from sidecar.serving.inflight import InFlight
 from sidecar.serving.roles import Roles
 from sidecar.telemetry.metrics import Metrics
-from tests.support.stack import chosen_transport
+from tests.support.command_lines import chosen_transport
 from tests.support.waiting import eventually
 
 

@@ -26,23 +26,26 @@ from sidecar.telemetry.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 
-async def run(config: Config) -> int | None:
-    """The exit code, or None if a new process is to follow."""
+async def run(config: Config, kept: dict[str, str]) -> int | None:
+    """The exit code, or None if a new process is to follow. That one is given `kept`, the variables
+    that outlast a restart."""
     timeouts = config.engine_freeze_timeout_secs, config.engine_progress_timeout_secs
     engine = EngineHealth(*timeouts, config.engine_min_prefill_rate)
     health = Health(None if config.relay_only else engine, _log_change)
     shutdown = Shutdown(health)
     shutdown.handle_signals()
-    serving = spawn(_serve_until_failure(config, health, shutdown))
+    serving = spawn(_serve_until_failure(config, health, shutdown, kept))
     await shutdown.requested.wait()
     await shutdown.run()
     return None if shutdown.restarts else int(serving.done())
 
 
-async def _serve_until_failure(config: Config, health: Health, shutdown: Shutdown) -> None:
+async def _serve_until_failure(
+    config: Config, health: Health, shutdown: Shutdown, kept: dict[str, str]
+) -> None:
     """Every task's error arrives here."""
     try:
-        await run_together(watch_spawned(), _serve(config, health, shutdown))
+        await run_together(watch_spawned(), _serve(config, health, shutdown, kept))
     except SidecarError as error:
         logger.error("cannot serve: %s", printable(error, 2000))
     except Exception:
@@ -50,7 +53,7 @@ async def _serve_until_failure(config: Config, health: Health, shutdown: Shutdow
     shutdown.request("an error has ended the service")
 
 
-async def _serve(config: Config, health: Health, shutdown: Shutdown) -> None:
+async def _serve(config: Config, health: Health, shutdown: Shutdown, kept: dict[str, str]) -> None:
     for warning in runtime_warnings(config):
         logger.warning("%s", warning)
     probes = Probes(config, health, shutdown.request_and_wait)
@@ -72,7 +75,7 @@ async def _serve(config: Config, health: Health, shutdown: Shutdown) -> None:
     if config.relay_only:
         service = RelayOnly(config, endpoint, metrics, shutdown)
     else:
-        service = Worker(config, endpoint, sidecars, metrics, shutdown)
+        service = Worker(config, endpoint, sidecars, metrics, shutdown, kept)
         probes.details = service.status
         probes.awaited = service.awaited
         probes.requests = service.describe_requests

@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 from sidecar.app.settings import effective_settings, log_settings, runtime_warnings, unmet_settings
@@ -30,7 +29,7 @@ from sidecar.membership.absences import Absences
 from sidecar.membership.card import wait_for_topology
 from sidecar.membership.peers import ListedWorkers, OtherLeg
 from sidecar.membership.registration import Registration
-from sidecar.membership.report import Extras, Message, Report, answer_locally, new_report
+from sidecar.membership.report import VERSION, Extras, Message, Report, answer_locally, new_report
 from sidecar.model.files import ModelFiles, prepare_model
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
@@ -57,7 +56,7 @@ def initial_status(config: Config, worker_id: int | None = None) -> dict[str, An
         if name != "health_check_payload"  # it holds a prompt
     }
     return {
-        "version": version("trtllm-sidecar"),
+        "version": VERSION,
         "dynamo_version": runtime_version(),
         # Many JSON readers round the number. Dynamo's metrics have it in hexadecimal.
         "worker_id": worker_id,
@@ -84,6 +83,7 @@ class Worker:
         sidecars: Endpoint,
         metrics: Metrics,
         shutdown: Shutdown,
+        kept: dict[str, str],
     ):
         self._config = config
         self._endpoint = endpoint
@@ -114,10 +114,12 @@ class Worker:
         self._reporters = Reporters(config, endpoint, control, metrics, inflight.open_calls)
         inflight.on_call_start = self._collector.note_prompt
         inflight.on_call_end = self._reporters.count
-        self._registration = Registration(config, endpoint, self._handler, self._on_new_engine)
+        self._registration = Registration(
+            config, endpoint, self._handler, self._on_new_engine, kept
+        )
         self._engine_monitor = EngineMonitor(config, self._health, inflight, effective_settings)
         self._warnings: list[str] = []
-        self._wire_absences(sidecars)
+        self._wire_absences(sidecars, kept)
         shutdown.drain = Drain(config, self._registration, inflight, self._handler)
         shutdown.closers = {
             "telling the peers": self._absences.tell_news,
@@ -128,7 +130,7 @@ class Worker:
         if config.exports_spans:
             self._start_tracing()
 
-    def _wire_absences(self, sidecars: Endpoint) -> None:
+    def _wire_absences(self, sidecars: Endpoint, kept: dict[str, str]) -> None:
         health = self._health
         registration = self._registration
         handler = self._handler
@@ -137,7 +139,7 @@ class Worker:
         self._absences = absences = Absences(
             registration, peers, sidecars, lambda: health.state.value, self._report, trials.answers
         )
-        self._cordon = Cordon(health, registration, absences)
+        self._cordon = Cordon(health, registration, absences, kept)
         name = worker_name(registration.worker_id)
         count = self._metrics.ejections.inc
         self._ejection = Ejection(

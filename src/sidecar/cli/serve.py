@@ -55,11 +55,11 @@ def main(argv: list[str]) -> int:
     # Requests leave no cycles, and the default would look for some after every few requests.
     gc.set_threshold(20_000)
     variables = dict(os.environ)
+    kept = {name: variables[name] for name in KEPT_VARIABLES if name in variables}
     code: int | None = 0
     with suppress(KeyboardInterrupt):
-        code = uvloop.new_event_loop().run_until_complete(run(config))
+        code = uvloop.new_event_loop().run_until_complete(run(config, kept))
     if code is None:
-        kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         _restart(variables | kept, inherited)
     # A thread may be parked on a client that never reads, or in a download. Neither may delay us.
     os._exit(code)

@@ -1,5 +1,6 @@
 """What the installed runtime offers. It is imported late, so that most flags are read without."""
 
+from functools import cache
 from importlib.metadata import version
 
 TESTED_VERSIONS = ("1.6.1", "1.7.0.dev20261026")
@@ -18,6 +19,7 @@ DOWNLOADING_PARSERS = ("harmony", "gpt_oss")
 HARMONY_MARKER = "<|channel|>"
 
 
+@cache
 def runtime_version() -> str:
     return version("ai-dynamo-runtime")
 

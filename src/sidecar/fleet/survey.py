@@ -71,13 +71,13 @@ def _run(place: Place, frontend_url: str | None) -> Survey:
             else:  # a gateway may hide /health
                 survey.looked_in += f", but not at the frontend's /health ({error})"
     try:
-        survey.members = with_sidecars(place, partial(_read_members, place, paths)) or []
+        survey.members = with_sidecars(place, partial(read_members, place, paths)) or []
     except NoDiscovery as error:
         survey.discovery_problem = str(error)
     return survey
 
 
-async def _read_members(place: Place, paths: set[str], sidecars: Endpoint) -> list[Member]:
+async def read_members(place: Place, paths: set[str], sidecars: Endpoint) -> list[Member]:
     runtime = sidecars.runtime
     asked = await asyncio.gather(*(_ask(sidecars, worker_id) for worker_id in sidecars.instances))
     answers = [member for member, _ in asked]

@@ -1,7 +1,6 @@
 """Takes a worker out of routing, and back in, at an operator's command."""
 
 import asyncio
-import os
 from datetime import datetime, timezone
 
 from sidecar.common.timing import REPLY_SECS
@@ -14,12 +13,15 @@ from sidecar.membership.registration import CORDON_VARIABLE, Registration
 class Cordon:
     """Owns Check.CORDON, on the event loop. Each command returns its refusal, if there is one."""
 
-    def __init__(self, health: Health, registration: Registration, absences: Absences) -> None:
+    def __init__(
+        self, health: Health, registration: Registration, absences: Absences, kept: dict[str, str]
+    ) -> None:
+        self._kept = kept
         self._health = health
         self._registration = registration
         self._absences = absences
         self._one_at_a_time = asyncio.Lock()
-        self._set(os.environ.get(CORDON_VARIABLE, ""))
+        self._set(kept.get(CORDON_VARIABLE, ""))
 
     async def cordon(self, *, force: bool) -> str | None:
         health = self._health
@@ -47,6 +49,6 @@ class Cordon:
         return None
 
     def _set(self, since: str) -> None:
-        os.environ[CORDON_VARIABLE] = since
+        self._kept[CORDON_VARIABLE] = since
         reason = f"an operator cordoned it at {since}; `trtllm-sidecar uncordon` brings it back"
         self._health.report(Check.CORDON, reason if since else None)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import math
-import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -63,11 +62,13 @@ class Registration:
         endpoint: Endpoint,
         handler: Handler,
         on_new_engine: Callable[[EngineSettings], Awaitable[None]],
+        kept: dict[str, str],
     ) -> None:
+        self._kept = kept
         self.worker_id = endpoint.worker_id
         # The engine that requests go to.
         self.settings: EngineSettings | None = None
-        self.taints: set[str] = set(json.loads(os.environ.get(_TAINTS_VARIABLE, "[]")))
+        self.taints: set[str] = set(json.loads(kept.get(_TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
         self.router_warning: str | None = None
         self._has_logged_router = False
@@ -95,7 +96,7 @@ class Registration:
         # Whether we have seen our card in discovery with no rival, so that it came first.
         self._accepted = False
         self._tied_since: float | None = None
-        self._has_yielded = bool(os.environ.get(_YIELDED_VARIABLE))
+        self._has_yielded = bool(kept.get(_YIELDED_VARIABLE))
         # The first and the latest look that has shown none of the peers that we yielded to.
         self._alone_since = -math.inf
         self._last_alone_at = -math.inf
@@ -233,7 +234,7 @@ class Registration:
     def _set_yielded(self, has_yielded: bool) -> None:
         self.in_conflict = self._has_yielded = has_yielded
         self._last_alone_at = -math.inf
-        os.environ[_YIELDED_VARIABLE] = "1" if has_yielded else ""
+        self._kept[_YIELDED_VARIABLE] = "1" if has_yielded else ""
 
     def _refuse_early_takeover(self) -> None:
         """Peers that have lost their leases drain and restart, and must find their place free.
@@ -334,5 +335,5 @@ class Registration:
             if self._published:
                 await cards.set_taints(self._endpoint, set(taints))
             self.taints = set(taints)
-        os.environ[_TAINTS_VARIABLE] = json.dumps(taints)
+        self._kept[_TAINTS_VARIABLE] = json.dumps(taints)
         return {"status": "ok", "taints": sorted(self.taints)}

@@ -26,6 +26,8 @@ from sidecar.serving.failures import FailedRequest
 
 logger = logging.getLogger(__name__)
 
+# Read once, since a later one may be installed while we run.
+VERSION = version("trtllm-sidecar")
 # The same for every fleet, since Dynamo has no call that lists namespaces.
 STATUS_ENDPOINT = "trtllm-sidecar.fleet.status"
 # The process, user and group at the other end of a Unix socket.
@@ -109,7 +111,7 @@ def new_report(config: Config, state: str, reason: str, **fields: Any) -> Report
         role="relay" if config.relay_only else config.disaggregation_mode.value,
         host=socket.gethostname(),
         probe_port=config.probe_port,
-        sidecar_version=version("trtllm-sidecar"),
+        sidecar_version=VERSION,
         **fields,
     )
 

@@ -15,7 +15,8 @@ class Progress:
     targeted_rank: int | None = None
     # A decode leg, whose prompt was computed elsewhere.
     is_decode: bool = False
-    started_at: float = field(default_factory=time.monotonic)
+    # The lambda finds a test's virtual clock too.
+    started_at: float = field(default_factory=lambda: time.monotonic())
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     # When the client had all that the engine would give it.

@@ -1,0 +1,60 @@
+"""Shows that the tests catch each fault of tests/mutants.toml. Name faults, or none for all.
+
+A fault is made in a copy of the source. The unit tests get the first try, since they are quick.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tomllib
+
+ROOT = Path(__file__).parents[1]
+_TIERS = ("not integration", "integration and not exhaustive")
+
+
+def _make_fault(source: Path, right: str, wrong: str) -> None:
+    holders = [path for path in source.rglob("*.py") for _ in range(path.read_text().count(right))]
+    if len(holders) != 1:
+        sys.exit(f"{right!r} stands {len(holders)} times in the source; correct tests/mutants.toml")
+    holders[0].write_text(holders[0].read_text().replace(right, wrong))
+
+
+def _failing_test(source: Path) -> str | None:
+    for marks in _TIERS:
+        command = [sys.executable, "-m", "pytest", "-qx", "-n2", "--dist=loadfile", "-m", marks]
+        variables = {**os.environ, "PYTHONPATH": str(source)}
+        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+        if failure := re.search(r"^FAILED (\S+)", done.stdout, re.MULTILINE):
+            return failure[1]
+        if done.returncode:
+            sys.exit(f"the tests could not run:\n{done.stdout}{done.stderr}")
+    return None
+
+
+def main() -> int:
+    faults = tomllib.loads((ROOT / "tests/mutants.toml").read_text())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", nargs="*")
+    names = parser.parse_args().faults or list(faults)
+    if unknown := set(names) - set(faults):
+        parser.error(f"tests/mutants.toml has no fault {', '.join(unknown)}")
+    caught = 0
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(shutil.copytree(ROOT / "src", Path(folder, "src")))
+            _make_fault(source, **faults[name])
+            test = _failing_test(source)
+        print(f"{name}: {test or 'NOT CAUGHT'}", flush=True)
+        caught += bool(test)
+    print(f"{caught} of {len(names)} caught")
+    return int(caught < len(names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,52 @@
+"""What the kernel's table of sockets says of answers that are still on their way."""
+
+import itertools
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from sidecar.dynamo_io.send_queues import SendQueues, StalledAnswers
+from tests.support.waiting import wait_until
+
+
+def fill(sender):
+    sender.setblocking(False)
+    with pytest.raises(BlockingIOError):  # noqa: PT012
+        while True:
+            sender.send(bytes(1 << 16))
+
+
+@pytest.mark.parametrize(
+    ("greeting", "count", "cut"),
+    [(b"", 4, 4), (b"INFO {}\r\n", 4, 0), (b"", 3, 0)],
+    ids=["answers", "NATS, etcd or ZMQ", "OTLP"],
+)
+def test_only_what_is_known_to_be_an_answer_is_cut(greeting, count, cut):
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as ends:
+        for _ in range(count):
+            ours = ends.enter_context(socket.create_connection(server.getsockname()))
+            ends.enter_context(server.accept()[0]).sendall(greeting)
+            fill(ours)
+        wait_until(lambda: SendQueues(engine_port=0).count_waiting() == count)
+        answers = StalledAnswers()
+        totals = itertools.accumulate(answers.cut_longest(9) for _ in itertools.count())
+        wait_until(lambda: next(totals) >= cut)
+        assert any(itertools.islice(totals, 20)) == bool(cut)
+
+
+def test_only_our_own_full_connections_count_even_after_they_are_closed(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        ours = socket.create_connection(("127.0.0.1", port))
+        with server.accept()[0] as reader:
+            queues = SendQueues(engine_port=0)
+            fill(ours)
+            wait_until(lambda: queues.count_waiting() == 1)
+            assert SendQueues(engine_port=port).count_waiting() == 0
+            monkeypatch.setenv("NATS_SERVER", f"nats://127.0.0.1:{port}")
+            assert SendQueues(engine_port=0).count_waiting() == 0
+            ours.close()
+            assert queues.count_waiting() == 1
+            reader.makefile("rb").read()
+            wait_until(lambda: queues.count_waiting() == 0)
