@@ -10,6 +10,8 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# The threads of a runtime in this process would write past pytest's capture.
+os.environ.setdefault("DYN_LOG", "off")
 # PyTorch's threads would spin while they wait for cores that other tests have.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

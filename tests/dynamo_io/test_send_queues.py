@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from sidecar.dynamo_io.connections import reset_silent
 from sidecar.dynamo_io.send_queues import SendQueues, StalledAnswers
 from tests.support.waiting import wait_until
 
@@ -50,3 +51,14 @@ def test_only_our_own_full_connections_count_even_after_they_are_closed(monkeypa
             assert queues.count_waiting() == 1
             reader.makefile("rb").read()
             wait_until(lambda: queues.count_waiting() == 0)
+
+
+def test_connections_to_a_server_are_reset_only_if_all_of_them_are_silent():
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as ends:
+        port = server.getsockname()[1]
+        ours = [ends.enter_context(socket.create_connection(("127.0.0.1", port), 30)) for _ in "ab"]
+        for _ in ours:
+            ends.enter_context(server.accept()[0])
+        assert not reset_silent({port}, 3600)
+        wait_until(lambda: reset_silent({port}, 0.05), "a silence")
+        assert [connection.recv(1) for connection in ours] == [b"", b""]

@@ -155,7 +155,9 @@ async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoi
     await eventually(blocked)
     await eventually(lambda: errors)
     assert client_has_gone(errors[0])
-    del unread
+    # A cut answer is no success to its caller.
+    with pytest.raises(DynamoError), typed_errors(ValueError):
+        _ = [chunk async for chunk in unread]
     endpoint.runtime.shutdown()
     await serving
 

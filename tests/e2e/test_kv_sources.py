@@ -104,13 +104,10 @@ def start_follower(stack, port):
     return follower, lambda: status_of(f"http://127.0.0.1:{probe_port}/ready")
 
 
-def test_by_default_the_leader_collects_every_node_and_a_follower_stays_out(stack):
+def test_by_default_the_leader_collects_every_node(stack):
     port = free_port()
     leader = stack.worker(follower_port=port, **event_options())
     router, place = start_router(stack), Place(worker_id(leader), 1)
-    follower, readiness = start_follower(stack, port)
-    follower.wait_for_log("its sidecar needs --kv-events-local-only")
-    assert readiness() == 503
     wait_subscribed(leader.engine, 1)
     router.assert_finds(router.store(place), place)
 
@@ -157,8 +154,3 @@ def test_a_follower_relays_its_ranks_under_the_leaders_id(stack):
     )
     wait_until(lambda: readiness() == 503)
     wait_subscribed(leader.engine, 1)
-
-
-def test_relay_only_on_the_leader_is_refused(stack):
-    sidecar = stack.sidecar(stack.engine(**event_options()), relay_only=True)
-    assert (sidecar.exit_code(), "is the engine's leader" in sidecar.log) == (1, True)

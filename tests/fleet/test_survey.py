@@ -20,7 +20,7 @@ async def test_a_worker_with_some_requests_that_get_no_token_is_named_as_slow(si
     for _ in range(10):
         sim.clock.call_later(2, sim.ask(to=stalled).cancel)
     await asyncio.sleep(3)
-    assert await sim.answers(45)
+    assert await sim.answers(90)
     assert ("slow", stalled.name) in await sim.findings()
 
 

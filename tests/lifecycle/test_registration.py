@@ -208,3 +208,14 @@ async def test_speculation_is_on_the_card(sim):
     worker = await sim.worker(sidecar={"override_engine_args": config})
     data = worker.card["runtime_config"]["runtime_data"]
     assert data["spec_decode"] == {"nextn": 3, "source": "backend_config", "method": "MTP"}
+
+
+async def test_a_rollout_is_held_back_until_kubernetes_lists_the_pod(sim):
+    sim.backend = "kubernetes"
+    worker = await sim.launch()
+    worker.host.has_labels = False
+    await worker.reaches("serving")
+    assert await worker.probes("/ready", "/ready?after=0") == [200, 503]
+    worker.host.has_labels = True
+    await eventually(sim.routable)
+    assert await worker.probes("/ready?after=0") == [200]

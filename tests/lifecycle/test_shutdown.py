@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from sidecar.kv_events.collector import Collector
+from sidecar.lifecycle.health import Health
+from sidecar.lifecycle.shutdown import Shutdown
 from sidecar.telemetry.reporters import Reporters
 from tests.support.waiting import eventually, seconds_until
 
@@ -105,11 +107,12 @@ async def test_a_release_counts_as_work(sim):
     assert prefill.engine.held_sessions == 0
 
 
-async def test_a_lease_that_ends_during_the_drain_starts_no_new_process(sim):
-    worker = await sim.worker()
-    worker.terminate()
-    worker.runtime.shutdown()
-    assert (await worker.exits(), worker.states) == (0, ["serving", "draining"])
+@pytest.mark.parametrize("order", [("request", "request_restart"), ("request_restart", "request")])
+def test_a_wish_to_stop_beats_a_restart(order):
+    shutdown = Shutdown(Health(None, lambda *_: None))
+    for wish in order:
+        getattr(shutdown, wish)("why")
+    assert (shutdown.requested.is_set(), shutdown.restarts) == (True, False)
 
 
 async def test_a_post_to_drain_is_answered_once_the_streams_are_over(sim):

@@ -202,3 +202,10 @@ async def test_a_crash_migrates_although_the_stopping_server_cancels_a_health_ca
         worker.engine.inject(Fault("health_status", code="CANCELLED"))
         worker.engine.scheduler.crash("out of memory")
         assert (await long)[-1]["error"]["error_type"] == "CannotConnect"
+
+
+async def test_guided_decoding_with_no_constraint_in_it_constrains_nothing():
+    async with running_worker() as worker:
+        await worker.ask(sampling_options={"guided_decoding": {"backend": "xgrammar"}})
+        (call,) = worker.engine.requests
+        assert (call.outcome, call.request.HasField("guided")) == ("finished", False)

@@ -148,6 +148,17 @@ class Contract:
         with pytest.raises(NoSuchCard):
             await cards.set_taints(worker, set())
 
+    async def test_a_worker_is_found_by_its_cards_data_only_while_it_has_an_instance(
+        self, pair, card
+    ):
+        worker, caller = pair
+        await cards.add_card(worker, replace(card, runtime={"runtime_data": {"a": "b"}}), set())
+        assert await caller.find("a", "b", 30) == worker.worker_id
+        assert await caller.find("a", "other", 0.1) is None
+        await worker.remove_instance()
+        await eventually(lambda: not caller.instances)
+        assert await caller.find("a", "b", 0.1) is None
+
     async def test_all_goes_with_a_lease_and_nothing_can_be_registered_again(
         self, discovery, pair, card
     ):

@@ -226,6 +226,16 @@ class _Client:
         while all(time.monotonic() < self._avoided_until[w] for w in self.instance_ids()):
             await asyncio.sleep(_LOOK_SECS)
 
+    async def wait_for_instance_by_runtime_data(self, key, value, timeout_secs):
+        deadline = time.monotonic() + timeout_secs
+        while time.monotonic() < deadline:
+            for worker, card in self._runtime.dynamo.cards(self._path).items():
+                data = card["runtime_config"].get("runtime_data", {})
+                if worker in self.instance_ids() and data.get(key) == value:
+                    return worker
+            await asyncio.sleep(_LOOK_SECS)
+        raise TimeoutError
+
     async def direct(self, request, worker_id, annotated, context):
         if worker_id not in self.instance_ids():
             raise Exception(f"Unavailable: instance_id={worker_id} not found for endpoint")

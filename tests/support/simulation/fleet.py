@@ -131,6 +131,8 @@ class Engine:
     def kill(self):
         self._fake.scheduler.transceiver.close()
         self._process.end()
+        # Its ZMQ sockets are real.
+        self.stopped = asyncio.ensure_future(self._fake.stop())
 
     def inject(self, kind, **fields):
         self._fake.inject(Fault(kind, **fields))
@@ -159,6 +161,7 @@ class Worker:
         self._kept = {}
 
     def start(self):
+        self.exit_code = None
         self.process = Process(self.host)
         self.process.states = self.states
         self.process.health = self.process.runtime = None
