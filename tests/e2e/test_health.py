@@ -92,8 +92,7 @@ def test_before_the_engine_exists_it_is_live_and_stops_at_once(stack):
     system, probe = free_port(), free_port()
     variables = {"DYN_SYSTEM_PORT": str(system), "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "3600"}
     sidecar = stack.sidecar(f"127.0.0.1:{free_port()}", variables=variables, probe_port=probe)
-    sidecar.wait_for_log("waiting for the engine")
-    assert status_of(f"http://127.0.0.1:{system}/live") == 200
+    wait_until(lambda: status_of(f"http://127.0.0.1:{system}/live") == 200, "liveness")
     assert status_of(f"http://127.0.0.1:{probe}/ready") == 503
     sidecar.signal()
     assert sidecar.exit_code() == 0

@@ -152,7 +152,7 @@ def test_a_worker_that_has_no_descriptor_left_says_so_and_comes_back(stack):
         worker.sidecar.wait_for_log(
             "now withdrawn: the sidecar has used up its 230 file descriptors"
         )
-    worker.sidecar.wait_for_log("now serving", count=2)
+    worker.sidecar.wait_until_it_serves(2)
     assert_whole_answer(frontend.wait_ready())
     assert "relay failed" not in worker.sidecar.log
     assert not worker.metric("sidecar_kv_clears_total", reason="unreadable")

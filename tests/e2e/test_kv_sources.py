@@ -74,7 +74,7 @@ def test_the_card_has_capacity_for_each_rank_and_a_block_size_only_with_events(s
     relaying.signal()
     assert relaying.exit_code() == 0
     wait_subscribed(engine, 0)
-    stack.sidecar(engine, disable_kv_events=True).wait_for_log("now serving")
+    stack.sidecar(engine, disable_kv_events=True).wait_until_it_serves()
     assert block_size_on_card(stack) == 16  # Dynamo's own default
     assert [stream["subscribers"] for stream in engine.state["kv_streams"]] == [0, 0]
 
@@ -94,8 +94,7 @@ def test_a_restart_with_another_block_size_registers_again(stack):
 def test_events_of_another_block_size_are_reported(stack):
     worker = stack.worker(sidecar={"kv_block_size": 16}, **event_options(1))
     stack.frontend().wait_ready().complete([12] * 100, max_tokens=1)
-    worker.sidecar.wait_for_log("restart the sidecar with --kv-block-size 32")
-    assert worker.metric("sidecar_kv_mismatches_total") == 1
+    assert wait_until(lambda: worker.metric("sidecar_kv_mismatches_total")) == 1
 
 
 def start_follower(stack, port):

@@ -136,14 +136,14 @@ def test_a_relay_only_sidecar_that_loses_its_lease_relays_again(stack):
     leader = stack.worker(**options, **event_options())
     relay = stack.sidecar(f"127.0.0.1:{port}", relay_only=True)
     frontend = stack.frontend(router_mode="kv").wait_ready()
-    relay.wait_for_log("now serving")
+    relay.wait_until_it_serves()
 
     def relays():
         instances = http.get(f"{frontend.url}/health?instances=true").json().get("instances", ())
         return [one["instance_id"] for one in instances if one["endpoint"] == "kv_relay"]
 
     revoke_lease(stack, *wait_until(relays))
-    relay.wait_for_log("now serving", count=2)
+    relay.wait_until_it_serves(2)
     wait_subscribed(leader.engine)
     router, place = Router(frontend), Place(worker_id(leader), 1)
     router.assert_finds(router.store(place), place)
@@ -156,7 +156,7 @@ def test_restarts_in_place_leave_no_descriptor_behind(stack):
     folder = Path(f"/proc/{worker.sidecar.popen.pid}/fd")
     counts = []
     for restarts in range(3):
-        worker.sidecar.wait_for_log("now serving", count=restarts + 1)
+        worker.sidecar.wait_until_it_serves(restarts + 1)
         status = worker.wait_for_state("serving")
         # Sockets come and go.
         counts.append(sum("socket:" not in os.path.realpath(entry) for entry in folder.iterdir()))
@@ -201,7 +201,7 @@ def test_an_etcd_that_is_away_for_five_seconds_costs_no_lease(stack, how):
         leader = {"follower_port": port, "sidecar": {"kv_events_local_only": True}}
         worker = stack.worker(variables=variables, **leader, **event_options())
         relay = stack.sidecar(f"127.0.0.1:{port}", variables=variables, relay_only=True)
-        relay.wait_for_log("now serving")
+        relay.wait_until_it_serves()
         etcd = stack.process("etcd")
         if how == "killed":
             etcd.kill()
@@ -216,4 +216,4 @@ def test_an_etcd_that_is_away_for_five_seconds_costs_no_lease(stack, how):
             etcd.start()
         time.sleep(32)
         assert_whole_answer(stack.frontend().wait_ready())
-        assert (worker.state_changes, relay.log.count(": now ")) == (["serving"], 1)
+        assert worker.state_changes == relay.state_changes == ["serving"]

@@ -146,7 +146,7 @@ def test_json_output_fits_its_schema(frontend):
 def test_the_sidecar_downloads_no_weights(tmp_path):
     cache = tmp_path / "hub"
     with Stack(tmp_path, model=MODEL, HF_HOME=str(cache), HF_HUB_CACHE=str(cache)) as stack:
-        stack.sidecar(stack.engine()).wait_for_log("now serving", timeout=120)
+        stack.sidecar(stack.engine()).wait_until_it_serves(timeout=120)
     names = {path.name for path in cache.rglob("*")}
     assert "tokenizer.json" in names
     assert not [name for name in names if name.endswith((".safetensors", ".bin", ".onnx"))]

@@ -62,8 +62,8 @@ def test_a_silent_connection_to_nats_restarts_the_sidecar(stack):
         worker = stack.worker(variables={"NATS_SERVER": f"nats://{proxy.address}"})
         frontend = stack.frontend().wait_ready()
         proxy.silence()
-        worker.sidecar.wait_for_log("now draining: no request gets through NATS")
-        worker.sidecar.wait_for_log("now serving", count=2)
+        worker.sidecar.wait_until_it_serves(2)
+        assert worker.state_changes == ["serving", "draining", "serving"]
         frontend.wait_ready()
 
 

@@ -44,7 +44,7 @@ def test_an_ipv6_engine(stack):
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
     engine = stack.engine(host="::1")
-    stack.sidecar(f"http://[::1]:{engine.port}").wait_for_log("now serving")
+    stack.sidecar(f"http://[::1]:{engine.port}").wait_until_it_serves()
 
 
 @pytest.mark.parametrize("role", ["agg", "prefill", "decode"])

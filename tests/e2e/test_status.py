@@ -107,7 +107,7 @@ def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
     uncovered = "kv_events", name(leader)
     assert set(findings_in(survey(stack))) == {uncovered}
     relay = stack.sidecar(f"127.0.0.1:{port}", relay_only=True)
-    relay.wait_for_log("now serving")
+    relay.wait_until_it_serves()
     result = survey(stack)
     assert (result["ok"], result["workers"][1]["leader_id_hex"]) == (True, name(leader))
     relay.signal(signal.SIGSTOP)

@@ -84,6 +84,14 @@ class Process:
 
         wait_until(logged, f"{text!r} in {self.log_path}", timeout)
 
+    @property
+    def state_changes(self):
+        """A sidecar's. Only its log has them all, also across a restart."""
+        return re.findall(r": now (\w+): ", self.log)
+
+    def wait_until_it_serves(self, times=1, timeout=60):
+        self.wait_for_log(": now serving: ", times, timeout)
+
     def signal(self, number=signal.SIGTERM):
         self.popen.send_signal(number)
 
@@ -266,7 +274,7 @@ class Worker:
 
     @property
     def state_changes(self):
-        return re.findall(r": now (\w+): ", self.sidecar.log)
+        return self.sidecar.state_changes
 
     def metric(self, name, **labels):
         return metric_in(http.get(f"{self.system_url}/metrics").text, name, **labels)
