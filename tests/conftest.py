@@ -18,6 +18,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 from sidecar.fake_engine import write_toy_model  # noqa: E402
 from tests.support.simulation.clock import VirtualLoop  # noqa: E402
 from tests.support.simulation.fleet import Simulation  # noqa: E402
+from tests.support.stack import Stack  # noqa: E402
+
+# The model's trial at start takes a further process. Tests of it pass VERIFIED.
+Stack.defaults = {"DYN_SIDECAR_VERIFY_MODEL": "false"}
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.register_profile("exhaustive", settings.get_profile("quick"), max_examples=200)

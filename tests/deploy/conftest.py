@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cluster import ControlPlane, Namespace
 from tests.support.pods import AI_DYNAMO
-from tests.support.stack import Stack
+from tests.support.stack import VERIFIED, Stack
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def open_namespace(control_plane, tmp_path, tmp_path_factory):
     """Gives a namespace whose pods run."""
 
     def opened(model=None, name=None, **variables):
-        stack = cleanup.enter_context(Stack(next(folders), model))
+        stack = cleanup.enter_context(Stack(next(folders), model, **VERIFIED))
         return cleanup.enter_context(closing(Namespace(control_plane, stack, name, **variables)))
 
     folders = itertools.chain([tmp_path], map(tmp_path_factory.mktemp, itertools.repeat("other")))

@@ -62,3 +62,33 @@ def test_connections_to_a_server_are_reset_only_if_all_of_them_are_silent():
         assert not reset_silent({port}, 3600)
         wait_until(lambda: reset_silent({port}, 0.05), "a silence")
         assert [connection.recv(1) for connection in ours] == [b"", b""]
+
+
+def has_no_window(connection):
+    """Whether the peer has said that it takes no more, by TCP_INFO's `tcpi_snd_wnd`."""
+    return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 232)[228:] == bytes(4)
+
+
+def test_only_so_many_are_cut_and_first_those_that_stalled_first():
+    def is_reset(connection):
+        return connection.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER) != 0
+
+    def settled():
+        """Each look adds to the time for which a connection has stood still."""
+        assert answers.cut_longest(0) == 0
+        waits = sorted(answers._stalled_for.values())
+        return len(waits) == count and waits[0] > 2
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as ends:
+        ours = [ends.enter_context(socket.create_connection(server.getsockname())) for _ in "abcd"]
+        for _ in ours:
+            ends.enter_context(server.accept()[0])
+        answers = StalledAnswers()
+        for count, connection in enumerate((ours[2], ours[0]), 1):  # noqa: B007
+            fill(connection)
+            # Until the kernel has passed on all that the peer has room for.
+            wait_until(lambda connection=connection: has_no_window(connection))
+            wait_until(settled)
+        assert not any(map(is_reset, ours))
+        assert answers.cut_longest(1) == 1
+        assert list(map(is_reset, ours)) == [False, False, True, False]

@@ -13,6 +13,7 @@ from tests.support.host import ROOT
 from tests.support.pods import AI_DYNAMO
 from tests.support.ports import free_port
 from tests.support.services import program
+from tests.support.stack import VERIFIED
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -46,7 +47,11 @@ def follow(host):  # noqa: F811
         script = script.replace("Qwen/Qwen3-0.6B", host.stack.model)
         script = script.replace("Qwen/Qwen3-1.7B", str(write_toy_model(folder / "other")))
         (folder / "guide.sh").write_text(script)
-        variables = host.variables | {"PYTHONPATH": f"{host.variables['PYTHONPATH']}:{AI_DYNAMO}"}
+        variables = (
+            host.variables
+            | VERIFIED
+            | {"PYTHONPATH": f"{host.variables['PYTHONPATH']}:{AI_DYNAMO}"}
+        )
         shell = host.stack.run("guide", ["sh", "-c", "exec bash guide.sh > printed"], **variables)
         assert shell.exit_code(300) == 0, (folder / "printed").read_text() + shell.log[-3000:]
         return (folder / "printed").read_text().split("=====\n")[:-1]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.kv import event_options
 from tests.support.releases import RELEASES, install_release
-from tests.support.stack import OURS, http
+from tests.support.stack import OURS, VERIFIED, http
 from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
@@ -29,6 +29,7 @@ def test_a_fleet_is_upgraded_and_rolled_back_under_load(stack, released, events)
         options = event_options(1) if events else {}
         return stack.worker(program=program, sidecar={"drain_grace_secs": 1}, step_ms=5, **options)
 
+    stack.variables |= VERIFIED
     serving = start(released)
     frontend = stack.frontend().wait_ready()
     with steady_load(frontend):

@@ -41,7 +41,7 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     engine_id, old_id = worker.engine.state["instance_id"], worker_id(worker)
     taints = f"{worker.system_url}/engine/update/model_taints"
     http.post(taints, json={"taints": ["slow"]}).raise_for_status()
-    with open_streams(frontend, [worker.engine], tokens=50, count=1), worker.engine.wedged():
+    with open_streams(frontend, [worker.engine], tokens=300, count=1), worker.engine.wedged():
         drop(stack, worker)
         status = worker.wait_for_reason("discovery has dropped this worker")
         assert (status["open_requests"], worker.probe("/ready")) == (1, 503)

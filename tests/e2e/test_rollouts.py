@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support.host import ROOT
-from tests.support.stack import RUST, http
+from tests.support.stack import RUST, VERIFIED, http
 from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, open_streams, steady_load
 from tests.support.waiting import wait_until
@@ -117,7 +117,7 @@ def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, topology):
     )
     with steady_load(frontend) as done:
         for role, old in zip(roles, old_workers, strict=True):
-            new = stack.worker(role, step_ms=10).engine.wait_ready()
+            new = stack.worker(role, variables=VERIFIED, step_ms=10).engine.wait_ready()
             wait_until(lambda new=new: new.state["calls"], "traffic on our sidecar")
             old.sidecar.signal()
             old.sidecar.exit_code()

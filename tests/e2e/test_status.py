@@ -118,7 +118,7 @@ def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
 def test_a_frontend_that_lacks_the_model_lost_kv_events_and_a_frozen_sidecar(stack):
     stack.variables |= start_etcd(stack)
     worker = stack.worker(**event_options(1))
-    elsewhere = stack.frontend({"DYN_DISCOVERY_BACKEND": "mem"})
+    elsewhere = stack.frontend({"DYN_DISCOVERY_BACKEND": "mem"}).wait_listening()
     worker_name = name(worker)
     wait_until(lambda: worker.metric("sidecar_kv_source_connected"))
     worker.engine.post("kv", rank=0, connected=False)

@@ -165,6 +165,7 @@ async def test_it_is_live_while_it_waits_for_its_engine_and_stops_at_once(sim):
     expected = {"/live": 200, "/ready": 503, "/engine/live": 200, "/engine/ready": 503, "/a": 404}
     assert await worker.probes(*expected) == list(expected.values())
     assert (worker.runtime.is_live, worker.card, worker.states) == (True, None, [])
+    assert "--grpc-endpoint" in worker.reason
     worker.terminate()
     assert await worker.exits(within=1) == 0
 

@@ -70,12 +70,13 @@ async def test_short_outages_of_discovery_do_not_add_up(sim):
     assert (await sim.answers(), worker.states) == (True, ["serving"])
 
 
-async def test_cut_off_from_discovery_it_is_unready_before_its_lease_can_end(sim):
+async def test_cut_off_from_discovery_it_is_unready_after_half_a_lease(sim):
     worker = await sim.worker()
     first = worker.runtime
     worker.host.reaches_discovery.clear()
     sim.etcd.close()
-    assert 15 <= await seconds_until(lambda: worker.fails(Check.DISCOVERY)) < 17
+    # It asks once a second, and its last call and the pause after it take 3 s.
+    assert 15 <= await seconds_until(lambda: worker.fails(Check.DISCOVERY)) <= 15 + 1 + 3
     assert (worker.state, first.has_lease) == ("withdrawn", True)
     await eventually(lambda: worker.runtime is None, "its restart", 60)
     await asyncio.sleep(30)

@@ -148,6 +148,10 @@ async def test_a_lone_leg_serves_with_a_warning_and_holds_a_rollout_back(sim, ro
     assert (await warnings(), await worker.probes("/ready?after=20")) == ([], [503])
     await asyncio.sleep(20)
     assert await worker.probes("/ready?after=20", "/ready?after=soon") == [200, 400]
+    # It holds a rollout back only once.
+    sim.workers[-1].terminate()
+    await asyncio.sleep(15)
+    assert (len(await warnings()), await worker.probes("/ready?after=20")) == (1, [200])
     worker.terminate()
     assert await worker.probes("/ready?after=20") == [503]
 

@@ -177,6 +177,17 @@ class Contract:
         with pytest.raises(NotRegistered), typed_errors():
             await worker.sibling("other").native.serve_endpoint(self.handle)
 
+    async def test_a_runtime_that_cannot_renew_its_lease_shuts_down(
+        self, discovery, open_endpoint, monkeypatch
+    ):
+        monkeypatch.setenv("ETCD_LEASE_TTL", "4")
+        worker = open_endpoint()
+        self.serving.append(asyncio.create_task(worker.serve(self.handle)))
+        await worker.watch()
+        await eventually(lambda: worker.lists_us)
+        discovery.revoke(worker.worker_id)
+        await eventually(self.serving[0].done)
+
     async def test_a_runtime_that_shuts_down_stops_serving_and_is_unlisted(self, pair):
         worker, caller = pair
         worker.runtime.shutdown()

@@ -1,7 +1,8 @@
 """Starts fake engines and xgrammar's judges as forks of one process that has made their imports.
 
 xgrammar needs PyTorch and transformers, which take seconds to import. It is itself imported in the
-fork, since each engine line has its own version.
+fork, since each engine line has its own version. A variable that those libraries read at import,
+such as HF_HOME, keeps the value that it has in the tests' process.
 """
 
 import gc

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import distributions, version
 from pathlib import Path
+from typing import ClassVar
 
 import httpx
 
@@ -286,6 +287,8 @@ class Worker:
 class Stack:
     """Start parts in any order; leaving the `with` block kills them all."""
 
+    defaults: ClassVar = {}
+
     def __init__(self, folder, model=None, **variables):
         self.folder = folder
         self.model = model or str(write_toy_model(folder / "toy"))
@@ -293,12 +296,11 @@ class Stack:
         self.variables = {
             **inherited,
             **chosen_transport(),
+            **self.defaults,
             **loopback_variables(folder / "discovery"),
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
             "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0.5",
-            # The model's trial takes a further process. Tests of it turn it on.
-            "DYN_SIDECAR_VERIFY_MODEL": "false",
             **variables,
         }
         self.processes = []

@@ -188,18 +188,22 @@ async def _add_card(endpoint, card, taints):
 
 
 class _CardSubscriber:
+    """It shows no card until its first listing has come, and does not say when that is."""
+
     def __init__(self, endpoint):
         self._endpoint = endpoint
 
+    def start_tracking(self):
+        self._listing = asyncio.create_task(self._endpoint.runtime.round_trip())
+
     def get_model_cards(self):
+        if not self._listing.done():
+            return {}
         listed = self._endpoint.runtime.dynamo.cards(self._endpoint.path)
         return {str(worker): json.dumps(card) for worker, card in listed.items()}
 
-    def start_tracking(self):
-        pass
-
     def shutdown(self):
-        pass
+        self._listing.cancel()
 
 
 class _LoadPublisher:

@@ -1,7 +1,8 @@
 """Whole sidecars and fake engines in this process, on the virtual clock.
 
 Each sidecar is `sidecar.app.main.run`, with the shipped timeouts. Dynamo, gRPC and the few things
-that a sidecar asks of the kernel are stand-ins.
+that a sidecar asks of the kernel are stand-ins. So a sidecar uses the transport grpcio here, and
+cannot relay KV events, which need ZMQ.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, scripted_token
 from sidecar.fleet.findings import find_problems
 from sidecar.fleet.survey import Survey, read_members
 from sidecar.lifecycle.health import Health
+from sidecar.membership.registration import KEPT_VARIABLES
 from sidecar.membership.report import STATUS_ENDPOINT, Message, ask_sidecar
 from tests.support.command_lines import flags
 from tests.support.metrics import metric_in
@@ -162,6 +164,7 @@ class Worker:
 
     def start(self):
         self.exit_code = None
+        self._kept = {name: self._kept[name] for name in KEPT_VARIABLES if name in self._kept}
         self.process = Process(self.host)
         self.process.states = self.states
         self.process.health = self.process.runtime = None
@@ -176,7 +179,8 @@ class Worker:
                 self.start()
 
     def terminate(self):
-        self.process.signal_handlers[signal.SIGTERM]()
+        """Once, since a second signal would end the test's own process."""
+        self.process.signal_handlers.pop(signal.SIGTERM)()
 
     @property
     def state(self):
@@ -210,7 +214,10 @@ class Worker:
         return self.config.endpoint_path in self.runtime.instances
 
     async def reaches(self, state, within=30):
-        await eventually(lambda: self.state == state, f"the state {state}", within)
+        try:
+            await eventually(lambda: self.state == state, f"the state {state}", within)
+        except AssertionError as error:
+            raise AssertionError(f"{error}; it is {self.state}, since {self.reason}") from None
         return self
 
     async def exits(self, within=30):
