@@ -46,6 +46,7 @@ def test_a_sick_leg_leaves_and_returns_beside_other_kinds(stack, role, other_leg
     frontend = stack.frontend().wait_for_workers([worker.engine for worker in (sick, *others)])
     eject(frontend, sick)
     sick.engine.post("reset")
+    sick.wait_for_state("serving")
     frontend.wait_for_workers([sick.engine])
     assert sick.state_changes == ["serving", "ejected", "serving"]
 

@@ -209,3 +209,9 @@ async def test_guided_decoding_with_no_constraint_in_it_constrains_nothing():
         await worker.ask(sampling_options={"guided_decoding": {"backend": "xgrammar"}})
         (call,) = worker.engine.requests
         assert (call.outcome, call.request.HasField("guided")) == ("finished", False)
+
+
+async def test_max_tokens_is_held_to_our_window_which_may_be_below_the_engines():
+    async with running_worker("--context-length=8") as worker:
+        chunks = await worker.ask(stop_conditions={"max_tokens": 100})
+        assert chunks[-1]["completion_usage"]["total_tokens"] == 8
