@@ -1,4 +1,4 @@
-"""Shows that the tests catch each fault of tests/mutants.toml. Name faults, or none for all.
+"""Shows that the tests catch each fault of tests/mutants.yaml. Name faults, or none for all.
 
 A fault is made in a copy of the source. The unit tests get the first try, since they are quick.
 """
@@ -12,22 +12,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tomllib
+import yaml
 
 ROOT = Path(__file__).parents[1]
+_OPTIONS = ("-qx", "-n4", "--dist=loadfile", "--no-loadscope-reorder")
 _TIERS = ("not integration", "integration and not exhaustive")
 
 
 def _make_fault(source: Path, right: str, wrong: str) -> None:
     holders = [path for path in source.rglob("*.py") for _ in range(path.read_text().count(right))]
     if len(holders) != 1:
-        sys.exit(f"{right!r} stands {len(holders)} times in the source; correct tests/mutants.toml")
+        sys.exit(f"{right!r} stands {len(holders)} times in the source; correct tests/mutants.yaml")
     holders[0].write_text(holders[0].read_text().replace(right, wrong))
 
 
 def _failing_test(source: Path) -> str | None:
     for marks in _TIERS:
-        command = [sys.executable, "-m", "pytest", "-qx", "-n2", "--dist=loadfile", "-m", marks]
+        command = [sys.executable, "-m", "pytest", *_OPTIONS, "-m", marks]
         variables = {**os.environ, "PYTHONPATH": str(source)}
         done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
         if failure := re.search(r"^FAILED (\S+)", done.stdout, re.MULTILINE):
@@ -38,12 +39,12 @@ def _failing_test(source: Path) -> str | None:
 
 
 def main() -> int:
-    faults = tomllib.loads((ROOT / "tests/mutants.toml").read_text())
+    faults = yaml.safe_load((ROOT / "tests/mutants.yaml").read_text())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*")
     names = parser.parse_args().faults or list(faults)
     if unknown := set(names) - set(faults):
-        parser.error(f"tests/mutants.toml has no fault {', '.join(unknown)}")
+        parser.error(f"tests/mutants.yaml has no fault {', '.join(unknown)}")
     caught = 0
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,134 @@
+# Small faults in the serving packages, each of which `make test` must catch. `make mutants` tries
+# them. `right` stands exactly once in the source, and `wrong` takes its place.
+
+engine-leaves-at-first-unavailable:
+  right: "self._unavailable_replies >= _UNAVAILABLE_REPLIES or not self._reachable"
+  wrong: "self._unavailable_replies >= 1"
+
+long-prefill-counts-as-a-hang:
+  right: "self._engine.elapsed(seconds, self._inflight.longest_waiting_prompt)"
+  wrong: "self._engine.elapsed(seconds)"
+
+streams-of-a-hung-engine-stay-open:
+  right: "if refusal and self._engine.streams_are_lost:"
+  wrong: "if False:"
+
+replaced-engine-goes-unnoticed:
+  right: "if not same and settings is self.settings:"
+  wrong: "if False:"
+
+unusable-engine-ends-a-worker-that-has-served:
+  right: "if not self._was_healthy:\n                    raise"
+  wrong: "if True:\n                    raise"
+
+discovery-silence-adds-up-across-answers:
+  right: "else:\n                silent_secs = 0.0\n"
+  wrong: "else:\n"
+
+cordon-drops-the-instance-before-the-card:
+  right: "await registration.leave_gently()"
+  wrong: "await registration.remove_instance()"
+
+last-worker-can-be-cordoned:
+  right: "and not others.serving and not force"
+  wrong: "and others.serving and not force"
+
+more-than-half-are-ejected:
+  right: "if len(others.ejected) >= len(others.serving):"
+  wrong: "if len(others.ejected) > len(others.serving):"
+
+ejection-pause-never-grows:
+  right: "doubled if is_relapse else FIRST_PAUSE_SECS"
+  wrong: "FIRST_PAUSE_SECS"
+
+common-fault-ejects:
+  right: "if any(results[1::2]) or len(failures) < round_number:"
+  wrong: "if len(failures) < round_number:"
+
+trial-ignores-taints:
+  right: "if taints <= card.taints and card.model_name == own.model_name"
+  wrong: "if card.model_name == own.model_name"
+
+one-lost-ping-restarts:
+  right: "if self._lost_pings >= 2:"
+  wrong: "if self._lost_pings >= 1:"
+
+drain-ignores-unclaimed-handoffs:
+  right: "return self._idle() and not at_risk"
+  wrong: "return self._idle()"
+
+drain-skips-its-grace:
+  right: "self._config.drain_grace_secs / 2 if registration.has_instance else 0"
+  wrong: "0"
+
+tie-goes-to-the-higher-id:
+  right: "if min(conflicts) < self.worker_id or"
+  wrong: "if min(conflicts) > self.worker_id or"
+
+takeover-does-not-wait:
+  right: "if now < self._alone_since + wait:"
+  wrong: "if now < self._alone_since:"
+
+block-sizes-may-differ:
+  right: "if ours.block_size != peer.block_size:"
+  wrong: "if False:"
+
+absence-notices-never-expire:
+  right: "if heard[1] > oldest}"
+  wrong: "if heard[1] > oldest - 1e9}"
+
+stale-handoff-is-released:
+  right: "self._limit_secs * RELEASE_WITHIN"
+  wrong: "self._limit_secs / RELEASE_WITHIN"
+
+session-is-released-twice:
+  right: "unused = key not in self._used_sessions"
+  wrong: "unused = True"
+
+cancel-cuts-a-transfer:
+  right: "if self.state is State.WAITING and self._transfer_secs:"
+  wrong: "if False:"
+
+repeated-id-aborts-another-request:
+  right: "if wanted in self.requests or wanted in self._aborts:"
+  wrong: "if wanted in self._aborts:"
+
+slow-client-gets-no-backpressure:
+  right: "self._call.pause()\n"
+  wrong: "pass\n"
+
+max-tokens-passes-the-window:
+  right: "stopping.max_tokens = min(room, conditions.max_tokens)"
+  wrong: "stopping.max_tokens = conditions.max_tokens"
+
+cut-answer-is-a-success:
+  right: "if not self._open:\n            return self.end(\"length\")"
+  wrong: "if not self._open or code == \"OK\":\n            return self.end(\"length\")"
+
+lost-kv-batch-clears-nothing:
+  right: "[loss, batch] if self.is_ahead(batch) else [batch]"
+  wrong: "[batch]"
+
+shed-call-is-not-sent-again:
+  right: "is_behind = code == REFUSED or (code, details) == _SHED"
+  wrong: "is_behind = code == REFUSED"
+
+stale-load-stays:
+  right: "if age > STALE_SECS:"
+  wrong: "if age < 0:"
+
+anyone-may-drain:
+  right: "case \"POST\", \"/drain\" if request.from_loopback:"
+  wrong: "case \"POST\", \"/drain\" if request.peer:"
+
+every-stalled-client-is-cut:
+  right: "key=self._stalled_for.__getitem__, reverse=True)[:count]"
+  wrong: "key=self._stalled_for.__getitem__)"
+
+restart-lifts-a-cordon:
+  right: "KEPT_VARIABLES = (CORDON_VARIABLE, "
+  wrong: "KEPT_VARIABLES = ("
+
+rollout-is-held-back-again:
+  right: "if self._usable_since is None:\n            if awaited"
+  wrong: "if self._usable_since is None or self.awaited():\n            if awaited"
