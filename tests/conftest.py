@@ -1,6 +1,7 @@
 import asyncio
 import os
 import random
+import signal
 import sys
 import time
 from unittest import mock
@@ -20,6 +21,8 @@ from tests.support.simulation.clock import VirtualLoop  # noqa: E402
 from tests.support.simulation.fleet import Simulation  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
 
+# A shell's background job ignores Ctrl-C, and so would every program that a test sends one to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The model's trial at start takes a further process. Tests of it pass VERIFIED.
 Stack.defaults = {"DYN_SIDECAR_VERIFY_MODEL": "false"}
 
