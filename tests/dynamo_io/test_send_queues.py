@@ -80,6 +80,8 @@ def test_only_so_many_are_cut_and_first_those_that_stalled_first():
         return len(waits) == count and waits[0] > 2
 
     with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as ends:
+        # A buffer that grows would let a stalled connection move again.
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         ours = [ends.enter_context(socket.create_connection(server.getsockname())) for _ in "abcd"]
         for _ in ours:
             ends.enter_context(server.accept()[0])

@@ -129,7 +129,7 @@ def test_logs_are_json_quiet_when_healthy_and_limited_when_not(stack):
     assert "hf_secret" not in json.dumps(worker.wait_for_state("serving"))
 
     def ours():
-        lines = map(json.loads, worker.sidecar.log.rpartition("\n")[0].splitlines())
+        lines = map(json.loads, worker.sidecar.log.splitlines())
         return [
             line["message"] for line in lines if line.get("log.target", "").startswith("sidecar")
         ]

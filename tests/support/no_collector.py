@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 from collections import Counter
@@ -24,7 +25,8 @@ def report(*_):
         for inner in gc.get_referents(thing):
             if isinstance(inner, bytes | str) and len(inner) > LARGE:
                 held[f"large {type(inner).__name__} in {kind}"] += 1
-    print(f"holds: {json.dumps(held)}", flush=True)
+    # In one write, since the next signal may come as soon as the test has seen a part.
+    os.write(1, f"holds: {json.dumps(held)}\n".encode())
 
 
 if __name__ == "__main__":

@@ -75,7 +75,10 @@ class Process:
 
     @property
     def log(self):
-        return self.log_path.read_text(errors="replace")
+        """Without a line that is still being written."""
+        has_ended = self.popen.poll() is not None
+        text = self.log_path.read_text(errors="replace")
+        return text if has_ended else text[: text.rfind("\n") + 1]
 
     def wait_for_log(self, text, count=1, timeout=60):
         def logged():
