@@ -35,7 +35,7 @@ from benchmarks.client import IMAGE_CHAT, ask
 from benchmarks.processes import descriptor_count, memory_mb, thread_count
 from benchmarks.reachability import Reachability
 from sidecar.fake_engine import scripted_tokens
-from sidecar.lifecycle.runtime_monitor import TRIM_SECS
+from sidecar.worker.health.runtime_monitor import TRIM_SECS
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.services import revoke_lease, start_etcd

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from prometheus_client.metrics import MetricWrapperBase
 
-from sidecar.config.parser import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
-from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.config.parser import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
+from sidecar.worker.metrics import Metrics
 
 FOLDER = Path(__file__).parents[1] / "docs/reference"
 # Each heading, by the first setting under it.

@@ -24,10 +24,12 @@ def test_a_repeated_fault_is_limited_and_counted_without_hiding_others():
         ("", "info"),
         ("error", "error"),
         ("error, sidecar=DEBUG", "debug"),
-        ("sidecar.serving=warn,sidecar=debug,dynamo=error", "warn"),
+        ("sidecar.worker.requests=warn,sidecar=debug,dynamo=error", "warn"),
     ],
 )
 def test_our_own_json_lines_follow_dyn_log(directives, lowest):
     levels = ["debug", "info", "warn", "error"]
-    passing = [name for name in levels if passes_filter(directives, "sidecar.serving.x", name)]
+    passing = [
+        name for name in levels if passes_filter(directives, "sidecar.worker.requests.x", name)
+    ]
     assert passing == levels[levels.index(lowest) :]

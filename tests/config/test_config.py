@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from sidecar.config import ConfigError, parse_config
-from sidecar.config.parser import SETTINGS
+from sidecar.worker.config import ConfigError, parse_config
+from sidecar.worker.config.parser import SETTINGS
 from tests.support.stack import OURS, RUST
 
 BASE = ["--grpc-endpoint=h:1", "--model-path=org/model"]

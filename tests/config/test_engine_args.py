@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.config import engine_args
+from sidecar.worker.config import engine_args
 
 CLEAN = "kv:\n  size: 0\n  reuse: false\n  share: 0.00001\n"
 VALUES = {"kv": {"size": 0, "reuse": False, "share": 0.00001}}

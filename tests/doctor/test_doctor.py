@@ -7,9 +7,6 @@ from contextlib import AsyncExitStack
 import pytest
 
 from sidecar.cli.doctor import main
-from sidecar.config import parse_config, values
-from sidecar.doctor import basics, client, conformance, handoffs, kv_sources
-from sidecar.doctor.runner import DoctorRun
 from sidecar.fake_engine import (
     EngineOptions,
     FakeEngine,
@@ -25,6 +22,9 @@ from sidecar.fake_engine.output import Output
 from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.fake_engine.transceiver import Transceiver
 from sidecar.openengine.call import PING_INTERVAL_SECS
+from sidecar.tools.doctor import basics, client, conformance, handoffs, kv_sources
+from sidecar.tools.doctor.runner import DoctorRun
+from sidecar.worker.config import parse_config, values
 from tests.support.ports import free_port
 from tests.support.stack import OURS, Stack, chosen_transport
 from tests.support.waiting import eventually

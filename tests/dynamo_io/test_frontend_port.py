@@ -10,8 +10,8 @@ PROGRAM = """
 import asyncio, os, socket
 from sidecar.common.tasks import run_until_one_ends, watch_spawned
 from sidecar.dynamo_io.cards import Card
-from sidecar.launch.preflight import free_port
-from sidecar.model.private_frontend import PrivateFrontend
+from sidecar.tools.up.preflight import free_port
+from sidecar.worker.model.private_frontend import PrivateFrontend
 
 def try_to_get(port):
     # The kernel has some 7,000 ports to choose from.

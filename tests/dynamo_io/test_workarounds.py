@@ -24,7 +24,7 @@ from sidecar.dynamo_io.frontend import listed_endpoints
 from sidecar.dynamo_io.runtime import UNBLOCKED_SENDS, Endpoint, Runtime, client_has_gone
 from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, Planes
 from sidecar.fake_engine import write_toy_model
-from sidecar.launch.commands import loopback_variables
+from sidecar.tools.up.commands import loopback_variables
 from tests.support.ports import free_port
 from tests.support.stack import NIGHTLY_FRONTEND, ON_NIGHTLY, Stack, http
 from tests.support.waiting import eventually

@@ -8,11 +8,11 @@ import tempfile
 import pytest
 from tokenizers import Tokenizer
 
-from sidecar.model import chats
-from sidecar.model.child import run_private
-from sidecar.model.templates import read_template
-from sidecar.model_check.prompts import NULL_REMEDY
-from sidecar.model_check.reference import Reference
+from sidecar.tools.check_model.prompts import NULL_REMEDY
+from sidecar.tools.check_model.reference import Reference
+from sidecar.worker.model import chats
+from sidecar.worker.model.child import run_private
+from sidecar.worker.model.templates import read_template
 from tests.e2e.test_up import host  # noqa: F401
 from tests.support.family_templates import (
     CALLS,
@@ -258,4 +258,4 @@ async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp
 
 async def test_with_no_temporary_folder_the_checks_say_so_and_leave_the_home_alone(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
-    assert "set TMPDIR" in (await run_private("sidecar.model_check.trial", {})).error
+    assert "set TMPDIR" in (await run_private("sidecar.tools.check_model.trial", {})).error

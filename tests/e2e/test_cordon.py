@@ -1,4 +1,4 @@
-"""`cordon` and `uncordon`, on real fleets. tests/lifecycle has their decisions."""
+"""`cordon` and `uncordon`, on real fleets. tests/health has their decisions."""
 
 import json
 import os

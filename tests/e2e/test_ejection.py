@@ -1,4 +1,4 @@
-"""Ejection among real peers, behind the real frontend. tests/lifecycle has its decisions."""
+"""Ejection among real peers, behind the real frontend. tests/health has its decisions."""
 
 import json
 

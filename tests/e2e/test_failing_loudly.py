@@ -18,7 +18,7 @@ def patched(*statements):
 def with_bug(module, method):
     """It strikes once the test has made the file `bug`."""
     return patched(
-        f"import os, sidecar.{module} as module",
+        f"import os, sidecar.worker.{module} as module",
         f"original = module.{method}",
         "def buggy(*arguments, **options):",
         "    if os.path.exists('bug'):",

@@ -1,6 +1,6 @@
 """A worker that discovery drops, or that its request plane no longer reaches.
 
-These hold what real etcd and NATS do. tests/lifecycle/test_planes.py has the decisions.
+These hold what real etcd and NATS do. tests/health/test_planes.py has the decisions.
 """
 
 import os

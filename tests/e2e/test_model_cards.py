@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.config import parse_config
-from sidecar.model.files import prepare_model
-from sidecar.model.sources import ModelUnusable
+from sidecar.worker.config import parse_config
+from sidecar.worker.model.files import prepare_model
+from sidecar.worker.model.sources import ModelUnusable
 from tests.support.command_lines import flags
 from tests.support.kv import event_options
 from tests.support.stack import ON_NIGHTLY, RUST, VERIFIED, Stack

@@ -14,7 +14,7 @@ SCORES = {"prompt_logprobs": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}}
 WITH_A_BAD_CHUNK = """
 import sys
 from sidecar.cli import main
-from sidecar.translate.stream import AnswerStream
+from sidecar.worker.translate.stream import AnswerStream
 
 def plain_tokens(self, payloads, original=AnswerStream.plain_tokens):
     ids, messages = original(self, payloads)

@@ -1,6 +1,6 @@
 """Drains and rolling restarts. Migration is off unless a test says otherwise.
 
-tests/lifecycle/test_shutdown.py has the steps of a drain and their times.
+tests/health/test_shutdown.py has the steps of a drain and their times.
 """
 
 import signal

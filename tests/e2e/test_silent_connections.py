@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from sidecar.config.settings import TRANSPORTS
+from sidecar.worker.config.settings import TRANSPORTS
 from tests.support.kv import Place, Router, wait_subscribed, worker_id
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy

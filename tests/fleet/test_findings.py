@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.fleet.findings import find_problems
-from sidecar.fleet.output import as_text
-from sidecar.fleet.survey import Member, Survey
-from sidecar.membership.report import Report
+from sidecar.tools.fleet.findings import find_problems
+from sidecar.tools.fleet.output import as_text
+from sidecar.tools.fleet.survey import Member, Survey
+from sidecar.worker.membership.report import Report
 
 USUAL = Report(
     "serving",

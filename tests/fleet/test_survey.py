@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sidecar.fleet.findings import find_problems
+from sidecar.tools.fleet.findings import find_problems
 
 
 async def test_a_slow_worker_is_named_and_stays(sim):

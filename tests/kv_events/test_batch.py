@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.kv_events.batch import Unreadable, read_batch
+from sidecar.worker.kv_events.batch import Unreadable, read_batch
 
 encode = msgspec.msgpack.encode
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from sidecar.app.settings import effective_settings
-from sidecar.config import ConfigError, parse_config
 from sidecar.fake_engine import EngineOptions, identity
-from sidecar.kv_events.discovery import BadEvents, NoEvents, find_feed
 from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.v1 import kv_pb2
+from sidecar.worker.config import ConfigError, parse_config
+from sidecar.worker.config.effective import effective_settings
+from sidecar.worker.config.kv_sources import BadEvents, NoEvents, find_feed
 
 BASE = ["--grpc-endpoint=leader:1", "--model-path=toy"]
 EVENTS_ON = """

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.kv_events import prompts, view
-from sidecar.kv_events.hashes import Layout, block_hashes
-from sidecar.kv_events.sequence import Batch
+from sidecar.worker.kv_events import prompts, view
+from sidecar.worker.kv_events.hashes import Layout, block_hashes
+from sidecar.worker.kv_events.sequence import Batch
 from tests.support.kv_world import World, prefixes_of
 
 SYSTEM = [1, 2, 3, 4]

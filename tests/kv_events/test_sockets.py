@@ -8,15 +8,15 @@ import zmq
 import zmq.asyncio
 
 from sidecar.common.address import ZmqAddress
-from sidecar.kv_events.backlog import Backlog
-from sidecar.kv_events.sockets import Link
 from sidecar.openengine.settings import Source
+from sidecar.worker.kv_events.backlog import Backlog
+from sidecar.worker.kv_events.sockets import Link
 from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize("is_silent", [True, False], ids=["silent", "idle"])
 async def test_a_quiet_connection_is_renewed_and_the_next_batch_arrives(monkeypatch, is_silent):
-    monkeypatch.setattr("sidecar.kv_events.sockets.RENEW_AFTER_SECS", 0.01)
+    monkeypatch.setattr("sidecar.worker.kv_events.sockets.RENEW_AFTER_SECS", 0.01)
     with zmq.asyncio.Context() as context, context.socket(zmq.XPUB) as engine:
         engine.linger = 0
         engine.xpub_verbose = True

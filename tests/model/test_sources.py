@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.model.sources import ModelUnusable, fetch_files
+from sidecar.worker.model.sources import ModelUnusable, fetch_files
 
 pytestmark = pytest.mark.integration
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.config.settings import TRANSPORTS
+from sidecar.worker.config.settings import TRANSPORTS
 
 
 @pytest.fixture(params=TRANSPORTS)

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.config.values import grpc_endpoint
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
 from sidecar.openengine.pool import Pool
+from sidecar.worker.config.values import grpc_endpoint
 from tests.support.calls import Heard
 from tests.support.waiting import seconds_until
 from tests.support.wire import scripted_server

@@ -1,11 +1,11 @@
 import pytest
 
-from sidecar.config.values import grpc_endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, server
 from sidecar.openengine import pool as pooling
 from sidecar.openengine.http2.link import Link, Pacer
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.config.values import grpc_endpoint
 from tests.support.calls import Heard, pool_to
 from tests.support.ports import free_port
 from tests.support.waiting import eventually

@@ -10,7 +10,7 @@ import pytest
 
 from sidecar.openengine import pool as pool_module
 from sidecar.openengine.call import MAX_MESSAGE_BYTES
-from sidecar.translate.errors import ErrorKind, from_status
+from sidecar.worker.translate.errors import ErrorKind, from_status
 from tests.support.calls import Heard, pool_to
 from tests.support.waiting import eventually
 from tests.support.wire import listening, rough_proxy

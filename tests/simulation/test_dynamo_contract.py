@@ -24,9 +24,9 @@ from sidecar.dynamo_io.errors import (
 )
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
-from sidecar.launch.commands import loopback_variables
-from sidecar.membership.conflicts import CardSummary
-from sidecar.translate.errors import ErrorKind, RequestError
+from sidecar.tools.up.commands import loopback_variables
+from sidecar.worker.membership.conflicts import CardSummary
+from sidecar.worker.translate.errors import ErrorKind, RequestError
 from tests.support.ports import free_port
 from tests.support.services import revoke_lease, start_etcd
 from tests.support.simulation.clock import Process

@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from sidecar.config.values import grpc_endpoint
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.config.values import grpc_endpoint
 from tests.support.calls import Heard, pool_to
 from tests.support.ports import free_port
 from tests.support.simulation.grpc_calls import Network

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from sidecar.config.values import grpc_endpoint
 from sidecar.openengine.pool import Pool
+from sidecar.worker.config.values import grpc_endpoint
 
 
 class Heard:

@@ -8,21 +8,21 @@ import asyncio
 import sys
 from dataclasses import replace
 
-from sidecar.app.settings import effective_settings
-from sidecar.config import parse_config
 from sidecar.dynamo_io.cards import add_card
 from sidecar.dynamo_io.offers import parser_names
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
-from sidecar.membership.card import make_card
-from sidecar.model.files import prepare_model
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Handler
-from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import Roles
-from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.config import parse_config
+from sidecar.worker.config.effective import effective_settings
+from sidecar.worker.membership.card import make_card
+from sidecar.worker.metrics import Metrics
+from sidecar.worker.model.files import prepare_model
+from sidecar.worker.requests.handler import Handler
+from sidecar.worker.requests.inflight import InFlight
+from sidecar.worker.requests.roles import Roles
 
 # For gpt_oss and harmony, the frontend would download a vocabulary.
 NAMES = sorted(set(parser_names(for_tools=False)) - {"gpt_oss"})

@@ -6,12 +6,12 @@ import msgspec
 import pytest
 
 from sidecar.fake_engine.blocks import BlockPool
-from sidecar.kv_events.prompts import Prompts
-from sidecar.kv_events.relay import Relay
-from sidecar.kv_events.sequence import Batch
-from sidecar.kv_events.view import View
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.kv_events.prompts import Prompts
+from sidecar.worker.kv_events.relay import Relay
+from sidecar.worker.kv_events.sequence import Batch
+from sidecar.worker.kv_events.view import View
+from sidecar.worker.metrics import Metrics
 
 BLOCK = 2
 

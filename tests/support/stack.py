@@ -20,7 +20,7 @@ import httpx
 
 from sidecar.cli import fake_engine
 from sidecar.fake_engine import write_toy_model
-from sidecar.launch.commands import loopback_variables
+from sidecar.tools.up.commands import loopback_variables
 from tests.support.command_lines import chosen_transport, flags
 from tests.support.forking import Fork
 from tests.support.grammars import with_xgrammar_of
@@ -206,7 +206,7 @@ class Frontend(Process, Client):
     def __init__(self, options, variables, log_path, model):
         self.port = free_port()
         Client.__init__(self, f"http://127.0.0.1:{self.port}", model)
-        command = [PYTHON, "-m", "sidecar.launch.frontend"]
+        command = [PYTHON, "-m", "sidecar.tools.up.frontend"]
         super().__init__([*command, *flags(http_port=self.port, **options)], variables, log_path)
 
     def raw_chat(self, headers=None, **options):

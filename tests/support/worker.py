@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from dynamo.runtime import Context
 
-from sidecar.app.settings import effective_settings
-from sidecar.config import parse_config
 from sidecar.fake_engine import EngineOptions, FakeEngine
 from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
-from sidecar.serving.handler import Handler
-from sidecar.serving.inflight import InFlight
-from sidecar.serving.roles import Roles
-from sidecar.telemetry.metrics import Metrics
+from sidecar.worker.config import parse_config
+from sidecar.worker.config.effective import effective_settings
+from sidecar.worker.metrics import Metrics
+from sidecar.worker.requests.handler import Handler
+from sidecar.worker.requests.inflight import InFlight
+from sidecar.worker.requests.roles import Roles
 from tests.support.command_lines import chosen_transport
 from tests.support.waiting import eventually
 

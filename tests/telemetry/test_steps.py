@@ -1,7 +1,7 @@
 import pytest
 
-from sidecar.telemetry.progress import Progress
-from sidecar.telemetry.steps import Capacity, Step, StepEstimator
+from sidecar.worker.telemetry.progress import Progress
+from sidecar.worker.telemetry.steps import Capacity, Step, StepEstimator
 
 
 def call(prompt, started=0.0, first=0.0, **fields):

@@ -3,7 +3,7 @@ import pytest
 
 from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.openengine.v1 import error_pb2
-from sidecar.translate import errors
+from sidecar.worker.translate import errors
 from tests.support.error_rows import KNOWN_ROWS, ROWS
 
 

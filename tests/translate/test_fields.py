@@ -7,15 +7,15 @@ from collections import Counter
 import pytest
 from dynamo import _core
 
-from sidecar.translate.dynamo_request import (
+from sidecar.worker.translate.dynamo_request import (
     IGNORED,
     MAX_REPORTED,
     READ,
     UnknownFields,
     read_request,
 )
-from sidecar.translate.errors import RequestError
-from sidecar.translate.request import draft_request
+from sidecar.worker.translate.errors import RequestError
+from sidecar.worker.translate.request import draft_request
 from tests.support.engine_settings import settings_of
 
 SERVED = {

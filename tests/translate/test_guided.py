@@ -5,10 +5,10 @@ import json
 import pytest
 
 from benchmarks.constraints import STALLING, USUAL
-from sidecar.config import parse_config
-from sidecar.translate.errors import RequestError
-from sidecar.translate.guided import Constraint
-from sidecar.translate.tool_tags import allows_free_text, repaired_format
+from sidecar.worker.config import parse_config
+from sidecar.worker.translate.errors import RequestError
+from sidecar.worker.translate.guided import Constraint
+from sidecar.worker.translate.tool_tags import allows_free_text, repaired_format
 
 THOUGHT = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": "</think>"}
 GAP = {"type": "const_string", "value": "\n\n"}

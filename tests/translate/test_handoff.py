@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
-from sidecar.translate import handoff
-from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.legs import PrefillStream
-from sidecar.translate.plan import Expectation, PrefillFigures
-from sidecar.translate.stream import AnswerStream
+from sidecar.worker.translate import handoff
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.legs import PrefillStream
+from sidecar.worker.translate.plan import Expectation, PrefillFigures
+from sidecar.worker.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 
 ENDPOINT = {"host": "h", "port": 1, "protocol": "tcp"}

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.translate.dynamo_request import DynamoRequest, read_request
-from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.guided import choice_regex
-from sidecar.translate.request import draft_request, prompt_message
+from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.guided import choice_regex
+from sidecar.worker.translate.request import draft_request, prompt_message
 from tests.support.engine_settings import settings_of
 
 CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image,video")

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.translate.errors import ErrorKind, RequestError
-from sidecar.translate.plan import Expectation
-from sidecar.translate.stream import AnswerStream
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.plan import Expectation
+from sidecar.worker.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, tokens
 
 EOS = 2

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.http2.messages import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.serving.egress import KeepingSink, YieldingSink
-from sidecar.serving.request import MAX_BACKLOG, MAX_BACKLOG_BYTES, Request
-from sidecar.translate.plan import Expectation
-from sidecar.translate.stream import AnswerStream
-from sidecar.translate.token_ids import PlainTokenReader, add_packed
+from sidecar.worker.requests.egress import KeepingSink, YieldingSink
+from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES, Request
+from sidecar.worker.translate.plan import Expectation
+from sidecar.worker.translate.stream import AnswerStream
+from sidecar.worker.translate.token_ids import PlainTokenReader, add_packed
 from tests.support.messages import any_message, finished, message
 from tests.support.wire import prefixed
 

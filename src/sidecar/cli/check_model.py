@@ -11,10 +11,10 @@ import uvloop
 from sidecar.cli import exit_on_sigterm, flags_of, refuse
 from sidecar.common import Role, printable
 from sidecar.common.address import Address
-from sidecar.config import Config, ConfigError, parse_config
-from sidecar.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
-from sidecar.config.values import AUTO
-from sidecar.doctor.findings import Row, has_failure, table_lines, totals
+from sidecar.tools.findings import Row, has_failure, table_lines, totals
+from sidecar.worker.config import Config, ConfigError, parse_config
+from sidecar.worker.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
+from sidecar.worker.config.values import AUTO
 
 _SHARED = ("revision", "tokenizer", "custom_jinja_template", *PARSER_SETTINGS)
 
@@ -42,9 +42,9 @@ def _unusable(problem: object) -> Row:
 async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     """The rows, and the parser for each of the two settings."""
     # Imported late, since Dynamo reads DYN_LOG when it is.
-    from sidecar.model.child import run_private
-    from sidecar.model.files import prepare_model
-    from sidecar.model.sources import ModelUnusable
+    from sidecar.worker.model.child import run_private
+    from sidecar.worker.model.files import prepare_model
+    from sidecar.worker.model.sources import ModelUnusable
 
     parsers: dict[str, str | None] = dict.fromkeys(PARSER_SETTINGS)
     try:
@@ -60,7 +60,7 @@ async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
         "template_file": model.template_file,
         **{name.removeprefix("dyn_"): getattr(config, name) for name in parsers},
     }
-    trial = await run_private("sidecar.model_check.trial", job)
+    trial = await run_private("sidecar.tools.check_model.trial", job)
     if not (result := trial.result):
         return [_unusable(trial.error or "the checks did not finish; try an idle host")], parsers
     rows += (Row(**row) for row in result["rows"])

@@ -7,11 +7,11 @@ import sys
 from sidecar.cli import refuse
 from sidecar.cli.status import add_fleet_flags, read_place
 from sidecar.common import printable
-from sidecar.config import ConfigError
-from sidecar.config.values import checked
-from sidecar.fleet.access import NoDiscovery
-from sidecar.fleet.cordoning import NotDone, send
-from sidecar.membership.report import Message
+from sidecar.tools.fleet.access import NoDiscovery
+from sidecar.tools.fleet.cordoning import NotDone, send
+from sidecar.worker.config import ConfigError
+from sidecar.worker.config.values import checked
+from sidecar.worker.membership.report import Message
 
 _ABOUT = {
     "cordon": "Take a worker out of routing. It finishes its open requests, and keeps its engine.",

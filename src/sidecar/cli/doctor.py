@@ -7,10 +7,10 @@ import os
 import uvloop
 
 from sidecar.cli import flags_of, refuse
-from sidecar.config import ConfigError, parse_config, values
-from sidecar.config.values import checked
-from sidecar.doctor.findings import Row, as_json, has_failure, table_lines, totals
-from sidecar.doctor.runner import DoctorRun
+from sidecar.tools.doctor.runner import DoctorRun
+from sidecar.tools.findings import Row, as_json, has_failure, table_lines, totals
+from sidecar.worker.config import ConfigError, parse_config, values
+from sidecar.worker.config.values import checked
 
 
 def parser() -> argparse.ArgumentParser:

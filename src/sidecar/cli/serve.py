@@ -11,7 +11,7 @@ import uvloop
 
 from sidecar.cli import refuse
 from sidecar.common import descriptors
-from sidecar.config import ConfigError, parse_config
+from sidecar.worker.config import ConfigError, parse_config
 
 
 def _restart(variables: dict[str, str], inherited: set[int]) -> NoReturn:
@@ -35,19 +35,18 @@ def main(argv: list[str]) -> int:
         return refuse(error.problems)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
-    from sidecar.app.main import run
     from sidecar.dynamo_io.logs import configure_logging
-    from sidecar.membership.registration import KEPT_VARIABLES
+    from sidecar.worker.main import run
+    from sidecar.worker.membership.registration import KEPT_VARIABLES
 
     configure_logging()
     if config.write_engine_args:
-        from sidecar.launch.engine_config import write_engine_file
-        from sidecar.launch.options import LaunchError
+        from sidecar.worker.config.engine_defaults import write_engine_file
 
         try:
             config = write_engine_file(config, config.write_engine_args)
-        except LaunchError as error:
-            return refuse(error.args)
+        except ConfigError as error:
+            return refuse(error.problems)
     descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()

@@ -7,13 +7,13 @@ import sys
 import time
 
 from sidecar.cli import exit_on_sigterm, refuse
-from sidecar.config import ConfigError, values
-from sidecar.config.parser import flag_of, read_settings, settings_of
-from sidecar.config.settings import Place
-from sidecar.config.values import checked
-from sidecar.fleet.findings import find_problems
-from sidecar.fleet.output import as_json, as_text
-from sidecar.fleet.survey import take_survey
+from sidecar.tools.fleet.findings import find_problems
+from sidecar.tools.fleet.output import as_json, as_text
+from sidecar.tools.fleet.survey import take_survey
+from sidecar.worker.config import ConfigError, values
+from sidecar.worker.config.parser import flag_of, read_settings, settings_of
+from sidecar.worker.config.settings import Place
+from sidecar.worker.config.values import checked
 
 _SHARED = {name: setting for name, setting in settings_of(Place).items() if setting.has_flag}
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -12,21 +12,21 @@ from typing import Any
 from sidecar.cli import exit_on_sigterm, flags_of, refuse
 from sidecar.common import Role
 from sidecar.common.address import Address
-from sidecar.config import Config, ConfigError, parse_config, values
-from sidecar.config.engine_args import (
+from sidecar.tools.up.commands import FOLDER, script_lines
+from sidecar.tools.up.options import Launch
+from sidecar.tools.up.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
+from sidecar.tools.up.processes import say
+from sidecar.tools.up.summary import summary
+from sidecar.tools.up.supervisor import supervise
+from sidecar.worker.config import Config, ConfigError, parse_config, values
+from sidecar.worker.config.engine_args import (
     OVERRIDES,
     EngineArgs,
     from_file,
     from_text,
 )
-from sidecar.config.parser import SETTINGS, flag_of, spellings
-from sidecar.config.values import checked
-from sidecar.launch.commands import FOLDER, script_lines
-from sidecar.launch.options import Launch, LaunchError
-from sidecar.launch.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
-from sidecar.launch.processes import say
-from sidecar.launch.summary import summary
-from sidecar.launch.supervisor import supervise
+from sidecar.worker.config.parser import SETTINGS, flag_of, spellings
+from sidecar.worker.config.values import checked
 
 # The sidecar's flags that also shape the engine, with their help.
 _SHARED_VALUES = {
@@ -133,9 +133,9 @@ def parser() -> argparse.ArgumentParser:
 def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     given = {flag.partition("=")[0] for flag in others}
     if taken := [flag for name in _SET_BY_UP for flag in spellings(name) if flag in given]:
-        raise ConfigError([f"`up` sets {flag} for each worker; leave it out" for flag in taken])
+        raise ConfigError(*[f"`up` sets {flag} for each worker; leave it out" for flag in taken])
     if (key := flag_of("subagent_affinity_auth_key")) in given:
-        raise ConfigError([f"`up` would show {key} in its commands; use {key}-file"])
+        raise ConfigError(f"`up` would show {key} in its commands; use {key}-file")
     shared = {name: getattr(arguments, name) for name in (*_SHARED_VALUES, *_SHARED_SWITCHES)}
     shared["model_path"] = arguments.model
     config = parse_config(
@@ -151,10 +151,10 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
     if left := [
         config.sources[n] for n in ("relay_only", "kv_events_endpoint") if getattr(config, n)
     ]:
-        raise ConfigError([f"`up` cannot work with {variable}; unset it" for variable in left])
+        raise ConfigError(*[f"`up` cannot work with {variable}; unset it" for variable in left])
     if arguments.kv_routing and config.disable_kv_events:
         source = config.sources["disable_kv_events"]
-        raise ConfigError([f"--kv-routing contradicts {source}; leave one out"])
+        raise ConfigError(f"--kv-routing contradicts {source}; leave one out")
     return config
 
 
@@ -168,7 +168,7 @@ def _role_args(
             try:
                 args = read(text)
             except ValueError as error:
-                raise ConfigError([f"{flag_of(name)}: {error}"]) from None
+                raise ConfigError(f"{flag_of(name)}: {error}") from None
             found[role] = replace(args, origin=flag_of(name)) if args.origin == OVERRIDES else args
     return found
 
@@ -191,10 +191,10 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     prefills = arguments.prefill_workers or int(any((arguments.disagg, role_files, role_overrides)))
     if arguments.no_frontend and (arguments.ask or not arguments.etcd):
         raise ConfigError(
-            ["--no-frontend needs --etcd, where a frontend finds the workers, and no --ask"]
+            "--no-frontend needs --etcd, where a frontend finds the workers, and no --ask"
         )
     if arguments.launcher and prefills + arguments.workers > 1:
-        raise ConfigError(["--launcher gives all GPUs to one engine; start a single worker"])
+        raise ConfigError("--launcher gives all GPUs to one engine; start a single worker")
     rest = Role.DECODE if prefills else Role.AGGREGATED
     given = {f.name: getattr(arguments, f.name) for f in fields(Launch) if f.name in arguments}
     launch = Launch(
@@ -209,7 +209,7 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
     )
     if arguments.dry_run and launch.parsers_to_find:
         raise ConfigError(
-            ["--dry-run takes no auto; pass the names that `trtllm-sidecar check-model` prints"]
+            "--dry-run takes no auto; pass the names that `trtllm-sidecar check-model` prints"
         )
     return launch, arguments.dry_run
 
@@ -237,7 +237,5 @@ def main(argv: list[str]) -> int:
             return _run(launch, Path(folder), dry_run=False)
     except ConfigError as error:
         return refuse(error.problems)
-    except LaunchError as error:
-        return refuse(error.args)
     except KeyboardInterrupt:
         return 130

@@ -1,7 +1,7 @@
 """Whole sidecars and fake engines in this process, on the virtual clock.
 
-Each sidecar is `sidecar.app.main.run`, with the shipped timeouts. Dynamo, gRPC and the few things
-that a sidecar asks of the kernel are stand-ins. So a sidecar uses the transport grpcio here, and
+Each sidecar is `sidecar.worker.main.run`, with the shipped timeouts. Dynamo, gRPC and what a
+sidecar asks of the kernel are stand-ins. So a sidecar uses the transport grpcio here, and
 cannot relay KV events, which need ZMQ.
 """
 
@@ -12,21 +12,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from sidecar.app import main
-from sidecar.app.probes import Request
 from sidecar.common import worker_name
-from sidecar.config import parse_config
-from sidecar.config.parser import read_settings
-from sidecar.config.settings import Place
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, scripted_tokens
-from sidecar.fleet.findings import find_problems
-from sidecar.fleet.survey import Survey, read_members
-from sidecar.lifecycle.health import Health
-from sidecar.membership.registration import KEPT_VARIABLES
-from sidecar.membership.report import STATUS_ENDPOINT, Message, ask_sidecar
+from sidecar.tools.fleet.findings import find_problems
+from sidecar.tools.fleet.survey import Survey, read_members
+from sidecar.worker import main
+from sidecar.worker.config import parse_config
+from sidecar.worker.config.parser import read_settings
+from sidecar.worker.config.settings import Place
+from sidecar.worker.health.states import Health
+from sidecar.worker.membership.registration import KEPT_VARIABLES
+from sidecar.worker.membership.report import STATUS_ENDPOINT, Message, ask_sidecar
+from sidecar.worker.probes import Request
 from tests.support.command_lines import flags
 from tests.support.metrics import metric_in
 from tests.support.simulation.clock import Host, Process
@@ -99,16 +99,16 @@ def _replace_the_kernel(monkeypatch):
         return SimpleNamespace(count_waiting=lambda: host.unread_answers)
 
     for name, stand_in in {
-        "app.main.Health": _RecordedHealth,
-        "app.main.return_free_memory": nothing,
-        "app.probes.serve_http": serve_http,
-        "app.worker.answer_locally": nothing,
-        "lifecycle.runtime_monitor.reset_silent": lambda *_: 0,
-        "lifecycle.runtime_monitor.round_trip": _round_trip,
-        "lifecycle.shutdown.SendQueues": send_queues,
-        "serving.egress._SenderThreads": SenderOnTheLoop,
+        "main.Health": _RecordedHealth,
+        "main.return_free_memory": nothing,
+        "probes.serve_http": serve_http,
+        "worker.answer_locally": nothing,
+        "health.runtime_monitor.reset_silent": lambda *_: 0,
+        "health.runtime_monitor.round_trip": _round_trip,
+        "health.shutdown.SendQueues": send_queues,
+        "requests.egress._SenderThreads": SenderOnTheLoop,
     }.items():
-        monkeypatch.setattr(f"sidecar.{name}", stand_in)
+        monkeypatch.setattr(f"sidecar.worker.{name}", stand_in)
 
 
 class Engine:

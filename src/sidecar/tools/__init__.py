@@ -1,0 +1,1 @@
+"""The commands beside the worker: up, doctor, status, cordon and check-model."""

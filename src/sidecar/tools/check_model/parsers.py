@@ -1,0 +1,146 @@
+"""Finds a model's parsers: those under which the frontend gives its turns back as meant.
+
+Where several fit, harder turns decide. After those, one wins that has a structural tag.
+"""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+
+from sidecar.common.timing import REPLY_SECS
+from sidecar.dynamo_io.cards import Card
+from sidecar.dynamo_io.offers import DOWNLOADING_PARSERS, HARMONY_MARKER, parser_names
+from sidecar.tools.check_model.small_model import SmallModel
+from sidecar.tools.check_model.turns import Turn
+from sidecar.worker.model import chats
+from sidecar.worker.model.chats import Json
+from sidecar.worker.model.private_frontend import PrivateFrontend
+
+
+@dataclass(frozen=True)
+class Fit:
+    parser: str
+    # The turns that do not come back right.
+    failures: tuple[str, ...]
+    # Whether the frontend can hold a forced call to the model's own notation.
+    has_tag: bool = False
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        return len(self.failures), not self.has_tag
+
+
+def _understood(replies: list[Json]) -> tuple[str, str, list[tuple[str, object]]]:
+    """The thought, the content and the calls that a client gets, streamed or not."""
+    choices = (choice for reply in replies for choice in reply.get("choices", ()))
+    parts = [choice.get("message") or choice.get("delta") or {} for choice in choices]
+    calls: dict[int, list[str]] = {}
+    for number, call in (
+        pair for part in parts for pair in enumerate(part.get("tool_calls") or ())
+    ):
+        function = call.get("function") or {}
+        known = calls.setdefault(call.get("index", number), ["", ""])
+        known[0] += function.get("name") or ""
+        known[1] += function.get("arguments") or ""
+    return (
+        "".join(part.get("reasoning_content") or "" for part in parts).strip(),
+        "".join(part.get("content") or "" for part in parts).strip(),
+        [(name, _parsed(arguments)) for name, arguments in calls.values()],
+    )
+
+
+def _parsed(arguments: str) -> object:
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+def _call_starts(tag: object) -> Iterator[str]:
+    """The first word of each part of a structural tag that begins a call."""
+    parts = tag.values() if isinstance(tag, dict) else tag if isinstance(tag, list) else ()
+    if isinstance(tag, dict) and chats.CALL[0] in str(tag.get("begin")):
+        yield tag["begin"].split()[0]
+    for part in parts:
+        yield from _call_starts(part)
+
+
+class ParserSearch:
+    def __init__(self, frontend: PrivateFrontend, model: SmallModel, card: Card) -> None:
+        self._frontend = frontend
+        self._model = model
+        self._card = card
+        self._added: set[str] = set()
+
+    async def reasoning(self, turns: Sequence[Turn], tool_parser: str | None) -> list[Fit]:
+        names = self._candidates(turns, for_tools=False)
+        fits = await asyncio.gather(*(self._try(name, tool_parser, name, turns) for name in names))
+        return self._best_first(fits)
+
+    async def tools(self, turns: Sequence[Turn], reasoning_parser: str | None) -> list[Fit]:
+        names = self._candidates(turns, for_tools=True)
+        tries = (self._try(name, name, reasoning_parser, turns) for name in names)
+        return self._best_first(await asyncio.gather(*tries))
+
+    def _candidates(self, turns: Sequence[Turn], *, for_tools: bool) -> list[str]:
+        is_harmony = any(HARMONY_MARKER in turn.text for turn in turns)
+        names = parser_names(for_tools=for_tools) if turns else []
+        return [name for name in names if is_harmony or name not in DOWNLOADING_PARSERS]
+
+    def _best_first(self, fits: Sequence[Fit | None]) -> list[Fit]:
+        """Among equals, the name most like the model's type is the least surprising."""
+        model_type = str(self._model.config.get("model_type"))
+
+        def place(fit: Fit) -> tuple[object, ...]:
+            is_kin = fit.parser[:3] == model_type[:3]
+            likeness = is_kin * SequenceMatcher(None, fit.parser, model_type).ratio()
+            is_alias = fit.parser == "default" or "-" in fit.parser
+            return fit.rank, -likeness, is_alias, fit.parser
+
+        return sorted(filter(None, fits), key=place)
+
+    async def _try(
+        self, parser: str, tool_parser: str | None, reasoning: str | None, turns: Sequence[Turn]
+    ) -> Fit | None:
+        """None if even the first turn does not come back."""
+        name = f"{tool_parser}+{reasoning}"
+        if name not in self._added:
+            self._added.add(name)
+            runtime: Json = {
+                "tool_call_parser": tool_parser,
+                "reasoning_parser": reasoning,
+                "structural_tag": {} if tool_parser else None,
+            }
+            await self._frontend.add(replace(self._card, model_name=name, runtime=runtime))
+        if not await self._frontend.loaded([name], 6 * REPLY_SECS):
+            return None
+        failures = []
+        for turn in turns:
+            if not await self._comes_back(name, turn, reads_thought=reasoning is not None):
+                if turn is turns[0]:
+                    return None
+                failures.append(turn.name)
+        tag = await self._forced_tag(name, turns[0]) if turns[0].calls else None
+        if tag and not any(start in turns[0].text for start in _call_starts(tag)):
+            failures.append("a forced call")
+        return Fit(parser, tuple(failures), bool(tag))
+
+    async def _comes_back(self, name: str, turn: Turn, *, reads_thought: bool) -> bool:
+        for stream in (False, True):
+            body = turn.request | {"stream": stream}
+            exchange = await self._frontend.chat(name, body, self._model.chunks(turn.text))
+            thought, content, calls = _understood(exchange.replies)
+            # With no reasoning parser, a thought has to land in the content.
+            is_judged = reads_thought or not turn.thought
+            if calls != list(turn.calls) or (
+                is_judged and (thought, content) != (turn.thought, turn.content)
+            ):
+                return False
+        return True
+
+    async def _forced_tag(self, name: str, turn: Turn) -> object:
+        forced = await self._frontend.chat(name, turn.request | {"tool_choice": "required"})
+        constraint = forced.request.get("sampling_options", {}).get("guided_decoding")
+        return constraint and constraint.get("structural_tag")

@@ -1,0 +1,168 @@
+"""A survey and its findings, as a table or as JSON."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from sidecar.common import printable, worker_name
+from sidecar.tools.fleet.findings import Finding, by_model, title_of
+from sidecar.tools.fleet.survey import Member, Survey
+from sidecar.worker.membership.report import Report
+
+_WIDTH = 80
+# Each table also starts with the worker's id. Columns that do not fit go into a further one.
+_TABLES = (
+    ("ROLE", "STATE", "OPEN", "REQ/S", "ERRORS", "TTFT", "ITL"),
+    ("TOKENS/S", "CONTEXT", "KV USE", "HIT RATE", "KV EVENTS"),
+    ("SIDECAR", "ENGINE", "HOST"),
+)
+_LONGEST_CELL = 57
+# What each backend cannot show.
+_LIMITS = {
+    "kubernetes": "Kubernetes discovery hides a pod that is not ready, unless a peer knows "
+    "it as ejected or cordoned; see kubectl get pods.",
+    "mem": "The mem backend shows no other process.",
+}
+_OTHER_KINDS = (
+    "Of workers that are not this sidecar, only model cards are known, and only in the namespaces "
+    "of our sidecars, of --namespace and of --frontend-url."
+)
+
+
+def _share(value: float | None) -> str | None:
+    return None if value is None else f"{value:.0%}"
+
+
+def _duration(secs: float | None) -> str | None:
+    if secs is None:
+        return None
+    return f"{secs * 1000:.0f}ms" if secs < 1 else f"{secs:.1f}s"
+
+
+def _rate(rate: float | None) -> str | None:
+    return None if rate is None else f"{rate:.{int(rate < 100)}f}"
+
+
+def _kv_events(report: Report) -> str | None:
+    if not report.kv_event_ranks:
+        return None if report.kv_event_ranks is None else "off"
+    if report.kv_event_ranks_down:
+        return f"{report.kv_event_ranks_down} of {report.kv_event_ranks} down"
+    return f"{report.kv_event_losses} lost" if report.kv_event_losses else "ok"
+
+
+def _cells(member: Member) -> dict[str, str]:
+    report = member.report
+    rate = report.tokens_per_second
+    cells = {
+        "WORKER": worker_name(member.worker_id),
+        "HOST": report.host,
+        "ROLE": report.role,
+        "STATE": report.state,
+        "SIDECAR": report.sidecar_version,
+        "ENGINE": report.engine_version,
+        "CONTEXT": report.context_length,
+        "OPEN": report.open_requests,
+        "REQ/S": _rate(report.requests_per_second),
+        "ERRORS": _share(report.error_share),
+        "TTFT": _duration(report.first_token_secs),
+        "ITL": _duration(report.inter_token_secs),
+        "TOKENS/S": None if rate is None else round(rate),
+        "KV USE": _share(report.kv_usage),
+        "HIT RATE": _share(report.cache_hit_rate),
+        "KV EVENTS": _kv_events(report),
+    }
+    return {
+        title: "-" if cell is None else printable(cell, _LONGEST_CELL)
+        for title, cell in cells.items()
+    }
+
+
+def _in_order(survey: Survey) -> list[Member]:
+    def place(member: Member) -> tuple[str, str, str, int]:
+        report = member.report
+        return report.model or "", member.namespace, report.role or "", member.worker_id
+
+    return sorted(survey.members, key=place)
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=" " * len(indent),
+        break_on_hyphens=False,
+    )
+
+
+def _fitted(titles: Sequence[str], widths: dict[str, int]) -> Iterator[list[str]]:
+    table = ["WORKER"]
+    for title in titles:
+        if sum(widths[column] + 2 for column in (*table, title)) > _WIDTH:
+            yield table
+            table = ["WORKER"]
+        table.append(title)
+    yield table
+
+
+def _notes(member: Member) -> Iterator[str]:
+    report = member.report
+    if not member.takes_requests:
+        yield from _wrapped(printable(report.reason, 160), "    reason: ")
+    if report.leader_id_hex:
+        yield f"    relays for: {printable(report.leader_id_hex, 16)}"
+    for warning in report.warnings:
+        yield from _wrapped(printable(warning), "    warning: ")
+
+
+def _tables(members: list[Member]) -> Iterator[str]:
+    def line(cells: dict[str, str], titles: list[str]) -> str:
+        return "".join(f"  {cells[title]:{widths[title]}}" for title in titles).rstrip()
+
+    rows = list(map(_cells, members))
+    head = {title: title for title in rows[0]}
+    widths = {title: max(len(row[title]) for row in (head, *rows)) for title in head}
+    yield from _wrapped(title_of(members[0]) if members[0].report.model else "Model unknown")
+    for number, titles in enumerate(part for table in _TABLES for part in _fitted(table, widths)):
+        yield from [""] * bool(number)
+        yield line(head, titles)
+        for member, row in zip(members, rows, strict=True):
+            yield line(row, titles)
+            yield from () if number else _notes(member)
+
+
+def as_text(survey: Survey, findings: Sequence[Finding], backend: str) -> str:
+    lines = _wrapped(f"Looked in {survey.looked_in}.")
+    for members in by_model(_in_order(survey)):
+        lines += ["", *_tables(members)]
+    lines += ["", "Findings:" if findings else "No findings."]
+    for finding in findings:
+        workers = f"worker {', '.join(finding.workers)}: " if finding.workers else ""
+        lines += _wrapped(workers + finding.problem, "- ")
+        lines += _wrapped(finding.remedy, "  Remedy: ")
+    notes = [_LIMITS.get(backend)]
+    if not survey.members or any(not member.report.sidecar_version for member in survey.members):
+        notes.append(_OTHER_KINDS)
+    for note in () if survey.discovery_problem else filter(None, notes):
+        lines += ["", *_wrapped(note)]
+    return "\n".join(lines)
+
+
+def as_json(survey: Survey, findings: Sequence[Finding]) -> str:
+    workers = [
+        {
+            "worker_id_hex": worker_name(member.worker_id),
+            "worker_id_decimal": str(member.worker_id),
+            **asdict(member.report),
+        }
+        for member in _in_order(survey)
+    ]
+    result = {
+        "ok": not findings,
+        "looked_in": survey.looked_in,
+        "workers": workers,
+        "findings": list(map(asdict, findings)),
+    }
+    return json.dumps(result)

@@ -1,0 +1,182 @@
+"""Waits until a started stack serves, tries it as a client would, and says how to reach it."""
+
+import json
+import os
+import shlex
+import threading
+import time
+from http import HTTPStatus
+from typing import Any
+
+from sidecar.common import printable
+from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.timing import REMINDER_SECS
+from sidecar.tools.up.commands import StackPlan
+from sidecar.tools.up.processes import TRIAL_MARK, ProcessGroup, say
+from sidecar.tools.up.workers import Worker
+from sidecar.worker.config.engine_defaults import DEFAULT_CONTEXT_LENGTH
+
+POLL_SECS = 0.2
+# An engine may compile kernels for its first request.
+_ANSWER_SECS = 300
+_TRIAL_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)
+_NOT_YET = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _get(url: str) -> dict[str, Any]:
+    try:
+        return fetch_json(url)
+    except FetchFailed:
+        return {}
+
+
+def _status_of(worker: Worker) -> dict[str, Any]:
+    return _get(f"http://127.0.0.1:{worker.probe_port}/status")
+
+
+def _waits(plan: StackPlan) -> list[str]:
+    waits = []
+    for worker in plan.workers:
+        if (status := _status_of(worker)).get("state") != "serving":
+            reason = status.get("reason", "its sidecar is starting")
+            waits.append(f"{worker.name}: {printable(reason, 600)}")
+    if waits or not plan.launch.has_frontend:
+        return waits
+    if not (models := _get(f"{plan.url}/v1/models")):
+        return [f"the frontend to answer at {plan.url}"]
+    if not models.get("data"):
+        return ["the frontend to load the model; if it cannot, its own warning says why"]
+    return []
+
+
+def _length_note(plan: StackPlan) -> str | None:
+    """Only a sidecar has the model's files."""
+    worker = next((w for w in plan.workers if w.settings.has_default_length), None)
+    own = worker and _status_of(worker).get("model_context_length")
+    if not own or own <= DEFAULT_CONTEXT_LENGTH:
+        return None
+    return (
+        f"the context length is our default of {DEFAULT_CONTEXT_LENGTH}, and the model's own is "
+        f"{own}; pass --context-length to serve longer requests"
+    )
+
+
+def _parser_note(plan: StackPlan) -> str | None:
+    if not (features := _status_of(plan.workers[-1]).get("template_features")):
+        return None
+    return (
+        f"the chat template has {' and '.join(features)}, which clients get as plain text without "
+        "a parser; pass --dyn-tool-call-parser auto --dyn-reasoning-parser auto"
+    )
+
+
+def wait_until_listed(plan: StackPlan, group: ProcessGroup, *, names_parsers: bool) -> None:
+    began = time.monotonic()
+    said_at: dict[str, float] = {}
+    unsaid = [_length_note] if names_parsers else [_length_note, _parser_note]
+    while True:
+        group.check()
+        waits = _waits(plan)
+        for note_of in list(unsaid):
+            if note := note_of(plan):
+                say(note)
+                unsaid.remove(note_of)
+        if not waits:
+            return
+        now = time.monotonic()
+        for wait in waits:
+            if wait not in said_at or now - said_at[wait] > REMINDER_SECS:
+                said_at[wait] = now
+                say(f"{now - began:.0f} s: waiting for {wait}")
+        time.sleep(POLL_SECS)
+
+
+def serves_chat(plan: StackPlan) -> bool:
+    """A sidecar turns chat off for a model that has no chat template."""
+    setting = _status_of(plan.workers[-1]).get("settings", {}).get("endpoint_types", {})
+    return "chat" in setting.get("value", plan.launch.config.endpoint_types)
+
+
+def _request(plan: StackPlan, text: str, max_tokens: int = 64) -> tuple[str, dict[str, Any]]:
+    """The URL and body of a chat or, where that route is off, of a completion."""
+    config = plan.launch.config
+    body = {"model": config.model_name, "temperature": 0, "max_tokens": max_tokens}
+    if serves_chat(plan):
+        messages = [{"role": "user", "content": text}]
+        return f"{plan.url}/v1/chat/completions", {**body, "messages": messages}
+    return f"{plan.url}/v1/completions", {**body, "prompt": text}
+
+
+def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
+    """The frontend lists a model, and calls it ready, while its prefill router still gives 503."""
+    say("waiting for the answer to a trial request")
+    url, body = _request(plan, "Hello", max_tokens=1)
+    for pause in _TRIAL_PAUSES_SECS:
+        if stopping.wait(pause):
+            return
+        try:
+            fetch_json(f"{url}?{TRIAL_MARK}", body, _ANSWER_SECS)
+            return
+        except FetchFailed as error:
+            failure = error
+        if failure.status not in _NOT_YET:
+            break
+    if not stopping.is_set():
+        say(f"warning: the trial request failed, and others may too: {failure}")
+
+
+def _ask(plan: StackPlan, question: str) -> None:
+    say("waiting for the answer to --ask")
+    try:
+        choice = fetch_json(*_request(plan, question), _ANSWER_SECS)["choices"][0]
+    except FetchFailed as error:
+        say(f"--ask failed: {error}")
+    else:
+        answer = choice["message"].get("content") if "message" in choice else choice.get("text")
+        print(f"\n> {question}\n{printable(answer or '', 2000)}", flush=True)
+
+
+def _planes(plan: StackPlan) -> list[str]:
+    """The variables of ours that the whole fleet must share."""
+    names = ["DYN_RESPONSE_PLANE"]
+    if plan.launch.etcd:
+        names += ["DYN_REQUEST_PLANE", "DYN_EVENT_PLANE", "NATS_SERVER"]
+    given = {name: os.environ[name] for name in names if os.environ.get(name)}
+    # A URL may hold a password.
+    return [
+        f"{n}={'AS_BEFORE' if '@' in value else shlex.quote(value)}" for n, value in given.items()
+    ]
+
+
+def _print_next_steps(plan: StackPlan) -> None:
+    launch = plan.launch
+    variables = plan.dynamo_variables()
+    wanted = ("DYN_FILE_KV", "ETCD_ENDPOINTS", "DYN_TCP_RESPONSE_STREAM_HOST")
+    status = [f"{name}={shlex.quote(variables[name])}" for name in wanted if name in variables]
+    status += _planes(plan)
+    status.append(f"trtllm-sidecar status --discovery-backend {variables['DYN_DISCOVERY_BACKEND']}")
+    if launch.has_frontend:
+        status.append(f"--frontend-url {shlex.quote(plan.url)}")
+    print(f"\nSee the workers:\n  {' '.join(status)}")
+    if launch.etcd:
+        name = f"--served-model-name={launch.config.model_name}"
+        command = ["trtllm-sidecar", "up", plan.model_path, name, *launch.worker_options]
+        print("\nAdd as many again, on another host or with other CUDA_VISIBLE_DEVICES:")
+        print(" ", *_planes(plan), shlex.join([*command, f"--etcd={launch.etcd}", "--no-frontend"]))
+
+
+def announce(plan: StackPlan, stopping: threading.Event) -> None:
+    if not plan.launch.has_frontend:
+        _print_next_steps(plan)
+        print("\nServing through the frontends of that etcd. Press Ctrl-C to stop.", flush=True)
+        return
+    _send_trial(plan, stopping)
+    question = plan.launch.ask
+    if question and not stopping.is_set():
+        _ask(plan, question)
+    if not stopping.is_set():
+        url, body = _request(plan, question or "Hello")
+        curl = ["curl", url, "-H", "content-type: application/json", "-d", json.dumps(body)]
+        print(f"\nTry it:\n  {shlex.join(curl)}")
+        _print_next_steps(plan)
+        print(f"\nServing at {plan.url}. Press Ctrl-C to stop.", flush=True)

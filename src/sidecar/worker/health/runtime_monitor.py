@@ -1,0 +1,156 @@
+"""Opens Dynamo's runtime, and watches what it needs: threads, descriptors, memory and readers."""
+
+import asyncio
+import ctypes
+import itertools
+import logging
+import os
+import time
+from contextlib import suppress
+
+from sidecar.common import SidecarError, descriptors
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
+from sidecar.dynamo_io.cards import ask_etcd
+from sidecar.dynamo_io.connections import reset_silent
+from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
+from sidecar.dynamo_io.logs import log_is_blocked
+from sidecar.dynamo_io.runtime import REQUEST_LIMIT, Endpoint, Runtime, limit_requests, round_trip
+from sidecar.dynamo_io.send_queues import StalledAnswers
+from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, ports_in, unreachable_server
+from sidecar.worker.config import Config
+from sidecar.worker.health.states import Check, Health
+from sidecar.worker.requests.admission import MAX_STALLED_CLIENTS
+from sidecar.worker.requests.handler import Handler
+
+logger = logging.getLogger(__name__)
+
+# The last is still too short for three liveness probes in a row to fail.
+_CONNECT_TIMEOUTS_SECS = (3, 6, 10)
+_RETRY_SECS = 1
+_SPARE_DESCRIPTORS = 8
+# So that a worker at its limit does not come and go with each request.
+_GOOD_TICKS = 4
+# A trim takes about 15 ms after a burst, and next to nothing otherwise.
+TRIM_SECS = 10
+
+
+def _limit_requests(config: Config) -> None:
+    # The rest of the descriptors is for all that is no request.
+    room = max(descriptors.limit() * 3 // 4 - 64, 8)
+    if room >= REQUEST_LIMIT or config.response_plane == "quic":
+        return
+    limit_requests(room)
+    if config.request_plane == "nats":
+        logger.warning(
+            "with %d file descriptors, a burst of over %d requests can use them all up, since "
+            "Dynamo holds back none on NATS; raise the hard limit, or use --request-plane tcp",
+            descriptors.limit(),
+            room,
+        )
+
+
+async def open_runtime(config: Config, health: Health) -> Runtime:
+    """Dynamo would wait for its servers too, but with the interpreter locked. The probes would
+    then go unanswered, and Kubernetes would restart the engine along with us."""
+    # Dynamo's publisher writes the trace files, and reads only the variable.
+    os.environ["DYN_FPM_TRACE"] = str(int(config.fpm_trace))
+    _limit_requests(config)
+    left_to_us = [name for name in CONNECT_TIMEOUT_VARIABLES if not os.environ.get(name)]
+    timeouts = itertools.chain(_CONNECT_TIMEOUTS_SECS, itertools.repeat(_CONNECT_TIMEOUTS_SECS[-1]))
+    deadline = time.monotonic() + config.grpc_startup_deadline_secs
+    while True:
+        problem = await unreachable_server(config.planes)
+        pause = _RETRY_SECS
+        if problem is None:
+            os.environ.update(dict.fromkeys(left_to_us, str(next(timeouts))))
+            try:
+                runtime = Runtime(config.planes)
+            except NoAnswer as error:
+                problem = (
+                    f"Dynamo cannot connect ({error}); check that server, and "
+                    "ETCD_ENDPOINTS or NATS_SERVER with their credentials"
+                )
+                # Long enough for a probe to get through between two attempts.
+                pause = 6 * _RETRY_SECS
+            else:
+                health.report(Check.DISCOVERY, None)
+                # A pod starts its engine only after /live has passed, so that cannot depend on it.
+                runtime.set_live(True)
+                return runtime
+        if time.monotonic() > deadline:
+            raise SidecarError(f"{problem}, or raise --grpc-startup-deadline-secs")
+        health.report(Check.DISCOVERY, problem)
+        await asyncio.sleep(pause)
+
+
+async def watch_descriptors(health: Health) -> None:
+    """Runs until cancelled. Dynamo opens a connection for each answer, and says nothing to the
+    client if it cannot."""
+    good_ticks = _GOOD_TICKS
+    while True:
+        good_ticks = good_ticks + 1 if descriptors.are_free(_SPARE_DESCRIPTORS) else 0
+        problem = descriptors.exhaustion() if good_ticks < _GOOD_TICKS else None
+        health.report(Check.DESCRIPTORS, problem)
+        await asyncio.sleep(POLL_SECS)
+
+
+async def return_free_memory() -> None:
+    """Runs until cancelled. The C library keeps what a burst has freed, and a little more with
+    each, since Dynamo's threads all have heaps of their own."""
+    trim = ctypes.CDLL(None).malloc_trim
+    while True:
+        await asyncio.sleep(TRIM_SECS)
+        await asyncio.to_thread(trim, 0)
+
+
+async def watch_runtime(health: Health) -> None:
+    """Runs until cancelled. It counts ticks, so that a pause of the whole process is no hang."""
+    trip = round_trip()
+    hung_secs = 0.0
+    while True:
+        await asyncio.sleep(POLL_SECS)
+        problem = None
+        if trip.done():
+            trip = round_trip()
+        else:
+            problem = "Dynamo's runtime has stopped running its tasks; restart the sidecar"
+        if log_is_blocked():
+            problem = (
+                "nothing reads the sidecar's output, so Dynamo's runtime hangs when it logs; "
+                "read it, or send it to a file"
+            )
+        hung_secs = hung_secs + POLL_SECS if problem else 0.0
+        health.report(Check.RUNTIME, problem if hung_secs >= REPLY_SECS else None)
+
+
+async def watch_etcd_connections(endpoint: Endpoint) -> None:
+    """Workaround, to 1.7: Dynamo waits on a silent connection until the lease is over, even if
+    etcd has long been back. A slow etcd is not silent, since it acknowledges each call at once."""
+    patience = REPLY_SECS / 2
+    while endpoint.runtime.planes.discovery_backend == "etcd":
+        try:
+            await bounded(ask_etcd(endpoint), patience)
+        except NoAnswer:
+            with suppress(OSError):  # no descriptor is left, which is reported elsewhere
+                if await asyncio.to_thread(reset_silent, ports_in("ETCD_ENDPOINTS"), patience - 1):
+                    logger.warning("replacing a silent connection to etcd")
+        except DynamoError as error:
+            logger.debug("etcd cannot be reached: %s", error)
+        await asyncio.sleep(_RETRY_SECS)
+
+
+async def watch_stalled_clients(handler: Handler) -> None:
+    """Runs until cancelled."""
+    answers = StalledAnswers()
+    while True:
+        await asyncio.sleep(POLL_SECS)
+        handler.admission.stalled_clients = stalled = handler.stalled_clients
+        if stalled <= MAX_STALLED_CLIENTS // 2:
+            continue
+        excess = max(stalled - MAX_STALLED_CLIENTS, 0)
+        with suppress(OSError):  # no descriptor is left, which is reported elsewhere
+            if cut := await asyncio.to_thread(answers.cut_longest, excess):
+                logger.warning(
+                    "%d clients have stopped reading, so the %d that stopped first are cut off",
+                    *(stalled, cut),
+                )

@@ -1,0 +1,202 @@
+"""The one owner of the exit: deregister, grace, drain, abort, close, in this order."""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from sidecar.common.tasks import spawn
+from sidecar.common.timing import FAST_POLL_SECS
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.send_queues import SendQueues
+from sidecar.worker.config import Config
+from sidecar.worker.health.states import Health
+from sidecar.worker.membership.registration import Registration
+from sidecar.worker.requests.handler import Handler
+from sidecar.worker.requests.inflight import InFlight
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Step = Callable[[], Awaitable[object]]
+
+# All steps must fit in a pod's grace period. What one leaves undone ends with the process or lease.
+_SHUTDOWN_STEP_SECS = 2
+# A socket is empty for an instant when its reader resumes, before Dynamo fills it again.
+_EMPTY_LOOKS = 8
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+async def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(FAST_POLL_SECS)
+    return True
+
+
+async def _attempt(name: str, step: Step) -> None:
+    """No step may keep the later ones from running."""
+    try:
+        await asyncio.wait_for(step(), _SHUTDOWN_STEP_SECS)
+    except asyncio.TimeoutError:
+        logger.warning("shutdown: gave up %s after %g s", name, _SHUTDOWN_STEP_SECS)
+    except DynamoError as error:
+        logger.warning("shutdown: %s failed: %s", name, error)
+    except Exception:
+        logger.exception("shutdown: %s failed", name)
+
+
+class Drain:
+    """A worker's part of the shutdown. A relay-only sidecar has no requests, and so none."""
+
+    def __init__(
+        self, config: Config, registration: Registration, inflight: InFlight, handler: Handler
+    ) -> None:
+        self._config = config
+        self._registration = registration
+        self._inflight = inflight
+        self._handler = handler
+
+    async def run(self, *, engine_stays: Callable[[], bool]) -> None:
+        await self._deregister()
+        deadline = time.monotonic() + self._config.drain_timeout_secs
+        if await self._wait_for_requests(engine_stays):
+            await self._wait_for_readers(deadline)
+        else:
+            await self._abort_requests()
+
+    async def _deregister(self) -> None:
+        """As `Registration.leave_gently`, but no step may hold up the next."""
+        registration = self._registration
+        pause = self._config.drain_grace_secs / 2 if registration.has_instance else 0
+        # Whatever these leave in discovery expires with our lease.
+        await _attempt("removing the model card", registration.remove_card)
+        await asyncio.sleep(pause)
+        await _attempt("removing the instance", registration.remove_instance)
+        await asyncio.sleep(pause)
+
+    def _idle(self) -> bool:
+        return self._inflight.idle and not self._handler.open_requests
+
+    async def _wait_for_requests(self, engine_stays: Callable[[], bool]) -> bool:
+        config = self._config
+        # A prefill is not told when decode has fetched a handoff, so only time can say that.
+        handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
+
+        def finished() -> bool:
+            claimable = time.monotonic() < self._inflight.last_handoff_at + handoff_secs
+            at_risk = claimable and self._inflight.refusal is None and not engine_stays()
+            return self._idle() and not at_risk
+
+        return await wait_until(finished, config.drain_timeout_secs) or self._idle()
+
+    async def _wait_for_readers(self, deadline: float) -> None:
+        """A request is over for us once Dynamo has its last chunk, which a client that has
+        paused has yet to get."""
+        queues = SendQueues(self._config.grpc_endpoint.port)
+        empty_looks = 0
+        say_at = time.monotonic() + 1
+        while empty_looks < _EMPTY_LOOKS:
+            waiting = await asyncio.to_thread(queues.count_waiting)
+            if waiting and time.monotonic() >= deadline:
+                logger.warning("the drain is over with %d answers not yet read to the end", waiting)
+                return
+            if waiting and time.monotonic() >= say_at:
+                logger.info("waiting for clients to read the end of %d answers", waiting)
+                say_at = math.inf
+            empty_looks = 0 if waiting else empty_looks + 1
+            await asyncio.sleep(FAST_POLL_SECS)
+
+    async def _abort_requests(self) -> None:
+        logger.warning(
+            "the drain's %g s are over with %d requests open; they can migrate to another worker",
+            self._config.drain_timeout_secs,
+            self._handler.open_requests,
+        )
+        stopping = RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down")
+
+        def abort_and_check() -> bool:
+            self._inflight.fail_all(stopping)
+            return self._idle()
+
+        # A client that does not read must not hold up the exit.
+        await wait_until(abort_and_check, _SHUTDOWN_STEP_SECS)
+
+
+class Shutdown:
+    """Takes every wish to stop or restart, and runs the steps once, on the event loop."""
+
+    def __init__(self, health: Health) -> None:
+        self.requested = asyncio.Event()
+        # Whether a new process is to follow. A wish to stop overrides that, even a late one.
+        self.restarts = False
+        # The service sets these, once there is one.
+        self.drain: Drain | None = None
+        self.closers: dict[str, Step] = {}
+        self.health = health
+        self._finished = asyncio.Event()
+        self._signalled = False
+        self._cancelled: list[asyncio.Future[Any]] = []
+
+    def handle_signals(self) -> None:
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        # The process before a restart blocks them, so that none is lost on the way.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def request(self, reason: str) -> None:
+        self.restarts = False
+        self.health.drain(reason)
+        self.requested.set()
+
+    def request_restart(self, cause: str) -> None:
+        if not self.requested.is_set():
+            self.request(
+                f"{cause}; the sidecar finishes its requests, then restarts and registers again"
+            )
+            self.restarts = True
+
+    async def request_and_wait(self) -> None:
+        self.request("POST /drain was called")
+        await self._finished.wait()
+
+    async def until_requested(self, work: Awaitable[T]) -> T | None:
+        """Runs `work`, which is cancelled when the shutdown is requested. Then gives None."""
+        task = asyncio.ensure_future(work)  # noqa: TID251 - awaited below
+        requested = spawn(self.requested.wait())
+        try:
+            either: list[asyncio.Future[Any]] = [task, requested]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            return task.result() if task.done() else None
+        finally:
+            if task.cancel():
+                self._cancelled.append(task)
+            requested.cancel()
+
+    async def run(self) -> None:
+        try:
+            if self.drain:
+                await self.drain.run(engine_stays=lambda: self.restarts)
+        except Exception:
+            logger.exception("shutdown: the drain failed")
+        for name, step in self.closers.items():
+            await _attempt(name, step)
+        self._finished.set()
+        await asyncio.sleep(3 * FAST_POLL_SECS)  # for the reply to POST /drain
+        # A start-up has a child process and a temporary folder to remove.
+        if self._cancelled:
+            await asyncio.wait(self._cancelled, timeout=_SHUTDOWN_STEP_SECS)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if self._signalled:
+            logger.warning("a second signal: exiting at once")
+            os._exit(128 + number)
+        self._signalled = True
+        self.request(f"{number.name} was received")

@@ -1,0 +1,165 @@
+"""Keeps a connected relay on each source of the current engine."""
+
+import asyncio
+import errno
+import itertools
+import logging
+import math
+import time
+from contextlib import closing, suppress
+
+import zmq
+import zmq.asyncio
+
+from sidecar.common import descriptors, printable
+from sidecar.common.tasks import cancel_all, spawn
+from sidecar.common.timing import POLL_SECS, REPLY_SECS
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.publishers import KvPublisher
+from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.settings import Feed, Source
+from sidecar.worker.kv_events.backlog import Backlog
+from sidecar.worker.kv_events.prompts import Prompts
+from sidecar.worker.kv_events.relay import Relay
+from sidecar.worker.kv_events.sequence import Clear
+from sidecar.worker.kv_events.sockets import Disconnected, Link
+from sidecar.worker.kv_events.view import View
+from sidecar.worker.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+# A rank takes up to seven, and the default is 1,023.
+_MAX_SOCKETS = 16384
+
+
+class Collector:
+    """Owns each rank's relay, view and publisher, on the event loop."""
+
+    def __init__(self, endpoint: Endpoint, control: Control, metrics: Metrics) -> None:
+        self._endpoint = endpoint
+        self._control = control
+        self._metrics = metrics
+        self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self._backlog = Backlog()
+        self._shape: object = None
+        self._last_engine_id: str | None = None
+        self._prompts: Prompts | None = None
+        self._views: dict[View, KvPublisher] = {}
+        self._relays: dict[int, Relay] = {}
+        self._tasks: list[asyncio.Future[None]] = []
+
+    def note_prompt(self, payload: bytes, salt: str | None) -> None:
+        """`payload` is a Generate call that is about to be sent."""
+        if self._prompts:
+            self._prompts.add(payload, salt)
+
+    async def collect(self, feed: Feed | None, engine_id: str, leader: int | None = None) -> None:
+        """Replaces whatever was collected before. `leader` is the worker to publish for."""
+        await self._stop_reading()
+        # Done here and not on connecting, since the new engine may never be reached.
+        for relay in self._relays.values():
+            await relay.set_engine(engine_id)
+        shape = feed and ([source.rank for source in feed.sources], feed.block_size, leader)
+        if shape != self._shape:
+            self._close_publishers()
+            self._shape = shape
+        if feed is None:
+            return
+        self._prompts = self._prompts or Prompts(feed.block_size)
+        if engine_id != self._last_engine_id:
+            self._last_engine_id = engine_id
+            self._prompts.forget_layout()
+        self._tasks.append(spawn(self._tick(self._prompts)))
+        for source in feed.sources:
+            if source.rank not in self._relays:
+                self._add_relay(source.rank, feed.block_size, leader, self._prompts)
+            self._tasks.append(spawn(self._stay_connected(source)))
+            replay = f"replay at {source.replay}" if source.replay else "no replay"
+            logger.info(
+                "relaying KV events of rank %d from %s (%s; named by %s), %d tokens a block",
+                *(source.rank, source.live, replay, feed.origin, feed.block_size),
+            )
+
+    async def close(self) -> None:
+        await self._stop_reading()
+        self._close_publishers()
+        self._context.term()
+
+    def _add_relay(self, rank: int, block_size: int, leader: int | None, prompts: Prompts) -> None:
+        publisher = KvPublisher(self._endpoint, rank, block_size, leader)
+        metrics = self._metrics.relay(rank)
+        view = View(rank, block_size, publisher.publish, prompts, metrics)
+        self._views[view] = publisher
+        self._relays[rank] = Relay(rank, block_size, view, metrics)
+
+    async def _tick(self, prompts: Prompts) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECS)
+            prompts.trim()
+            # A publisher ends with Dynamo's runtime, which others report.
+            with suppress(DynamoError):
+                for view in self._views:
+                    view.send_heartbeat_if_due()
+
+    async def _stop_reading(self) -> None:
+        await cancel_all(self._tasks)
+        self._tasks.clear()
+
+    def _close_publishers(self) -> None:
+        for publisher in self._views.values():
+            publisher.close()
+        for rank in self._relays:
+            self._metrics.forget_relay(rank)
+        self._views.clear()
+        self._prompts = None
+        self._relays.clear()
+
+    async def _stay_connected(self, source: Source) -> None:
+        relay = self._relays[source.rank]
+        metrics = self._metrics.relay(source.rank)
+        give_up_at = time.monotonic() + REPLY_SECS
+        # ZMQ tries only a name's first address, and the engine may listen on either family.
+        for ipv6 in itertools.cycle((False, True)):
+            try:
+                link = Link(self._context, self._backlog, source, metrics.malformed.inc, ipv6=ipv6)
+                with closing(link):
+                    await link.connect()
+                    await relay.set_engine(await self._engine_id())
+                    metrics.connected.set(1)
+                    try:
+                        await relay.follow(link)
+                    finally:
+                        metrics.connected.set(0)
+                        give_up_at = time.monotonic() + REPLY_SECS
+            except DynamoError as error:
+                logger.warning("rank %d's events cannot be published: %s", source.rank, error)
+                with suppress(DynamoError):  # the clear stays queued
+                    await relay.start_over(Clear.UNREADABLE)
+                await asyncio.sleep(REPLY_SECS)
+            except (Disconnected, zmq.ZMQError, OSError) as error:
+                if time.monotonic() > give_up_at:
+                    give_up_at = math.inf
+                    with suppress(DynamoError):
+                        await self._give_up(source, error)
+            await asyncio.sleep(POLL_SECS)
+
+    async def _give_up(self, source: Source, error: Exception) -> None:
+        lacks_descriptor = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+        cause = Clear.DESCRIPTORS
+        if not lacks_descriptor and descriptors.are_free(2):
+            cause = Clear.UNREACHABLE
+            detail = f": {printable(error)}" if error.args else ""
+            logger.warning(
+                "nothing answers at %s, rank %d's source%s", source.live, source.rank, detail
+            )
+        await self._relays[source.rank].start_over(cause)
+
+    async def _engine_id(self) -> str:
+        """An engine publishes before its gRPC port opens. Batches queue meanwhile."""
+        while True:
+            try:
+                return (await self._control.server_info(REPLY_SECS)).instance_id
+            except ControlError:
+                await asyncio.sleep(POLL_SECS)

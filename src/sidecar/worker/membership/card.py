@@ -1,0 +1,112 @@
+"""Our model card: what a worker tells the frontend of its model, its limits and its place."""
+
+import asyncio
+import logging
+import time
+from pathlib import Path
+
+from sidecar.common import SidecarError
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
+from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.config import Config
+from sidecar.worker.config.engine_args import speculation
+from sidecar.worker.model.files import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+# A leader sets this to its engine's id when relay-only sidecars are to find it.
+SHARED_ENGINE_KEY = "sidecar_shared_engine"
+# Tells peers that this worker would not have registered beside a card that came first.
+COMPARES_CARDS_KEY = "sidecar_compares_cards"
+# Tells prefill workers that this one can continue a constraint that starts with thinking.
+THINKS_FIRST_KEY = "sidecar_thinks_first"
+# Tells them that it repairs a constraint, and sends its engine none that it has not tried.
+TRIES_CONSTRAINTS_KEY = "sidecar_tries_constraints"
+# The operator copies node labels to the pod after it is scheduled.
+_TOPOLOGY_WAIT_SECS = 30
+
+
+def make_card(
+    config: Config, model: ModelFiles, settings: EngineSettings, topology: dict[str, str]
+) -> Card:
+    capacity = settings.engine.server.capacity
+    uses_tags = settings.engine.has_structural_tags and config.dyn_tool_call_parser
+    runtime: dict[str, object] = {
+        "context_length": settings.context_length,
+        "data_parallel_size": settings.ranks,
+        "total_kv_blocks": settings.in_card_blocks(settings.blocks_per_rank or 0) or None,
+        "max_num_seqs": capacity.max_running_requests or None,
+        "max_num_batched_tokens": capacity.max_batched_tokens or None,
+        "kv_event_publishing_enabled": settings.kv_feed is not None,
+        "enable_local_indexer": True,
+        "tool_call_parser": config.dyn_tool_call_parser,
+        "reasoning_parser": config.dyn_reasoning_parser,
+        "exclude_tools_when_tool_choice_none": config.exclude_tools_when_tool_choice_none,
+        "structural_tag": config.dyn_structural_tag if uses_tags else None,
+        "runtime_data": _runtime_data(config, settings),
+    }
+    if topology:
+        runtime["topology_domains"] = topology
+        runtime["kv_transfer_domain"] = config.kv_transfer_domain
+        runtime["kv_transfer_enforcement"] = config.kv_transfer_enforcement
+        runtime["kv_transfer_preferred_weight"] = config.kv_transfer_preferred_weight
+    return Card(
+        model.path,
+        config.model_name,
+        model.endpoint_types,
+        config.disaggregation_mode,
+        settings.card_block_size or DEFAULT_BLOCK_SIZE,
+        model.template_file,
+        config.aliases,
+        config.router_mode,
+        config.router_options,
+        runtime,
+    )
+
+
+def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]:
+    data: dict[str, object] = {
+        "grpc_service": "openengine.v1.Inference",
+        "default_thinking_mode": config.dyn_default_thinking_mode,
+        # Only the frontend can refuse a streamed request before it has sent the status 200.
+        "token_budget": {
+            "combined_limit": settings.context_length,
+            "reject_prompt_overflow": True,
+            "reject_total_overflow": False,
+        },
+        COMPARES_CARDS_KEY: True,
+        TRIES_CONSTRAINTS_KEY: True,
+        SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,
+        THINKS_FIRST_KEY: settings.engine.has_structural_tags and config.dyn_reasoning_parser,
+    }
+    if drafts := speculation(config.engine_config):
+        method = {"method": drafts.method} if drafts.method else {}
+        data["spec_decode"] = {"nextn": drafts.draft_tokens, "source": "backend_config", **method}
+    return {key: value for key, value in data.items() if value}
+
+
+def _read_domains(folder: Path) -> dict[str, str]:
+    try:
+        files = [path for path in folder.iterdir() if path.is_file()]
+        found = {p.name: p.read_text().strip() for p in files if not p.name.startswith(".")}
+    except (OSError, UnicodeError):
+        return {}
+    return {domain: value for domain, value in found.items() if value}
+
+
+async def wait_for_topology(config: Config) -> dict[str, str]:
+    """Where this worker runs, as Dynamo's operator describes it: one file for each domain."""
+    if not config.topology_enabled:
+        return {}
+    folder = Path(config.topology_folder)
+    wanted = config.kv_transfer_domain
+    logger.info("reading topology domain %s from %s", wanted, folder)
+    deadline = time.monotonic() + _TOPOLOGY_WAIT_SECS
+    while wanted not in (domains := _read_domains(folder)):
+        if time.monotonic() > deadline:
+            raise SidecarError(
+                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s; "
+                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH"
+            )
+        await asyncio.sleep(0.5)
+    return domains

@@ -1,0 +1,159 @@
+"""Our peers: who is listed, the other leg, and the choices of a card that let us join them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sidecar.common import Role
+from sidecar.common.tasks import spawn
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.config import Config
+from sidecar.worker.membership.card import make_card
+from sidecar.worker.membership.conflicts import CardSummary, Peers, summaries
+from sidecar.worker.model.files import ModelFiles
+from sidecar.worker.model.sources import ModelUnusable, fetch_files
+from sidecar.worker.requests.roles import DecodeWorkers
+
+logger = logging.getLogger(__name__)
+
+# The two legs are often started together, and one is always first.
+_OTHER_LEG_WAIT_SECS = 5
+
+
+class ListedWorkers:
+    """The workers on an endpoint, with their cards. Reading cards is costly, so it is done only
+    for a worker that has joined."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._known: dict[int, CardSummary] = {}
+        self._reading: asyncio.Future[None] | None = None
+
+    @property
+    def cards(self) -> dict[int, CardSummary]:
+        """As of the last `read`."""
+        listed = self.endpoint.instances
+        return {worker: self._known[worker] for worker in listed if worker in self._known}
+
+    @property
+    def knows_all(self) -> bool:
+        return bool(self._known) and self._known.keys() >= set(self.endpoint.instances)
+
+    async def read(self, *, anew: bool = False) -> dict[int, CardSummary]:
+        """Callers that come together share one reading."""
+        if self._reading is None or self._reading.done():
+            self._reading = spawn(self._read(anew))
+        await asyncio.shield(self._reading)
+        return self.cards
+
+    async def _read(self, anew: bool) -> None:
+        with suppress(DynamoError):  # the discovery monitor reports what fails here
+            await self.endpoint.watch()
+            # A worker that comes back may have another card.
+            self._known = self.cards
+            if anew or len(self._known) < len(self.endpoint.instances):
+                with closing(CardWatch(self.endpoint)) as watch:
+                    self._known = summaries(await watch.read())
+
+
+class OtherLeg:
+    """A prefill's decode workers, or the reverse. Their absence is only a warning: if each leg
+    waited for the other before it was listed, neither ever would be."""
+
+    def __init__(self, runtime: Runtime, config: Config) -> None:
+        self.role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
+        self.listed = ListedWorkers(Endpoint(runtime, config.usual_path(self.role)))
+        self._aliases = config.aliases
+        self._alone_secs = 0
+
+    @property
+    def _cards(self) -> list[CardSummary]:
+        """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
+        return [card for card in self.listed.cards.values() if card.worker_type == self.role.value]
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self._cards)
+
+    def warnings(self) -> Iterator[str]:
+        if self._alone_secs >= _OTHER_LEG_WAIT_SECS:
+            yield (
+                f"no {self.role} worker is listed at {self.listed.endpoint.path}. Without one, the "
+                "frontend answers no request for this model in this namespace, not even from "
+                "aggregated workers; start one, or check why it is not ready"
+            )
+        if any(card.aliases != self._aliases for card in self._cards):
+            yield (
+                "prefill and decode have different --model-aliases, and the frontend serves only "
+                "those that both name; give both the same"
+            )
+
+    async def decode_workers(self) -> DecodeWorkers:
+        """What all of them can do. It waits for the card of one that has just joined."""
+        if not self.listed.knows_all:
+            await self.listed.read()
+        if not (cards := self._cards) or not self.listed.knows_all:
+            return DecodeWorkers()
+        parsers = {card.thinks_first for card in cards}
+        return DecodeWorkers(
+            thinks_first=parsers.pop() if len(parsers) == 1 else None,
+            try_constraints=all(card.tries_constraints for card in cards),
+            # Every sidecar that compares cards also follows drops.
+            follow_drops=all(card.compares_cards for card in cards),
+            holds_all_tools=any(card.holds_all_tools for card in cards),
+        )
+
+    async def watch(self, is_serving: Callable[[], bool]) -> None:
+        while True:
+            await self.listed.read()
+            self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
+            if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
+                logger.warning("%s", next(self.warnings()))
+            await asyncio.sleep(1)
+
+
+async def propose_card(
+    config: Config,
+    model: ModelFiles,
+    settings: EngineSettings,
+    topology: dict[str, str],
+    peers: Peers,
+) -> tuple[Card, EngineSettings]:
+    """Where the operator's settings leave a choice, makes the one that our peers have made."""
+    path = model.path
+    name = config.model_name
+    likeliest_first = sorted(peers.values(), key=lambda peer: not peer.compares_cards)
+    for peer in likeliest_first:
+        if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
+            path = peer.model_path
+            # A name that is merely the path follows the path's spelling.
+            if not config.served_model_name and peer.model_name == path:
+                name = path
+            break
+    # With KV events, the router must hash prompts in the engine's own blocks. Without them the
+    # size is only a unit, and the default is the one that earlier releases can join.
+    sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
+    size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
+    # The frontend keeps the options of the first worker that it saw.
+    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in peers.values())
+    settings = replace(settings, card_block_size=size, holds_all_tools=holds_all)
+    card = make_card(config, model, settings, topology)
+    return replace(card, model_path=path, model_name=name), settings
+
+
+async def _leads_to(folder: Path, path: str) -> bool:
+    """Only the very same folder counts. A card says nothing of the weights, so a folder with
+    equal checksums may hold a fine-tune."""
+    with suppress(OSError, ValueError, ModelUnusable):
+        if Path(path).is_dir():
+            return folder.samefile(path)
+        # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
+        if f"models--{path.replace('/', '--')}" in folder.resolve().parts:
+            return folder.samefile(await fetch_files(path))
+    return False

@@ -1,0 +1,175 @@
+"""What a sidecar is asked by `status`, `cordon` and its peers, and where it answers.
+
+That is on a Dynamo endpoint, and on a Unix socket for commands that run beside it. Neither the
+probe port nor the metrics port takes these messages, since many more can reach those.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import struct
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from sidecar.common import worker_name
+from sidecar.common.timing import REPLY_SECS
+from sidecar.dynamo_io.errors import DynamoError
+from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.worker.config import Config
+from sidecar.worker.requests.failures import FailedRequest
+
+logger = logging.getLogger(__name__)
+
+# Read once, since a later one may be installed while we run.
+VERSION = version("trtllm-sidecar")
+# The same for every fleet, since Dynamo has no call that lists namespaces.
+STATUS_ENDPOINT = "trtllm-sidecar.fleet.status"
+# The process, user and group at the other end of a Unix socket.
+_CREDENTIALS = struct.Struct("iII")
+
+
+@dataclass(frozen=True)
+class Report:
+    """None is for what is not known. Sidecars of several releases answer one `status`, so a new
+    field needs a default."""
+
+    state: str
+    reason: str
+    model: str | None = None
+    endpoint: str | None = None
+    role: str | None = None
+    host: str | None = None
+    probe_port: int | None = None
+    sidecar_version: str | None = None
+    engine_version: str | None = None
+    context_length: int | None = None
+    open_requests: int | None = None
+    tokens_per_second: float | None = None
+    # These seven are of the last minute.
+    recent_requests: int | None = None
+    requests_per_second: float | None = None
+    error_share: float | None = None
+    first_token_secs: float | None = None
+    inter_token_secs: float | None = None
+    # The tokens of a prompt that were not cached, and of an answer.
+    mean_computed_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    kv_usage: float | None = None
+    cache_hit_rate: float | None = None
+    kv_event_ranks: int | None = None
+    kv_event_ranks_down: int | None = None
+    kv_event_losses: int | None = None
+    # A leader that leaves ranks to relay-only sidecars says how many, and they name their leader.
+    ranks_for_relays: int = 0
+    leader_id_hex: str | None = None
+    card_conflict: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A worker's word to its peers that it is out of routing, or back."""
+
+    worker_id_hex: str
+    report: Report
+
+
+@dataclass(frozen=True)
+class Message:
+    """An empty one only asks for the report. Earlier releases take each for an empty one."""
+
+    cordon: bool | None = None
+    force: bool = False
+    notice: Notice | None = None
+    # From a decode worker: this request fails after your prefill, whichever decode it goes to.
+    suspect: FailedRequest | None = None
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The keys of a reply beside those of the Report."""
+
+    refusal: str | None = None
+    absent_peers: list[Notice] = field(default_factory=list)
+
+
+Answer = Callable[[Message], Awaitable[tuple[Report, Extras]]]
+
+
+def new_report(config: Config, state: str, reason: str, **fields: Any) -> Report:
+    return Report(
+        state,
+        reason,
+        model=config.model_name,
+        endpoint=config.endpoint_path,
+        role="relay" if config.relay_only else config.disaggregation_mode.value,
+        host=socket.gethostname(),
+        probe_port=config.probe_port,
+        sidecar_version=VERSION,
+        **fields,
+    )
+
+
+def read_reply(fields: object) -> tuple[Report, Extras]:
+    """Raises msgspec.ValidationError."""
+    return msgspec.convert(fields, Report), msgspec.convert(fields, Extras)
+
+
+async def ask_sidecar(
+    sidecars: Endpoint, worker_id: int, message: Message, timeout_secs: float
+) -> tuple[Report, Extras]:
+    replies = await sidecars.ask(worker_id, timeout_secs, msgspec.to_builtins(message))
+    try:
+        return read_reply(replies[0] if replies else None)
+    except msgspec.ValidationError as error:
+        raise DynamoError(f"its reply is malformed: {error}") from None
+
+
+async def _reply(answer: Answer, request: object) -> dict[str, Any]:
+    report, extras = await answer(msgspec.convert(request, Message))
+    return {**msgspec.to_builtins(report), **msgspec.to_builtins(extras)}
+
+
+async def answer_the_fleet(sidecars: Endpoint, answer: Answer) -> None:
+    """Runs as long as the runtime, whatever the worker's state."""
+
+    async def generate(request: object) -> AsyncIterator[dict[str, Any]]:
+        yield await _reply(answer, request)
+
+    try:
+        await sidecars.serve(generate, graceful_shutdown=False)
+    except DynamoError as error:
+        logger.warning("`trtllm-sidecar status` will show only this worker's card: %s", error)
+
+
+def local_prefix() -> str:
+    """Of the abstract sockets' names, which end in the worker's id. They go with their process.
+    Pods on the host's network share such names, so the pod's id is part of them."""
+    return f"trtllm-sidecar/{os.environ.get('POD_UID', '')[-63:]}/"
+
+
+async def answer_locally(worker_id: int, answer: Answer) -> None:
+    """Runs until cancelled. A message and its reply are one line of JSON each."""
+
+    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, ValueError, asyncio.TimeoutError):
+            options = socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+            _, user, _ = _CREDENTIALS.unpack(writer.get_extra_info("socket").getsockopt(*options))
+            line = await asyncio.wait_for(reader.readline(), REPLY_SECS)
+            if user in (0, os.geteuid()):
+                reply = await _reply(answer, msgspec.json.decode(line))
+            else:
+                reply = {"state": "", "reason": "", "refusal": "run this as its user, or as root"}
+            if not writer.is_closing():
+                writer.write(msgspec.json.encode(reply) + b"\n")
+
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{local_prefix()}{worker_name(worker_id)}")
+    server = await asyncio.start_unix_server(converse, sock=listener)
+    await server.serve_forever()

@@ -1,0 +1,84 @@
+"""Reads a model's vocabulary, with version 0 or 1 of the tokenizers library."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from sidecar.common import printable
+from sidecar.common.vocabulary import UNREADABLE, AddedToken, Detokenizer, Vocabulary
+from sidecar.worker.model.sources import ModelUnusable
+
+NO_TOKENIZER_FILE = (
+    "the model has no tokenizer.json, so stop strings are sought in the engine's own text, an "
+    "answer that ends on one may lack cached_tokens, and thinking before a constraint works only "
+    "where each of its markers is one token; add that file, or pass --tokenizer"
+)
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens: list[AddedToken] | None = None
+    added_tokens_decoder: dict[int, AddedToken] | None = None
+
+
+class _Decoder:
+    def __init__(self, content: bytes) -> None:
+        """Leaves out the merges, which only encoding needs, and which take most of the memory."""
+        parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+        model = msgspec.json.decode(parts.get("model", b"{}"), type=dict[str, msgspec.Raw])
+        if "merges" in model:
+            model["merges"] = msgspec.Raw(b"[]")
+        loaded: Any = Tokenizer.from_str(msgspec.json.encode({**parts, "model": model}).decode())
+        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def detokenizer(self, prompt: Sequence[int], *, skip_special: bool) -> Detokenizer:
+        # After half a character, the stream would repeat the text of its context.
+        context = [] if self.text(prompt).endswith(UNREADABLE) else list(prompt)
+        advance = self._stream(context, skip_special)
+
+        def step(token: int) -> str:
+            nonlocal advance
+            try:
+                return advance(token) or ""
+            except Exception as error:
+                # Bytes that are not UTF-8 can change text that the stream has given already.
+                if "Invalid prefix" not in str(error):
+                    raise
+                advance = self._stream([], skip_special)
+                return UNREADABLE
+
+        return step
+
+    def _stream(self, context: list[int], skip_special: bool) -> Callable[[int], str | None]:
+        if hasattr(self._tokenizer, "decode_stream"):
+            return self._tokenizer.decode_stream(context, skip_special).step  # type: ignore[no-any-return]
+        return partial(DecodeStream(context, skip_special).step, self._tokenizer)
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    added: dict[int, AddedToken] = {}
+    decoder = None
+    for path in filter(Path.exists, (folder / "tokenizer_config.json", folder / "tokenizer.json")):
+        try:
+            content = path.read_bytes()
+            listed = msgspec.json.decode(content, type=_AddedTokens)
+            added |= listed.added_tokens_decoder or {t.id: t for t in listed.added_tokens or ()}
+            decoder = _Decoder(content) if path.name == "tokenizer.json" else None
+        except Exception as error:
+            # Version 0 of the library raises a plain Exception.
+            expected = (OSError, ValueError, msgspec.DecodeError)
+            if type(error) is not Exception and not isinstance(error, expected):
+                raise
+            raise ModelUnusable(
+                f"cannot read {path} ({printable(error, 300)}); fetch or correct that file. "
+                f"A new kind of tokenizer may need a later tokenizers than {version('tokenizers')}"
+            ) from error
+    return Vocabulary(added, decoder)

@@ -1,0 +1,186 @@
+"""Estimates the engine's forward passes from the streams that pass through us. It has no I/O.
+
+While requests decode, their tokens count the steps, and each sample describes the mean step since
+the last one. With nothing decoding, first tokens that arrive together make one prefill step.
+With speculative decoding a step makes several tokens, so the engine's messages count the steps.
+
+Limits:
+
+- The steps of a chunked prefill appear as one long step. If other requests are decoding, all its
+  tokens count toward one sample.
+- Cache hits are known only when a call ends, so on an aggregated worker they mostly count as
+  prefill.
+- A paused request still counts as decoding.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from statistics import median
+
+from sidecar.worker.telemetry.progress import Progress
+
+_SAME_STEP_SECS = 0.003
+
+
+@dataclass(frozen=True)
+class Step:
+    """The fields are named as Dynamo's publisher takes them. A wall time of 0 means no step."""
+
+    wall_time_secs: float = 0.0
+    scheduled_num_prefill_requests: int = 0
+    scheduled_sum_prefill_tokens: int = 0
+    scheduled_sum_prefill_kv_tokens: int = 0
+    scheduled_num_decode_requests: int = 0
+    scheduled_sum_decode_kv_tokens: int = 0
+    queued_num_prefill_requests: int = 0
+    queued_sum_prefill_tokens: int = 0
+    queued_num_decode_requests: int = 0
+    queued_sum_decode_kv_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one rank runs at once, as far as the engine has said."""
+
+    requests: float = math.inf
+    step_tokens: float = math.inf
+    kv_tokens: float = math.inf
+
+
+_UNLIMITED = Capacity()
+
+
+@dataclass(frozen=True)
+class _Advance:
+    steps: float
+    tokens: float
+    seconds: float
+    choices: int
+    mean_kv_tokens: float
+
+
+class StepEstimator:
+    """For one rank."""
+
+    def __init__(
+        self, steps_per_message: int | None = None, capacity: Capacity = _UNLIMITED
+    ) -> None:
+        """`steps_per_message` is the stream interval of an engine with speculative decoding."""
+        self.load = Step()
+        # Tokens that a request gained in a step, in the last sample that had any.
+        self.acceptance_length: float | None = None
+        self._steps_per_message = steps_per_message
+        self._capacity = capacity
+        # Each call's two token counts and their time, at the last sample.
+        self._marks: dict[Progress, tuple[int, int, float]] = {}
+        self._last_token_at = 0.0
+
+    def sample(self, open_calls: list[Progress], ended: list[Progress]) -> list[Step]:
+        """The steps since the last sample. `load` then holds the present, without a step."""
+        calls = [call for call in (*open_calls, *ended) if call.tokens]
+        prefilled = [call for call in calls if call not in self._marks and not call.is_decode]
+        advances = [advance for call in calls if (advance := self._advance(call))]
+        decoded_before = any(call in self._marks for call in calls)
+        self.load = _load_of(open_calls, self._capacity)
+        steps: list[Step] = []
+        if not decoded_before:
+            steps += self._prefill_steps(prefilled)
+            prefilled = []
+        if advances:
+            steps.append(self._mean_step(advances, prefilled))
+            gained = sum(advance.tokens for advance in advances)
+            self.acceptance_length = gained / sum(advance.steps for advance in advances)
+        self._marks = {
+            c: (c.tokens, c.further_tokens, c.last_token_at) for c in open_calls if c.tokens
+        }
+        self._last_token_at = max([self._last_token_at, *(call.last_token_at for call in calls)])
+        return steps
+
+    def _advance(self, call: Progress) -> _Advance | None:
+        tokens, further, then = self._marks.get(call, (call.choices, 0, call.first_token_at))
+        if call.tokens <= tokens or call.last_token_at <= then:
+            return None
+        kv_tokens = call.prompt_tokens * call.choices + (tokens + call.tokens - call.choices) / 2
+        steps = gained = (call.tokens - tokens) / call.choices
+        if self._steps_per_message:
+            messages = gained - (call.further_tokens - further) / call.choices
+            steps = min(gained, max(messages, 1) * self._steps_per_message)
+        return _Advance(steps, gained, call.last_token_at - then, call.choices, kv_tokens)
+
+    def _mean_step(self, advances: list[_Advance], prefilled: list[Progress]) -> Step:
+        steps = max(advance.steps for advance in advances)
+        # Only streams that ran throughout have seen every step, the slow ones included.
+        whole = [advance for advance in advances if advance.steps >= steps - 1]
+        return replace(
+            _with_prefill(self.load, prefilled, steps),
+            wall_time_secs=median(advance.seconds / advance.steps for advance in whole),
+            scheduled_num_decode_requests=round(sum(a.choices * a.steps for a in advances) / steps),
+            scheduled_sum_decode_kv_tokens=round(
+                sum(a.mean_kv_tokens * a.steps for a in advances) / steps
+            ),
+        )
+
+    def _prefill_steps(self, prefilled: list[Progress]) -> Iterator[Step]:
+        idle = replace(self.load, scheduled_num_decode_requests=0, scheduled_sum_decode_kv_tokens=0)
+        free_at = self._last_token_at
+        for group in _arriving_together(prefilled):
+            began = max(free_at, *(call.started_at for call in group))
+            free_at = group[0].first_token_at
+            if free_at > began:
+                yield replace(_with_prefill(idle, group, 1), wall_time_secs=free_at - began)
+
+
+def _arriving_together(calls: Iterable[Progress]) -> list[list[Progress]]:
+    groups: list[list[Progress]] = []
+    for call in sorted(calls, key=lambda call: call.first_token_at):
+        if not groups or call.first_token_at - groups[-1][-1].first_token_at > _SAME_STEP_SECS:
+            groups.append([])
+        groups[-1].append(call)
+    return groups
+
+
+def _with_prefill(step: Step, calls: list[Progress], steps: float) -> Step:
+    cached = sum(call.cached_tokens for call in calls)
+    computed = sum(call.prompt_tokens for call in calls) - cached
+    return replace(
+        step,
+        scheduled_num_prefill_requests=max(round(len(calls) / steps), min(len(calls), 1)),
+        scheduled_sum_prefill_tokens=round(computed / steps),
+        scheduled_sum_prefill_kv_tokens=round(cached / steps),
+    )
+
+
+def _load_of(open_calls: list[Progress], capacity: Capacity) -> Step:
+    decoding = [call for call in open_calls if call.tokens]
+    waiting = [call for call in open_calls if not call.tokens]
+    prompts = [call.prompt_tokens for call in waiting if not call.is_decode]
+    transfers = [call.prompt_tokens for call in waiting if call.is_decode]
+    sequences = sum(call.choices for call in decoding)
+    kv_tokens = sum(call.prompt_tokens * call.choices + call.tokens for call in decoding)
+    room = Capacity(
+        capacity.requests - sequences,
+        capacity.step_tokens - sequences,
+        capacity.kv_tokens - kv_tokens,
+    )
+    running = _count_running(prompts, room)
+    return Step(
+        scheduled_num_prefill_requests=running,
+        scheduled_sum_prefill_tokens=sum(prompts[:running]),
+        scheduled_num_decode_requests=sequences,
+        scheduled_sum_decode_kv_tokens=kv_tokens,
+        queued_num_prefill_requests=len(prompts) - running,
+        queued_sum_prefill_tokens=sum(prompts[running:]),
+        queued_num_decode_requests=len(transfers),
+        queued_sum_decode_kv_tokens=sum(transfers),
+    )
+
+
+def _count_running(prompts: list[int], room: Capacity) -> int:
+    """The engine does not say which prompts it has begun. It takes them in order while they fit,
+    and one that is longer than a step runs alone, in chunks."""
+    for count, total in enumerate(accumulate(prompts)):
+        if count >= room.requests or total > room.kv_tokens or (count and total > room.step_tokens):
+            return count
+    return len(prompts)

@@ -1,0 +1,242 @@
+"""Every field of Dynamo's preprocessed request: its type if we read it, and else why we do not."""
+
+import logging
+import sys
+from array import array
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from sidecar.common import printable
+from sidecar.worker.translate.errors import rejection
+
+logger = logging.getLogger(__name__)
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
+Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
+# The frontend's own limit is 128.
+Choices = Annotated[int, msgspec.Meta(ge=1, le=255)]
+
+
+class Guided(msgspec.Struct, frozen=True):
+    json: Any = None
+    regex: str | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
+    choice: list[str] | None = None
+    backend: str | None = None
+    whitespace_pattern: str | None = None
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    temperature: float | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    length_penalty: float | None = None
+    top_k: Signed | None = None
+    seed: int | None = None
+    logit_bias: dict[Any, float] | None = None
+    n: Choices | None = None
+    best_of: Choices | None = None
+    use_beam_search: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    guided_decoding: Guided | None = None
+
+
+class Stopping(msgspec.Struct, frozen=True):
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    stop: list[str] | None = None
+    stop_token_ids: list[Count] | None = None
+    stop_token_ids_hidden: list[Count] | None = None
+    stop_token_ids_visible: list[Count] | None = None
+    ignore_eos: bool | None = None
+    max_thinking_tokens: int | None = None
+
+
+class Output(msgspec.Struct, frozen=True):
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class Routing(msgspec.Struct, frozen=True):
+    dp_rank: Count | None = None
+    prefill_dp_rank: Count | None = None
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    priority: Signed | None = None
+
+
+class AgentContext(msgspec.Struct, frozen=True):
+    session_id: str | None = None
+    parent_session_id: str | None = None
+
+
+class ParserArguments(msgspec.Struct, frozen=True):
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Extensions(msgspec.Struct, frozen=True):
+    extra_fields: list[str] | None = None
+    metadata_upload: Any = None
+
+
+class ExtraArgs(msgspec.Struct, frozen=True):
+    sampling_options: dict[str, Any] | None = None
+    reasoning_parser_kwargs: ParserArguments | None = None
+    nvext: Extensions | None = None
+    # The chat itself, which comes only with media.
+    messages: list[dict[str, Any]] | None = None
+
+
+class MediaPlace(msgspec.Struct, frozen=True):
+    modality: str
+    index: Count
+
+
+class PrefillResult(msgspec.Struct, frozen=True):
+    disaggregated_params: Any = None
+    prompt_tokens_details: dict[str, Count | None] | None = None
+
+
+class DynamoRequest(msgspec.Struct, frozen=True):
+    # Left untyped: protobuf checks each id anyway, and prompts are long.
+    token_ids: Any = None
+    sampling_options: Sampling = Sampling()
+    stop_conditions: Stopping = Stopping()
+    output_options: Output = Output()
+    routing: Routing = Routing()
+    agent_context: AgentContext = AgentContext()
+    extra_args: ExtraArgs = ExtraArgs()
+    eos_token_ids: list[Count] | None = None
+    prefill_result: PrefillResult | None = None
+    multi_modal_data: dict[str, list[dict[str, Any]]] | None = None
+    multi_modal_uuids: dict[str, list[str | None]] | None = None
+    multi_modal_order: list[MediaPlace] | None = None
+    require_reasoning: bool = False
+    mm_processor_kwargs: Any = None
+    media_io_kwargs: Any = None
+    prompt_embeds: Any = None
+    encoder_result: Any = None
+    is_probe: bool = msgspec.field(default=False, name="_HEALTH_CHECK")
+
+
+def read_request(raw: object) -> DynamoRequest:
+    if isinstance(raw, dict):
+        raw = {key: value for key, value in raw.items() if value is not None}
+    try:
+        return msgspec.convert(raw, DynamoRequest)
+    except msgspec.ValidationError as error:
+        raise rejection(f"the request is malformed: {error}") from None
+
+
+def prompt_ids(token_ids: object) -> Sequence[int]:
+    """The prompt, from a list or from packed little-endian 32-bit integers."""
+    if isinstance(token_ids, bytes | bytearray | memoryview):
+        if len(token_ids) % 4:
+            raise rejection("packed token_ids must have four bytes for each token")
+        unpacked = array("i", bytes(token_ids))
+        if sys.byteorder == "big":
+            unpacked.byteswap()
+        token_ids = unpacked
+    if not isinstance(token_ids, list | array) or not token_ids:
+        raise rejection("the prompt is empty: token_ids must list at least one token")
+    return token_ids
+
+
+MAX_REPORTED = 64
+_ROUTER = "the router has applied it"
+_FRONTEND = "the frontend applies it to the answer"
+_TRACING = "it is for tracing"
+_LORA = "it comes with lora_name, which decides"
+_OTHER_ENGINES = "it is for other engines"
+
+# The fields that do not reach the engine, and why that does no harm. Trials read some of `routing`.
+IGNORED = {
+    "model": "a worker has one model",
+    "mdc_sum": "model cards are compared at registration",
+    "annotations": _FRONTEND,
+    "router": _ROUTER,
+    "router_config_override": _ROUTER,
+    "mm_routing_info": _ROUTER,
+    "image_cache_scope": "it is for a worker that fetches images itself",
+    "kv_hint": "it is advice, and OpenEngine cannot carry it",
+    "bootstrap_info": _OTHER_ENGINES,
+    "migration_link": _TRACING,
+    "request_timestamp_ms": _TRACING,
+    "elapsed_since_arrival_ms": _TRACING,
+    "output_options.formatted_prompt": _FRONTEND,
+    "output_options.return_tokens_as_token_ids": _FRONTEND,
+    "routing.allowed_worker_ids": _ROUTER,
+    "routing.backend_instance_id": _ROUTER,
+    "routing.base_model_name": _LORA,
+    "routing.lora_resolution_version": _LORA,
+    "routing.lora_source_uri": _LORA,
+    "routing.decode_worker_id": _ROUTER,
+    "routing.expected_output_tokens": _ROUTER,
+    "routing.prefill_worker_id": _ROUTER,
+    "routing.priority_jump": _ROUTER,
+    "routing.routing_constraints": _ROUTER,
+    "routing.strict_priority": _ROUTER,
+    "agent_context.agent_headers": _TRACING,
+    "agent_context.input_trigger": _TRACING,
+    "agent_context.session_final": _ROUTER,
+    "extra_args.formatted_prompt": "the engine gets token ids",
+    "extra_args.mm_hashes": _ROUTER,
+    "extra_args.mm_hashes_by_modality": _ROUTER,
+    "extra_args.reasoning_ended": "the prompt's own end says the same",
+}
+# Each part of the request, by the prefix of its fields.
+_PARTS: dict[str, type[msgspec.Struct]] = {
+    "": DynamoRequest,
+    "sampling_options.": Sampling,
+    "sampling_options.guided_decoding.": Guided,
+    "stop_conditions.": Stopping,
+    "output_options.": Output,
+    "routing.": Routing,
+    "agent_context.": AgentContext,
+    "extra_args.": ExtraArgs,
+    "prefill_result.": PrefillResult,
+}
+READ = frozenset(
+    prefix + name for prefix, part in _PARTS.items() for name in part.__struct_encode_fields__
+)
+
+
+class UnknownFields:
+    """Logs each field that a later Dynamo has added, once."""
+
+    def __init__(self) -> None:
+        # For each part: its fields that we know, and those of them that are parts themselves.
+        self._seen = {part: _fields_of(part, {*READ, *IGNORED}) for part in _PARTS}
+        self._inner = {
+            part: _fields_of(part, {name[:-1] for name in _PARTS if name}) for part in _PARTS
+        }
+        self._reports_left = MAX_REPORTED
+
+    def report(self, raw: object, part: str = "") -> None:
+        if not isinstance(raw, dict) or not self._reports_left:
+            return
+        if not (seen := self._seen[part]).issuperset(raw):
+            new = [key for key, value in raw.items() if key not in seen and value is not None]
+            for key in new[: self._reports_left]:
+                seen.add(key)
+                self._reports_left -= 1
+                logger.warning(
+                    "requests have the field '%s', which this version does not know and ignores; "
+                    "if clients rely on it, upgrade the sidecar",
+                    printable(f"{part}{key}", 80),
+                )
+        for key in self._inner[part]:
+            if inner := raw.get(key):
+                self.report(inner, f"{part}{key}.")
+
+
+def _fields_of(part: str, names: set[str]) -> set[str]:
+    return {name.removeprefix(part) for name in names if name.rpartition(".")[0] == part[:-1]}

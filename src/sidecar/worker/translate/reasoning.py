@@ -1,0 +1,144 @@
+"""Where a model's thinking stands at the end of a prompt, as the frontend's parser sees it.
+
+A reasoning parser splits an answer into `reasoning_content` and `content` at two markers. The
+table is what Dynamo's own parsers were seen to do, and a test holds it against each of them.
+
+No parser runs on a completion, but Dynamo does not tell a worker which route a request took.
+Where `known_as_chat` cannot tell, `is_chat` guesses. After a wrong guess, a constrained completion
+starts with the thinking or its markers, a constrained chat has its answer in `reasoning_content`,
+or a request with a constraint or prompt logprobs is refused.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.translate.dynamo_request import DynamoRequest
+
+# Enough for a marker that is spelled one byte a token.
+_TAIL_TOKENS = 32
+# A template puts a role and a marker or two behind its last token of its own.
+_TEMPLATE_TOKENS = 8
+
+
+class Runs(Enum):
+    ALWAYS = auto()
+    UNLESS_OFF = auto()
+    IF_ON = auto()
+    WITH_EFFORT = auto()
+
+
+@dataclass(frozen=True)
+class Parser:
+    start: str = "<think>"
+    end: str = "</think>"
+    runs: Runs = Runs.ALWAYS
+    # It takes text for thinking even if nothing has opened the block.
+    starts_inside: bool = False
+    # It notices that the prompt has opened the block.
+    reads_prompt: bool = True
+
+    @property
+    def end_looks_like_json(self) -> bool:
+        """Where JSON is expected, the frontend passes on an answer that starts so as it is."""
+        return self.end.startswith("[")
+
+
+_PLAIN = Parser()
+_INSIDE = Parser(runs=Runs.UNLESS_OFF, starts_inside=True)
+_FAMILIES = {
+    "basic glm45 glm47 kimi_k2 nemotron_deci qwen3 qwen3_coder": _PLAIN,
+    "deepseek-v4 deepseek_v4 deepseekv4 deepseek_v41": Parser(runs=Runs.UNLESS_OFF),
+    "deepseek_r1 deepseek_v3_2 kimi_k25 minimax_m2": _INSIDE,
+    "nemotron3 nemotron_nano nemotron_v3": _INSIDE,
+    "deepseek_v3 deepseek_v3_1": replace(_INSIDE, runs=Runs.IF_ON),
+    "step3": replace(_INSIDE, runs=Runs.ALWAYS),
+    "minimax-m3 minimax_m3": replace(_INSIDE, start="<mm:think>", end="</mm:think>"),
+    "mistral": Parser("[THINK]", "[/THINK]", Runs.WITH_EFFORT, starts_inside=True),
+    "kimi": Parser("◁think▷", "◁/think▷", reads_prompt=False),
+    "gemma-4 gemma4": Parser("<|channel>thought\n", "<channel|>", Runs.IF_ON, reads_prompt=False),
+}
+PARSERS = {name: parser for names, parser in _FAMILIES.items() for name in names.split()}
+# Of the other parsers, these put any answer without markers into `content`,
+PASS_ALL = ("granite", "muse", "muse_glimmer")
+# these put none there, and the rest only JSON.
+PASS_NONE = ("inkling",)
+
+
+class Block(Enum):
+    """What the model may do about a thinking block, before its constrained answer."""
+
+    NONE = auto()
+    MAY_OPEN = auto()
+    MUST_OPEN = auto()
+    IS_OPEN = auto()
+
+
+@dataclass(frozen=True)
+class Thinking:
+    parser: Parser
+    block: Block
+    # What must stand before an answer with no thinking, lest the frontend take it for thinking.
+    missing_end: str | None = None
+
+
+def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | None:
+    """Dynamo does not say which route a request took. None if nothing else tells."""
+    extra = request.extra_args
+    if request.require_reasoning or extra.reasoning_parser_kwargs or extra.messages:
+        return True
+    if len(settings.endpoint_types) == 1:
+        return settings.endpoint_types == ("chat",)
+    return False if settings.chats_are_marked else None
+
+
+def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings) -> bool:
+    """In doubt, whether the prompt ends as a chat template does."""
+    if (known := known_as_chat(request, settings)) is not None:
+        return known
+    # Any prompt may start with one.
+    tail = prompt[max(1, len(prompt) - _TEMPLATE_TOKENS) :]
+    added = settings.vocabulary.added
+    return any(token in added and added[token].content[:1] in "<[" for token in tail)
+
+
+def read_thinking(
+    parser: Parser, request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings
+) -> Thinking:
+    switch = _switch(request, parser)
+    runs = {
+        Runs.ALWAYS: True,
+        Runs.UNLESS_OFF: switch is not False,
+        Runs.IF_ON: switch is True,
+        Runs.WITH_EFFORT: switch is True,
+    }[parser.runs]
+    tail = settings.vocabulary.text(prompt[-_TAIL_TOKENS:]).rstrip()
+    opened = tail.endswith(parser.start.rstrip())
+    in_doubt = known_as_chat(request, settings) is None
+    if not runs or not ((opened and in_doubt) or is_chat(request, prompt, settings)):
+        return Thinking(parser, Block.NONE)
+    awaits_end = parser.starts_inside or (opened and parser.reads_prompt)
+    # With thinking off, some versions of a parser would put a thought into `content`.
+    if tail.endswith(parser.end) or switch is False:
+        block = Block.NONE
+    elif opened:
+        block = Block.IS_OPEN if awaits_end else Block.MUST_OPEN
+    elif awaits_end:
+        block = Block.MUST_OPEN
+    else:
+        # Without a sign, this may be a completion, whose text no parser cleans.
+        block = Block.MAY_OPEN if switch or request.require_reasoning else Block.NONE
+    # Versions also differ in where a parser starts. A whole empty block suits them all.
+    missing_end = parser.end if opened and awaits_end else parser.start + parser.end
+    return Thinking(parser, block, missing_end if opened or awaits_end else None)
+
+
+def _switch(request: DynamoRequest, parser: Parser) -> bool | None:
+    """Whether the client or the model card has turned thinking on or off."""
+    arguments = request.extra_args.reasoning_parser_kwargs
+    given = (arguments and arguments.chat_template_kwargs) or {}
+    if parser.runs is Runs.WITH_EFFORT:
+        return given.get("reasoning_effort") not in (None, "none")
+    switches = (given.get(key) for key in ("enable_thinking", "thinking"))
+    return next((value for value in switches if isinstance(value, bool)), None)
