@@ -30,6 +30,6 @@ The code keeps these rules:
 - A token costs a few plain calls: no task, timer or log line of its own.
 - An error that we expect is caught by name. Any other is a bug, and gives a traceback.
 - Every task has an owner. One that dies ends the sidecar.
-- A wait for a neighbour ends on its reply. Its deadline is that of `common/timing.py`, or has a
+- A wait for a neighbour ends on its reply. Its deadline is that of `REPLY_SECS`, or has a
   reason beside it.
 """

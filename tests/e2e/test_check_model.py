@@ -258,4 +258,4 @@ async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp
 
 async def test_with_no_temporary_folder_the_checks_say_so_and_leave_the_home_alone(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
-    assert "set TMPDIR" in (await run_private("sidecar.tools.check_model.trial", {})).error
+    assert "set TMPDIR" in (await run_private("sidecar.tools.check_model.trial", {})).error.remedy

@@ -51,7 +51,7 @@ def survey_of(*reports):
 )
 def test_a_worker_is_compared_only_with_peers_at_a_like_load(own, kinds):
     findings = list(find_problems(survey_of(replace(USUAL, **own), USUAL, USUAL)))
-    assert [(f.kind, f.workers) for f in findings] == [(kind, [f"{2**63:x}"]) for kind in kinds]
+    assert [(f.check, f.subjects) for f in findings] == [(kind, [f"{2**63:x}"]) for kind in kinds]
 
 
 texts = st.text("ab /-\n", max_size=300)

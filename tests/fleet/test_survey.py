@@ -11,7 +11,7 @@ async def test_a_slow_worker_is_named_and_stays(sim):
         await asyncio.sleep(6)
         findings = await sim.findings()
     assert (set(findings), slow.state) == ({("slow", slow.name)}, "serving")
-    assert "between tokens" in findings["slow", slow.name].problem
+    assert "between tokens" in findings["slow", slow.name].detail
 
 
 async def test_a_worker_with_some_requests_that_get_no_token_is_named_as_slow(sim):
@@ -28,13 +28,13 @@ async def test_a_short_decode_a_withdrawn_worker_and_the_missing_leg(sim):
     prefill, decode = await sim.worker("prefill", max_seq_len=8192), await sim.worker("decode")
     ((short, finding),) = (await sim.findings()).items()
     assert short == ("short_decode_context", decode.name)
-    assert "is 4096, and the prefill's is 8192" in finding.problem
+    assert "is 4096, and the prefill's is 8192" in finding.detail
 
     decode.engine.kill()
     await decode.reaches("withdrawn")
     findings = await sim.findings()
     assert set(findings) == {("withdrawn", decode.name), ("no_decode", prefill.name)}
-    assert decode.reason in findings["withdrawn", decode.name].problem
+    assert decode.reason in findings["withdrawn", decode.name].detail
 
 
 async def test_a_lone_decode_is_not_blamed_on_the_frontend_and_a_waiting_worker_is_named(sim):
@@ -43,5 +43,5 @@ async def test_a_lone_decode_is_not_blamed_on_the_frontend_and_a_waiting_worker_
     await asyncio.sleep(2)
     survey = await sim.survey()
     survey.frontend_models = []
-    found = {(finding.kind, *finding.workers) for finding in find_problems(survey)}
+    found = {(finding.check, *finding.subjects) for finding in find_problems(survey)}
     assert found == {("no_prefill", decode.name), ("waiting", waiting.name)}

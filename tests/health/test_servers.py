@@ -13,7 +13,7 @@ async def test_an_unreachable_server_is_named_without_its_password(monkeypatch):
     monkeypatch.setenv("NATS_SERVER", f"nats://user:secret@127.0.0.1:{port}")
     flags = ["--grpc-endpoint=127.0.0.1:1", "--model-path=toy", "--discovery-backend=file"]
     problem = await unreachable_server(parse_config(flags, {}).planes)
-    assert problem.startswith(f"NATS cannot be reached at 127.0.0.1:{port};")
+    assert str(problem).startswith(f"NATS cannot be reached at 127.0.0.1:{port};")
 
 
 @pytest.mark.integration

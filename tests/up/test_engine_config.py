@@ -126,7 +126,7 @@ def test_a_value_that_defeats_a_request_names_both(launch_with, key, value, flag
         nested = {part: nested}
     with pytest.raises(ConfigError) as caught:
         written(launch := launch_with(json.dumps(nested), *flags))
-    (problem,) = caught.value.args
+    (problem,) = caught.value.problems
     file = launch.config.extra_engine_args
     assert problem.startswith(f"{key} is {json.dumps(value)} in {file}, which {asker}")
 

@@ -1,17 +1,16 @@
 """Check a model's chat template and find its parsers, with no GPU. Exits with 1 on a failure."""
 
 import argparse
-import json
 import logging
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import uvloop
 
 from sidecar.cli import exit_on_sigterm, flags_of, refuse
-from sidecar.common import Role, printable
+from sidecar.common import Role, SidecarError
 from sidecar.common.address import Address
-from sidecar.tools.findings import Row, has_failure, table_lines, totals
+from sidecar.tools.findings import Finding, checks_as_json, has_failure, totals
 from sidecar.worker.config import Config, ConfigError, parse_config
 from sidecar.worker.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
 from sidecar.worker.config.values import AUTO
@@ -34,12 +33,7 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _unusable(problem: object) -> Row:
-    detail, _, remedy = printable(problem, 2000).rpartition("; ")
-    return Row("model", "files", "fail", detail or remedy, detail and remedy)
-
-
-async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
+async def _check(config: Config) -> tuple[list[Finding], dict[str, str | None]]:
     """The rows, and the parser for each of the two settings."""
     # Imported late, since Dynamo reads DYN_LOG when it is.
     from sidecar.worker.model.child import run_private
@@ -50,8 +44,8 @@ async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     try:
         model = await prepare_model(config)
     except ModelUnusable as error:
-        return [_unusable(error)], parsers
-    rows = [Row("model", "files", "pass", "the frontend loads them")]
+        return [Finding.of("files", "model", error)], parsers
+    rows = [Finding.of("files", "model", "the frontend loads them")]
     if "chat" not in config.endpoint_types:
         return rows, parsers
     job = {
@@ -62,8 +56,9 @@ async def _check(config: Config) -> tuple[list[Row], dict[str, str | None]]:
     }
     trial = await run_private("sidecar.tools.check_model.trial", job)
     if not (result := trial.result):
-        return [_unusable(trial.error or "the checks did not finish; try an idle host")], parsers
-    rows += (Row(**row) for row in result["rows"])
+        failure = trial.error or SidecarError("the checks did not finish", "try an idle host")
+        return [Finding.of("files", "model", failure)], parsers
+    rows += (Finding(**row) for row in result["rows"])
     return rows, {name: result[name.removeprefix("dyn_")] for name in parsers}
 
 
@@ -97,10 +92,9 @@ def main(argv: list[str]) -> int:
         return 130
     flags = [word for name, found in parsers.items() if found for word in (flag_of(name), found)]
     if arguments.json:
-        checks = list(map(asdict, rows))
-        print(json.dumps({"ok": not has_failure(rows), "checks": checks, "flags": flags}, indent=1))
+        print(checks_as_json(rows, flags=flags))
     else:
-        print(*(line for row in rows for line in table_lines(row)), "", totals(rows), sep="\n")
+        print(*(line for row in rows for line in row.table_lines()), "", totals(rows), sep="\n")
         if flags:
             print(f"\nServe it with:\n  {' '.join(flags)}")
     return int(has_failure(rows))

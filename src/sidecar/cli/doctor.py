@@ -8,7 +8,7 @@ import uvloop
 
 from sidecar.cli import flags_of, refuse
 from sidecar.tools.doctor.runner import DoctorRun
-from sidecar.tools.findings import Row, as_json, has_failure, table_lines, totals
+from sidecar.tools.findings import Finding, checks_as_json, has_failure, totals
 from sidecar.worker.config import ConfigError, parse_config, values
 from sidecar.worker.config.values import checked
 
@@ -33,8 +33,8 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show(row: Row) -> None:
-    print(*table_lines(row), sep="\n", flush=True)
+def _show(row: Finding) -> None:
+    print(*row.table_lines(), sep="\n", flush=True)
 
 
 def main(argv: list[str]) -> int:
@@ -52,5 +52,5 @@ def main(argv: list[str]) -> int:
         uvloop.run(doctor_run.run(config, arguments.decode_endpoint))
     except KeyboardInterrupt:
         return 130
-    print(as_json(doctor_run.rows) if arguments.json else f"\n{totals(doctor_run.rows)}")
+    print(checks_as_json(doctor_run.rows) if arguments.json else f"\n{totals(doctor_run.rows)}")
     return int(has_failure(doctor_run.rows))

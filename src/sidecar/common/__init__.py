@@ -1,10 +1,29 @@
-"""What every package may use. It imports none of them."""
+"""What every package may use: the root of our errors, the roles, and shared times."""
 
 from enum import Enum
+
+# Any other time has its reason where it is defined.
+# The deadline for one small exchange with a neighbour: the engine, etcd, NATS or another sidecar.
+# The wait ends on the reply, which a loaded but healthy neighbour gives within a second or two.
+REPLY_SECS = 10
+# Between two looks at something that cannot tell us when it changes, or two tries at it.
+POLL_SECS = 0.5
+# The same, where a start or a stop is waiting.
+FAST_POLL_SECS = 0.02
+# Between two log lines about one long wait.
+REMINDER_SECS = 30
 
 
 class SidecarError(Exception):
     """An outcome that we foresaw. Any other exception is a bug."""
+
+    def __init__(self, cause: object = "", remedy: str = "") -> None:
+        self.cause = str(cause)
+        self.remedy = remedy
+        super().__init__(self.cause, remedy)
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
 class Role(str, Enum):

@@ -13,8 +13,7 @@ from typing import Any
 
 from dynamo import llm
 
-from sidecar.common import Role
-from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
+from sidecar.common import FAST_POLL_SECS, REPLY_SECS, Role
 from sidecar.dynamo_io.errors import NoSuchCard, bounded, typed_errors
 from sidecar.dynamo_io.frontend import router_config
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource

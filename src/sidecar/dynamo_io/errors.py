@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from dynamo.llm.exceptions import DynamoException, InvalidArgument
 
-from sidecar.common import SidecarError, printable
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, SidecarError, printable
 
 T = TypeVar("T")
 

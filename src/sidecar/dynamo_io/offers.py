@@ -3,6 +3,8 @@
 from functools import cache
 from importlib.metadata import version
 
+from sidecar.common import SidecarError
+
 TESTED_VERSIONS = ("1.6.1", "1.7.0.dev20261026")
 # Each mode's name in flags, and in Dynamo's RouterMode.
 ROUTER_MODES = {
@@ -24,12 +26,12 @@ def runtime_version() -> str:
     return version("ai-dynamo-runtime")
 
 
-def version_warning() -> str | None:
+def version_warning() -> SidecarError | None:
     if runtime_version() in TESTED_VERSIONS:
         return None
-    return (
-        f"this sidecar was not tested with ai-dynamo-runtime {runtime_version()}; "
-        f"if anything is amiss, upgrade the sidecar, or install {TESTED_VERSIONS[0]}"
+    return SidecarError(
+        f"this sidecar was not tested with ai-dynamo-runtime {runtime_version()}",
+        f"if anything is amiss, upgrade the sidecar, or install {TESTED_VERSIONS[0]}",
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from dynamo._core import FirstTokenSource
 from dynamo.runtime import Client, Context, DistributedRuntime
 
-from sidecar.common.timing import POLL_SECS
+from sidecar.common import POLL_SECS
 from sidecar.dynamo_io.errors import NoAnswer, NotRegistered, bounded, typed_errors
 from sidecar.dynamo_io.servers import Planes
 

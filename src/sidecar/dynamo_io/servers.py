@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.common.address import Address
-from sidecar.common.timing import REPLY_SECS
 
 # A server counts as gone only after two tries.
 _TIMEOUT_SECS = REPLY_SECS / 2
@@ -81,10 +81,9 @@ def ports_in(variable: str) -> set[int]:
     return {address.port for address in _configured(variable)} - {80, 443}
 
 
-def _unreachable(name: str, variable: str) -> str:
-    return (
-        f"{name} cannot be reached at {addresses_in(variable)}; check that it runs, and {variable}"
-    )
+def _unreachable(name: str, variable: str) -> SidecarError:
+    cause = f"{name} cannot be reached at {addresses_in(variable)}"
+    return SidecarError(cause, f"check that it runs, and {variable}")
 
 
 async def _connect(address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
@@ -102,7 +101,7 @@ async def any_reachable(variable: str, urls: str | None = None) -> bool:
     return any(accepted) or not accepted
 
 
-async def unreachable_server(planes: Planes) -> str | None:
+async def unreachable_server(planes: Planes) -> SidecarError | None:
     """Why the runtime could not be opened now."""
     needed = {}
     if planes.discovery_backend == "etcd":
@@ -128,7 +127,7 @@ class NatsCheck:
         servers = dict.fromkeys([*self._configured, *self._cluster])
         if not servers or any(await asyncio.gather(*map(self._answers, servers))):
             return None
-        return _unreachable("NATS", "NATS_SERVER")
+        return str(_unreachable("NATS", "NATS_SERVER"))
 
     async def _answers(self, address: Address) -> bool:
         if not (connection := await _connect(address)):

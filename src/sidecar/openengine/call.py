@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_METADATA_BYTES = 1 << 20

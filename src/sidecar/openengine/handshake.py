@@ -12,7 +12,7 @@ _LAUNCH_FLAGS = "--grpc --grpc-protocol openengine"
 
 
 class EngineUnusable(SidecarError):
-    """Waiting will not help. The text names the remedy."""
+    """Waiting will not help."""
 
 
 class EngineNotReady(SidecarError):
@@ -37,12 +37,12 @@ async def handshake(
         on_reply()
         if denies(model, "supports_token_ids_input"):
             raise EngineUnusable(
-                "the engine's model takes no token ids, and Dynamo sends nothing else; "
-                "serve a text-generation model"
+                "the engine's model takes no token ids, and Dynamo sends nothing else",
+                "serve a text-generation model",
             )
     except ControlError as error:
         if error.code == "UNIMPLEMENTED":
-            raise EngineUnusable(await _explain_missing_call(control, error, timeout)) from error
+            raise await _explain_missing_call(control, error, timeout) from error
         raise
     sources = await _kv_sources(control, timeout) if with_sources else ()
     return EngineInfo(server, model, name, sources)
@@ -53,8 +53,8 @@ async def handshake_with_follower(control: Control, timeout: float) -> EngineInf
     facts = EngineInfo(server, model_pb2.ModelInfo(), "", await _kv_sources(control, timeout))
     if facts.node and facts.node.is_leader:
         raise EngineUnusable(
-            f"the server at {control.address} is the engine's leader; leave out --relay-only, "
-            "or point --grpc-endpoint at a follower node"
+            f"the server at {control.address} is the engine's leader",
+            "leave out --relay-only, or point --grpc-endpoint at a follower node",
         )
     return facts
 
@@ -66,7 +66,7 @@ async def _kv_sources(control: Control, timeout: float) -> tuple[kv_pb2.KvEventS
         if error.code == "UNIMPLEMENTED":
             return ()
         if error.code == "FAILED_PRECONDITION":
-            raise EngineNotReady(f"{error}; --disable-kv-events serves without them") from error
+            raise EngineNotReady(error, "--disable-kv-events serves without them") from error
         raise
 
 
@@ -86,24 +86,26 @@ async def check_health(control: Control, timeout: float) -> None:
 def _check_revision(server: server_pb2.ServerInfo) -> None:
     if not server.schema_revision:
         raise EngineUnusable(
-            "the engine reports OpenEngine schema revision 0, which is invalid; "
-            "use TensorRT-LLM 1.3.0rc27 or later"
+            "the engine reports OpenEngine schema revision 0, which is invalid",
+            "use TensorRT-LLM 1.3.0rc27 or later",
         )
     if server.minimum_client_revision > CLIENT_REVISION:
         raise EngineUnusable(
             f"the engine needs OpenEngine schema revision {server.minimum_client_revision} and "
-            f"this sidecar speaks revision {CLIENT_REVISION}; upgrade trtllm-sidecar"
+            f"this sidecar speaks revision {CLIENT_REVISION}",
+            "upgrade trtllm-sidecar",
         )
 
 
-async def _explain_missing_call(control: Control, error: ControlError, timeout: float) -> str:
+async def _explain_missing_call(
+    control: Control, error: ControlError, timeout: float
+) -> EngineUnusable:
+    server = f"the server at {control.address}"
     if await control.speaks_smg(timeout):
-        return (
-            f"the server at {control.address} speaks SMG, not OpenEngine; "
-            f"start trtllm-serve with {_LAUNCH_FLAGS}"
-        )
-    return (
-        f"the server at {control.address} is a stub, a follower node or another service "
-        f"({error}); point --grpc-endpoint at the leader of a TensorRT-LLM 1.3.0rc27 or later, "
-        f"started with {_LAUNCH_FLAGS}. A sidecar on a follower node needs --relay-only"
+        remedy = f"start trtllm-serve with {_LAUNCH_FLAGS}"
+        return EngineUnusable(f"{server} speaks SMG, not OpenEngine", remedy)
+    return EngineUnusable(
+        f"{server} is a stub, a follower node or another service ({error})",
+        "point --grpc-endpoint at the leader of a TensorRT-LLM 1.3.0rc27 or later, "
+        f"started with {_LAUNCH_FLAGS}. A sidecar on a follower node needs --relay-only",
     )

@@ -1,65 +1,70 @@
-"""What a check can find, and how that is shown."""
+"""What `doctor`, `check-model` and `status` find, and how the first two show it."""
 
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from sidecar.common import SidecarError, printable
 
-REPORT_IT = "the sidecar relies on this; report it, with this output and the engine's version"
+_REPORT_IT = "the sidecar relies on this; report it, with this output and the engine's version"
 _WIDTH = 100
 
 
-class Finding(SidecarError):
-    result = "fail"
-
-    def __init__(self, detail: object, remedy: str = REPORT_IT) -> None:
-        self.detail = printable(detail, 600)
-        self.remedy = remedy
+class CheckWarning(SidecarError):
+    """A check raises this to warn. Any other SidecarError fails it."""
 
 
-class CheckWarning(Finding):
-    result = "warn"
-
-
-def expect(condition: object, otherwise: str, remedy: str = REPORT_IT) -> None:
+def expect(condition: object, otherwise: str, remedy: str = "") -> None:
     if not condition:
-        raise Finding(otherwise, remedy)
+        raise SidecarError(otherwise, remedy)
 
 
 @dataclass(frozen=True)
-class Row:
-    # engine; or prefill, decode and pair; or sidecar; or, for check-model, model.
-    subject: str
+class Finding:
+    # `status` calls this the kind.
     check: str
-    result: str
+    # Workers' ids; or one of engine, prefill, decode, pair, sidecar and model.
+    subjects: list[str]
     detail: str
     remedy: str | None = None
+    result: str = "fail"
+
+    @classmethod
+    def of(cls, check: str, subject: str, outcome: str | SidecarError) -> "Finding":
+        """A check that passes gives what it saw."""
+        if isinstance(outcome, str):
+            return cls(check, [subject], printable(outcome), result="pass")
+        result = "warn" if isinstance(outcome, CheckWarning) else "fail"
+        remedy = printable(outcome.remedy or _REPORT_IT, 1000)
+        return cls(check, [subject], printable(outcome.cause, 1000), remedy, result)
+
+    def table_lines(self) -> Iterator[str]:
+        (subject,) = self.subjects
+        name = self.check if subject in ("engine", "model") else f"{subject}: {self.check}"
+        start = f"{self.result.upper()}  {name:<26}  "
+        yield from wrapped(self.detail, _WIDTH, start)
+        if self.remedy:
+            yield from wrapped(f"Remedy: {self.remedy}", _WIDTH, " " * len(start))
 
 
-def has_failure(rows: Sequence[Row]) -> bool:
-    return any(row.result == "fail" for row in rows)
+def wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    blank = " " * len(indent)
+    return textwrap.wrap(
+        text, width, initial_indent=indent, subsequent_indent=blank, break_on_hyphens=False
+    )
 
 
-def as_json(rows: Sequence[Row]) -> str:
-    return json.dumps({"ok": not has_failure(rows), "checks": list(map(asdict, rows))}, indent=1)
+def has_failure(findings: Sequence[Finding]) -> bool:
+    return any(finding.result == "fail" for finding in findings)
 
 
-def table_lines(row: Row) -> Iterator[str]:
-    name = row.check if row.subject in ("engine", "model") else f"{row.subject}: {row.check}"
-    start = f"{row.result.upper()}  {name:<26}  "
-    blank = " " * len(start)
-    for indent, text in ((start, row.detail), (blank, row.remedy and f"Remedy: {row.remedy}")):
-        yield from textwrap.wrap(
-            text or "",
-            _WIDTH,
-            initial_indent=indent,
-            subsequent_indent=blank,
-            break_on_hyphens=False,
-        )
+def checks_as_json(findings: Sequence[Finding], **further: object) -> str:
+    keys = "check", "result", "detail", "remedy"
+    checks = [{"subject": f.subjects[0], **{key: vars(f)[key] for key in keys}} for f in findings]
+    return json.dumps({"ok": not has_failure(findings), "checks": checks, **further}, indent=1)
 
 
-def totals(rows: Sequence[Row]) -> str:
-    results = [row.result for row in rows]
+def totals(findings: Sequence[Finding]) -> str:
+    results = [finding.result for finding in findings]
     return ", ".join(f"{results.count(result)} {result}" for result in ("pass", "warn", "fail"))

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import parse_qsl
 
-from sidecar.common import SidecarError
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Check, Health, State
 from sidecar.worker.requests.tracker import Tracker
@@ -93,7 +92,7 @@ class Probes:
         try:
             self._server = await serve_http(config.probe_host, config.probe_port, self.answer)
         except OSError as error:
-            raise SidecarError(f"{error}; choose another --probe-port or --probe-host") from error
+            raise SidecarError(error, "choose another --probe-port or --probe-host") from error
 
     async def answer(self, request: Request) -> Reply:
         health = self._health

@@ -7,9 +7,8 @@ import socket
 import time
 from contextlib import suppress
 
-from sidecar.common import SidecarError, worker_name
+from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError, worker_name
 from sidecar.common.tasks import run_together
-from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import least_lease_left
@@ -87,7 +86,9 @@ class RelayOnly:
                     problem = f"discovery does not answer ({error}); check its backend"
                     self._health.report(Check.REGISTRATION, problem)
             except (NoEvents, BadEvents) as error:
-                raise SidecarError(f"--relay-only has nothing to relay: {error}") from None
+                raise SidecarError(
+                    f"--relay-only has nothing to relay: {error.cause}", error.remedy
+                ) from None
             else:
                 self._health.report(Check.REGISTRATION, None)
             await asyncio.sleep(POLL_SECS)
@@ -108,8 +109,9 @@ class RelayOnly:
                 self._collecting = None
                 self._claim.close()
             raise EngineNotReady(
-                "no leader leaves this engine's ranks to us; its sidecar needs "
-                "--kv-events-local-only, and the same namespace and role as this one"
+                "no leader leaves this engine's ranks to us",
+                "its sidecar needs --kv-events-local-only, and the same namespace and role as "
+                "this one",
             )
         self._leader_seen_at = time.monotonic()
         if self._collecting != (feed, leader):

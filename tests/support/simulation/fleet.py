@@ -400,4 +400,4 @@ class Simulation:
 
     async def findings(self):
         """What `status` finds, by its kind and its workers."""
-        return {(found.kind, *found.workers): found for found in find_problems(await self.survey())}
+        return {(f.check, *f.subjects): f for f in find_problems(await self.survey())}

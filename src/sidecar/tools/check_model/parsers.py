@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS
 from sidecar.dynamo_io.cards import Card
 from sidecar.dynamo_io.offers import DOWNLOADING_PARSERS, HARMONY_MARKER, parser_names
 from sidecar.tools.check_model.small_model import SmallModel

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sidecar.common import printable
+from sidecar.common import SidecarError, printable
 from sidecar.tools.check_model.reference import CannotRender, Reference
 from sidecar.tools.check_model.small_model import SmallModel, shared_length
-from sidecar.tools.findings import CheckWarning, Finding, Row
+from sidecar.tools.findings import CheckWarning, Finding
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend
@@ -74,12 +74,12 @@ class PromptChecks:
     def offers_tools(self) -> bool:
         return chats.NESTED_CALL[0] in self._prompts.get("tools", "")
 
-    async def run(self) -> AsyncIterator[Row]:
+    async def run(self) -> AsyncIterator[Finding]:
         for name, case in _cases().items():
             try:
-                yield Row("model", name, "pass", await self._check(name, case))
-            except Finding as finding:
-                yield Row("model", name, finding.result, finding.detail, finding.remedy)
+                yield Finding.of(name, "model", await self._check(name, case))
+            except SidecarError as error:
+                yield Finding.of(name, "model", error)
 
     async def _check(self, name: str, case: _Case) -> str:
         exchange = await self._frontend.chat(SMALL, case.body)
@@ -91,7 +91,7 @@ class PromptChecks:
             cause = f"the prompt lacks {' and '.join(lacking)}"
             lost = any(case.parts[part] in text for part in lacking for text in expected)
             if lost or "the question" in lacking:
-                raise Finding(cause, _OTHER_TEMPLATE)
+                raise SidecarError(cause, _OTHER_TEMPLATE)
             remedy = "if clients send that, use another model or --custom-jinja-template"
             raise CheckWarning(f"{cause}, for which the template has no place", remedy)
         if expected and prompt not in expected:
@@ -116,16 +116,16 @@ class PromptChecks:
         ours = (await self._frontend.chat(REAL, case.body)).request.get("token_ids", [])
         if theirs is not None and ours != theirs:
             at = shared_length(ours, theirs)
-            raise Finding(
+            raise SidecarError(
                 f"the prompt's text is right, but from token {at} on the frontend makes the ids "
                 f"{ours[at : at + 5]} of it, and transformers {theirs[at : at + 5]}",
                 "save the tokenizer again with transformers, and pass that folder as --tokenizer",
             )
 
-    def _explain_refusal(self, case: _Case, error: str | None) -> Finding:
+    def _explain_refusal(self, case: _Case, error: str | None) -> SidecarError:
         refusal = f"the frontend answers {printable(error, 200)}"
         if not self._reference:
-            return Finding(refusal, "pass a template as --custom-jinja-template")
+            return SidecarError(refusal, "pass a template as --custom-jinja-template")
         try:
             expected = self._reference.render(case.body)
             cause = "although transformers renders it. The frontend's Jinja differs from Python's"
@@ -136,7 +136,7 @@ class PromptChecks:
         with_empty = self._prompts.get("tool results")
         # A model without tools makes no calls that a client could send back.
         has_calls = self.offers_tools or call in expected + (with_empty or "")
-        kind = CheckWarning if "tools" in case.body and not has_calls else Finding
+        kind = CheckWarning if "tools" in case.body and not has_calls else SidecarError
         # An empty text would not do for a template that writes calls only beside a null.
         if case.usual and with_empty and (call in with_empty or call not in expected):
             remedy = (

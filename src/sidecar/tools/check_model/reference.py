@@ -32,7 +32,7 @@ def read_json(path: Path) -> Json:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (OSError, TypeError, ValueError) as error:
         cause = printable(error, 200)
-        raise ModelUnusable(f"cannot read {path} ({cause}); {JSON_REMEDY}") from None
+        raise ModelUnusable(f"cannot read {path} ({cause})", JSON_REMEDY) from None
 
 
 def _refuse(message: object) -> NoReturn:

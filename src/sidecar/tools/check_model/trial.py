@@ -5,15 +5,14 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sidecar.common import SidecarError
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.dynamo_io.cards import Card
 from sidecar.tools.check_model.parsers import Fit, ParserSearch
 from sidecar.tools.check_model.prompts import REAL, SMALL, PromptChecks
 from sidecar.tools.check_model.reference import CannotRender, Reference
 from sidecar.tools.check_model.small_model import SmallModel
 from sidecar.tools.check_model.turns import Turn, TurnWriter
-from sidecar.tools.findings import Row
+from sidecar.tools.findings import Finding
 from sidecar.worker.model.private_frontend import Json, PrivateFrontend, run_as_child, tell_parent
 from sidecar.worker.model.templates import read_template
 from sidecar.worker.model.tokenizer import read_vocabulary
@@ -32,13 +31,13 @@ _NONE_BETTER = {
 
 def _parser_row(
     kind: str, turns: Sequence[Turn], fits: list[Fit], named: str | None, *, is_offered: bool
-) -> Row:
+) -> Finding:
     """`is_offered` says that the template knows of what this kind of parser reads."""
     title, what = _KINDS[kind]
     flag = f"--dyn-{kind.replace('_', '-')}"
 
-    def row(result: str, detail: str, remedy: str | None = None) -> Row:
-        return Row("model", title, result, detail, remedy)
+    def row(result: str, detail: str, remedy: str | None = None) -> Finding:
+        return Finding(title, ["model"], detail, remedy, result)
 
     if not turns:
         detail = f"the template wrote no {what} for us, so no parser could be tried"
@@ -72,7 +71,7 @@ def _chosen(fits: list[Fit], named: str | None) -> str | None:
 
 async def _check(job: Json) -> None:
     if not job.get("loads", True):
-        raise SidecarError("the checks need a folder for temporary files; set TMPDIR to one")
+        raise SidecarError("the checks need a folder for temporary files", "set TMPDIR to one")
     folder = Path(job["folder"])
     template = read_template(folder, job["custom_template"])
     reference = Reference(folder, template) if template else None

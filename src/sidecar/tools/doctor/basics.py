@@ -1,17 +1,16 @@
-"""Whether a sidecar can serve this engine. Each check returns what it saw, or raises a Finding."""
+"""Whether a sidecar can serve this engine. Each check returns what it saw, or raises."""
 
 import asyncio
 import time
 from dataclasses import replace
 
-from sidecar.common import Role
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, Role, SidecarError
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
 from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient, dynamo_request
-from sidecar.tools.findings import CheckWarning, Finding, expect
+from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.config.effective import effective_settings
 from sidecar.worker.config.engine_args import BINDS_FIXED_PORT, harmful_settings
 from sidecar.worker.translate.stream import AnswerStream
@@ -23,12 +22,12 @@ async def reachability(engine: EngineClient) -> str:
         await engine.control.health(REPLY_SECS)
     except ControlError as error:
         if error.is_silence:
-            raise Finding(
+            raise SidecarError(
                 f"{engine.control.address} gives no answer in {REPLY_SECS} s",
                 "check the address and any firewall; if they are right, restart the engine",
             ) from None
         if error.code == "UNAVAILABLE":
-            raise Finding(
+            raise SidecarError(
                 error,
                 "check the address. The port opens only once the model has loaded, and only with "
                 "--grpc --grpc-protocol openengine. With --host 127.0.0.1, run this on its host",
@@ -49,7 +48,9 @@ async def health(engine: EngineClient) -> str:
     try:
         await check_health(engine.control, REPLY_SECS)
     except EngineNotReady as error:
-        raise Finding(error, "read the engine's log for a fatal error, and restart it") from None
+        raise SidecarError(
+            error, "read the engine's log for a fatal error, and restart it"
+        ) from None
     return "ready"
 
 
@@ -89,7 +90,7 @@ async def engine_config(engine: EngineClient) -> str | None:
         return None
     prefills = config.disaggregation_mode is Role.PREFILL
     for key, harm, remedy in harmful_settings(config.engine_config, prefills=prefills):
-        raise Finding(f"{key} {harm}", remedy)
+        raise SidecarError(f"{key} {harm}", remedy)
     if config.engine_config.get(key := "perf_metrics_output_dir"):
         raise CheckWarning(
             f"{key} {BINDS_FIXED_PORT}", "leave it out, or run one engine on each host"
@@ -152,7 +153,7 @@ async def cancellation(engine: EngineClient) -> str:
     while (again := await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
         if time.monotonic() - began > FREED_WITHIN_SECS:
             await engine.control.abort(draft.message.request_id, REPLY_SECS)
-            raise Finding(f"a cancelled request still runs after {FREED_WITHIN_SECS} s")
+            raise SidecarError(f"a cancelled request still runs after {FREED_WITHIN_SECS} s")
         await asyncio.sleep(0.05)
     await again.read_by(AnswerStream(draft.expectation))
     freed = None if blocks is None else await engine.frees_blocks(down_to=blocks)

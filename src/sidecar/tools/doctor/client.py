@@ -6,7 +6,7 @@ import secrets
 import time
 from typing import Any
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS
 from sidecar.openengine.call import Metadata
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo

@@ -7,7 +7,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS
 from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb

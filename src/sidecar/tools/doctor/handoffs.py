@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.tools.doctor.client import (
     EngineClient,
     Reply,
@@ -11,7 +11,7 @@ from sidecar.tools.doctor.client import (
     new_id,
     new_prompt,
 )
-from sidecar.tools.findings import CheckWarning, Finding, expect
+from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.worker.translate.legs import (
     Handoff,
@@ -102,7 +102,7 @@ async def handoff(pair: Pair) -> str:
     plan = plan_decode(pair.decode.draft(request), received)
     decoded = await pair.decode.send(plan).ended()
     if failure := decoded.failure:
-        raise Finding(failure, "check that the engines reach each other, and read their logs")
+        raise SidecarError(failure, "check that the engines reach each other, and read their logs")
     await decoded.read_by(AnswerStream(plan.expectation))
     expect(len(decoded.tokens) == 6, f"decode gave {len(decoded.tokens)} tokens, of 6")
     expect(decoded.tokens[:1] == prefilled.tokens, "decode did not repeat the prefill's token")

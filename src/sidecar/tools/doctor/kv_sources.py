@@ -7,10 +7,10 @@ from functools import partial
 
 from zmq.asyncio import Context
 
-from sidecar.common import printable
+from sidecar.common import SidecarError, printable
 from sidecar.openengine.settings import Source
 from sidecar.tools.doctor.client import EngineClient, new_id, new_prompt
-from sidecar.tools.findings import CheckWarning, Finding, expect
+from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.config.kv_sources import BadEvents, NoEvents, find_feed
 from sidecar.worker.kv_events.backlog import Backlog
 from sidecar.worker.kv_events.batch import BlockStored, Unreadable, read_batch
@@ -39,7 +39,7 @@ async def _explain_absence(engine: EngineClient) -> str:
             "none, so KV routing cannot see this engine's cache", printable(error)
         ) from None
     except BadEvents as error:
-        raise Finding("they are meant to flow, but cannot", printable(error)) from None
+        raise SidecarError("they are meant to flow, but cannot", printable(error)) from None
     raise AssertionError("the settings have no feed, although there is one")
 
 
@@ -52,7 +52,7 @@ async def _connect(context: Context, source: Source) -> Link:
             link.close()
         else:
             return link
-    raise Finding(
+    raise SidecarError(
         f"{source.live} cannot be reached",
         "check the name and the firewall, or name the address with --kv-events-endpoint",
     )
@@ -90,16 +90,16 @@ async def _check_source(engine: EngineClient, source: Source) -> str:
         try:
             batch = await _provoke_store(engine, link, source.rank)
         except Unreadable as error:
-            raise Finding(f"a batch cannot be read: {error}") from None
+            raise SidecarError(f"a batch cannot be read: {error}") from None
         except Disconnected:
-            raise Finding(f"{source.live} hung up", "read the engine's log") from None
+            raise SidecarError(f"{source.live} hung up", "read the engine's log") from None
         if batch is None and engine.settings.ranks > 1 and not engine.info.targets_ranks:
             raise CheckWarning(
                 f"{source.live} is reachable but silent; this engine chooses the rank itself",
                 "run this again under load",
             )
         if batch is None:
-            raise Finding(
+            raise SidecarError(
                 f"{source.live} is reachable, but publishes no stored blocks",
                 "set kv_cache_config.use_kv_cache_manager_v2 and enable_block_reuse; "
                 "TensorRT-LLM 1.3 also needs TLLM_KV_CACHE_MANAGER_V2_BACKEND=python",
@@ -140,7 +140,7 @@ async def _check_hashes(engine: EngineClient, source: Source) -> str | None:
             return f"they have the {layout.name.lower()} layout, so KV routing can heal itself"
         # This prompt is random, so it shares no block with any traffic either.
         layout = await _layout_under(engine, source, None)
-    except (Finding, Unreadable, Disconnected):
+    except (SidecarError, Unreadable, Disconnected):
         return None  # the check of that rank says why
     if layout:
         raise CheckWarning(

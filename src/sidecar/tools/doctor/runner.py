@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
-from sidecar.common import Role, printable
+from sidecar.common import Role, SidecarError
 from sidecar.common.address import Address
 from sidecar.dynamo_io.offers import version_warning
 from sidecar.openengine.control import ControlError
-from sidecar.openengine.handshake import EngineNotReady, EngineUnusable
+from sidecar.openengine.handshake import EngineNotReady
 from sidecar.tools.doctor import basics, conformance, handoffs, kv_sources
 from sidecar.tools.doctor.client import EngineClient
 from sidecar.tools.doctor.handoffs import Pair
-from sidecar.tools.findings import CheckWarning, Finding, Row
+from sidecar.tools.findings import CheckWarning, Finding
 from sidecar.worker.config import Config
 from sidecar.worker.translate.errors import RequestError
 from sidecar.worker.translate.known_errors import Culprit
@@ -25,40 +25,37 @@ _READ_THE_LOG = "read the engine's log, and run this again"
 _CONTACT = (basics.reachability, basics.schema, basics.health, basics.limits)
 
 
-async def _outcome(check: Awaitable[str | None], timeout_secs: float) -> str | Finding | None:
+async def _outcome(check: Awaitable[str | None], timeout_secs: float) -> str | SidecarError | None:
     try:
         return await asyncio.wait_for(check, timeout_secs)
-    except Finding as finding:
-        return finding
     except asyncio.TimeoutError:
         remedy = "if the engine is busy or warming up, raise --timeout-secs; else restart it"
-        return Finding(f"no result in {timeout_secs:g} s", remedy)
-    except EngineUnusable as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        return Finding(cause, printable(remedy))
+        return SidecarError(f"no result in {timeout_secs:g} s", remedy)
     except RequestError as error:
         return _explain(error)
     except (ControlError, EngineNotReady, DecodeError) as error:
-        return Finding(error, _READ_THE_LOG)
+        return SidecarError(error, _READ_THE_LOG)
+    except SidecarError as error:
+        return error
 
 
-def _explain(error: RequestError) -> Finding:
-    if not (known := error.known):
-        return Finding(error, _READ_THE_LOG)
-    cause = str(error).removesuffix(f"; {known.remedy}")
-    if known.culprit is Culprit.CLIENT and "speculative decoding" in known.text:
-        return CheckWarning(
-            f"this engine refuses such requests: {cause}", f"clients must {known.remedy}"
-        )
-    return Finding(cause, known.remedy if known.culprit is Culprit.OPERATOR else _READ_THE_LOG)
+def _explain(error: RequestError) -> SidecarError:
+    """The error's own remedy is for a client, unless it is a setting's fault."""
+    known = error.known
+    if known and known.culprit is Culprit.CLIENT and "speculative decoding" in known.text:
+        cause = f"this engine refuses such requests: {error.cause}"
+        return CheckWarning(cause, f"clients must {error.remedy}")
+    if known and known.culprit is Culprit.OPERATOR:
+        return error
+    return SidecarError(error.cause if known else error, _READ_THE_LOG)
 
 
 @dataclass
 class DoctorRun:
     timeout_secs: float
     with_conformance: bool
-    on_row: Callable[[Row], None]
-    rows: list[Row] = field(default_factory=list)
+    on_row: Callable[[Finding], None]
+    rows: list[Finding] = field(default_factory=list)
 
     async def run(self, config: Config, decode: Address | None) -> None:
         configs = {"engine": config}
@@ -80,7 +77,7 @@ class DoctorRun:
             for engine in engines.values():
                 await engine.close()
         if warning := version_warning():
-            self._note(Row("sidecar", "runtime", "warn", *warning.split("; ")))
+            self._note(Finding("runtime", ["sidecar"], warning.cause, warning.remedy, "warn"))
 
     async def _passes(
         self,
@@ -92,14 +89,11 @@ class DoctorRun:
         name = name or check.__name__.replace("_", " ")
         outcome = await _outcome(check(subject), subject.timeout_secs)
         subject.cancel_calls()
-        if isinstance(outcome, Finding):
-            self._note(Row(title, name, outcome.result, outcome.detail, outcome.remedy))
-            return outcome.result != "fail"
         if outcome:
-            self._note(Row(title, name, "pass", printable(outcome)))
-        return True
+            self._note(Finding.of(name, title, outcome))
+        return isinstance(outcome, str | CheckWarning | None)
 
-    def _note(self, row: Row) -> None:
+    def _note(self, row: Finding) -> None:
         self.rows.append(row)
         self.on_row(row)
 

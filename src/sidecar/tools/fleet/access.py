@@ -27,7 +27,7 @@ _OUR_POD = {"POD_NAME": "trtllm-sidecar-status", "POD_UID": "trtllm-sidecar-stat
 
 
 class NoDiscovery(SidecarError):
-    """The remedy follows the last semicolon."""
+    pass
 
 
 def in_child(timeout_secs: float, work: Callable[..., T], *arguments: object) -> T:
@@ -38,7 +38,7 @@ def in_child(timeout_secs: float, work: Callable[..., T], *arguments: object) ->
             return pool.apply_async(work, arguments).get(limit)
         except multiprocessing.TimeoutError:
             raise NoDiscovery(
-                f"no answer in {timeout_secs:g} s; check that server, or raise --timeout-secs"
+                f"no answer in {timeout_secs:g} s", "check that server, or raise --timeout-secs"
             ) from None
 
 
@@ -59,7 +59,7 @@ def with_sidecars(place: Place, work: Callable[[Endpoint], Awaitable[T]]) -> T |
 
     async def connect_and_work() -> T | None:
         if problem := await unreachable_server(place.planes):
-            raise NoDiscovery(problem)
+            raise NoDiscovery(problem.cause, problem.remedy)
         if place.discovery_backend == "file" and not os.path.isdir(_folder()):
             return None
         sidecars = Endpoint(Runtime(place.planes), STATUS_ENDPOINT)
@@ -74,7 +74,7 @@ def with_sidecars(place: Place, work: Callable[[Endpoint], Awaitable[T]]) -> T |
         # The loop stays open, since Dynamo's threads use it to the end.
         return uvloop.new_event_loop().run_until_complete(connect_and_work())
     except DynamoError as error:
-        raise NoDiscovery(f"{error}; use the workers' flags and variables") from None
+        raise NoDiscovery(error, "use the workers' flags and variables") from None
 
 
 def _folder() -> str:

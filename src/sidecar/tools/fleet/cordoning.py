@@ -48,7 +48,7 @@ def send(
     if extras.refusal:
         raise NotDone(f"worker {name}: {printable(extras.refusal)}")
     if message.cordon and report.state != "cordoned":
-        raise NotDone(f"worker {name}: its release of the sidecar has no cordon; upgrade it")
+        raise NotDone(f"worker {name}: its release of the sidecar has no cordon", "upgrade it")
     return name, report
 
 
@@ -61,12 +61,13 @@ def _local_workers() -> set[int]:
 def _only_one(workers: set[int]) -> set[int]:
     if not workers:
         raise NotDone(
-            "no sidecar that can be cordoned runs beside this command; name a worker that "
-            "`trtllm-sidecar status` shows, or run it in the sidecar's container"
+            "no sidecar that can be cordoned runs beside this command",
+            "name a worker that `trtllm-sidecar status` shows, or run it in the sidecar's "
+            "container",
         )
     if len(workers) > 1:
         names = ", ".join(sorted(map(worker_name, workers)))
-        raise NotDone(f"several sidecars run beside this command; name one of {names}")
+        raise NotDone("several sidecars run beside this command", f"name one of {names}")
     return workers
 
 
@@ -104,6 +105,6 @@ async def _send_through_discovery(
 
 def _no_reply(worker_id: int, error: Exception) -> NotDone:
     return NotDone(
-        f"worker {worker_name(worker_id)} gives no reply ({printable(error)}), but may yet obey; "
-        "see `trtllm-sidecar status`"
+        f"worker {worker_name(worker_id)} gives no reply ({printable(error)}), but may yet obey",
+        "see `trtllm-sidecar status`",
     )

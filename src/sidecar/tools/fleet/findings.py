@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from statistics import median
 
 from sidecar.common import printable, worker_name
+from sidecar.tools.findings import Finding
 from sidecar.tools.fleet.survey import SILENT, UNLISTED, Member, Survey
 from sidecar.worker.membership.conflicts import find_conflicts
 from sidecar.worker.membership.report import Report
@@ -38,14 +38,6 @@ _LIKE_SHARE = 2 / 3
 _LOAD = ("requests_per_second", "mean_computed_tokens", "mean_output_tokens")
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    workers: list[str]
-    problem: str
-    remedy: str
-
-
 def _names(members: Iterable[Member]) -> list[str]:
     return sorted(worker_name(member.worker_id) for member in members)
 
@@ -67,9 +59,8 @@ def title_of(member: Member) -> str:
 
 
 def find_problems(survey: Survey) -> Iterator[Finding]:
-    if survey.discovery_problem:
-        problem, _, remedy = survey.discovery_problem.rpartition("; ")
-        yield Finding("discovery", [], problem, f"{remedy[0].upper()}{remedy[1:]}.")
+    if error := survey.discovery_problem:
+        yield Finding("discovery", [], error.cause, f"{error.remedy[0].upper()}{error.remedy[1:]}.")
     elif not survey.members:
         yield Finding(
             "no_worker",
@@ -88,7 +79,7 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
         yield from _failing_or_slow(members)
         yield from (of_legs := list(_of_legs(members)))
         # A missing leg is reason enough for a frontend not to list the model.
-        if not any(finding.kind.startswith("no_") for finding in of_legs):
+        if not any(finding.check.startswith("no_") for finding in of_legs):
             yield from _unlisted_model(members, survey.frontend_models)
     if survey.frontend_problem:
         remedy = "Check that it runs, and --frontend-url."

@@ -1,12 +1,13 @@
 """A survey and its findings, as a table or as JSON."""
 
 import json
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 
 from sidecar.common import printable, worker_name
-from sidecar.tools.fleet.findings import Finding, by_model, title_of
+from sidecar.tools.findings import Finding, wrapped
+from sidecar.tools.fleet.findings import by_model, title_of
 from sidecar.tools.fleet.survey import Member, Survey
 from sidecar.worker.membership.report import Report
 
@@ -28,6 +29,7 @@ _OTHER_KINDS = (
     "Of workers that are not this sidecar, only model cards are known, and only in the namespaces "
     "of our sidecars, of --namespace and of --frontend-url."
 )
+_wrapped = partial(wrapped, width=_WIDTH)
 
 
 def _share(value: float | None) -> str | None:
@@ -87,16 +89,6 @@ def _in_order(survey: Survey) -> list[Member]:
     return sorted(survey.members, key=place)
 
 
-def _wrapped(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=" " * len(indent),
-        break_on_hyphens=False,
-    )
-
-
 def _fitted(titles: Sequence[str], widths: dict[str, int]) -> Iterator[list[str]]:
     table = ["WORKER"]
     for title in titles:
@@ -110,11 +102,11 @@ def _fitted(titles: Sequence[str], widths: dict[str, int]) -> Iterator[list[str]
 def _notes(member: Member) -> Iterator[str]:
     report = member.report
     if not member.takes_requests:
-        yield from _wrapped(printable(report.reason, 160), "    reason: ")
+        yield from _wrapped(printable(report.reason, 160), indent="    reason: ")
     if report.leader_id_hex:
         yield f"    relays for: {printable(report.leader_id_hex, 16)}"
     for warning in report.warnings:
-        yield from _wrapped(printable(warning), "    warning: ")
+        yield from _wrapped(printable(warning), indent="    warning: ")
 
 
 def _tables(members: list[Member]) -> Iterator[str]:
@@ -139,9 +131,9 @@ def as_text(survey: Survey, findings: Sequence[Finding], backend: str) -> str:
         lines += ["", *_tables(members)]
     lines += ["", "Findings:" if findings else "No findings."]
     for finding in findings:
-        workers = f"worker {', '.join(finding.workers)}: " if finding.workers else ""
-        lines += _wrapped(workers + finding.problem, "- ")
-        lines += _wrapped(finding.remedy, "  Remedy: ")
+        workers = f"worker {', '.join(finding.subjects)}: " if finding.subjects else ""
+        lines += _wrapped(workers + finding.detail, indent="- ")
+        lines += _wrapped(finding.remedy or "", indent="  Remedy: ")
     notes = [_LIMITS.get(backend)]
     if not survey.members or any(not member.report.sidecar_version for member in survey.members):
         notes.append(_OTHER_KINDS)
@@ -163,6 +155,9 @@ def as_json(survey: Survey, findings: Sequence[Finding]) -> str:
         "ok": not findings,
         "looked_in": survey.looked_in,
         "workers": workers,
-        "findings": list(map(asdict, findings)),
+        "findings": [
+            {"kind": f.check, "workers": f.subjects, "problem": f.detail, "remedy": f.remedy}
+            for f in findings
+        ],
     }
     return json.dumps(result)

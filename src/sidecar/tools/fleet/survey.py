@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from sidecar.common import Role, printable
+from sidecar.common import REPLY_SECS, Role, printable
 from sidecar.common.fetching import FetchFailed
-from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.cards import CardWatch
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.frontend import listed_endpoints, listed_models
@@ -45,7 +44,7 @@ class Member:
 class Survey:
     looked_in: str
     members: list[Member] = field(default_factory=list)
-    discovery_problem: str | None = None
+    discovery_problem: NoDiscovery | None = None
     # What the frontend lists, if one was asked and has answered.
     frontend_models: list[str] | None = None
     frontend_problem: str | None = None
@@ -55,7 +54,7 @@ def take_survey(place: Place, frontend_url: str | None, timeout_secs: float) -> 
     try:
         return in_child(timeout_secs, _run, place, frontend_url)
     except NoDiscovery as error:
-        return Survey(where(place), discovery_problem=str(error))
+        return Survey(where(place), discovery_problem=error)
 
 
 def _run(place: Place, frontend_url: str | None) -> Survey:
@@ -73,7 +72,7 @@ def _run(place: Place, frontend_url: str | None) -> Survey:
     try:
         survey.members = with_sidecars(place, partial(read_members, place, paths)) or []
     except NoDiscovery as error:
-        survey.discovery_problem = str(error)
+        survey.discovery_problem = error
     return survey
 
 

@@ -8,9 +8,8 @@ import time
 from http import HTTPStatus
 from typing import Any
 
-from sidecar.common import printable
+from sidecar.common import REMINDER_SECS, printable
 from sidecar.common.fetching import FetchFailed, fetch_json
-from sidecar.common.timing import REMINDER_SECS
 from sidecar.tools.up.commands import StackPlan
 from sidecar.tools.up.processes import TRIAL_MARK, ProcessGroup, say
 from sidecar.tools.up.workers import Worker

@@ -21,19 +21,22 @@ def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
     context_length = config.context_length or reported
     if not context_length:
         raise EngineUnusable(
-            "the engine reports no context length; start trtllm-serve with --max_seq_len, "
-            "or the sidecar with --context-length"
+            "the engine reports no context length",
+            "start trtllm-serve with --max_seq_len, or the sidecar with --context-length",
         )
     if config.disaggregation_mode is not Role.AGGREGATED and not engine.server.kv_connector.enabled:
         raise EngineUnusable(
             f"--disaggregation-mode {config.disaggregation_mode} needs an engine with a KV "
-            "transceiver; set cache_transceiver_config.backend: NIXL in its --config file"
+            "transceiver",
+            "set cache_transceiver_config.backend: NIXL in its --config file",
         )
     try:
         feed = find_feed(config, engine)
     except (NoEvents, BadEvents) as error:
         if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
-            raise EngineUnusable(f"KV events are required, but {error}") from None
+            raise EngineUnusable(
+                f"KV events are required, but {error.cause}", error.remedy
+            ) from None
         feed = None
     key = config.subagent_key if engine.has_subagent_affinity else None
     return EngineSettings(
@@ -119,7 +122,7 @@ def log_settings(config: Config, settings: EngineSettings) -> None:
 
 def runtime_warnings(config: Config) -> Iterator[str]:
     if warning := offers.version_warning():
-        yield warning
+        yield str(warning)
     if config.disaggregation_mode is Role.DECODE and offers.has_admission_gate():
         yield (
             "while this runtime's admission gate is on, it drops a cancelled request before this "

@@ -56,7 +56,7 @@ def find_feed(config: Config, engine: EngineInfo) -> Feed:
     except ValueError as error:
         raise BadEvents(printable(error)) from None
     if not (block_size := config.kv_block_size or engine.block_size):
-        raise BadEvents("the engine reports no KV block size; pass --kv-block-size")
+        raise BadEvents("the engine reports no KV block size", "pass --kv-block-size")
     return _own_share(Feed(tuple(sources), block_size, origin), ranks, config, engine)
 
 
@@ -66,15 +66,16 @@ def _own_share(feed: Feed, ranks: int, config: Config, engine: EngineInfo) -> Fe
     if config.relay_only or config.kv_events_local_only:
         if node is None:
             raise BadEvents(
-                "the engine does not say which node owns which rank; leave out --relay-only and "
-                "--kv-events-local-only, so that the leader collects every rank"
+                "the engine does not say which node owns which rank",
+                "leave out --relay-only and --kv-events-local-only, so that the leader collects "
+                "every rank",
             )
         wanted = set(node.local_ranks)
         feed = replace(feed, shared_as=node.engine_id)
     if missing := sorted(wanted - {source.rank for source in feed.sources}):
         raise BadEvents(
-            f"rank {printable(', '.join(map(str, missing)), 200)} has no KV event source; "
-            "check the engine's log, or pass --kv-events-endpoint"
+            f"rank {printable(', '.join(map(str, missing)), 200)} has no KV event source",
+            "check the engine's log, or pass --kv-events-endpoint",
         )
     return replace(feed, sources=tuple(s for s in feed.sources if s.rank in wanted))
 
@@ -113,12 +114,13 @@ def _configured(settings: Mapping[str, Any]) -> Source:
                 f"OpenEngine; {enable}"
             )
         raise NoEvents(
-            f"the engine advertises none; {enable} in its --config file, and for TensorRT-LLM 1.3 "
-            "pass that file as --extra-engine-args"
+            "the engine advertises none",
+            f"{enable} in its --config file, and for TensorRT-LLM 1.3 pass that file as "
+            "--extra-engine-args",
         )
     events = lookup(settings, EVENTS)
     if events.get("publisher") == "null":
-        raise NoEvents(f"{EVENTS}.publisher is 'null'; set it to zmq")
+        raise NoEvents(f"{EVENTS}.publisher is 'null'", "set it to zmq")
     for key, needed in event_blockers(settings):
         raise ValueError(f"KV events need {key}: {needed}")
     live = _address(events.get("endpoint", _DEFAULT_ENDPOINT), f"{EVENTS}.endpoint")

@@ -3,7 +3,7 @@
 import asyncio
 from datetime import datetime, timezone
 
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS
 from sidecar.worker.health.shutdown import wait_until
 from sidecar.worker.health.states import Check, Health, State
 from sidecar.worker.membership.absences import Absences

@@ -10,8 +10,8 @@ import random
 import time
 from collections.abc import Callable
 
+from sidecar.common import REPLY_SECS
 from sidecar.common.tasks import run_together
-from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost, bounded
 from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.worker.health.engine_monitor import TICK_SECS, EngineMonitor

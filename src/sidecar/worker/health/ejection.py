@@ -7,8 +7,8 @@ import random
 import time
 from collections.abc import Callable
 
+from sidecar.common import POLL_SECS
 from sidecar.common.tasks import run_until_one_ends
-from sidecar.common.timing import POLL_SECS
 from sidecar.worker.health.engine_monitor import EngineMonitor
 from sidecar.worker.health.states import Check, Health, State
 from sidecar.worker.health.trials import Trials

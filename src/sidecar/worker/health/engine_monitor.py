@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from sidecar.common import POLL_SECS, REMINDER_SECS, REPLY_SECS
 from sidecar.common.tasks import run_together
-from sidecar.common.timing import POLL_SECS, REMINDER_SECS, REPLY_SECS
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,

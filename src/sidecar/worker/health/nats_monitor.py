@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
+from sidecar.common import REPLY_SECS
 from sidecar.common.tasks import spawn
-from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import NatsCheck

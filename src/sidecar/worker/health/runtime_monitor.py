@@ -8,8 +8,7 @@ import os
 import time
 from contextlib import suppress
 
-from sidecar.common import SidecarError, descriptors
-from sidecar.common.timing import POLL_SECS, REPLY_SECS
+from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError, descriptors
 from sidecar.dynamo_io.cards import ask_etcd
 from sidecar.dynamo_io.connections import reset_silent
 from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
@@ -66,9 +65,9 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
             try:
                 runtime = Runtime(config.planes)
             except NoAnswer as error:
-                problem = (
-                    f"Dynamo cannot connect ({error}); check that server, and "
-                    "ETCD_ENDPOINTS or NATS_SERVER with their credentials"
+                problem = SidecarError(
+                    f"Dynamo cannot connect ({error})",
+                    "check that server, and ETCD_ENDPOINTS or NATS_SERVER with their credentials",
                 )
                 # Long enough for a probe to get through between two attempts.
                 pause = 6 * _RETRY_SECS
@@ -79,7 +78,7 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
                 return runtime
         if time.monotonic() > deadline:
             raise SidecarError(f"{problem}, or raise --grpc-startup-deadline-secs")
-        health.report(Check.DISCOVERY, problem)
+        health.report(Check.DISCOVERY, str(problem))
         await asyncio.sleep(pause)
 
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from sidecar.common import FAST_POLL_SECS
 from sidecar.common.tasks import spawn
-from sidecar.common.timing import FAST_POLL_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.send_queues import SendQueues
 from sidecar.worker.config import Config

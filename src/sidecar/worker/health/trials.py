@@ -18,9 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.common import Role, worker_name
+from sidecar.common import REPLY_SECS, Role, worker_name
 from sidecar.common.tasks import spawn
-from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError, NoAnswer, Overloaded, Refused
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.membership.conflicts import CardSummary, sort_peers

@@ -11,9 +11,8 @@ from contextlib import closing, suppress
 import zmq
 import zmq.asyncio
 
-from sidecar.common import descriptors, printable
+from sidecar.common import POLL_SECS, REPLY_SECS, descriptors, printable
 from sidecar.common.tasks import cancel_all, spawn
-from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.publishers import KvPublisher
 from sidecar.dynamo_io.runtime import Endpoint

@@ -7,9 +7,8 @@ from contextlib import closing
 import zmq
 from zmq.asyncio import Context, Socket
 
-from sidecar.common import SidecarError
+from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError
 from sidecar.common.address import ZmqAddress
-from sidecar.common.timing import POLL_SECS, REPLY_SECS
 from sidecar.openengine.settings import Source
 from sidecar.worker.kv_events.backlog import ZMQ_QUEUE_LENGTH, Backlog, Inbox
 from sidecar.worker.kv_events.sequence import Batch

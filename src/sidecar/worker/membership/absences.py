@@ -13,8 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 
-from sidecar.common import worker_name
-from sidecar.common.timing import POLL_SECS, REPLY_SECS
+from sidecar.common import POLL_SECS, REPLY_SECS, worker_name
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.membership.conflicts import sort_peers

@@ -105,8 +105,8 @@ async def wait_for_topology(config: Config) -> dict[str, str]:
     while wanted not in (domains := _read_domains(folder)):
         if time.monotonic() > deadline:
             raise SidecarError(
-                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s; "
-                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH"
+                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s",
+                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH",
             )
         await asyncio.sleep(0.5)
     return domains

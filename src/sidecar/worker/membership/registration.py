@@ -9,9 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from sidecar.common import Role, SidecarError, printable
+from sidecar.common import FAST_POLL_SECS, REPLY_SECS, Role, SidecarError, printable
 from sidecar.common.tasks import spawn
-from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
 from sidecar.dynamo_io.errors import BadModelConfig, LeaseLost, NoSuchCard, bounded
@@ -295,7 +294,7 @@ class Registration:
         try:
             await bounded(cards.add_card(self._endpoint, card, self.taints))
         except BadModelConfig as error:
-            raise SidecarError(f"{error}; add or correct that file, or --model-path") from None
+            raise SidecarError(error, "add or correct that file, or --model-path") from None
 
     async def _serve(self, name: str) -> None:
         config = self._config

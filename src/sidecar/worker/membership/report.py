@@ -17,8 +17,7 @@ from typing import Any
 
 import msgspec
 
-from sidecar.common import worker_name
-from sidecar.common.timing import REPLY_SECS
+from sidecar.common import REPLY_SECS, worker_name
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.config import Config

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sidecar.common import printable
+from sidecar.common import SidecarError, printable
 from sidecar.common.tasks import run_together
 from sidecar.dynamo_io.servers import ON_LOOPBACK
 
@@ -27,7 +27,7 @@ class Trial:
     # What the program has to say, once it is through.
     result: dict[str, Any] | None = None
     # Why the frontend cannot load the model.
-    error: str | None = None
+    error: SidecarError | None = None
     # Such as a traceback.
     other_lines: list[str] = field(default_factory=list)
 
@@ -94,6 +94,9 @@ async def _read(pipe: asyncio.StreamReader, trial: Trial, process: Process) -> N
         if not (trial.result or trial.error):
             trial.result = fields.get("result")
             # Of the frontend's warnings, only one that a model failed to load names a group.
-            trial.error = fields.get("error") if "group" in fields else fields.get("refusal")
+            if "group" in fields and "error" in fields:
+                trial.error = SidecarError(fields["error"], "fetch or correct the model's files")
+            elif "refusal" in fields:
+                trial.error = SidecarError(*fields["refusal"])
             if trial.result or trial.error:
                 _end(process)

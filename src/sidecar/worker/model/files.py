@@ -82,9 +82,10 @@ async def _verify(
     if not trial.card.get("tokenizer"):
         raise ModelUnusable(
             f"{folder} has no tokenizer.json or tiktoken file, so the frontend cannot load the "
-            "model; add one, as transformers' save_pretrained writes it, or correct --model-path"
+            "model",
+            "add one, as transformers' save_pretrained writes it, or correct --model-path",
         )
-    if trial.error and _NO_TEMPLATE.search(trial.error) and "completions" in types:
+    if trial.error and _NO_TEMPLATE.search(trial.error.cause) and "completions" in types:
         types = ("completions",)
         trial = await _run_trial(config, folder, template_file, "completions")
         warnings.append(
@@ -92,7 +93,7 @@ async def _verify(
             "template; --custom-jinja-template supplies one"
         )
     if trial.error:
-        raise ModelUnusable(_explain(config, folder, trial.error))
+        raise _explain(config, folder, trial.error.cause)
     if trial.result is None:
         warnings.append(
             "the check that the frontend can load the model did not finish; it needs a writable "
@@ -106,27 +107,29 @@ async def _verify(
     return trial.card, types
 
 
-def _explain(config: Config, folder: Path, error: str) -> str:
+def _explain(config: Config, folder: Path, error: str) -> ModelUnusable:
     cause = printable(_CACHE_FOLDER.sub("", error), 400)
     if _NO_TEMPLATE.search(error):
-        return (
-            f"{folder} has no chat template, in tokenizer_config.json or chat_template.jinja; "
-            "pass --custom-jinja-template, or --endpoint-types completions"
+        return ModelUnusable(
+            f"{folder} has no chat template, in tokenizer_config.json or chat_template.jinja",
+            "pass --custom-jinja-template, or --endpoint-types completions",
         )
     if "structural_tag." in error:
-        return (
-            f"the frontend cannot load an option of --dyn-structural-tag ({cause}); leave it out, "
-            "or set DYN_PARSER_VERSION=2 for the frontend and for this sidecar"
+        return ModelUnusable(
+            f"the frontend cannot load an option of --dyn-structural-tag ({cause})",
+            "leave it out, or set DYN_PARSER_VERSION=2 for the frontend and for this sidecar",
         )
     if error.startswith("prompt_formatter"):
         files = config.custom_jinja_template or "tokenizer_config.json or chat_template.jinja"
-        return (
-            f"the frontend cannot read the chat template in {files} ({cause}); correct it, or "
-            "pass another with --custom-jinja-template, or --endpoint-types completions"
+        return ModelUnusable(
+            f"the frontend cannot read the chat template in {files} ({cause})",
+            "correct it, or pass another with --custom-jinja-template, or --endpoint-types "
+            "completions",
         )
-    return (
-        f"the frontend cannot load the model in {folder} ({cause}); fetch or correct that file. "
-        "For a frontend that reads models in another way, pass --verify-model=false"
+    return ModelUnusable(
+        f"the frontend cannot load the model in {folder} ({cause})",
+        "fetch or correct that file. For a frontend that reads models in another way, pass "
+        "--verify-model=false",
     )
 
 
@@ -151,7 +154,8 @@ async def _run_trial(config: Config, folder: Path, template_file: str | None, ro
     if not trial.card:
         cause = printable(trial.error or "the process that reads it ended early", 400)
         raise ModelUnusable(
-            f"Dynamo cannot describe the model in {folder} ({cause}); the folder needs "
-            "config.json and tokenizer.json, so add what is missing or correct --model-path"
+            f"Dynamo cannot describe the model in {folder} ({cause})",
+            "the folder needs config.json and tokenizer.json, so add what is missing or correct "
+            "--model-path",
         )
     return trial

@@ -13,11 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sidecar.common import SidecarError
+from sidecar.common import FAST_POLL_SECS, REPLY_SECS, SidecarError
 from sidecar.common.address import reserve_port
 from sidecar.common.fetching import FetchFailed, fetch
 from sidecar.common.tasks import run_until_one_ends, spawn, watch_spawned
-from sidecar.common.timing import FAST_POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.cards import Card, add_card
 from sidecar.dynamo_io.frontend import listed_models, serve_frontend
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
@@ -106,5 +105,5 @@ def run_as_child(work: Callable[[Json], Awaitable[None]]) -> None:
     try:
         loop.run_until_complete(run_until_one_ends(watch_spawned(), work(json.loads(sys.argv[1]))))
     except SidecarError as error:
-        tell_parent(refusal=str(error))
+        tell_parent(refusal=(error.cause, error.remedy))
     os._exit(0)

@@ -24,7 +24,7 @@ _TOKENIZER_FILE = re.compile(r".*token.*|vocab\.json|merges\.txt|chat_template\.
 
 
 class ModelUnusable(SidecarError):
-    """The text names the file and the remedy."""
+    """The cause names the file."""
 
 
 async def locate_model(config: Config) -> tuple[Path, str]:
@@ -90,7 +90,8 @@ async def _fetch_main_files(model: str, revision: str | None, flag: str) -> Path
         flags = f"{flag}, --revision" if revision else flag
         raise ModelUnusable(
             f"{model} is not a folder, and fetching it from Hugging Face failed "
-            f"({printable(error, 300)}); check {flags} and HF_TOKEN"
+            f"({printable(error, 300)})",
+            f"check {flags} and HF_TOKEN",
         ) from error
 
 
@@ -122,7 +123,7 @@ def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
     replacements = {p.name: p for p in _files_in(tokenizer) if _TOKENIZER_FILE.fullmatch(p.name)}
     if not any(name == "tokenizer.json" or "tiktoken" in name for name in replacements):
         raise ModelUnusable(
-            f"{tokenizer} has no tokenizer.json or tiktoken file; correct --tokenizer"
+            f"{tokenizer} has no tokenizer.json or tiktoken file", "correct --tokenizer"
         )
     files |= replacements
     has_own_template = "chat_template.jinja" in replacements
@@ -140,7 +141,8 @@ def _combine(config: Config, model: Path, tokenizer: Path) -> Path:
     except OSError as error:
         raise ModelUnusable(
             f"cannot put the model's files and those of --tokenizer together in {parent} "
-            f"({printable(error)}); set HF_HOME to a writable folder"
+            f"({printable(error)})",
+            "set HF_HOME to a writable folder",
         ) from error
     return folder
 

@@ -69,15 +69,15 @@ def _from_file(path: Path) -> ChatTemplate:
     except UnicodeError:
         text = "\0"
     except OSError as error:
-        raise ModelUnusable(f"cannot read {path} ({error.strerror}); check that file") from None
+        raise ModelUnusable(f"cannot read {path} ({error.strerror})", "check that file") from None
     # UTF-16 without a byte-order mark is valid UTF-8, and full of these.
     if "\0" in text:
         raise ModelUnusable(
-            f"the chat template {path} is not in UTF-8, but in UTF-16 or an older encoding; "
-            "save it as UTF-8"
+            f"the chat template {path} is not in UTF-8, but in UTF-16 or an older encoding",
+            "save it as UTF-8",
         )
     if not text.strip():
-        raise ModelUnusable(f"the chat template {path} is empty; fetch or write it again")
+        raise ModelUnusable(f"the chat template {path} is empty", "fetch or write it again")
     return ChatTemplate(text, is_read_alike=text.encode() == content)
 
 
@@ -86,9 +86,9 @@ def _from_config(path: Path) -> ChatTemplate | None:
         given = msgspec.json.decode(path.read_bytes(), type=_TokenizerConfig).chat_template
     except (OSError, ValueError, msgspec.DecodeError) as error:
         cause = printable(error, 300)
-        raise ModelUnusable(f"cannot read {path} ({cause}); {JSON_REMEDY}") from None
+        raise ModelUnusable(f"cannot read {path} ({cause})", JSON_REMEDY) from None
     if isinstance(given, str) and not given.strip():
-        raise ModelUnusable(f"chat_template in {path} is empty; pass --custom-jinja-template")
+        raise ModelUnusable(f"chat_template in {path} is empty", "pass --custom-jinja-template")
     if isinstance(given, str):
         return ChatTemplate(_with_line_feeds(given), is_read_alike="\r\n" not in given)
     named = {entry.name: _with_line_feeds(entry.template) for entry in given or () if entry.name}
@@ -97,7 +97,8 @@ def _from_config(path: Path) -> ChatTemplate | None:
     if "default" not in named:
         raise ModelUnusable(
             f"none of the chat templates in {path} is named default, only "
-            f"{printable(', '.join(named), 100)}; pass one as --custom-jinja-template"
+            f"{printable(', '.join(named), 100)}",
+            "pass one as --custom-jinja-template",
         )
     return ChatTemplate(named["default"], named.get("tool_use"), is_read_alike=False)
 
@@ -121,7 +122,8 @@ def file_for_frontend(template: ChatTemplate | None, custom: str | None) -> str 
                 os.replace(draft, path)
     except OSError as error:
         raise ModelUnusable(
-            f"the frontend would misread the chat template, and a copy for it cannot be written "
-            f"to {path.parent} ({error.strerror}); set HF_ASSETS_CACHE to a writable folder"
+            "the frontend would misread the chat template, and a copy for it cannot be written to "
+            f"{path.parent} ({error.strerror})",
+            "set HF_ASSETS_CACHE to a writable folder",
         ) from None
     return str(path)

@@ -78,7 +78,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             if type(error) is not Exception and not isinstance(error, expected):
                 raise
             raise ModelUnusable(
-                f"cannot read {path} ({printable(error, 300)}); fetch or correct that file. "
-                f"A new kind of tokenizer may need a later tokenizers than {version('tokenizers')}"
+                f"cannot read {path} ({printable(error, 300)})",
+                "fetch or correct that file. A new kind of tokenizer may need a later tokenizers "
+                f"than {version('tokenizers')}",
             ) from error
     return Vocabulary(added, decoder)

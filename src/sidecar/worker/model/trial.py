@@ -7,7 +7,7 @@ why it cannot load a model, and nowhere why it cannot render a chat.
 import asyncio
 import math
 
-from sidecar.common.timing import FAST_POLL_SECS
+from sidecar.common import FAST_POLL_SECS
 from sidecar.dynamo_io.cards import Card, CardWatch
 from sidecar.worker.model import chats
 from sidecar.worker.model.private_frontend import Json, PrivateFrontend, run_as_child, tell_parent

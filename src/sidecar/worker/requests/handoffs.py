@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sidecar.common.timing import POLL_SECS
+from sidecar.common import POLL_SECS
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.metrics import Metrics

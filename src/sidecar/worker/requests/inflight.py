@@ -7,8 +7,8 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 
+from sidecar.common import REPLY_SECS
 from sidecar.common.tasks import spawn
-from sidecar.common.timing import REPLY_SECS
 from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
-from sidecar.common.timing import POLL_SECS
+from sidecar.common import POLL_SECS
 from sidecar.dynamo_io.logs import log_request, request_ids
 from sidecar.worker.requests.request import Request
 from sidecar.worker.telemetry.progress import Progress

@@ -6,9 +6,8 @@ import re
 import time
 from collections.abc import Mapping
 
-from sidecar.common import printable
+from sidecar.common import REPLY_SECS, printable
 from sidecar.common.fetching import FetchFailed, fetch
-from sidecar.common.timing import REPLY_SECS
 
 logger = logging.getLogger(__name__)
 

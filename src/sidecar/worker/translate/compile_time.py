@@ -65,7 +65,7 @@ class CompileTime:
         if not isinstance(value, dict | list):
             return
         if depth > MAX_DEPTH:
-            raise rejection(f"the constraint nests more than {MAX_DEPTH} deep; flatten it")
+            raise rejection(f"the constraint nests more than {MAX_DEPTH} deep", "flatten it")
         if isinstance(value, list):
             self._add("alternatives", len(value) ** 2 * _ALTERNATIVES_SECS)
             for item in value:
@@ -104,7 +104,7 @@ class CompileTime:
     def add_regex(self, pattern: str) -> None:
         # Checked here, since every regex of a constraint passes here. One can crash xgrammar.
         if "\0" in pattern:
-            raise rejection("a regex in the constraint has a NUL character; write it as \\x00")
+            raise rejection("a regex in the constraint has a NUL character", "write it as \\x00")
         if pattern not in self._patterns:
             self._patterns.add(pattern)
             self._add("length", len(pattern) * _CHARACTER_SECS)
@@ -173,8 +173,8 @@ class CompileTime:
             cause = max(self._causes, key=self._causes.__getitem__)
             raise rejection(
                 "compiling the constraint could stall the engine for more than the limit of "
-                f"{self._limit_secs:g} s, mostly for its {cause}; make it smaller, or raise the "
-                "sidecar's --max-compile-secs"
+                f"{self._limit_secs:g} s, mostly for its {cause}",
+                "make it smaller, or raise the sidecar's --max-compile-secs",
             )
 
 

@@ -33,8 +33,10 @@ class ErrorKind(Enum):
 class RequestError(SidecarError):
     """Ends one request. The text is safe to log, and for REJECTED to show to the client."""
 
-    def __init__(self, kind: ErrorKind, message: str, *, may_be_fatal: bool = False) -> None:
-        super().__init__(printable(message, 1000))
+    def __init__(
+        self, kind: ErrorKind, cause: str, remedy: str = "", *, may_be_fatal: bool = False
+    ) -> None:
+        super().__init__(printable(cause, 1000), remedy)
         # Whether the engine is known to have left a handoff's session untouched.
         self.before_transfer = False
         self.known: KnownError | None = None
@@ -67,8 +69,8 @@ class RequestError(SidecarError):
         return {"_dynamo_annotated": True, "event": "error", "error": error}
 
 
-def rejection(message: str) -> RequestError:
-    return RequestError(ErrorKind.REJECTED, message)
+def rejection(cause: str, remedy: str = "") -> RequestError:
+    return RequestError(ErrorKind.REJECTED, cause, remedy)
 
 
 def violation(what: str) -> RequestError:
@@ -128,13 +130,13 @@ def _request_error(code: str, text: str, kind: ErrorKind, after_tokens: bool) ->
     if known and known.culprit is not Culprit.ENGINE:
         reason = printable(_COMPILER_LOCATION.sub("", text[:2000]).strip().removesuffix("."))
         speaker = "the call got" if known.culprit is Culprit.NETWORK else "the engine reports"
-        error = RequestError(_CULPRIT_KINDS[known.culprit], f"{speaker}: {reason}; {known.remedy}")
+        error = RequestError(_CULPRIT_KINDS[known.culprit], f"{speaker}: {reason}", known.remedy)
         error.known = known
     elif kind is ErrorKind.REJECTED:
         error = rejection(f"the engine refused the request: {printable(text)}")
     elif kind is ErrorKind.OVERLOADED and _STALLED in text:
-        message = f"the engine reports: {_STALLED}; read the stream as it arrives"
-        return RequestError(ErrorKind.STALLED, message)
+        remedy = "read the stream as it arrives"
+        return RequestError(ErrorKind.STALLED, f"the engine reports: {_STALLED}", remedy)
     else:
         message = f"the engine call ended with {code}: {printable(text)}"
         error = RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)

@@ -54,19 +54,20 @@ class Constraint:
     @classmethod
     def read(cls, guided: Guided) -> "Constraint | None":
         if guided.whitespace_pattern is not None:
-            raise rejection("OpenEngine cannot express guided_whitespace_pattern; leave it out")
+            raise rejection("OpenEngine cannot express guided_whitespace_pattern", "leave it out")
         asked = [name for name in _MODES if getattr(guided, name) not in (None, [])]
         if len(asked) > 1:
             raise rejection(f"guided decoding takes one constraint, not {' and '.join(asked)}")
         if not asked and guided.choice is not None:
-            raise rejection("guided_choice is empty; list at least one choice")
+            raise rejection("guided_choice is empty", "list at least one choice")
         if not asked:
             return None
         value = getattr(guided, asked[0])
         if len(msgspec.json.encode(value)) > MAX_CONSTRAINT_BYTES:
             raise rejection(
                 "the constraint in response_format, tools or the guided option has more than "
-                f"{MAX_CONSTRAINT_BYTES} bytes; make it smaller"
+                f"{MAX_CONSTRAINT_BYTES} bytes",
+                "make it smaller",
             )
         return cls(asked[0], value)
 
@@ -127,7 +128,8 @@ class Constraint:
         if denies(offered, "supported") or (offered.modes and mode not in offered.modes):
             raise rejection(
                 f"the engine does not support guided decoding by {self.mode} (guided_{self.mode}, "
-                "response_format or tools); start it with guided_decoding_backend: xgrammar"
+                "response_format or tools)",
+                "start it with guided_decoding_backend: xgrammar",
             )
         if field == "choice":
             target.choice.choices.extend(value)
@@ -241,7 +243,8 @@ def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:
         return
     raise rejection(
         f"the reasoning parser {parser} would not pass on an answer that is constrained by "
-        f"{constraint.mode}; {remedy}, or send a completion of plain text"
+        f"{constraint.mode}",
+        f"{remedy}, or send a completion of plain text",
     )
 
 
@@ -252,7 +255,7 @@ def _parsed(value: object) -> Any:
     except msgspec.DecodeError:
         return None
     except RecursionError:
-        raise rejection(f"the constraint nests more than {MAX_DEPTH} deep; flatten it") from None
+        raise rejection(f"the constraint nests more than {MAX_DEPTH} deep", "flatten it") from None
 
 
 def _ends_a_tag_with(outer: Any, marker: str) -> bool:

@@ -48,8 +48,8 @@ def read_handoff(result: PrefillResult) -> Handoff:
         session = handoff.from_json(result.disaggregated_params)
     except handoff.BadHandoff as error:
         raise rejection(
-            f"the handoff in prefill_result is not valid: {error}; "
-            "the prefill worker must be a TensorRT-LLM sidecar"
+            f"the handoff in prefill_result is not valid: {error}",
+            "the prefill worker must be a TensorRT-LLM sidecar",
         ) from None
     carried = result.disaggregated_params.get(_CARRIED_KEY)
     cached = (result.prompt_tokens_details or {}).get("cached_tokens")
@@ -68,7 +68,7 @@ def read_handoff(result: PrefillResult) -> Handoff:
 
 def _refuse_several_choices(draft: Draft) -> None:
     if draft.expectation.choices > 1:
-        raise rejection("n above 1 does not work across prefill and decode; send n requests")
+        raise rejection("n above 1 does not work across prefill and decode", "send n requests")
 
 
 def plan_prefill(draft: Draft) -> Plan:
@@ -77,8 +77,9 @@ def plan_prefill(draft: Draft) -> Plan:
     expected = draft.expectation
     if expected.prompt_logprob_entries > MAX_CARRIED_LOGPROBS:
         raise rejection(
-            f"prompt_logprobs would have more than {MAX_CARRIED_LOGPROBS} entries, which is "
-            "the most that a handoff carries; ask for fewer"
+            f"prompt_logprobs would have more than {MAX_CARRIED_LOGPROBS} entries, which is the "
+            "most that a handoff carries",
+            "ask for fewer",
         )
     draft.message.stopping.max_tokens = 1
     draft.message.extra["request_type"] = "context_only"
@@ -88,7 +89,7 @@ def plan_prefill(draft: Draft) -> Plan:
 def plan_decode(draft: Draft, received: Handoff) -> Plan:
     _refuse_several_choices(draft)
     if draft.expectation.prompt_logprobs is not None and received.figures.prompt_logprobs is None:
-        raise rejection("the prefill worker sent no prompt_logprobs; leave the option out")
+        raise rejection("the prefill worker sent no prompt_logprobs", "leave the option out")
     draft.message.response.ClearField("return_prompt_logprobs")
     draft.message.response.ClearField("prompt_candidates")
     received.fill(draft.message)

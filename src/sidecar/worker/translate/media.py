@@ -42,8 +42,8 @@ def _order(request: DynamoRequest, counts: Mapping[str, int]) -> list[tuple[str,
         return every
     if sorted(order) != every:
         raise rejection(
-            "the frontend does not say in which order the media stand in the prompt; "
-            "send only one kind of media in a request"
+            "the frontend does not say in which order the media stand in the prompt",
+            "send only one kind of media in a request",
         )
     return order
 
@@ -60,24 +60,24 @@ def _order_in_chat(messages: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str,
 
 def _check_kind(kind: str, engine: EngineInfo, enabled: bool) -> None:
     if kind not in _MODALITIES:
-        raise rejection(f"OpenEngine cannot express {printable(kind, 40)} input; leave it out")
+        raise rejection(f"OpenEngine cannot express {printable(kind, 40)} input", "leave it out")
     if not enabled:
-        raise rejection(f"{kind} input is off; start the sidecar with --enable-multimodal")
+        raise rejection(f"{kind} input is off", "start the sidecar with --enable-multimodal")
     unlisted = engine.modalities is not None and kind.removesuffix("_url") not in engine.modalities
     if unlisted or denies(engine.model, "supports_multimodal"):
-        raise rejection(f"the engine's model does not take {kind} input; leave it out")
+        raise rejection(f"the engine's model does not take {kind} input", "leave it out")
 
 
 def _source(kind: str, url: object, allow_remote: bool) -> pb.MediaItem:
     if not isinstance(url, str):
         raise rejection(
-            f"OpenEngine needs the URL of each {kind}; send one, "
-            "and turn off media decoding in the frontend"
+            f"OpenEngine needs the URL of each {kind}",
+            "send one, and turn off media decoding in the frontend",
         )
     if url.startswith("data:"):
         return pb.MediaItem(data_uri=url)
     if not allow_remote:
-        raise rejection(f"this worker fetches no media; send the {kind} as a data URL")
+        raise rejection("this worker fetches no media", f"send the {kind} as a data URL")
     if url.startswith(("http://", "https://")):
         return pb.MediaItem(url=url)
     raise rejection(f"{kind} must be an http, https or data URL")

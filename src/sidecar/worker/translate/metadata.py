@@ -25,7 +25,7 @@ def rank_metadata(
         return
     if rank >= ranks:
         raise rejection(
-            f"this engine has no dp_rank {rank}; leave it out, or use one below {ranks}"
+            f"this engine has no dp_rank {rank}", f"leave it out, or use one below {ranks}"
         )
     # The KV router always names a rank, also where the engine must choose: it may have no
     # targeting, and it refuses a target with n > 1.
@@ -49,7 +49,7 @@ def subagent_metadata(
     if not parent or not child:
         return
     if not _CARRIABLE.fullmatch(parent):
-        raise rejection("x-dynamo-parent-session-id takes up to 512 ASCII characters; shorten it")
+        raise rejection("x-dynamo-parent-session-id takes up to 512 ASCII characters", "shorten it")
     signed = {
         "conversation_id": child,
         "model": message.model,

@@ -85,6 +85,7 @@ def serialize(message: pb.GenerateRequest) -> bytes:
     if len(payload) > MAX_MESSAGE_BYTES:
         raise rejection(
             f"the request has {len(payload)} bytes and the engine takes at most "
-            f"{MAX_MESSAGE_BYTES}; send less, or pass media by http URL"
+            f"{MAX_MESSAGE_BYTES}",
+            "send less, or pass media by http URL",
         )
     return payload

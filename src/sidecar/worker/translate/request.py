@@ -109,7 +109,8 @@ def prompt_message(
     if len(ids) + (request.stop_conditions.max_tokens != 0) > settings.context_length:
         raise rejection(
             f"the prompt has {len(ids)} tokens and the context length is "
-            f"{settings.context_length}, which leaves no room for an answer; shorten the prompt"
+            f"{settings.context_length}, which leaves no room for an answer",
+            "shorten the prompt",
         )
     packed = request.token_ids
     try:
@@ -121,15 +122,17 @@ def prompt_message(
         message.media.extend(media_items(request, settings))
     if salt := request.routing.cache_salt:
         if not engine.takes_salt:
-            raise rejection("the engine does not support cache_salt; leave it out")
+            raise rejection("the engine does not support cache_salt", "leave it out")
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
-            raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes; shorten it")
+            raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes", "shorten it")
         message.kv.cache_salt = salt
     elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and engine.takes_salt:
         message.kv.cache_salt = _PROBE_SALT
     if request.routing.lora_name:
         if denies(engine.model, "supports_lora"):
-            raise rejection("the engine does not support LoRA (lora_name); ask for the base model")
+            raise rejection(
+                "the engine does not support LoRA (lora_name)", "ask for the base model"
+            )
         message.lora_name = request.routing.lora_name
     # The frontend makes the text.
     message.extra["detokenize"] = False
@@ -153,7 +156,7 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
     for name, value in (request.extra_args.sampling_options or {}).items():
         present[printable(name, 40)] = value not in (None, [], {})
     if names := [name for name, is_set in present.items() if is_set]:
-        raise rejection(f"OpenEngine cannot express {', '.join(names)}; leave it out")
+        raise rejection(f"OpenEngine cannot express {', '.join(names)}", "leave it out")
 
 
 def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineInfo) -> None:
@@ -162,14 +165,14 @@ def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: Engine
             setattr(params, name, value)
     if sampling.top_k is not None:
         if sampling.top_k < -1:
-            raise rejection(f"top_k is {sampling.top_k}; use -1 or 0 for all tokens, or a count")
+            raise rejection(f"top_k is {sampling.top_k}", "use -1 or 0 for all tokens, or a count")
         params.top_k = max(sampling.top_k, 0)
     if sampling.seed is not None:
         # OpenEngine's seed has no sign. Any fixed mapping keeps a seed repeatable.
         params.seed = sampling.seed % 2**63
     params.num_sequences = sampling.n or 1
     if 0 < (most := engine.model.generation.max_num_sequences) < params.num_sequences:
-        raise rejection(f"n is {params.num_sequences}; the engine allows at most {most}")
+        raise rejection(f"n is {params.num_sequences}", f"the engine allows at most {most}")
 
 
 def _fill_length(
@@ -191,7 +194,8 @@ def _fill_length(
         if conditions.min_tokens > room and not prefill:
             raise rejection(
                 f"min_tokens is {conditions.min_tokens}, but the prompt leaves room for {room} "
-                "tokens; lower min_tokens or shorten the prompt"
+                "tokens",
+                "lower min_tokens or shorten the prompt",
             )
         stopping.min_tokens = conditions.min_tokens
 
@@ -226,7 +230,7 @@ def _fill_stops(
         # Otherwise the engine would trim every end token of the model but the tokenizer's own.
         stopping.include_stop_in_output = True
     elif names := _options_that_keep_stops(request):
-        raise rejection(f"the engine cannot keep a stop in the output; leave out {names[0]}")
+        raise rejection("the engine cannot keep a stop in the output", f"leave out {names[0]}")
 
 
 def _stop_ids(request: DynamoRequest) -> set[int]:
@@ -260,8 +264,8 @@ def _refuse_unseen_prompt_logprobs(
     nvext = request.extra_args.nvext
     if output.prompt_logprobs is not None and _FURTHER_PROMPT.fullmatch(message.request_id):
         raise rejection(
-            "Dynamo's frontend returns prompt_logprobs for only one prompt of a completion; send "
-            "each prompt in a request of its own"
+            "Dynamo's frontend returns prompt_logprobs for only one prompt of a completion",
+            "send each prompt in a request of its own",
         )
     if output.prompt_logprobs is None or "prompt_logprobs" in (
         (nvext and nvext.extra_fields) or ()
@@ -273,20 +277,21 @@ def _refuse_unseen_prompt_logprobs(
     if may_be_echo or not is_chat(request, message.token_ids.ids, settings):
         raise rejection(
             "Dynamo's frontend cannot echo a prompt, and drops its logprobs unless they are asked "
-            'for; leave out echo, and to score text send "prompt_logprobs": 0 with '
-            '"nvext": {"extra_fields": ["prompt_logprobs"]}'
+            "for",
+            'leave out echo, and to score text send "prompt_logprobs": 0 with "nvext": '
+            '{"extra_fields": ["prompt_logprobs"]}',
         )
 
 
 def _top_n(option: str, count: int, offered: model_pb2.LogprobCapabilities) -> int:
     if denies(offered, "supported"):
-        raise rejection(f"the engine does not support {option}; leave it out")
+        raise rejection(f"the engine does not support {option}", "leave it out")
     modes = offered.candidate_selection_modes
     most = offered.max_top_n if offered.HasField("max_top_n") else 2**32
     if modes and model_pb2.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N not in modes:
         most = 0
     if count > most:
-        raise rejection(f"{option} asks for {count} candidates; the engine gives at most {most}")
+        raise rejection(f"{option} asks for {count} candidates", f"the engine gives at most {most}")
     # At least one, as the Rust sidecar asks: that path has run on real engines.
     return min(max(count, 1), most)
 
