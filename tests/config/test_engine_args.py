@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
-from sidecar.worker.config import engine_args
+from sidecar.worker.config import ConfigError, engine_args, parse_config
+from sidecar.worker.engine_settings import config_warnings
 
 CLEAN = "kv:\n  size: 0\n  reuse: false\n  share: 0.00001\n"
 VALUES = {"kv": {"size": 0, "reuse": False, "share": 0.00001}}
@@ -60,3 +63,42 @@ ALIASES = "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
 def test_a_doubtful_file_is_refused_with_its_line(load, content, named):
     with pytest.raises(ValueError, match=named):
         load(content)
+
+
+def with_engine_args(values, *flags, model="org/model"):
+    given = ["--grpc-endpoint=a:1", f"--model-path={model}", *flags]
+    return parse_config([*given, f"--override-engine-args={json.dumps(values)}"], {})
+
+
+def timeout(milliseconds):
+    return {"cache_transceiver_config": {"kv_transfer_timeout_ms": milliseconds}}
+
+
+@pytest.mark.parametrize(
+    ("values", "name", "value", "flag"),
+    [
+        (timeout(3000), "kv_transfer_timeout_secs", 3, "--kv-transfer-timeout-secs=9"),
+        (timeout(2500.0), "kv_transfer_timeout_secs", 2.5, "--kv-transfer-timeout-secs=9"),
+        (timeout("3000"), "kv_transfer_timeout_secs", 3, "--kv-transfer-timeout-secs=9"),
+        ({"revision": "v2"}, "revision", "v2", "--revision=v3"),
+        ({"tokenizer": "org/other"}, "tokenizer", "org/other", "--tokenizer=org/third"),
+    ],
+)
+def test_the_engines_config_sets_what_no_flag_does(values, name, value, flag):
+    config = with_engine_args(values)
+    assert (getattr(config, name), config.sources[name]) == (value, "engine config")
+    assert not [text for text in config_warnings(config) if "differs" in text]
+    overridden = with_engine_args(values, flag)
+    assert getattr(overridden, name) != value
+    assert f"{flag.partition('=')[0]} differs from" in " ".join(config_warnings(overridden))
+
+
+def test_what_the_engines_config_leaves_open_or_cannot_mean_keeps_its_default(tmp_path):
+    assert with_engine_args(timeout(None)).kv_transfer_timeout_secs == 60
+    assert with_engine_args({"revision": "v2"}, model=tmp_path).revision is None
+
+
+@pytest.mark.parametrize("values", [timeout(0), timeout("3s"), {"tokenizer": "/only/the/engines"}])
+def test_a_value_there_that_we_cannot_use_is_named_with_the_flag_that_replaces_it(values):
+    with pytest.raises(ConfigError, match=r"in the engine's config: .*, or pass --"):
+        with_engine_args(values)

@@ -7,8 +7,8 @@ from sidecar.openengine.handshake import EngineUnusable
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.config import ConfigError, parse_config
-from sidecar.worker.config.effective import effective_settings
-from sidecar.worker.config.kv_sources import BadEvents, NoEvents, find_feed
+from sidecar.worker.engine_settings import effective_settings
+from sidecar.worker.kv_events.sources import BadEvents, NoEvents, find_feed
 
 BASE = ["--grpc-endpoint=leader:1", "--model-path=toy"]
 EVENTS_ON = """

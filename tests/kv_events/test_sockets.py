@@ -8,9 +8,9 @@ import zmq
 import zmq.asyncio
 
 from sidecar.common.address import ZmqAddress
-from sidecar.openengine.settings import Source
 from sidecar.worker.kv_events.backlog import Backlog
 from sidecar.worker.kv_events.sockets import Link
+from sidecar.worker.kv_events.sources import Source
 from tests.support.proxy import Proxy
 
 

@@ -194,13 +194,17 @@ async def test_a_cancelled_decode_still_claims_and_then_aborts(when):
         assert decode.engine.aborts == ["mine"]
 
 
-async def test_the_wait_for_the_first_event_has_a_limit():
-    async with pair() as (prefill, decode):
+THREE_SECS = '--override-engine-args={"cache_transceiver_config": {"kv_transfer_timeout_ms": 3000}}'
+
+
+@pytest.mark.parametrize(("flags", "secs"), [([], 60), ([THREE_SECS], 3)])
+async def test_the_wait_for_the_first_event_has_the_engines_limit(flags, secs):
+    async with pair(*flags) as (prefill, decode):
         decode.engine.scheduler.wedged = True
         context = Context()
         context.stop_generating()
         await decode.ask(context, **await prefilled(prefill))
-        assert await seconds_until(lambda: decode.handoffs) == pytest.approx(60, abs=0.2)
+        assert await seconds_until(lambda: decode.handoffs) == pytest.approx(secs, abs=0.2)
         assert await settled(decode) == {"abandoned": 1}
 
 

@@ -1,11 +1,15 @@
-"""Targets as the fake engine reports them, for tests that need no server."""
+"""An engine's settings as the fake engine reports them, for tests that need no server."""
+
+from dataclasses import replace
 
 from sidecar.fake_engine import EngineOptions, identity
 from sidecar.openengine.info import EngineInfo
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.config import parse_config
+from sidecar.worker.engine_settings import effective_settings
 
 
 def settings_of(multimodal=False, **options):
-    settings = EngineOptions(**options)
-    facts = EngineInfo(identity.server_info(settings, "id"), identity.model_info(settings), "toy")
-    return EngineSettings(facts, settings.context_length, multimodal, settings.dp_size)
+    engine = EngineOptions(**options)
+    facts = EngineInfo(identity.server_info(engine, "id"), identity.model_info(engine), "toy")
+    flags = ["--grpc-endpoint=a:1", "--model-path=toy", f"--enable-multimodal={multimodal}"]
+    return replace(effective_settings(parse_config(flags, {}), facts), ranks=engine.dp_size)

@@ -16,7 +16,7 @@ from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
-from sidecar.worker.config.effective import effective_settings
+from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.model.files import prepare_model

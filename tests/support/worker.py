@@ -11,7 +11,7 @@ from sidecar.openengine.control import Control
 from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
-from sidecar.worker.config.effective import effective_settings
+from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.handler import Handler
 from sidecar.worker.requests.inflight import InFlight

@@ -131,14 +131,14 @@ def test_a_value_that_defeats_a_request_names_both(launch_with, key, value, flag
     assert problem.startswith(f"{key} is {json.dumps(value)} in {file}, which {asker}")
 
 
-def test_engine_and_sidecar_agree_on_window_name_and_transfer_timeout(launch_with):
-    text = "max_seq_len: 777\ncache_transceiver_config: {kv_transfer_timeout_ms: 90500}"
+def test_engine_and_sidecar_agree_on_window_and_name(launch_with):
+    text = "max_seq_len: 777"
     launch = launch_with(text, "--disagg", "--served-model-name=n", "--grpc-connections", "2")
     commands = {
         c.name: set(c.arguments) for c in Preflight(launch, dry_run=True).plan(FOLDER).commands()
     }
     assert {"--max_seq_len=777", "--served_model_name=n"} <= commands["decode-0 engine"]
-    ours = {"--context-length=777", "--served-model-name=n", "--kv-transfer-timeout-secs=91"}
+    ours = {"--context-length=777", "--served-model-name=n"}
     assert {*ours, "--grpc-connections", "2"} <= commands["decode-0 sidecar"]
 
 

@@ -16,7 +16,7 @@ def write(tmp_path, monkeypatch):
         (tmp_path / "engine.yaml").write_text(text)
         config = write_engine_file(parse_config([*USUAL, *flags], {}), tmp_path / to)
         values = yaml.safe_load((tmp_path / to).read_text())
-        assert config.engine_config == values
+        assert config.engine_args.values == values
         return values
 
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,7 @@
 """`up` with a file for each role, and its warnings of likely slips."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -56,14 +58,18 @@ def test_each_role_gets_its_own_file_overrides_gpus_and_ports():
     assert written == [[8232, 5, 8], [8232, 5, 8], [9256, 20, 64]]
 
 
-def test_the_files_revision_and_tokenizer_reach_the_sidecar(tmp_path):
+def test_the_files_revision_tokenizer_and_timeout_reach_the_sidecar(tmp_path):
     def sidecar(**model):
-        words = plan_of("--extra-engine-args=all.yaml", **model).commands()[-1].arguments
-        config = parse_config([w for w in words[3:] if "engine-args" not in w], {})
-        return config.revision, config.tokenizer
+        timeout = '{"cache_transceiver_config": {"kv_transfer_timeout_ms": 90500}}'
+        flags = "--extra-engine-args=all.yaml", f"--decode-override-engine-args={timeout}"
+        plan = replace(plan_of(*flags, **model), folder=tmp_path)
+        for path, text in plan.files().items():
+            path.write_text(text)
+        config = parse_config(plan.commands()[-1].arguments[3:], {})
+        return config.revision, config.tokenizer, config.kv_transfer_timeout_secs
 
-    assert sidecar() == ("v2", "org/other")
-    assert sidecar(model=str(tmp_path)) == (None, "org/other")
+    assert sidecar() == ("v2", "org/other", 90.5)
+    assert sidecar(model=str(tmp_path)) == (None, "org/other", 90.5)
 
 
 @pytest.mark.parametrize("flag", ["--extra-engine-args", "--prefill-engine-args"])

@@ -6,7 +6,7 @@ from sidecar.common import SidecarError, printable, worker_name
 from sidecar.common.tasks import run_together, spawn, watch_spawned
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.config import Config
-from sidecar.worker.config.effective import runtime_warnings
+from sidecar.worker.engine_settings import config_warnings
 from sidecar.worker.health.engine_health import EngineHealth
 from sidecar.worker.health.runtime_monitor import (
     open_runtime,
@@ -54,7 +54,7 @@ async def _serve_until_failure(
 
 
 async def _serve(config: Config, health: Health, shutdown: Shutdown, kept: dict[str, str]) -> None:
-    for warning in runtime_warnings(config):
+    for warning in config_warnings(config):
         logger.warning("%s", warning)
     probes = Probes(config, health, shutdown.request_and_wait)
     if not config.relay_only:

@@ -14,12 +14,11 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
-from sidecar.openengine.settings import Feed
 from sidecar.worker.config import Config
-from sidecar.worker.config.kv_sources import BadEvents, NoEvents, find_feed
 from sidecar.worker.health.shutdown import Shutdown
 from sidecar.worker.health.states import Check
 from sidecar.worker.kv_events.collector import Collector
+from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed
 from sidecar.worker.membership.card import SHARED_ENGINE_KEY
 from sidecar.worker.membership.report import Extras, Message, Report, new_report
 from sidecar.worker.metrics import Metrics

@@ -15,15 +15,15 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.call import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
-from sidecar.worker.config.effective import (
+from sidecar.worker.config.parser import SETTINGS
+from sidecar.worker.engine_settings import (
+    EngineSettings,
+    config_warnings,
     effective_settings,
     log_settings,
-    runtime_warnings,
     unmet_settings,
 )
-from sidecar.worker.config.parser import SETTINGS
 from sidecar.worker.health.cordon import Cordon
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
 from sidecar.worker.health.ejection import Ejection
@@ -76,7 +76,7 @@ def initial_status(config: Config, worker_id: int | None = None) -> dict[str, An
         "worker_id_decimal": worker_id and str(worker_id),
         "model_context_length": None,
         "template_features": [],
-        "warnings": list(runtime_warnings(config)),
+        "warnings": list(config_warnings(config)),
         "engine": None,
         "settings": settings,
         "open_requests": 0,
@@ -276,7 +276,7 @@ class Worker:
         self._health.report(Check.START_UP, None)
 
     async def _on_new_engine(self, settings: EngineSettings) -> None:
-        log_settings(self._config, settings)
+        log_settings(settings)
         assert self._model
         self._handler.settings = replace(settings, vocabulary=self._model.vocabulary)
         self._inflight.last_handoff_at = -math.inf

@@ -10,8 +10,8 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from sidecar.common.vocabulary import AddedToken
 from sidecar.tools.check_model.reference import read_json
+from sidecar.worker.model.tokenizer import AddedToken
 
 _KEPT_FILES = ("*config.json", "chat_template.*", "special_tokens_map.json")
 

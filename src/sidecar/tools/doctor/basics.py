@@ -11,8 +11,8 @@ from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient, dynamo_request
 from sidecar.tools.findings import CheckWarning, expect
-from sidecar.worker.config.effective import effective_settings
-from sidecar.worker.config.engine_args import BINDS_FIXED_PORT, harmful_settings
+from sidecar.worker.config.engine_args import BINDS_FIXED_PORT
+from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.translate.stream import AnswerStream
 
 
@@ -86,12 +86,12 @@ async def limits(engine: EngineClient) -> str:
 async def engine_config(engine: EngineClient) -> str | None:
     """Only the engine's file shows these, unless a request happens to meet one."""
     config = engine.config
-    if not config.engine_config:
+    if not config.engine_args.values:
         return None
     prefills = config.disaggregation_mode is Role.PREFILL
-    for key, harm, remedy in harmful_settings(config.engine_config, prefills=prefills):
+    for key, harm, remedy in config.engine_args.harmful_settings(prefills=prefills):
         raise SidecarError(f"{key} {harm}", remedy)
-    if config.engine_config.get(key := "perf_metrics_output_dir"):
+    if config.engine_args.get(key := "perf_metrics_output_dir"):
         raise CheckWarning(
             f"{key} {BINDS_FIXED_PORT}", "leave it out, or run one engine on each host"
         )

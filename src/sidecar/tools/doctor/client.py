@@ -11,10 +11,10 @@ from sidecar.openengine.call import Metadata
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.pool import Pool
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools.findings import expect
 from sidecar.worker.config import Config
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.worker.translate.errors import RequestError, from_event, from_status
 from sidecar.worker.translate.plan import Draft, Plan

@@ -7,16 +7,15 @@ from functools import partial
 
 from zmq.asyncio import Context
 
-from sidecar.common import SidecarError, printable
-from sidecar.openengine.settings import Source
+from sidecar.common import SidecarError
 from sidecar.tools.doctor.client import EngineClient, new_id, new_prompt
 from sidecar.tools.findings import CheckWarning, expect
-from sidecar.worker.config.kv_sources import BadEvents, NoEvents, find_feed
 from sidecar.worker.kv_events.backlog import Backlog
 from sidecar.worker.kv_events.batch import BlockStored, Unreadable, read_batch
 from sidecar.worker.kv_events.hashes import Layout, layout_of_first_block
 from sidecar.worker.kv_events.sequence import Batch
 from sidecar.worker.kv_events.sockets import Disconnected, Link
+from sidecar.worker.kv_events.sources import NoEvents, Source
 
 # The first batch can be lost while the subscription is on its way.
 _ATTEMPTS = 4
@@ -32,15 +31,9 @@ def checks_of(engine: EngineClient) -> dict[str, Callable[[EngineClient], Awaita
 
 
 async def _explain_absence(engine: EngineClient) -> str:
-    try:
-        find_feed(engine.config, engine.info)
-    except NoEvents as error:
-        raise CheckWarning(
-            "none, so KV routing cannot see this engine's cache", printable(error)
-        ) from None
-    except BadEvents as error:
-        raise SidecarError("they are meant to flow, but cannot", printable(error)) from None
-    raise AssertionError("the settings have no feed, although there is one")
+    if isinstance(why := engine.settings.why_no_feed, NoEvents):
+        raise CheckWarning("none, so KV routing cannot see this engine's cache", str(why))
+    raise SidecarError("they are meant to flow, but cannot", str(why))
 
 
 async def _connect(context: Context, source: Source) -> Link:

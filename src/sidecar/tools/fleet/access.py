@@ -93,4 +93,4 @@ def where(place: Place) -> str:
 
 
 def chosen_namespace(place: Place) -> str | None:
-    return None if place.sources["namespace"] == "default" else place.namespace
+    return place.namespace if place.is_given("namespace") else None

@@ -71,7 +71,7 @@ def _flags(named: Mapping[str, object]) -> Iterator[str]:
 
 def _switch(config: Config, name: str) -> object:
     """One that a flag has turned off is spelled out, since its variable would turn it on."""
-    return getattr(config, name) or (config.sources[name] != "default" and "false")
+    return getattr(config, name) or (config.is_given(name) and "false")
 
 
 def _mpi_switches(worker: Worker) -> Iterator[str]:
@@ -98,7 +98,7 @@ class StackPlan:
 
     def files(self) -> dict[Path, str]:
         return {
-            self._config_file(worker): yaml.safe_dump(worker.settings.values, sort_keys=False)
+            self._config_file(worker): yaml.safe_dump(worker.settings.args.values, sort_keys=False)
             for worker in self.workers
         }
 
@@ -116,7 +116,7 @@ class StackPlan:
         """The command that finds the parsers, for the files that the sidecars will load."""
         config = self.launch.config
         flags = {
-            **self._model_sources(self.workers[-1]),
+            "--extra-engine-args": self._config_file(self.workers[-1]),
             "--custom-jinja-template": config.custom_jinja_template,
             **self._parser_flags(),
         }
@@ -151,16 +151,6 @@ class StackPlan:
     def model_path(self) -> str:
         own = self._has_own_toy_model
         return str(self.folder / "toy") if own else self.launch.config.model_path
-
-    def _model_sources(self, worker: Worker) -> dict[str, object]:
-        """The sidecar must load the files that the engine's config names."""
-        if self._has_own_toy_model:
-            return {}
-        is_folder = Path(self.model_path).is_dir()
-        return {
-            "--revision": not is_folder and worker.settings.get("revision"),
-            "--tokenizer": worker.settings.get("tokenizer"),
-        }
 
     def _config_file(self, worker: Worker) -> Path:
         return self.folder / f"{worker.name}.yaml"
@@ -248,7 +238,6 @@ class StackPlan:
     def _sidecar(self, worker: Worker) -> Command:
         launch = self.launch
         config = self.launch.config
-        timeout_ms = worker.settings.get("cache_transceiver_config.kv_transfer_timeout_ms")
         metrics_url = f"http://{_LOOPBACK}:{worker.metrics_port}/prometheus/metrics"
         flags = {
             "--grpc-endpoint": f"{_LOOPBACK}:{worker.grpc_port}",
@@ -257,7 +246,6 @@ class StackPlan:
             "--context-length": worker.settings.get("max_seq_len"),
             "--disaggregation-mode": worker.role,
             "--extra-engine-args": self._config_file(worker),
-            **self._model_sources(worker),
             **self._parser_flags(),
             "--probe-port": worker.probe_port,
             "--probe-host": launch.etcd and _LOOPBACK,
@@ -272,10 +260,8 @@ class StackPlan:
             "prefill_drain_secs": 0,
             "grpc_startup_deadline_secs": 86400,
         }
-        if isinstance(timeout_ms, int) and timeout_ms > 0:
-            fitting["kv_transfer_timeout_secs"] = -(-timeout_ms // 1000)
         for name, value in fitting.items():
-            if config.sources[name] == "default":
+            if not config.is_given(name):
                 flags[flag_of(name)] = str(value)
         variables = {
             **self.dynamo_variables(),

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from sidecar.common import Role
 from sidecar.tools.up.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
-from sidecar.worker.config.engine_args import has_one_model_speculation
 
 
 def _unlike_legs(plan: StackPlan) -> Iterator[str]:
@@ -15,14 +14,10 @@ def _unlike_legs(plan: StackPlan) -> Iterator[str]:
             "prefill and decode differ in guided_decoding_backend, so constraints get a 400, and "
             "strict tools are not held to their schemas; give both the same"
         )
-    elif (
-        prefill.role is Role.PREFILL
-        and prefill.settings.get("guided_decoding_backend")
-        and has_one_model_speculation(prefill.settings.values)
-    ):
+    elif prefill.role is Role.PREFILL and prefill.settings.args.hides_broken_constraints:
         yield (
             "a speculative prefill engine lets a broken constraint through. These decode workers "
-            "try each first; behind an earlier release or the Rust sidecar, an engine would die"
+            "try each first; behind the Rust sidecar, an engine would die"
         )
 
 

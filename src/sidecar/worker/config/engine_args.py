@@ -4,6 +4,7 @@ import codecs
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,76 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
 @dataclass(frozen=True)
+class Speculation:
+    # The most tokens that one step adds to the usual one.
+    draft_tokens: int
+    method: str | None
+    # The engine sends a request's tokens once in this many steps.
+    stream_interval: int
+
+
+@dataclass(frozen=True)
 class EngineArgs:
+    """An engine's settings, and what follows from them. OpenEngine reports none of this."""
+
     origin: str
     values: Mapping[str, Any]
 
     def __str__(self) -> str:
         """Never the values, which may hold a secret."""
         return self.origin
+
+    @classmethod
+    def layered(cls, *layers: "EngineArgs | None") -> "EngineArgs":
+        """Each overrides those before it."""
+        values: Mapping[str, Any] = reduce(merged, (one.values for one in layers if one), {})
+        return cls("the engine's config", values)
+
+    def get(self, dotted_key: str, default: Any = None) -> Any:
+        found: Any = self.values
+        for key in dotted_key.split("."):
+            if not isinstance(found, Mapping) or key not in found:
+                return default
+            found = found[key]
+        return found
+
+    def harmful_settings(self, *, prefills: bool) -> Iterator[tuple[str, str, str]]:
+        """Each key with which the engine refuses what a sidecar sends, its harm and the remedy."""
+        if self.get("max_beam_width") not in (None, 1):
+            yield "max_beam_width", "makes the engine refuse every request", "set it to 1"
+        if self.get("skip_tokenizer_init"):
+            yield "skip_tokenizer_init", "makes the engine refuse every request", "leave it out"
+        if prefills and self.get(key := "cache_transceiver_config.enable_pipelined_transfer"):
+            yield key, "makes the engine refuse every prefill", "leave it out"
+
+    def event_blockers(self) -> Iterator[tuple[str, str]]:
+        """Each key that keeps the engine from publishing KV events, and the value that it needs."""
+        for key, default in EVENT_SWITCHES.items():
+            if self.get(key, default) is not True:
+                yield key, "true"
+        # An unquoted null is YAML's "unset", which the engine takes as zmq.
+        if self.get(key := f"{EVENTS}.publisher") not in (None, "zmq"):
+            yield key, "zmq"
+
+    @property
+    def speculation(self) -> Speculation | None:
+        count = self.get("speculative_config.max_draft_len")
+        if count is None:
+            count = self.get("speculative_config.num_nextn_predict_layers")
+        if type(count) is not int or count < 1:
+            return None
+        method = self.get("speculative_config.decoding_type")
+        interval = self.get("stream_interval")
+        steps = interval if type(interval) is int and interval > 0 else 1
+        return Speculation(count, printable(method, 80) if method else None, steps)
+
+    @property
+    def hides_broken_constraints(self) -> bool:
+        """One-model speculation drafts inside the model's own step, where such errors are lost."""
+        method = str(self.get("speculative_config.decoding_type") or "").upper()
+        has_two = self.get("speculative_config.eagle3_one_model") is False
+        has_one = method not in ("", "NGRAM", "AUTO", "USER_PROVIDED", "SAVESTATE") and not has_two
+        return has_one and bool(self.get("guided_decoding_backend"))
 
 
 def merged(
@@ -50,69 +114,6 @@ def merged(
         else:
             result[key] = value
     return result
-
-
-def lookup(values: Mapping[str, Any], dotted_key: str, default: Any = None) -> Any:
-    found: Any = values
-    for key in dotted_key.split("."):
-        if not isinstance(found, Mapping) or key not in found:
-            return default
-        found = found[key]
-    return found
-
-
-def harmful_settings(
-    values: Mapping[str, Any], *, prefills: bool
-) -> Iterator[tuple[str, str, str]]:
-    """Each key with which the engine refuses what a sidecar sends, its harm and the remedy."""
-    if values.get("max_beam_width") not in (None, 1):
-        yield "max_beam_width", "makes the engine refuse every request", "set it to 1"
-    if values.get("skip_tokenizer_init"):
-        yield "skip_tokenizer_init", "makes the engine refuse every request", "leave it out"
-    if prefills and lookup(values, key := "cache_transceiver_config.enable_pipelined_transfer"):
-        yield key, "makes the engine refuse every prefill", "leave it out"
-
-
-def event_blockers(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each key that keeps the engine from publishing KV events, and the value that it needs."""
-    for key, default in EVENT_SWITCHES.items():
-        if lookup(values, key, default) is not True:
-            yield key, "true"
-    # An unquoted null is YAML's "unset", which the engine takes as zmq.
-    if lookup(values, key := f"{EVENTS}.publisher") not in (None, "zmq"):
-        yield key, "zmq"
-
-
-@dataclass(frozen=True)
-class Speculation:
-    # The most tokens that one step adds to the usual one.
-    draft_tokens: int
-    method: str | None
-    # The engine sends a request's tokens once in this many steps.
-    stream_interval: int
-
-
-def speculation(values: Mapping[str, Any]) -> Speculation | None:
-    """OpenEngine does not report it, so only the engine's config can tell."""
-    count = lookup(values, "speculative_config.max_draft_len")
-    if count is None:
-        count = lookup(values, "speculative_config.num_nextn_predict_layers")
-    if type(count) is not int or count < 1:
-        return None
-    method = lookup(values, "speculative_config.decoding_type")
-    interval = values.get("stream_interval")
-    return Speculation(
-        count,
-        printable(method, 80) if method else None,
-        interval if type(interval) is int and interval > 0 else 1,
-    )
-
-
-def has_one_model_speculation(values: Mapping[str, Any]) -> bool:
-    """Its drafts are made inside the model's own step, where a constraint's errors are lost."""
-    method = str(lookup(values, "speculative_config.decoding_type") or "").upper()
-    has_two = lookup(values, "speculative_config.eagle3_one_model") is False
-    return method not in ("", "NGRAM", "AUTO", "USER_PROVIDED", "SAVESTATE") and not has_two
 
 
 def from_file(path: str) -> EngineArgs:

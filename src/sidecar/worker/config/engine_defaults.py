@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +22,6 @@ from sidecar.worker.config.engine_args import (
     EVENT_SWITCHES,
     EVENTS,
     EngineArgs,
-    event_blockers,
-    harmful_settings,
-    has_one_model_speculation,
-    lookup,
     merged,
 )
 
@@ -107,12 +102,6 @@ class EngineNeeds:
     role_overrides: EngineArgs | None = None
 
 
-@dataclass(frozen=True)
-class _Layer:
-    source: str
-    values: Values
-
-
 def _nested(dotted: Values) -> Values:
     result: Values = {}
     for key, value in dotted.items():
@@ -152,18 +141,15 @@ class EngineConfig:
             config.override_engine_args,
             needs.role_overrides,
         )
-        self._user_layers = [_Layer(args.origin, args.values) for args in given if args]
-        self._chosen: Values = reduce(merged, (layer.values for layer in self._user_layers), {})
+        self._user_layers = list(filter(None, given))
+        self._chosen = EngineArgs.layered(*given)
         self._default_layers = list(self._defaults(events_port, replay_port))
-        defaults: Values = {}
-        for layer in self._default_layers:
-            defaults = merged(defaults, layer.values)
-        self.values = merged(defaults, self._chosen, keep_sections=True)
+        defaults = EngineArgs.layered(*self._default_layers)
+        values = merged(defaults.values, self._chosen.values, keep_sections=True)
+        self.args = replace(defaults, values=values)
+        self.get = self.args.get
         if problems := list(self._problems()):
             raise ConfigError(*problems)
-
-    def get(self, dotted_key: str, default: Any = None) -> Any:
-        return lookup(self.values, dotted_key, default)
 
     @property
     def gpus(self) -> int:
@@ -177,17 +163,17 @@ class EngineConfig:
             return "--kv-routing"
         if config.publish_kv_events:
             return config.sources["publish_kv_events"]
-        return key if lookup(self._chosen, key) is True else None
+        return key if self._chosen.get(key) is True else None
 
     @property
     def has_default_length(self) -> bool:
-        return not self._config.context_length and "max_seq_len" not in self._chosen
+        return not self._config.context_length and "max_seq_len" not in self._chosen.values
 
     def warnings(self) -> Iterator[str]:
         for layer in self._user_layers:
-            origin = printable(layer.source, 200)
+            origin = printable(layer.origin, 200)
             yield from (f"in {origin}, {slip}" for slip in likely_slips(layer.values))
-        if self.get("guided_decoding_backend") and has_one_model_speculation(self.values):
+        if self.args.hides_broken_constraints:
             yield (
                 "guided_decoding_backend turns torch.compile off under this speculative decoding; "
                 "if no client needs JSON output or forced tool calls, set it to null"
@@ -196,42 +182,48 @@ class EngineConfig:
     def describe(self) -> Iterator[str]:
         """Each effective key, with its value and its source."""
         sources = {
-            path: layer.source
+            path: layer.origin
             for layer in (*self._default_layers, *self._user_layers)
             for path, _ in _leaves(layer.values)
         }
-        for path, value in _leaves(self.values):
+        for path, value in _leaves(self.args.values):
             key = printable(".".join(map(str, path)), 200)
             yield f"{key} = {_shown(key, value)} ({printable(sources[path], 200)})"
 
-    def _defaults(self, events_port: int, replay_port: int) -> Iterator[_Layer]:
+    def _defaults(self, events_port: int, replay_port: int) -> Iterator[EngineArgs]:
         needs = self._needs
         config = self._config
         # JSON output and forced tool calls need a backend.
         always = {"max_seq_len": DEFAULT_CONTEXT_LENGTH, "guided_decoding_backend": "xgrammar"}
-        yield _Layer("default", always)
+        yield EngineArgs("default", always)
         if config.context_length:
-            yield _Layer(config.sources["context_length"], {"max_seq_len": config.context_length})
+            yield EngineArgs(
+                config.sources["context_length"], {"max_seq_len": config.context_length}
+            )
         length = config.context_length or self._chosen.get("max_seq_len", DEFAULT_CONTEXT_LENGTH)
         step = self._chosen.get("max_num_tokens") or _ENGINES_MAX_NUM_TOKENS
         if isinstance(length, int) and isinstance(step, int) and length > step:
             # Without it, the engine refuses a prompt that fits the context length but not one step.
-            yield _Layer(
+            yield EngineArgs(
                 "default for a context length above max_num_tokens",
                 {"enable_chunked_prefill": True},
             )
         for key, value in self._model_sources().items():
-            yield _Layer(config.sources[key], {key: value})
+            yield EngineArgs(config.sources[key], {key: value})
         if needs.tp_size:
-            yield _Layer("--tp-size", {"tensor_parallel_size": needs.tp_size})
+            yield EngineArgs("--tp-size", {"tensor_parallel_size": needs.tp_size})
         if needs.gpus:
             others = [self._chosen.get(key, 1) for key in _PARALLELISM[1:]]
             share = math.prod(size for size in others if type(size) is int and size > 0)
             size = {"tensor_parallel_size": max(needs.gpus // share, 1)}
-            yield _Layer(f"default for {needs.gpus} GPUs", size)
-            yield _Layer(config.sources["gpus_per_node"], {"gpus_per_node": config.gpus_per_node})
+            yield EngineArgs(f"default for {needs.gpus} GPUs", size)
+            yield EngineArgs(
+                config.sources["gpus_per_node"], {"gpus_per_node": config.gpus_per_node}
+            )
         if asker := needs.transceiver_asked_by:
-            yield _Layer(f"default for {asker}", {"cache_transceiver_config": {"backend": "NIXL"}})
+            yield EngineArgs(
+                f"default for {asker}", {"cache_transceiver_config": {"backend": "NIXL"}}
+            )
         if asker := self.events_asked_by:
             spans_nodes = needs.remote_ranks and self._chosen.get("enable_attention_dp")
             host = "*" if spans_nodes else "127.0.0.1"
@@ -240,21 +232,21 @@ class EngineConfig:
                 f"{EVENTS}.endpoint": f"tcp://{host}:{events_port}",
                 f"{EVENTS}.replay_endpoint": f"tcp://{host}:{replay_port}",
             }
-            yield _Layer(f"default for {asker}", _nested(events))
+            yield EngineArgs(f"default for {asker}", _nested(events))
         if config.publish_metrics:
             metrics = {"return_perf_metrics": True, "enable_iter_perf_stats": True}
-            yield _Layer(f"default for {config.sources['publish_metrics']}", metrics)
+            yield EngineArgs(f"default for {config.sources['publish_metrics']}", metrics)
 
     def _model_sources(self) -> dict[str, str]:
         """The engine must load the same files as the sidecar, and has the same names for them."""
-        given = {key: getattr(self._config, key) for key in ("revision", "tokenizer")}
-        return {key: value for key, value in given.items() if value}
+        given = filter(self._config.is_given, ("revision", "tokenizer"))
+        return {key: getattr(self._config, key) for key in given}
 
     def _clash(self, key: str, asker: str, remedy: str) -> str:
         """Names the user's key: this one, or the section above it that is no section."""
         while self.get(key, _ABSENT) is _ABSENT and "." in key:
             key = key.rpartition(".")[0]
-        origins = [a.source for a in self._user_layers if lookup(a.values, key, _ABSENT) != _ABSENT]
+        origins = [a.origin for a in self._user_layers if a.get(key, _ABSENT) != _ABSENT]
         value = "a section" if isinstance(found := self.get(key), dict) else _shown(key, found)
         origin = printable(origins[-1] if origins else "the defaults", 200)
         return f"{key} is {value} in {origin}, which {asker} cannot work with; {remedy}"
@@ -264,7 +256,7 @@ class EngineConfig:
         config = self._config
         for layer in self._user_layers:
             for dotted in (key for key in layer.values if "." in str(key)):
-                origin = printable(layer.source, 200)
+                origin = printable(layer.origin, 200)
                 name = printable(dotted, 200)
                 yield f"{name} in {origin} is one key to the engine; nest it, in place of the dots"
         yield from self._size_problems()
@@ -282,7 +274,7 @@ class EngineConfig:
         asker = needs.transceiver_asked_by
         if asker and not self.get(key := "cache_transceiver_config.backend"):
             yield self._clash(key, asker, f"set {key}: NIXL, or leave it out")
-        for key, harm, remedy in harmful_settings(self.values, prefills=bool(asker)):
+        for key, harm, remedy in self.args.harmful_settings(prefills=bool(asker)):
             yield self._clash(key, "the sidecar", f"it {harm}, so {remedy}")
         if (count := needs.engines_on_host) > 1 and self.get(key := "perf_metrics_output_dir"):
             remedy = f"it {BINDS_FIXED_PORT}; leave it out"
@@ -299,7 +291,7 @@ class EngineConfig:
             yield self._clash(key, "the engine", "use a whole number above 0")
         if not bad and (gpus := self._needs.gpus) and gpus != self.gpus:
             factors = " x ".join(
-                f"{key} {sizes[key]}" for key in _PARALLELISM if key in self.values
+                f"{key} {sizes[key]}" for key in _PARALLELISM if key in self.args.values
             )
             yield (
                 f"the engine's config has {factors}, but the engine has {gpus} GPUs; make them "
@@ -307,7 +299,7 @@ class EngineConfig:
             )
 
     def _event_problems(self, asker: str) -> Iterator[str]:
-        for key, needed in event_blockers(self.values):
+        for key, needed in self.args.event_blockers():
             yield self._clash(key, asker, f"set it to {needed}, or leave it out")
         for key in _PARALLELISM[1:]:
             if self.get(key, 1) != 1:
@@ -315,7 +307,7 @@ class EngineConfig:
         if not self.get(key := f"{EVENTS}.endpoint", True):
             yield self._clash(key, asker, "leave it out")
         for key in (f"{EVENTS}.endpoint", f"{EVENTS}.replay_endpoint"):
-            if (count := self._needs.engines_on_host) > 1 and lookup(self._chosen, key):
+            if (count := self._needs.engines_on_host) > 1 and self._chosen.get(key):
                 yield self._clash(key, f"{count} workers on one host", "leave it out")
 
 
@@ -335,15 +327,17 @@ def write_engine_file(config: Config, path: Path) -> Config:
     try:
         # A sidecar may restart just as its engine reads the file.
         draft = path.with_name(f".{path.name}")
-        draft.write_text(yaml.safe_dump(engine.values))
+        draft.write_text(yaml.safe_dump(engine.args.values))
         draft.replace(path)
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"--write-engine-args: {error}; name a file in a writable folder"
         ) from None
     for line in engine.describe():
-        logger.info("engine config: %s", line, extra={"always": True})
+        logger.info("engine config: %s", line)
     for warning in engine.warnings():
         logger.warning("%s", warning)
-    written = EngineArgs(str(path), engine.values)
-    return replace(config, extra_engine_args=written, override_engine_args=None)
+    written = replace(engine.args, origin=str(path))
+    return replace(
+        config, extra_engine_args=written, override_engine_args=None, engine_args=written
+    )

@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 
 from sidecar.common import SidecarError, printable
 from sidecar.worker.config import values
-from sidecar.worker.config.settings import ROUTER_OPTIONS, Config, Place, Setting
+from sidecar.worker.config.engine_args import EngineArgs
+from sidecar.worker.config.settings import (
+    DEFAULT,
+    ENGINE_CONFIG,
+    ROUTER_OPTIONS,
+    Config,
+    Place,
+    Setting,
+)
 
 T = TypeVar("T", bound=Place)
 
@@ -52,6 +60,15 @@ OTHER_VARIABLES = {
     "context_length": "DYN_TRTLLM_MAX_SEQ_LEN",
     "disaggregation_mode": "DYN_TRTLLM_DISAGGREGATION_MODE",
     "dyn_structural_tag": "DYN_ENABLE_STRUCTURAL_TAG",
+}
+# Settings that the engine's config has too, each with its key there and a reader for that.
+ENGINE_KEYS = {
+    "kv_transfer_timeout_secs": (
+        "cache_transceiver_config.kv_transfer_timeout_ms",
+        values.milliseconds,
+    ),
+    "revision": ("revision", values.revision),
+    "tokenizer": ("tokenizer", values.model_path),
 }
 # The engine's settings may hold a password, and a key may be given in place of its file.
 _NEVER_SHOWN = ("override_engine_args", "subagent_affinity_auth_key_file")
@@ -147,6 +164,20 @@ def _conflicts(parsed: Mapping[str, Any]) -> Iterator[str]:
         yield "--revision applies to a Hugging Face id, and the model is a folder; leave it out"
 
 
+def _take_from_engine_args(parsed: dict[str, Any], sources: dict[str, str]) -> Iterator[str]:
+    """Fills in what no flag or variable has set, and gives the problems."""
+    layers = parsed.get("extra_engine_args"), parsed.get("override_engine_args")
+    parsed["engine_args"] = args = EngineArgs.layered(*layers)
+    for name, (key, read) in ENGINE_KEYS.items():
+        applies = name != "revision" or not Path(parsed.get("model_path", "")).is_dir()
+        if (value := args.get(key)) is not None and sources[name] == DEFAULT and applies:
+            try:
+                parsed[name] = read(str(value))
+                sources[name] = ENGINE_CONFIG
+            except ValueError as error:
+                yield f"{key} in the engine's config: {error}, or pass {flag_of(name)}"
+
+
 def _given(name: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[Any, str]:
     """A setting's text, or None, and where it comes from."""
     for flag in spellings(name):
@@ -155,7 +186,7 @@ def _given(name: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> t
     for variable in (SETTINGS[name].variable, OTHER_VARIABLES.get(name)):
         if variable and environ.get(variable, "").strip():
             return environ[variable], variable
-    return SETTINGS[name].default, "default"
+    return SETTINGS[name].default, DEFAULT
 
 
 def parse_config(
@@ -221,6 +252,9 @@ def read_settings(
                 shown = "a value with @" if "@" in str(text) else f"'{printable(text, 80)}'"
                 shown = "the value" if name in _NEVER_SHOWN else shown
                 problems.append(f"{source}: cannot use {shown}: {error}")
-    if problems := [*problems, *_conflicts(parsed)]:
+    problems += _conflicts(parsed)
+    if kind is Config:
+        problems += _take_from_engine_args(parsed, sources)
+    if problems:
         raise ConfigError(*problems)
     return kind(**parsed, sources=sources)

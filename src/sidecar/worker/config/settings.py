@@ -8,10 +8,12 @@ from typing import Any
 from sidecar.common import Role
 from sidecar.common.address import Address, ZmqAddress
 from sidecar.dynamo_io.servers import Planes
-from sidecar.worker.config import engine_args, values
-from sidecar.worker.config.engine_args import EngineArgs
+from sidecar.worker.config import values
+from sidecar.worker.config.engine_args import EngineArgs, from_file, from_text
 from sidecar.worker.config.values import Secret
 
+DEFAULT = "default"
+ENGINE_CONFIG = "engine config"
 TRANSPORTS = ("builtin", "grpcio")
 ROUTER_OPTIONS = (
     "router_session_affinity_ttl_secs",
@@ -87,8 +89,12 @@ class Place:
     event_plane: str | None = setting(
         values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
     )
-    # For each setting: its flag, its variable, or "default".
+    # For each setting: its flag, its variable, DEFAULT or ENGINE_CONFIG.
     sources: Mapping[str, str] = field(default_factory=dict)
+
+    def is_given(self, name: str) -> bool:
+        """Whether a flag or a variable has set it."""
+        return self.sources[name] not in (DEFAULT, ENGINE_CONFIG)
 
     @property
     def planes(self) -> Planes:
@@ -291,7 +297,7 @@ class Config(Place):
         values.positive_seconds,
         "60",
         "DYN_SIDECAR_KV_TRANSFER_TIMEOUT_SECS",
-        "the engines' kv_transfer_timeout_ms, in seconds",
+        "how long the prefill engine holds blocks; else the engine config's kv_transfer_timeout_ms",
     )
     release_handoffs: bool = switch(
         "DYN_SIDECAR_RELEASE_HANDOFFS",
@@ -305,10 +311,10 @@ class Config(Place):
     )
     disable_kv_events: bool = switch("DYN_SIDECAR_DISABLE_KV_EVENTS", "relay no KV events")
     extra_engine_args: EngineArgs | None = setting(
-        engine_args.from_file, None, "DYN_TRTLLM_EXTRA_ENGINE_ARGS", "the engine's --config file"
+        from_file, None, "DYN_TRTLLM_EXTRA_ENGINE_ARGS", "the engine's --config file"
     )
     override_engine_args: EngineArgs | None = setting(
-        engine_args.from_text,
+        from_text,
         None,
         "DYN_TRTLLM_OVERRIDE_ENGINE_ARGS",
         "settings that replace those of that file: JSON, or @FILE",
@@ -473,14 +479,12 @@ class Config(Place):
         values.fraction, None, "DYN_KV_TRANSFER_PREFERRED_WEIGHT", "weight of preferred, 0 to 1"
     )
 
+    # --extra-engine-args under --override-engine-args.
+    engine_args: EngineArgs = field(default_factory=EngineArgs.layered)
+
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
-
-    @property
-    def engine_config(self) -> Mapping[str, Any]:
-        layers = (self.extra_engine_args, self.override_engine_args)
-        return engine_args.merged(*(layer.values if layer else {} for layer in layers))
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -494,7 +498,7 @@ class Config(Place):
 
     @property
     def subagent_key(self) -> Secret | None:
-        in_config = self.engine_config.get("internal_request_auth_key")
+        in_config = self.engine_args.get("internal_request_auth_key")
         fallback = Secret(in_config) if in_config and isinstance(in_config, str) else None
         return self.subagent_affinity_auth_key or self.subagent_affinity_auth_key_file or fallback
 

@@ -97,6 +97,11 @@ def positive_seconds(text: str) -> float:
     return value
 
 
+def milliseconds(text: str) -> float:
+    """Gives seconds."""
+    return integer(1, _MAX_SECONDS)(text.removesuffix(".0")) / 1000
+
+
 def fraction(text: str) -> float:
     if not 0 <= (value := float(text)) <= 1:
         raise ValueError("use a number from 0 to 1")

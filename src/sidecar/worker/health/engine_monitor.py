@@ -16,8 +16,8 @@ from sidecar.openengine.handshake import (
     handshake,
 )
 from sidecar.openengine.info import EngineInfo
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.health.engine_health import EngineHealth
 from sidecar.worker.health.states import Check, Health, State
 from sidecar.worker.requests.inflight import InFlight, make_test_token

@@ -17,12 +17,12 @@ from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.publishers import KvPublisher
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.settings import Feed, Source
 from sidecar.worker.kv_events.backlog import Backlog
 from sidecar.worker.kv_events.prompts import Prompts
 from sidecar.worker.kv_events.relay import Relay
 from sidecar.worker.kv_events.sequence import Clear
 from sidecar.worker.kv_events.sockets import Disconnected, Link
+from sidecar.worker.kv_events.sources import Feed, Source
 from sidecar.worker.kv_events.view import View
 from sidecar.worker.metrics import Metrics
 

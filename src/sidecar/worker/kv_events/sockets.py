@@ -9,9 +9,9 @@ from zmq.asyncio import Context, Socket
 
 from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError
 from sidecar.common.address import ZmqAddress
-from sidecar.openengine.settings import Source
 from sidecar.worker.kv_events.backlog import ZMQ_QUEUE_LENGTH, Backlog, Inbox
 from sidecar.worker.kv_events.sequence import Batch
+from sidecar.worker.kv_events.sources import Source
 
 # ZMQ drops the connection on a larger one, and only the next batch would show the loss. The engine
 # puts at most 50,000 blocks into a batch, which stays far below this.

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from sidecar.common import SidecarError
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
-from sidecar.worker.config.engine_args import speculation
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.model.files import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]
         SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,
         THINKS_FIRST_KEY: settings.engine.has_structural_tags and config.dyn_reasoning_parser,
     }
-    if drafts := speculation(config.engine_config):
+    if drafts := config.engine_args.speculation:
         method = {"method": drafts.method} if drafts.method else {}
         data["spec_decode"] = {"nextn": drafts.draft_tokens, "source": "backend_config", **method}
     return {key: value for key, value in data.items() if value}

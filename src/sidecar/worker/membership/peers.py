@@ -12,8 +12,8 @@ from sidecar.common.tasks import spawn
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary, Peers, summaries
 from sidecar.worker.model.files import ModelFiles

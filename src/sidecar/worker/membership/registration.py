@@ -15,8 +15,8 @@ from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
 from sidecar.dynamo_io.errors import BadModelConfig, LeaseLost, NoSuchCard, bounded
 from sidecar.dynamo_io.runtime import Endpoint
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.conflicts import (
     CardSummary,
     Peers,

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.common import Role, printable
-from sidecar.common.vocabulary import Vocabulary
 from sidecar.worker.config import Config
 from sidecar.worker.model.child import Trial, run_private
 from sidecar.worker.model.sources import ModelUnusable, locate_model
 from sidecar.worker.model.templates import ChatTemplate, file_for_frontend, read_template
-from sidecar.worker.model.tokenizer import NO_TOKENIZER_FILE, read_vocabulary
+from sidecar.worker.model.tokenizer import NO_TOKENIZER_FILE, Vocabulary, read_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +143,7 @@ async def _run_trial(config: Config, folder: Path, template_file: str | None, ro
         "router_mode": config.router_mode,
         "router_options": config.router_options,
     }
-    if config.dyn_structural_tag and config.sources["dyn_structural_tag"] != "default":
+    if config.dyn_structural_tag and config.is_given("dyn_structural_tag"):
         card["runtime"] = {
             "structural_tag": config.dyn_tool_call_parser and config.dyn_structural_tag,
             "tool_call_parser": config.dyn_tool_call_parser,

@@ -1,7 +1,11 @@
-"""Reads a model's vocabulary, with version 0 or 1 of the tokenizers library."""
+"""The text of a model's tokens, for the few places where the sidecar must read any.
+
+It works with version 0 or 1 of the tokenizers library.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,9 +15,13 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from sidecar.common import printable
-from sidecar.common.vocabulary import UNREADABLE, AddedToken, Detokenizer, Vocabulary
 from sidecar.worker.model.sources import ModelUnusable
 
+# The frontend decodes an answer as the sequel of this many tokens of the prompt.
+CONTEXT_TOKENS = 5
+UNREADABLE = "\ufffd"
+
+Detokenizer = Callable[[int], str]
 NO_TOKENIZER_FILE = (
     "the model has no tokenizer.json, so stop strings are sought in the engine's own text, an "
     "answer that ends on one may lack cached_tokens, and thinking before a constraint works only "
@@ -21,12 +29,43 @@ NO_TOKENIZER_FILE = (
 )
 
 
+class AddedToken(msgspec.Struct):
+    content: str
+    id: int = 0
+    # Decoding leaves a special token out of the text, unless the request says otherwise.
+    special: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    added: dict[int, AddedToken] = field(default_factory=dict)
+    # None for a tiktoken model, of which only the added tokens are known.
+    decoder: "Decoder | None" = None
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.added.items() if token.special}
+
+    @cached_property
+    def added_texts(self) -> frozenset[str]:
+        return frozenset(token.content for token in self.added.values())
+
+    def ends_with(self, ending: str, token: int) -> bool:
+        return self.text([token]).endswith(ending)
+
+    def text(self, ids: Sequence[int]) -> str:
+        """With the special tokens."""
+        if self.decoder:
+            return self.decoder.text(ids)
+        return "".join(self.added[id].content if id in self.added else UNREADABLE for id in ids)
+
+
 class _AddedTokens(msgspec.Struct):
     added_tokens: list[AddedToken] | None = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
 
 
-class _Decoder:
+class Decoder:
     def __init__(self, content: bytes) -> None:
         """Leaves out the merges, which only encoding needs, and which take most of the memory."""
         parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
@@ -40,6 +79,7 @@ class _Decoder:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def detokenizer(self, prompt: Sequence[int], *, skip_special: bool) -> Detokenizer:
+        """Gives the text that each next token adds after `prompt`."""
         # After half a character, the stream would repeat the text of its context.
         context = [] if self.text(prompt).endswith(UNREADABLE) else list(prompt)
         advance = self._stream(context, skip_special)
@@ -71,7 +111,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             content = path.read_bytes()
             listed = msgspec.json.decode(content, type=_AddedTokens)
             added |= listed.added_tokens_decoder or {t.id: t for t in listed.added_tokens or ()}
-            decoder = _Decoder(content) if path.name == "tokenizer.json" else None
+            decoder = Decoder(content) if path.name == "tokenizer.json" else None
         except Exception as error:
             # Version 0 of the library raises a plain Exception.
             expected = (OSError, ValueError, msgspec.DecodeError)

@@ -9,8 +9,8 @@ import hashlib
 from collections import OrderedDict
 
 from sidecar.common.tasks import spawn
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.inflight import InFlight, draft_probe
 from sidecar.worker.requests.request import Request

@@ -9,7 +9,7 @@ from typing import Any
 
 from sidecar.dynamo_io.logs import log_request
 from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.egress import Egress, KeepingSink, ResponseSink, YieldingSink
 from sidecar.worker.requests.failures import Failures

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from sidecar.common import POLL_SECS
 from sidecar.dynamo_io.logs import log_request
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.inflight import InFlight

@@ -13,7 +13,7 @@ from sidecar.dynamo_io.logs import log_request
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.admission import Admission
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.request import Request

@@ -11,8 +11,8 @@ from typing import Any
 
 from sidecar.common import Role
 from sidecar.dynamo_io.logs import log_request
-from sidecar.openengine.settings import EngineSettings
 from sidecar.worker.config import Config
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.admission import Admission
 from sidecar.worker.requests.constraint_trials import ConstraintTrials

@@ -12,10 +12,10 @@ from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.publishers import LoadPublisher, StepPublisher
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import server_pb2
 from sidecar.worker.config import Config
-from sidecar.worker.config.engine_args import Speculation, speculation
+from sidecar.worker.config.engine_args import Speculation
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.metrics import ACCEPTANCE_LENGTH, Metrics
 from sidecar.worker.telemetry.engine_metrics import EngineMetrics
 from sidecar.worker.telemetry.progress import Progress
@@ -182,7 +182,7 @@ class Reporters:
         self._reports: list[Report] = [LoadReporter(endpoint, control, metrics, open_calls).report]
         self._forward_pass: ForwardPassReporter | None = None
         self._tasks: list[asyncio.Future[None]] = []
-        drafts = speculation(config.engine_config)
+        drafts = config.engine_args.speculation
         if config.publishes_forward_passes:
             self._forward_pass = ForwardPassReporter(endpoint, open_calls, metrics, drafts)
             self._reports.append(self._forward_pass.report)

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from sidecar.openengine.info import EngineInfo, denies
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import formats as f
 from sidecar.worker.translate import tool_tags
 from sidecar.worker.translate.compile_time import MAX_DEPTH, CompileTime
@@ -190,12 +190,15 @@ def fill_constraint(
     # Without tags here, it was a peer's card that asked for it.
     if is_free and may.drop and (may.must_drop or not engine.has_structural_tags):
         return Guidance(is_dropped=True)
-    holds_lax = settings.holds_all_tools or settings.holds_lax_tools
+    holds_lax = (
+        settings.holds_all_tools
+        or (settings.config.dyn_structural_tag or {}).get("schema") == "strict"
+    )
     if outer and is_free and may.repair and not holds_lax:
         constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
     guidance = Guidance(is_optional=is_free and may.drop and settings.holds_all_tools)
     try:
-        constraint.check_compile_time(settings.max_compile_secs)
+        constraint.check_compile_time(settings.config.max_compile_secs)
     except RequestError:
         if guidance.is_optional:
             return Guidance(is_dropped=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from google.protobuf.struct_pb2 import Value
 
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import handoff, logprobs
 from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection, violation

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.reasoning import PARSERS
 
 Chunk = dict[str, Any]

@@ -5,8 +5,8 @@ from typing import Any
 
 from sidecar.common import printable
 from sidecar.openengine.info import EngineInfo, denies
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest
 from sidecar.worker.translate.errors import rejection
 
@@ -20,10 +20,12 @@ _MODALITIES = {
 def media_items(request: DynamoRequest, settings: EngineSettings) -> Iterator[pb.MediaItem]:
     by_kind = {kind: items for kind, items in (request.multi_modal_data or {}).items() if items}
     for kind in sorted(by_kind):
-        _check_kind(kind, settings.engine, settings.multimodal)
+        _check_kind(kind, settings.engine, settings.config.enable_multimodal)
     for kind, position in _order(request, {kind: len(items) for kind, items in by_kind.items()}):
         item = by_kind[kind][position]
-        media = _source(kind, item.get("Url") or item.get("RawUrl"), settings.allow_remote_media)
+        media = _source(
+            kind, item.get("Url") or item.get("RawUrl"), settings.config.allow_remote_media
+        )
         media.modality = _MODALITIES[kind]
         uuids = (request.multi_modal_uuids or {}).get(kind, [])
         if position < len(uuids):

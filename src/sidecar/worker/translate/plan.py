@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sidecar.common.vocabulary import Detokenizer
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.model.tokenizer import Detokenizer
 from sidecar.worker.translate.errors import rejection
 from sidecar.worker.translate.guided import Guidance
 from sidecar.worker.translate.markers import Markers

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from sidecar.openengine.settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest
 
 # Enough for a marker that is spelled one byte a token.
@@ -88,9 +88,10 @@ def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | No
     extra = request.extra_args
     if request.require_reasoning or extra.reasoning_parser_kwargs or extra.messages:
         return True
-    if len(settings.endpoint_types) == 1:
-        return settings.endpoint_types == ("chat",)
-    return False if settings.chats_are_marked else None
+    if len(routes := settings.config.endpoint_types) == 1:
+        return routes == ("chat",)
+    # With a default thinking mode, the frontend adds it to every chat and to nothing else.
+    return False if settings.config.dyn_default_thinking_mode else None
 
 
 def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from sidecar.common import printable
-from sidecar.common.vocabulary import CONTEXT_TOKENS
 from sidecar.openengine.info import EngineInfo, denies
-from sidecar.openengine.settings import EngineSettings
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.tokenizer import CONTEXT_TOKENS
 from sidecar.worker.translate.dynamo_request import DynamoRequest, Extensions, Sampling, prompt_ids
 from sidecar.worker.translate.errors import rejection
 from sidecar.worker.translate.guided import Liberties, fill_constraint

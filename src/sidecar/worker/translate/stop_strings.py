@@ -10,7 +10,7 @@ that the frontend finds. The text is still right, but the answer lacks its usage
 
 from collections.abc import Sequence
 
-from sidecar.common.vocabulary import Detokenizer
+from sidecar.worker.model.tokenizer import Detokenizer
 
 
 class StopStrings:

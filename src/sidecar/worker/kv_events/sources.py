@@ -4,20 +4,38 @@ The first of those that has an address applies. In the flag and the YAML, a wild
 the node that each rank runs on.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from sidecar.common import SidecarError, printable
 from sidecar.common.address import ZmqAddress
 from sidecar.openengine.info import EngineInfo
-from sidecar.openengine.settings import Feed, Source
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.config import Config
-from sidecar.worker.config.engine_args import EVENTS, event_blockers, lookup
+from sidecar.worker.config.engine_args import EVENTS, EngineArgs
 from sidecar.worker.config.values import host_list
 
 _DEFAULT_ENDPOINT = "tcp://*:5557"
+
+
+@dataclass(frozen=True)
+class Source:
+    rank: int
+    live: ZmqAddress
+    replay: ZmqAddress | None = None
+    topic: str = ""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The KV event sources that this process collects."""
+
+    sources: tuple[Source, ...]
+    block_size: int
+    # Who named the sources, for the log.
+    origin: str
+    # Set when other nodes' sidecars collect the remaining ranks: the engine id that they share.
+    shared_as: str | None = None
 
 
 class NoEvents(SidecarError):
@@ -25,14 +43,13 @@ class NoEvents(SidecarError):
 
 
 class BadEvents(SidecarError):
-    """Events were meant to flow, but cannot. The text names the remedy."""
+    """Events were meant to flow, but cannot."""
 
 
 def rank_count(config: Config, engine: EngineInfo) -> int:
     """An older engine does not report its attention-DP size, so its settings must tell."""
     parallelism = engine.server.parallelism
-    settings = config.engine_config
-    if parallelism.data_parallel_size or settings.get("enable_attention_dp") is not True:
+    if parallelism.data_parallel_size or config.engine_args.get("enable_attention_dp") is not True:
         return engine.ranks
     return parallelism.tensor_parallel_size or 1
 
@@ -50,7 +67,7 @@ def find_feed(config: Config, engine: EngineInfo) -> Feed:
             sources = list(_advertised(engine.kv_sources, ranks))
             origin = "the engine"
         else:
-            first = _configured(config.engine_config)
+            first = _configured(config.engine_args)
             sources = _spread(first, ranks, config)
             origin = "the engine's settings"
     except ValueError as error:
@@ -105,10 +122,10 @@ def _address(text: object, what: str) -> ZmqAddress:
         raise ValueError(f"{what} is '{printable(text, 100)}': {error}") from None
 
 
-def _configured(settings: Mapping[str, Any]) -> Source:
+def _configured(args: EngineArgs) -> Source:
     enable = f"set {EVENTS}.enable_kv_cache_events: true"
-    if lookup(settings, f"{EVENTS}.enable_kv_cache_events") is not True:
-        if lookup(settings, "kv_cache_config.event_buffer_max_size"):
+    if args.get(f"{EVENTS}.enable_kv_cache_events") is not True:
+        if args.get("kv_cache_config.event_buffer_max_size"):
             raise ValueError(
                 "kv_cache_config.event_buffer_max_size fills a buffer that cannot be read over "
                 f"OpenEngine; {enable}"
@@ -118,10 +135,10 @@ def _configured(settings: Mapping[str, Any]) -> Source:
             f"{enable} in its --config file, and for TensorRT-LLM 1.3 pass that file as "
             "--extra-engine-args",
         )
-    events = lookup(settings, EVENTS)
+    events = args.get(EVENTS)
     if events.get("publisher") == "null":
         raise NoEvents(f"{EVENTS}.publisher is 'null'", "set it to zmq")
-    for key, needed in event_blockers(settings):
+    for key, needed in args.event_blockers():
         raise ValueError(f"KV events need {key}: {needed}")
     live = _address(events.get("endpoint", _DEFAULT_ENDPOINT), f"{EVENTS}.endpoint")
     replay = events.get("replay_endpoint")
@@ -146,7 +163,7 @@ def _spread(first: Source, ranks: int, config: Config) -> list[Source]:
 
 def _hosts(ranks: int, config: Config, own_host: str) -> list[str]:
     """Each rank's host. Without attention DP only rank 0 publishes, and it is on the leader."""
-    per_node = config.gpus_per_node or config.engine_config.get("gpus_per_node")
+    per_node = config.gpus_per_node or config.engine_args.get("gpus_per_node")
     if per_node is not None and not (isinstance(per_node, int) and per_node > 0):
         raise ValueError("gpus_per_node must be a whole number above 0")
     nodes = config.kv_event_hosts

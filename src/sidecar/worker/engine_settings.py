@@ -1,0 +1,175 @@
+"""The effective settings: what the operator and the engine say, and what cannot be met."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sidecar.common import Role, printable
+from sidecar.dynamo_io import offers
+from sidecar.openengine.handshake import EngineUnusable
+from sidecar.openengine.info import EngineInfo
+from sidecar.worker.config import Config
+from sidecar.worker.config.parser import ENGINE_KEYS
+from sidecar.worker.config.values import holds_all_tools
+from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed, rank_count
+from sidecar.worker.model.tokenizer import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine that requests go to, and the operator's choices about it."""
+
+    config: Config
+    engine: EngineInfo
+    vocabulary: Vocabulary
+    context_length: int
+    # The attention-DP ranks that the router is told of.
+    ranks: int
+    kv_feed: Feed | None
+    why_no_feed: NoEvents | BadEvents | None
+    # The frontend may send tags for tools that no client has asked to have held to their schemas.
+    holds_all_tools: bool
+    reasoning_parser: str | None
+    # The model card may count in blocks of another size than the engine's.
+    card_block_size: int | None = None
+
+    @property
+    def subagent_key(self) -> bytes | None:
+        key = self.config.subagent_key if self.engine.has_subagent_affinity else None
+        return os.fsencode(key.text) if key else None
+
+    @property
+    def block_size(self) -> int | None:
+        return self.kv_feed.block_size if self.kv_feed else self.engine.block_size
+
+    @property
+    def blocks_per_rank(self) -> int | None:
+        return self.engine.server.capacity.total_kv_blocks // self.ranks or None
+
+    def in_card_blocks(self, engine_blocks: int) -> int:
+        if self.block_size and self.card_block_size:
+            return engine_blocks * self.block_size // self.card_block_size
+        return engine_blocks
+
+
+def effective_settings(
+    config: Config, engine: EngineInfo, vocabulary: Vocabulary | None = None
+) -> EngineSettings:
+    if not (context_length := config.context_length or engine.model.max_context_length):
+        raise EngineUnusable(
+            "the engine reports no context length",
+            "start trtllm-serve with --max_seq_len, or the sidecar with --context-length",
+        )
+    if config.disaggregation_mode is not Role.AGGREGATED and not engine.server.kv_connector.enabled:
+        role = f"--disaggregation-mode {config.disaggregation_mode}"
+        remedy = "set cache_transceiver_config.backend: NIXL in its --config file"
+        raise EngineUnusable(f"{role} needs an engine with a KV transceiver", remedy)
+    feed = why_no_feed = None
+    try:
+        feed = find_feed(config, engine)
+    except (NoEvents, BadEvents) as error:
+        if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
+            cause = f"KV events are required, but {error.cause}"
+            raise EngineUnusable(cause, error.remedy) from None
+        why_no_feed = error
+    ranks = rank_count(config, engine)
+    holds_all = holds_all_tools(config.dyn_structural_tag)
+    vocabulary = vocabulary or Vocabulary()
+    return EngineSettings(
+        config,
+        engine,
+        vocabulary,
+        context_length,
+        ranks,
+        feed,
+        why_no_feed,
+        holds_all,
+        config.dyn_reasoning_parser,
+    )
+
+
+def unmet_settings(config: Config, engine: EngineInfo) -> Iterator[str]:
+    """Warnings of what the operator has asked for, and this engine cannot give."""
+    prefills = config.disaggregation_mode is Role.PREFILL
+    tags = config.dyn_structural_tag and config.dyn_tool_call_parser
+    if (tags or config.dyn_reasoning_parser) and not engine.has_structural_tags:
+        yield (
+            "the engine has no structural tags, so the model cannot think before a constrained "
+            "answer, and strict tools are not held to their schemas; start it with "
+            "guided_decoding_backend: xgrammar"
+        )
+    asked = config.dyn_structural_tag and config.is_given("dyn_structural_tag")
+    if asked and not tags and not prefills:
+        yield f"{config.sources['dyn_structural_tag']} does nothing without --dyn-tool-call-parser"
+    has_key = config.subagent_affinity_auth_key or config.subagent_affinity_auth_key_file
+    if has_key and prefills and not engine.has_subagent_affinity:
+        yield (
+            "the key for sub-agent affinity is unused, since the engine does not offer that; it "
+            "needs TensorRT-LLM 1.4 with conversation affinity and internal_request_auth_key"
+        )
+
+
+def log_settings(settings: EngineSettings) -> None:
+    config = settings.config
+    engine = settings.engine
+    length = settings.context_length
+    source = config.sources["context_length"] if config.context_length else "the engine"
+    server = engine.server
+    identity = f"{server.engine_name} {server.engine_version}, instance {server.instance_id}"
+    logger.info("engine %s; context length %d (from %s)", printable(identity, 200), length, source)
+    if (reported := engine.model.max_context_length) not in (0, length):
+        logger.warning("%s says %d, but the engine says %d", source, length, reported)
+    if feed := settings.kv_feed:
+        _log_feed(settings, feed)
+    else:
+        level = logging.WARNING if isinstance(settings.why_no_feed, BadEvents) else logging.INFO
+        logger.log(level, "serving without KV events: %s", settings.why_no_feed)
+    for warning in unmet_settings(config, engine):
+        logger.warning("%s", warning)
+    if engine.model_name != config.model_name:
+        logger.info(
+            "clients must ask for '%s', although the engine calls its model '%s'; "
+            "--served-model-name changes that",
+            config.model_name,
+            printable(engine.model_name, 200),
+        )
+
+
+def _log_feed(settings: EngineSettings, feed: Feed) -> None:
+    engine = settings.engine
+    if (reported := engine.block_size) not in (None, feed.block_size):
+        source = settings.config.sources["kv_block_size"]
+        logger.warning("%s says %d, but the engine says %d", source, feed.block_size, reported)
+    if settings.config.kv_events_endpoint and engine.kv_sources:
+        logger.warning("%s replaces the KV event sources that the engine advertises", feed.origin)
+    if settings.ranks > 1 and not engine.targets_ranks:
+        logger.warning("the engine chooses the rank, so the router can choose only the worker")
+
+
+def config_warnings(config: Config) -> Iterator[str]:
+    """Those that need no engine."""
+    if warning := offers.version_warning():
+        yield str(warning)
+    if config.disaggregation_mode is Role.DECODE and offers.has_admission_gate():
+        yield (
+            "while this runtime's admission gate is on, it drops a cancelled request before this "
+            "worker sees it, and the KV blocks stay held until the prefill engine's timeout. A "
+            "nightly's is always on, and a release's only with DYN_ENGINE_REQUEST_LIMIT or a "
+            "DYN_BACKEND_ADMISSION_ limit; there, lower the engine's kv_transfer_timeout_ms"
+        )
+    for name in ("canary_enabled", "endpoint_health_status"):
+        if getattr(config, name):
+            yield (
+                f"{config.sources[name]} makes /live on DYN_SYSTEM_PORT fail while the engine is "
+                "away, which can deadlock a pod; unset it, or probe the pod at --probe-port"
+            )
+    for name, (key, read) in ENGINE_KEYS.items():
+        # What we cannot read, such as a folder that only the engine has, may well be the same.
+        with suppress(ValueError):
+            theirs = config.engine_args.get(key)
+            if config.is_given(name) and theirs and read(str(theirs)) != getattr(config, name):
+                yield f"{config.sources[name]} differs from {key} in the engine's config"
