@@ -195,7 +195,7 @@ from sidecar.dynamo_io import logs
 logs.configure_logging()
 logger = logging.getLogger("sidecar.x")
 logger.warning("theirs")
-logs.log_request(logger, logging.WARNING, "id", {}, "ours")
+logger.warning("ours", extra={"fields": logs.request_ids("id", {})})
 """
     with pytest.raises(TypeError):
         _core.log_message("info", "text", "module", "file", 1, {"field": "value"})

@@ -118,6 +118,7 @@ def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack
     http.post(f"{legs[0].system_url}/engine/update/model_taints", json={"taints": ["slow"]})
     assert ["taints" in warning for warning in warned(plain)] == [True, False]
     assert warned(kv) == ["", ""]
+    legs[0].sidecar.wait_for_log("a router that ignores")
     assert legs[0].sidecar.log.count("a router that ignores") == 1
 
 

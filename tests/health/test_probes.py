@@ -5,7 +5,7 @@ import pytest
 
 from sidecar.worker.health.engine_health import EngineHealth
 from sidecar.worker.health.states import Health
-from sidecar.worker.probes import Probes, Request, serve_http
+from sidecar.worker.probes import HttpRequest, Probes, serve_http
 
 
 @pytest.mark.parametrize(
@@ -25,8 +25,9 @@ async def test_only_a_post_from_loopback_drains(method, peer, status):
     async def drain():
         drained.append(True)
 
-    probes = Probes(SimpleNamespace(), Health(EngineHealth(1, 1, 1), print), drain)
-    assert (await probes.answer(Request(method, "/drain", peer)))[0] == status
+    shutdown = SimpleNamespace(health=Health(EngineHealth(1, 1, 1), print), request_and_wait=drain)
+    probes = Probes(SimpleNamespace(), shutdown, lambda: None)
+    assert (await probes.answer(HttpRequest(method, "/drain", peer)))[0] == status
     assert bool(drained) == (status == 200)
 
 

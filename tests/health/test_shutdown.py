@@ -142,11 +142,11 @@ async def test_a_step_that_fails_or_hangs_keeps_no_other_from_running(sim, monke
 
 
 BUGS = [
-    "health.states.Listing.elapsed",
+    "health.discovery_monitor.Listing.elapsed",
     "membership.registration.Registration.verify",
     "membership.peers.ListedWorkers.read",
     "metrics.Metrics.set_blocks",
-    "requests.tracker.Tracker.sample",
+    "requests.open_requests.OpenRequests.sample_waits",
 ]
 
 

@@ -37,7 +37,7 @@ async def test_copies_are_made_only_after_a_failure_and_within_their_bounds(monk
     failures.copy("healthy", {"token_ids": [1]})
     for _ in range(9):
         end(failures, [1] * 300, failed=True)
-    assert (failures._copies, await suspect_of(failures)) == ({}, None)
+    assert (failures.copies, await suspect_of(failures)) == ({}, None)
     for holder in range(100):
         failures.copy(holder, {"token_ids": [1] * 100})
-    assert 1000 <= sum(map(len, failures._copies.values())) <= 1200
+    assert 1000 <= sum(map(len, failures.copies.values())) <= 1200

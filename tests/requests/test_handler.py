@@ -173,7 +173,7 @@ async def test_a_logit_bias_is_refused_before_it_reaches_the_engine():
 
 async def test_a_crash_migrates_although_a_health_call_from_before_it_is_under_way(monkeypatch):
     async with running_worker(step_ms=10) as worker:
-        ask_health = worker.inflight.control.health
+        ask_health = worker.requests.control.health
         answered, may_return = asyncio.Event(), asyncio.Event()
 
         async def slow_to_return(timeout):
@@ -182,14 +182,14 @@ async def test_a_crash_migrates_although_a_health_call_from_before_it_is_under_w
             await may_return.wait()
             return reply
 
-        monkeypatch.setattr(worker.inflight.control, "health", slow_to_return)
+        monkeypatch.setattr(worker.requests.control, "health", slow_to_return)
         long = worker.ask(stop_conditions={"max_tokens": 1000})
         await eventually(lambda: worker.engine.open_requests)
         worker.engine.inject(Fault("error"))
         failed_before = worker.ask()
         await answered.wait()
         worker.engine.scheduler.crash("out of memory")
-        await eventually(lambda: worker.inflight.idle)
+        await eventually(lambda: not worker.requests.calls)
         may_return.set()
         assert (await failed_before)[-1]["error"]["error_type"] == {"Backend": "Unknown"}
         assert (await long)[-1]["error"]["error_type"] == "CannotConnect"

@@ -2,13 +2,14 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
-from sidecar.worker.requests import admission, handoffs
-from sidecar.worker.requests.constraint_trials import ConstraintTrials
+from sidecar.worker.requests import legs, open_requests
+from sidecar.worker.requests.engine_checks import EngineChecks
 from sidecar.worker.translate.known_errors import KNOWN_ERRORS
 from tests.support.simulation.fleet import SenderOnTheLoop
 from tests.support.simulation.grpc_calls import Network
@@ -79,7 +80,7 @@ async def test_a_release_is_minimal_and_keeps_tokens_salt_and_media():
 async def test_the_client_is_answered_before_the_release_is_through():
     async with pair(prefill_options={"transfer_ms": 10**6}) as (prefill, decode):
         (chunk,) = await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
-        assert ("error" in chunk, held(prefill), decode.inflight.idle) == (True, 1, False)
+        assert ("error" in chunk, held(prefill), decode.requests.is_idle) == (True, 1, False)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ async def test_the_salt_for_prompt_logprobs_travels_with_the_handoff(refused):
 )
 async def test_no_release_is_sent(monkeypatch, flags, options, limits):
     for name, value in limits.items():
-        monkeypatch.setattr(handoffs, name, value)
+        monkeypatch.setattr(legs, name, value)
     async with pair(*flags, **options) as (prefill, decode):
         await decode.ask(**await prefilled(prefill, **REFUSED_BY_US))
         assert (await settled(decode), decode.engine.requests) == ({"abandoned": 1}, [])
@@ -317,8 +318,8 @@ async def test_a_broken_constraint_that_passes_prefill_is_refused_and_released()
         assert decode.engine.scheduler.ready
 
 
-async def test_without_the_trial_it_would_end_the_decode_engine(monkeypatch):
-    monkeypatch.setattr(ConstraintTrials, "needed_for", lambda *_: None)
+async def test_without_its_check_it_would_end_the_decode_engine(monkeypatch):
+    monkeypatch.setattr(EngineChecks, "check_constraint", AsyncMock())
     async with guided_pair(draft_tokens=2) as (prefill, decode):
         await decode.ask(**await prefilled(prefill, **constrained(regex="(a")))
         assert not decode.engine.scheduler.ready
@@ -327,13 +328,13 @@ async def test_without_the_trial_it_would_end_the_decode_engine(monkeypatch):
 async def test_a_constraint_is_tried_once_and_requests_with_one_id_stay_apart():
     async with guided_pair() as (prefill, decode):
         for _ in range(2):
-            legs = [await prefilled(prefill, **constrained(regex="a+")) for _ in range(3)]
-            answers = await asyncio.gather(*(decode.ask(Context("same"), **leg) for leg in legs))
+            sent = [await prefilled(prefill, **constrained(regex="a+")) for _ in range(3)]
+            answers = await asyncio.gather(*(decode.ask(Context("same"), **leg) for leg in sent))
             assert [answer[-1]["finish_reason"] for answer in answers] == ["length"] * 3
         assert (await settled(decode), len(decode.engine.inference.probes)) == ({"claimed": 6}, 1)
 
 
-async def test_a_request_that_is_cancelled_during_its_trial_is_released():
+async def test_a_request_that_is_cancelled_during_its_check_is_released():
     async with guided_pair() as (prefill, decode):
         decode.engine.scheduler.wedged = True
         asking = decode.ask(**await prefilled(prefill, **constrained(regex="a+")))
@@ -346,7 +347,7 @@ async def test_a_request_that_is_cancelled_during_its_trial_is_released():
 
 
 async def test_prompts_that_wait_share_a_budget_and_a_refused_one_is_released(monkeypatch):
-    monkeypatch.setattr(admission, "MAX_PROMPT_BYTES", 300_000)
+    monkeypatch.setattr(open_requests, "MAX_PROMPT_BYTES", 300_000)
     image = {"image_url": [{"Url": "data:image/png;base64," + "aGkh" * 25_000}]}
     async with pair("--enable-multimodal") as (prefill, decode):
         first, second, third = [await prefilled(prefill, multi_modal_data=image) for _ in range(3)]
@@ -383,3 +384,13 @@ async def test_what_speculative_decoding_refuses_is_a_400_and_is_released(name, 
         message = chunk["error"]["public"]["message"]
         assert (name in message, "speculative decoding" in message) == (True, True)
         assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
+
+
+@pytest.mark.parametrize(("flags", "outcome"), [([], "claimed"), ([THREE_SECS], "abandoned")])
+async def test_a_call_that_the_engine_sheds_is_sent_again_only_while_its_handoff_is_fresh(
+    flags, outcome
+):
+    async with pair(*flags) as (prefill, decode):
+        decode.engine.inject(Fault("status", code="CANCELLED", message="CANCELLED", times=8))
+        await decode.ask(**await prefilled(prefill))
+        assert await settled(decode) == {outcome: 1}

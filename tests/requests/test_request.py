@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.worker.requests.egress import ResponseSink, YieldingSink
-from sidecar.worker.requests.request import Request, State
+from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.request import Phase
 from sidecar.worker.telemetry.steps import StepEstimator
-from sidecar.worker.translate.legs import PrefillStream
-from sidecar.worker.translate.plan import Expectation
-from sidecar.worker.translate.stream import MAX_MERGED_TOKENS, AnswerStream
+from sidecar.worker.translate.plan import Plan
+from sidecar.worker.translate.stream import MAX_MERGED_TOKENS
+from tests.support.engine_settings import Collecting, request_for
 from tests.support.messages import any_message, finished, message, tokens
 
 
@@ -22,8 +22,8 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
         return timers[-1]
 
     monkeypatch.setattr(loop, "call_later", recording)
-    expected = Expectation("id", 1, 9, choices=2, stop_ids=frozenset({2}))
-    request = Request(AnswerStream(expected), YieldingSink())
+    expected = Plan("id", 1, 9, choices=2, stop_ids=frozenset({2}))
+    request = request_for(expected, Collecting())
     for payload in (tokens(2), finished(), tokens(2, index=1)):
         request.on_messages([payload])
     assert [timer.cancelled() for timer in timers] == [True, False]
@@ -33,42 +33,32 @@ async def test_each_held_token_gets_a_wait_of_its_own(monkeypatch):
 
 @pytest.mark.parametrize("ending", ["cancel", "lost connection", "error event"])
 async def test_a_prefill_keeps_its_handoff_whatever_follows(ending):
-    sink = YieldingSink()
-    request = Request(PrefillStream(Expectation("id", 1, 1)), sink)
+    sink = Collecting()
+    request = request_for(Plan("id", 1, 1, is_prefill=True), sink)
     request.on_messages([message(prefill_ready={"kv_session": {"session_id": "7"}})])
     if ending == "cancel":
         request.cancel(killed=False)
     elif ending == "error event":
         request.on_messages([message(error={})])
     request.on_status("UNAVAILABLE", "")
-    (chunk,) = [chunk async for chunk in sink.chunks_of(request.answered.wait())]
+    (chunk,) = sink.chunks
     assert (chunk["disaggregated_params"]["session_id"], request.error) == ("7", None)
 
 
 async def test_cached_media_tokens_count_as_part_of_the_prompt():
-    request = Request(AnswerStream(Expectation("id", 4, 1)), ResponseSink())
+    request = request_for(Plan("id", 4, 1), ResponseSink())
     usage = {"prompt_tokens": 580, "cached_prompt_tokens": 576}
     request.on_messages([tokens(7), finished(usage=usage)])
     request.on_status("OK", "")
-    (step,) = StepEstimator().sample([], [request.progress])
+    (step,) = StepEstimator().sample([], [request])
     assert (step.scheduled_sum_prefill_tokens, step.scheduled_sum_prefill_kv_tokens) == (4, 576)
-
-
-class Collecting(ResponseSink):
-    def __init__(self):
-        super().__init__()
-        self.chunks = []
-
-    def put(self, chunk):
-        self.chunks.append(chunk)
-        return 0
 
 
 def chunks_from(batches, **fields):
     async def run():
-        request = Request(AnswerStream(Expectation("id", 1, 999, **fields)), sink)
+        request = request_for(Plan("id", 1, 999, **fields), sink)
         for batch in batches:
-            if not request.done.done():
+            if not request.ended.done():
                 request.on_messages(batch)
         return str(request.error)
 
@@ -100,17 +90,17 @@ def test_merging_changes_neither_the_answer_nor_the_failure(messages, logprobs):
 
 
 async def test_the_states_of_an_answer_that_ends_on_a_stop_token():
-    expected = Expectation("id", 1, 9, stop_ids=frozenset({2}))
-    request = Request(AnswerStream(expected), ResponseSink())
-    states = [request.state]
+    expected = Plan("id", 1, 9, stop_ids=frozenset({2}))
+    request = request_for(expected, ResponseSink())
+    states = [request.phase]
     for payload in (tokens(7), tokens(2), finished()):
         request.on_messages([payload])
-        states.append(request.state)
+        states.append(request.phase)
     request.on_status("OK", "")
-    assert [*states, request.state] == [
-        State.WAITING,
-        State.STREAMING,
-        State.HOLDING_STOP,
-        State.AWAITING_STATUS,
-        State.DONE,
+    assert [*states, request.phase] == [
+        Phase.WAITING,
+        Phase.STREAMING,
+        Phase.HOLDING_STOP,
+        Phase.AWAITING_STATUS,
+        Phase.DELIVERING,
     ]

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from sidecar.dynamo_io.errors import Overloaded
-from sidecar.worker.requests import admission
+from sidecar.worker.requests import open_requests
 from tests.support.waiting import eventually, seconds_until
 
 SCORES = {
@@ -17,7 +17,7 @@ SCORES = {
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(admission, "MAX_PROMPT_LOGPROBS", 1000)
+    monkeypatch.setattr(open_requests, "MAX_PROMPT_LOGPROBS", 1000)
 
 
 async def is_refused(sim, prompt_tokens):

@@ -6,6 +6,8 @@ from sidecar.fake_engine import EngineOptions, identity
 from sidecar.openengine.info import EngineInfo
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
+from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.request import Phase, Request
 
 
 def settings_of(multimodal=False, **options):
@@ -13,3 +15,24 @@ def settings_of(multimodal=False, **options):
     facts = EngineInfo(identity.server_info(engine, "id"), identity.model_info(engine), "toy")
     flags = ["--grpc-endpoint=a:1", "--model-path=toy", f"--enable-multimodal={multimodal}"]
     return replace(effective_settings(parse_config(flags, {}), facts), ranks=engine.dp_size)
+
+
+def request_for(plan, sink):
+    """As if its call had just been sent."""
+    request = Request(plan.request_id, _USUAL, sink)
+    request.expect(plan)
+    request.phase = Phase.WAITING
+    return request
+
+
+_USUAL = settings_of()
+
+
+class Collecting(ResponseSink):
+    def __init__(self):
+        super().__init__()
+        self.chunks = []
+
+    def put(self, chunk):
+        self.chunks.append(chunk)
+        return 0

@@ -7,6 +7,7 @@ sidecar's own card and handler. A process for each would take minutes to start.
 import asyncio
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 from sidecar.dynamo_io.cards import add_card
 from sidecar.dynamo_io.offers import parser_names
@@ -20,9 +21,9 @@ from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.model.files import prepare_model
-from sidecar.worker.requests.handler import Handler
-from sidecar.worker.requests.inflight import InFlight
-from sidecar.worker.requests.roles import Roles
+from sidecar.worker.requests.failures import Failures
+from sidecar.worker.requests.handler import AggregatedRole, Handler
+from sidecar.worker.requests.open_requests import OpenRequests
 
 # For gpt_oss and harmony, the frontend would download a vocabulary.
 NAMES = sorted(set(parser_names(for_tools=False)) - {"gpt_oss"})
@@ -34,16 +35,18 @@ async def serve(kind, *flags):
     base = parse_config(flags, {})
     control = Control(base.grpc_endpoint, 30)
     engine = await handshake(control, base.model_path, 30)
-    inflight = InFlight(Pool.to(base.grpc_endpoint, "builtin", 1, 30), control)
+    pool = Pool.to(base.grpc_endpoint, "builtin", 1, 30)
     model = await prepare_model(replace(base, verify_model=False))
     serving = []
     for number, name in enumerate(TOOL_NAMES if kind == "tools" else NAMES):
         setting = "dyn_tool_call_parser" if kind == "tools" else "dyn_reasoning_parser"
         config = replace(base, **{setting: name})
-        handler = Handler(inflight, Roles(config, inflight, Metrics()), Metrics())
-        handler.settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
+        settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
+        requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
+        requests.settings = settings
+        handler = Handler(AggregatedRole(requests), Failures())
         endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")
-        card = make_card(config, model, handler.settings, {})
+        card = make_card(settings, model, {})
         card = replace(card, model_name=f"{base.namespace}/{name}", endpoint_types=("chat",))
         await add_card(endpoint, card, set())
         serving.append(asyncio.create_task(endpoint.serve(handler.generate)))

@@ -10,7 +10,7 @@ from collections import Counter
 from sidecar.cli import main
 
 OF_A_REQUEST = {
-    *("Request", "IncomingRequest", "DynamoRequest", "Draft", "Plan", "Expectation", "Claim"),
+    *("Request", "DynamoRequest", "Plan"),
     *("AnswerStream", "PrefillStream", "PushSink", "Constraint", "Handoff"),
     *("_PersistentCall", "_Http2Call", "_GrpcioCall", "UnaryStreamCall"),
 }

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from dynamo.runtime import Context
 
@@ -13,9 +14,10 @@ from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.metrics import Metrics
-from sidecar.worker.requests.handler import Handler
-from sidecar.worker.requests.inflight import InFlight
-from sidecar.worker.requests.roles import Roles
+from sidecar.worker.requests.failures import Failures
+from sidecar.worker.requests.handler import AggregatedRole, Handler
+from sidecar.worker.requests.legs import DecodeRole, PrefillRole
+from sidecar.worker.requests.open_requests import OpenRequests
 from tests.support.command_lines import chosen_transport
 from tests.support.waiting import eventually
 
@@ -40,7 +42,7 @@ class Worker:
     engine: FakeEngine
     handler: Handler
     pool: Pool
-    inflight: InFlight
+    requests: OpenRequests
     metrics: Metrics
 
     @property
@@ -71,7 +73,7 @@ class Worker:
         return asyncio.create_task(chunks())
 
     async def assert_nothing_left(self):
-        await eventually(lambda: not self.engine.open_requests and self.inflight.idle)
+        await eventually(lambda: not self.engine.open_requests and self.requests.is_idle)
         assert self.pool.loads == [0]
 
         def ours():
@@ -81,6 +83,19 @@ class Worker:
         await eventually(lambda: not ours(), "the sidecar's tasks to end")
 
 
+def handler_for(settings, pool, control):
+    """A prefill's sees no decode worker."""
+    requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
+    requests.settings = settings
+    no_decodes = SimpleNamespace(listed=SimpleNamespace(knows_all=True), cards=[])
+    roles = {
+        "agg": AggregatedRole(requests),
+        "prefill": PrefillRole(requests, no_decodes),
+        "decode": DecodeRole(requests),
+    }
+    return Handler(roles[settings.config.disaggregation_mode], Failures())
+
+
 @asynccontextmanager
 async def running_worker(*flags, **options):
     async with FakeEngine(EngineOptions(**options)) as engine:
@@ -88,14 +103,12 @@ async def running_worker(*flags, **options):
         config = parse_config(arguments, chosen_transport())
         address = config.grpc_endpoint
         control, pool = Control(address, 5), Pool.to(address, config.grpc_transport, 1, 5)
-        inflight, metrics = InFlight(pool, control), Metrics()
         settings = effective_settings(config, await handshake(control, "toy", 5))
-        handler = Handler(inflight, Roles(config, inflight, metrics), metrics)
-        handler.settings = settings
+        handler = handler_for(settings, pool, control)
         try:
-            yield Worker(engine, handler, pool, inflight, metrics)
+            yield Worker(engine, handler, pool, handler.requests, handler.requests.metrics)
         finally:
-            handler.close()
+            handler.egress.close()
             await pool.close()
-            await eventually(lambda: inflight.idle)
+            await eventually(lambda: handler.requests.is_idle)
             await control.close()

@@ -1,22 +1,28 @@
 import pytest
 
-from sidecar.worker.telemetry.progress import Progress
 from sidecar.worker.telemetry.steps import Capacity, Step, StepEstimator
+from sidecar.worker.translate.plan import Plan
+from sidecar.worker.translate.stream import AnswerStream
 
 
-def call(prompt, started=0.0, first=0.0, **fields):
-    tokens = fields.get("choices", 1) if first else 0
-    times = {"started_at": started, "first_token_at": first, "last_token_at": first}
-    return Progress(prompt, tokens=tokens, **times, **fields)
+class Call:
+    """What the estimator reads of a request."""
+
+    def __init__(self, prompt, sent=0.0, first=0.0, choices=1, cached_tokens=0, is_decode=False):
+        self.stream = AnswerStream(Plan("id", prompt, 999, choices=choices))
+        self.stream.cached_tokens = cached_tokens
+        self.tokens = choices if first else 0
+        self.sent_at, self.first_token_at, self.last_token_at = sent, first, first
+        self.handoff = is_decode
 
 
-def advance(progress, tokens, at):
-    progress.tokens, progress.last_token_at = progress.tokens + tokens, at
+def advance(call, tokens, at):
+    call.tokens, call.last_token_at = call.tokens + tokens, at
 
 
 def test_first_tokens_that_arrive_together_are_one_prefill_step():
-    ended = [call(100, 1.0, 1.5), call(300, 1.0, 1.501, cached_tokens=64), call(50, 1.1, 1.7)]
-    waiting = [call(500), call(70), call(9, is_decode=True)]
+    ended = [Call(100, 1.0, 1.5), Call(300, 1.0, 1.501, cached_tokens=64), Call(50, 1.1, 1.7)]
+    waiting = [Call(500), Call(70), Call(9, is_decode=True)]
     first, second = StepEstimator(None, Capacity(step_tokens=512)).sample(waiting, ended)
     assert first == Step(0.5, 2, 336, 64, 0, 0, 1, 70, 1, 9)
     # It queued behind the first step, which is not part of its own.
@@ -24,15 +30,15 @@ def test_first_tokens_that_arrive_together_are_one_prefill_step():
 
 
 def test_a_prefill_among_decodes_is_spread_over_the_steps_of_its_sample():
-    estimator, pair = StepEstimator(), call(100, 0.5, 1.0, choices=2)
+    estimator, pair = StepEstimator(), Call(100, 0.5, 1.0, choices=2)
     estimator.sample([pair], [])
     advance(pair, 8, at=1.2)
-    (step,) = estimator.sample([pair, call(400, 1.1, 1.2)], [])
+    (step,) = estimator.sample([pair, Call(400, 1.1, 1.2)], [])
     assert step == Step(pytest.approx(0.05), 1, 100, 0, 2, 205)
 
 
 def test_a_decode_leg_is_no_prefill_and_a_slow_step_gives_no_sample():
-    estimator, leg = StepEstimator(), call(100, 0.5, 1.0, is_decode=True)
+    estimator, leg = StepEstimator(), Call(100, 0.5, 1.0, is_decode=True)
     assert estimator.sample([leg], []) == estimator.sample([leg], []) == []
     assert estimator.load == Step(0, 0, 0, 0, 1, 101)
     advance(leg, 1, at=1.7)
@@ -42,10 +48,10 @@ def test_a_decode_leg_is_no_prefill_and_a_slow_step_gives_no_sample():
 
 @pytest.mark.parametrize(("interval", "steps"), [(None, 12), (1, 3), (2, 6), (20, 12)])
 def test_with_speculation_the_messages_count_the_steps(interval, steps):
-    estimator, stream = StepEstimator(interval), call(100, 0.5, 1.0)
+    estimator, stream = StepEstimator(interval), Call(100, 0.5, 1.0)
     estimator.sample([stream], [])
     advance(stream, 12, at=1.6)
-    stream.further_tokens = 9
+    stream.stream.further_tokens = 9
     (step,) = estimator.sample([stream], [])
     assert step.wall_time_secs == pytest.approx(0.6 / steps)
     assert estimator.acceptance_length == 12 / steps
@@ -66,6 +72,6 @@ def test_with_speculation_the_messages_count_the_steps(interval, steps):
 )
 def test_prompts_run_in_order_while_they_fit_and_the_rest_are_queued(capacity, running, queued):
     estimator = StepEstimator(None, capacity)
-    estimator.sample([call(100, first=1.0), call(600), call(300), call(100)], [])
+    estimator.sample([Call(100, first=1.0), Call(600), Call(300), Call(100)], [])
     load = estimator.load
     assert (load.scheduled_sum_prefill_tokens, load.queued_sum_prefill_tokens) == (running, queued)

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from dynamo import _core
 
+from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.translate.dynamo_request import (
     IGNORED,
     MAX_REPORTED,
@@ -15,7 +16,7 @@ from sidecar.worker.translate.dynamo_request import (
     read_request,
 )
 from sidecar.worker.translate.errors import RequestError
-from sidecar.worker.translate.request import draft_request
+from sidecar.worker.translate.plan import translate
 from tests.support.engine_settings import settings_of
 
 SERVED = {
@@ -79,13 +80,17 @@ def test_the_installed_runtime_has_no_further_field():
     assert {(s.encode(), b"%d" % ours[part]) for s, part in STRUCTS.items()} <= theirs
 
 
+def plan_of(request):
+    constrain(translate(request, "id", settings_of(), {}), request, settings_of(), None)
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_names_its_field(name):
     request = REFUSED[name]
     for key in reversed(name.split(".")):
         request = {key: request}
     with pytest.raises(RequestError, match=name.rpartition(".")[2]):
-        draft_request(read_request({"token_ids": [10], **request}), "id", settings_of(), {})
+        plan_of(read_request({"token_ids": [10], **request}))
 
 
 def test_a_field_that_we_have_never_seen_is_logged_once_and_without_its_value(caplog):
@@ -101,7 +106,7 @@ def test_a_field_that_we_have_never_seen_is_logged_once_and_without_its_value(ca
 @pytest.mark.parametrize("bias", [None, {}, {"11": 0}])
 def test_a_logit_bias_that_changes_nothing_is_served(bias):
     request = read_request({"token_ids": [10], "sampling_options": {"logit_bias": bias}})
-    assert draft_request(request, "id", settings_of(), {}).message.token_ids.ids == [10]
+    assert translate(request, "id", settings_of(), {}).message.token_ids.ids == [10]
 
 
 def test_the_fields_that_dynamo_1_7_adds_are_known(caplog):
@@ -113,4 +118,4 @@ def test_the_fields_that_dynamo_1_7_adds_are_known(caplog):
 def test_an_upload_of_metadata_is_refused():
     request = {"token_ids": [10], "extra_args": {"nvext": {"metadata_upload": {"url": "s3://a"}}}}
     with pytest.raises(RequestError, match="metadata_upload"):
-        draft_request(read_request(request), "id", settings_of(), {})
+        translate(read_request(request), "id", settings_of(), {})

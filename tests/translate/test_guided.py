@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.constraints import STALLING, USUAL
 from sidecar.worker.config import parse_config
+from sidecar.worker.constraints.guided import Constraint
+from sidecar.worker.constraints.tool_tags import allows_free_text, repaired_format
 from sidecar.worker.translate.errors import RequestError
-from sidecar.worker.translate.guided import Constraint
-from sidecar.worker.translate.tool_tags import allows_free_text, repaired_format
 
 THOUGHT = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": "</think>"}
 GAP = {"type": "const_string", "value": "\n\n"}

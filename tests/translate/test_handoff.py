@@ -9,8 +9,8 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.translate import handoff
 from sidecar.worker.translate.errors import ErrorKind, RequestError
-from sidecar.worker.translate.legs import PrefillStream
-from sidecar.worker.translate.plan import Expectation, PrefillFigures
+from sidecar.worker.translate.handoff import PrefillStream
+from sidecar.worker.translate.plan import Handoff, Plan
 from sidecar.worker.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, message, tokens
 
@@ -117,7 +117,7 @@ READY = message(prefill_ready={"kv_session": handoff.from_json(VALID)})
 
 @given(st.lists(any_message | st.just(READY), max_size=5), st.sampled_from(["OK", "UNAVAILABLE"]))
 def test_a_prefill_gives_one_chunk_or_a_typed_error(messages, status):
-    stream, chunks = PrefillStream(Expectation("id", 5, 1)), []
+    stream, chunks = PrefillStream(Plan("id", 5, 1)), []
     try:
         for payload in messages:
             chunks += [] if stream.complete else stream.receive(payload)
@@ -130,7 +130,7 @@ def test_a_prefill_gives_one_chunk_or_a_typed_error(messages, status):
 
 
 def test_a_prefill_that_ends_on_length_without_a_handoff_has_failed():
-    stream = PrefillStream(Expectation("id", 5, 1))
+    stream = PrefillStream(Plan("id", 5, 1))
     assert stream.receive(tokens(7)) + stream.receive(finished(pb.FINISH_REASON_LENGTH)) == []
     with pytest.raises(RequestError, match="without a handoff") as caught:
         stream.receive_status("OK", "")
@@ -148,6 +148,6 @@ def test_a_prefill_that_ends_on_length_without_a_handoff_has_failed():
     ],
 )
 def test_decode_applies_the_rules_to_the_first_token(expected, ids, reason):
-    stream = AnswerStream(Expectation("id", 5, prefill=PrefillFigures(), **expected))
+    stream = AnswerStream(Plan("id", 5, handoff=Handoff(kv_pb2.KvSessionRef()), **expected))
     (chunk,) = stream.receive(tokens(7, 8))
     assert (chunk["token_ids"], chunk.get("finish_reason")) == (ids, reason)

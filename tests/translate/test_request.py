@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
+from sidecar.worker.constraints.guided import choice_regex, constrain
 from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
-from sidecar.worker.translate.guided import choice_regex
-from sidecar.worker.translate.request import draft_request, prompt_message
+from sidecar.worker.translate.plan import prompt_message, translate
 from tests.support.engine_settings import settings_of
 
 CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image,video")
@@ -21,9 +21,11 @@ ORDER = [{"modality": "video_url", "index": 0}, {"modality": "image_url", "index
 
 
 def plan(settings=CAPABLE, trace=None, **fields):
-    return draft_request(
-        read_request({"token_ids": [10], **fields}), "id", settings, trace or {}
-    ).plan()
+    request = read_request({"token_ids": [10], **fields})
+    planned = translate(request, "id", settings, trace or {})
+    constrain(planned, request, settings, None)
+    planned.payload = planned.take_payload()
+    return planned
 
 
 def sent(settings=CAPABLE, **fields):

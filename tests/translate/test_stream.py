@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.translate.errors import ErrorKind, RequestError
-from sidecar.worker.translate.plan import Expectation
+from sidecar.worker.translate.plan import Plan
 from sidecar.worker.translate.stream import AnswerStream
 from tests.support.messages import any_message, finished, tokens
 
@@ -15,7 +15,7 @@ EOS = 2
 
 
 def new_stream(**fields):
-    return AnswerStream(Expectation("id", 5, 100, stop_ids=frozenset({EOS}), **fields))
+    return AnswerStream(Plan("id", 5, 100, stop_ids=frozenset({EOS}), **fields))
 
 
 def answer_of(stream, messages):

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.http2.messages import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.worker.requests.egress import KeepingSink, YieldingSink
-from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES, Request
-from sidecar.worker.translate.plan import Expectation
-from sidecar.worker.translate.stream import AnswerStream
+from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES
+from sidecar.worker.translate.plan import Plan
 from sidecar.worker.translate.token_ids import PlainTokenReader, add_packed
+from tests.support.engine_settings import Collecting, request_for
 from tests.support.messages import any_message, finished, message
 from tests.support.wire import prefixed
 
@@ -96,11 +95,18 @@ LONG = plain(range(10, 610))
 SCORED = message(token={"output_index": 0, "tokens": [{"token_id": 7, "logprob": -1}]})
 
 
+class Unread(Collecting):
+    def put(self, chunk):
+        super().put(chunk)
+        return len(self.chunks)
+
+    def after_backlog(self, callback):
+        pass
+
+
 def begun(sink, **fields):
     """A request that has had its first token, which always takes the plain path."""
-    request = Request(
-        AnswerStream(Expectation("id", 5, 10**6, stop_ids=frozenset({STOP}), **fields)), sink
-    )
+    request = request_for(Plan("id", 5, 10**6, stop_ids=frozenset({STOP}), **fields), sink)
     request.on_messages([SCORED])
     return request
 
@@ -119,7 +125,7 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
     reads = [reader.feed(wire[start:end]) for start, end in pairwise(edges)]
 
     async def answer(batches, *, is_fast):
-        request = begun(sink := KeepingSink(), choices=choices, **fields)
+        request = begun(sink := Collecting(), choices=choices, **fields)
         if not is_fast:
             request.stream.plain_tokens = lambda _: ([], 0)
         for batch in filter(None, batches):
@@ -128,8 +134,7 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
         of_each = [[c for c in sink.chunks if c["index"] == index] for index in range(choices)]
         tokens = [[token for chunk in chunks for token in chunk["token_ids"]] for chunks in of_each]
         ends = [[c for c in chunks if "finish_reason" in c] for chunks in of_each]
-        progress = request.progress
-        return tokens, ends, str(request.error), progress.tokens, progress.further_tokens
+        return tokens, ends, str(request.error), request.tokens, request.stream.further_tokens
 
     one_by_one = [[payload] for payload in payloads]
     assert asyncio.run(answer(reads, is_fast=True)) == asyncio.run(
@@ -138,26 +143,25 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
 
 
 async def test_messages_that_wait_together_share_chunks_and_are_not_parsed_one_by_one():
-    request = begun(sink := KeepingSink())
+    request = begun(sink := Collecting())
     request.stream.receive = None
     request.on_messages([plain([9] * 20)] * 30)
     assert [len(chunk["token_ids"]) for chunk in sink.chunks] == [1, 256, 256, 88]
-    progress = request.progress
-    assert (progress.tokens, progress.further_tokens) == (601, 570)
-    assert progress.last_token_at > progress.first_token_at
+    assert (request.tokens, request.stream.further_tokens) == (601, 570)
+    assert request.last_token_at > request.first_token_at
 
 
 async def test_a_client_that_is_behind_pauses_the_fast_path_by_bytes():
-    request = begun(sink := YieldingSink())
+    request = begun(sink := Unread())
     request._call = call = Mock()
     payloads = [plain([300] * 257)]
     for reads in range(1, MAX_BACKLOG):  # noqa: B007
         request.on_messages(payloads * 4)
-        if request.paused:
+        if request.waits_for == "client":
             break
     assert call.pause.call_count == 1
     assert reads * 4 * len(payloads[0]) <= MAX_BACKLOG_BYTES
-    assert sink._backlog.qsize() < MAX_BACKLOG
+    assert len(sink.chunks) < MAX_BACKLOG
 
 
 @given(st.lists(any_ids, min_size=1, max_size=20), st.sampled_from([1, 1, 500, 8192, 8193]))

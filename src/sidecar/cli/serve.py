@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that --help and a mistyped flag answer quickly.
     from sidecar.dynamo_io.logs import configure_logging
-    from sidecar.worker.main import run
+    from sidecar.worker.main import Sidecar
     from sidecar.worker.membership.registration import KEPT_VARIABLES
 
     configure_logging()
@@ -57,7 +57,7 @@ def main(argv: list[str]) -> int:
     kept = {name: variables[name] for name in KEPT_VARIABLES if name in variables}
     code: int | None = 0
     with suppress(KeyboardInterrupt):
-        code = uvloop.new_event_loop().run_until_complete(run(config, kept))
+        code = uvloop.new_event_loop().run_until_complete(Sidecar(config, kept).run())
     if code is None:
         _restart(variables | kept, inherited)
     # A thread may be parked on a client that never reads, or in a download. Neither may delay us.

@@ -1,6 +1,11 @@
 """What every package may use: the root of our errors, the roles, and shared times."""
 
+from collections import OrderedDict
 from enum import Enum
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 # Any other time has its reason where it is defined.
 # The deadline for one small exchange with a neighbour: the engine, etcd, NATS or another sidecar.
@@ -24,6 +29,19 @@ class SidecarError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
+
+
+class Recent(OrderedDict[K, V]):
+    """Forgets all but the keys that were set last."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __setitem__(self, key: K, value: V) -> None:
+        super().__setitem__(key, value)
+        self.move_to_end(key)
+        if len(self) > self._size:
+            self.popitem(last=False)
 
 
 class Role(str, Enum):

@@ -1,8 +1,11 @@
-"""The only ways to start a task, so that none dies unnoticed."""
+"""The only ways to start a task, so that none dies unnoticed, and to wait for a condition."""
 
 import asyncio
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any, TypeVar
+
+from sidecar.common import FAST_POLL_SECS
 
 T = TypeVar("T")
 _DEAD_TASK = "dead_task"
@@ -32,6 +35,26 @@ def spawn(work: Awaitable[T]) -> "asyncio.Future[T]":
     task = asyncio.ensure_future(work)
     task.add_done_callback(_report_death)
     return task
+
+
+def pulse(changed: asyncio.Event) -> None:
+    """Has those who `wait_until` look again."""
+    changed.set()
+    changed.clear()
+
+
+async def wait_until(
+    condition: Callable[[], object], seconds: float | None, changed: asyncio.Event | None = None
+) -> bool:
+    """Without `changed`, it polls. That is for what cannot tell us of a change, as Dynamo."""
+
+    async def wait() -> None:
+        while not condition():
+            await (changed.wait() if changed else asyncio.sleep(FAST_POLL_SECS))
+
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(wait(), seconds)
+    return bool(condition())
 
 
 async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:

@@ -36,23 +36,6 @@ def request_ids(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, 
     return {name: printable(value, 256) for name, value in ids.items() if value}
 
 
-def log_request(
-    logger: logging.Logger,
-    level: int,
-    request_id: str,
-    trace_headers: Mapping[str, str],
-    message: object,
-    *,
-    bug: BaseException | None = None,
-    always: bool = False,
-) -> None:
-    if logger.isEnabledFor(level):
-        extra = {"fields": request_ids(request_id, trace_headers), "always": always}
-        line = f"request {printable(request_id, 256)}: {message}"
-        # Repeats are limited by the caller's line.
-        logger.log(level, "%s", line, extra=extra, exc_info=bug, stacklevel=2)
-
-
 def passes_filter(directives: str, target: str, level: str) -> bool:
     """Reads DYN_LOG as Dynamo does: the longest prefix of the target gives the lowest level."""
     lowest = {"": "info"}

@@ -27,7 +27,8 @@ class Sender(Protocol):
     def send(self, chunk: dict[str, Any]) -> None:
         """Raises RuntimeError when the client has gone, and ValueError for a bad chunk."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """It does nothing after `close_with_error`."""
 
     def close_with_error(self, message: str) -> None: ...
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import random
+import time
 from collections.abc import Iterable
 from operator import attrgetter
 
@@ -62,8 +64,11 @@ class Pool:
     def loads(self) -> list[int]:
         return [connection.open_calls for connection in self._connections]
 
-    def generate(self, request: bytes, metadata: Metadata, listener: Listener) -> Call:
-        return _PersistentCall(self, request, metadata, listener)
+    def generate(
+        self, request: bytes, metadata: Metadata, listener: Listener, send_by: float = math.inf
+    ) -> Call:
+        """After the time `send_by`, the call is not sent again."""
+        return _PersistentCall(self, request, metadata, listener, send_by)
 
     def choose(self) -> Connection:
         for connection in self._connections:
@@ -82,8 +87,11 @@ class Pool:
 class _PersistentCall:
     """A call that is sent again when the engine has not seen it: it was behind, or stopping."""
 
-    def __init__(self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener) -> None:
+    def __init__(
+        self, pool: Pool, request: bytes, metadata: Metadata, listener: Listener, send_by: float
+    ) -> None:
         self._pool = pool
+        self._send_by = send_by
         self._metadata = metadata
         self._listener = listener
         self._unanswered: bytes | None = request
@@ -104,6 +112,8 @@ class _PersistentCall:
         request = self._unanswered
         unseen = code in (UNPROCESSED, REFUSED)
         is_behind = code == REFUSED or (code, details) == _SHED
+        if time.monotonic() > self._send_by:
+            request = None
         if request is not None and unseen and self._resends_left:
             self._resends_left -= 1
             self._send(request)

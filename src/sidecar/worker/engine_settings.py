@@ -1,10 +1,9 @@
 """The effective settings: what the operator and the engine say, and what cannot be met."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sidecar.common import Role, printable
 from sidecar.dynamo_io import offers
@@ -25,7 +24,6 @@ class EngineSettings:
 
     config: Config
     engine: EngineInfo
-    vocabulary: Vocabulary
     context_length: int
     # The attention-DP ranks that the router is told of.
     ranks: int
@@ -33,14 +31,9 @@ class EngineSettings:
     why_no_feed: NoEvents | BadEvents | None
     # The frontend may send tags for tools that no client has asked to have held to their schemas.
     holds_all_tools: bool
-    reasoning_parser: str | None
     # The model card may count in blocks of another size than the engine's.
     card_block_size: int | None = None
-
-    @property
-    def subagent_key(self) -> bytes | None:
-        key = self.config.subagent_key if self.engine.has_subagent_affinity else None
-        return os.fsencode(key.text) if key else None
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     @property
     def block_size(self) -> int | None:
@@ -56,9 +49,7 @@ class EngineSettings:
         return engine_blocks
 
 
-def effective_settings(
-    config: Config, engine: EngineInfo, vocabulary: Vocabulary | None = None
-) -> EngineSettings:
+def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
     if not (context_length := config.context_length or engine.model.max_context_length):
         raise EngineUnusable(
             "the engine reports no context length",
@@ -78,18 +69,7 @@ def effective_settings(
         why_no_feed = error
     ranks = rank_count(config, engine)
     holds_all = holds_all_tools(config.dyn_structural_tag)
-    vocabulary = vocabulary or Vocabulary()
-    return EngineSettings(
-        config,
-        engine,
-        vocabulary,
-        context_length,
-        ranks,
-        feed,
-        why_no_feed,
-        holds_all,
-        config.dyn_reasoning_parser,
-    )
+    return EngineSettings(config, engine, context_length, ranks, feed, why_no_feed, holds_all)
 
 
 def unmet_settings(config: Config, engine: EngineInfo) -> Iterator[str]:
@@ -128,8 +108,6 @@ def log_settings(settings: EngineSettings) -> None:
     else:
         level = logging.WARNING if isinstance(settings.why_no_feed, BadEvents) else logging.INFO
         logger.log(level, "serving without KV events: %s", settings.why_no_feed)
-    for warning in unmet_settings(config, engine):
-        logger.warning("%s", warning)
     if engine.model_name != config.model_name:
         logger.info(
             "clients must ask for '%s', although the engine calls its model '%s'; "

@@ -16,16 +16,17 @@ from urllib.parse import parse_qsl
 
 from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.worker.config import Config
-from sidecar.worker.health.states import Check, Health, State
-from sidecar.worker.requests.tracker import Tracker
+from sidecar.worker.health.shutdown import Shutdown
+from sidecar.worker.health.states import Check, State
+from sidecar.worker.serving import Worker, initial_status
 
 _MAX_HEAD_BYTES = 16384
 
-Reply = tuple[int, dict[str, object]]
+HttpResponse = tuple[int, dict[str, object]]
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     method: str
     path: str
     peer: str
@@ -37,18 +38,18 @@ class Request:
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def _read(reader: asyncio.StreamReader, peer: str) -> Request | None:
+async def _read(reader: asyncio.StreamReader, peer: str) -> HttpRequest | None:
     try:
         head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), REPLY_SECS)
         method, target, _ = head.decode("latin-1").split(" ", 2)
     except (ValueError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
         return None
     path, _, query = target.partition("?")
-    return Request(method, path, peer, query)
+    return HttpRequest(method, path, peer, query)
 
 
 async def serve_http(
-    host: str, port: int, answer: Callable[[Request], Awaitable[Reply]]
+    host: str, port: int, answer: Callable[[HttpRequest], Awaitable[HttpResponse]]
 ) -> asyncio.AbstractServer:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
@@ -72,18 +73,12 @@ async def serve_http(
 class Probes:
     """Answers from the state that others keep. It owns only its server."""
 
-    def __init__(
-        self, config: Config, health: Health, drain: Callable[[], Awaitable[None]]
-    ) -> None:
-        # The further keys of /status, once there is a service to describe.
-        self.details: Callable[[], dict[str, object]] = dict
-        self.requests: Callable[[], dict[str, object]] = Tracker().describe
-        # What a frontend still lacks to use this worker, beyond what its state says.
-        self.awaited: Callable[[], str | None] = lambda: None
-        self._usable_since: float | None = None
+    def __init__(self, config: Config, shutdown: Shutdown, service: Callable[[], object]) -> None:
+        """`service` gives the Worker, once there is one."""
         self._config = config
-        self._health = health
-        self._drain = drain
+        self._shutdown = shutdown
+        self._service = service
+        self._usable_since: float | None = None
 
     async def start(self) -> None:
         config = self._config
@@ -94,8 +89,9 @@ class Probes:
         except OSError as error:
             raise SidecarError(error, "choose another --probe-port or --probe-host") from error
 
-    async def answer(self, request: Request) -> Reply:
-        health = self._health
+    async def answer(self, request: HttpRequest) -> HttpResponse:
+        health = self._shutdown.health
+        worker = service if isinstance(service := self._service(), Worker) else None
         summary: dict[str, object] = {"state": health.state.value, "reason": health.reason}
         method = "GET" if request.method == "HEAD" else request.method
         match method, request.path:
@@ -104,15 +100,18 @@ class Probes:
             case "GET", "/ready":
                 after = dict(parse_qsl(request.query)).get("after")
                 if after is not None and health.state is State.SERVING:
-                    return self._ready_after(after, summary)
+                    return self._ready_after(after, summary, worker)
                 return _status(health.state is State.SERVING), summary
+            case "GET", "/status" if health.engine:
+                return 200, summary | (worker.status() if worker else initial_status(self._config))
             case "GET", "/status":
-                return 200, {**summary, **self.details()}
+                return 200, summary
         if health.engine is None:
             return 404, {"error": "a relay-only sidecar has /live, /ready and /status"}
         match method, request.path:
             case "GET", "/requests":
-                return 200, self.requests()
+                none: dict[str, object] = {"open_requests": 0, "open": [], "slowest": []}
+                return 200, worker.requests.describe() if worker else none
             case "GET", "/engine/ready":
                 return _status(health.passes(Check.ENGINE)), summary
             case "GET", "/engine/live":
@@ -120,7 +119,7 @@ class Probes:
                 live = stuck_secs < self._config.engine_stuck_timeout_secs
                 return _status(live), {**summary, "stuck_secs": round(stuck_secs, 1)}
             case "POST", "/drain" if request.from_loopback:
-                await self._drain()
+                await self._shutdown.request_and_wait()
                 return 200, {"state": "drained"}
             case "POST", "/drain":
                 return 403, {"error": "only a caller on loopback may drain; use an exec hook"}
@@ -130,12 +129,14 @@ class Probes:
         routes = "GET /live, /ready, /engine/live, /engine/ready, /status or /requests"
         return 404, {"error": f"use {routes}, or POST /drain"}
 
-    def _ready_after(self, seconds: str, summary: dict[str, object]) -> Reply:
+    def _ready_after(
+        self, seconds: str, summary: dict[str, object], worker: Worker | None
+    ) -> HttpResponse:
         """Holds a rollout back once. No frontend tells a worker that it has loaded its card."""
         if not re.fullmatch("[0-9]{1,5}", seconds):
             return 400, {"error": "`after` must be a whole number of seconds, below 100000"}
         if self._usable_since is None:
-            if awaited := self.awaited():
+            if worker and (awaited := worker.awaited()):
                 return 503, {**summary, "reason": f"waiting for {awaited}"}
             self._usable_since = time.monotonic()
         if time.monotonic() < self._usable_since + int(seconds):

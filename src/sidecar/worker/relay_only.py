@@ -15,7 +15,7 @@ from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.handshake import EngineNotReady, handshake_with_follower
 from sidecar.worker.config import Config
-from sidecar.worker.health.shutdown import Shutdown
+from sidecar.worker.health.shutdown import Shutdown, Step
 from sidecar.worker.health.states import Check
 from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed
@@ -39,7 +39,7 @@ class RelayOnly:
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         self._leader_seen_at = -math.inf
-        shutdown.closers = {
+        self.closers: dict[str, Step] = {
             "closing the KV event relay": self._collector.close,
             "closing Dynamo's runtime": self._close_runtime,
         }
@@ -48,6 +48,9 @@ class RelayOnly:
         await self._shutdown.until_requested(
             run_together(self._follow(), self._watch_lease(), self._activity.run())
         )
+
+    async def drain(self) -> None:
+        """It has no requests."""
 
     async def answer(self, message: Message) -> tuple[Report, Extras]:
         health = self._health

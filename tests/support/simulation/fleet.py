@@ -1,6 +1,6 @@
 """Whole sidecars and fake engines in this process, on the virtual clock.
 
-Each sidecar is `sidecar.worker.main.run`, with the shipped timeouts. Dynamo, gRPC and what a
+Each sidecar is `sidecar.worker.main.Sidecar`, with the shipped timeouts. Dynamo, gRPC and what a
 sidecar asks of the kernel are stand-ins. So a sidecar uses the transport grpcio here, and
 cannot relay KV events, which need ZMQ.
 """
@@ -26,7 +26,7 @@ from sidecar.worker.config.settings import Place
 from sidecar.worker.health.states import Health
 from sidecar.worker.membership.registration import KEPT_VARIABLES
 from sidecar.worker.membership.report import STATUS_ENDPOINT, Message, ask_sidecar
-from sidecar.worker.probes import Request
+from sidecar.worker.probes import HttpRequest
 from tests.support.command_lines import flags
 from tests.support.metrics import metric_in
 from tests.support.simulation.clock import Host, Process
@@ -102,7 +102,7 @@ def _replace_the_kernel(monkeypatch):
         "main.Health": _RecordedHealth,
         "main.return_free_memory": nothing,
         "probes.serve_http": serve_http,
-        "worker.answer_locally": nothing,
+        "serving.answer_locally": nothing,
         "health.runtime_monitor.reset_silent": lambda *_: 0,
         "health.runtime_monitor.round_trip": _round_trip,
         "health.shutdown.SendQueues": send_queues,
@@ -168,8 +168,11 @@ class Worker:
         self.process = Process(self.host)
         self.process.states = self.states
         self.process.health = self.process.runtime = None
-        self._running = self.process.start(main.run(self.config, self._kept))
+        self._running = self.process.start(self._run())
         self._running.add_done_callback(self._on_exit)
+
+    async def _run(self):
+        return await main.Sidecar(self.config, self._kept).run()
 
     def _on_exit(self, running):
         self.process.end()
@@ -227,7 +230,7 @@ class Worker:
     async def http(self, target, method="GET"):
         """The status and the body from its probe port."""
         path, _, query = target.partition("?")
-        return await self.process.answer_probe(Request(method, path, "127.0.0.1", query))
+        return await self.process.answer_probe(HttpRequest(method, path, "127.0.0.1", query))
 
     async def probes(self, *paths):
         return [(await self.http(path))[0] for path in paths]

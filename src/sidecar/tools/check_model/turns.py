@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from sidecar.tools.check_model.small_model import SmallModel, shared_length
+from sidecar.worker.constraints.thinking import PARSERS
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Call, Json
-from sidecar.worker.translate.reasoning import PARSERS
 
 # Gives a request's prompt, or None. The second argument asks for the start of an answer behind it.
 Render = Callable[[Json, bool], Awaitable[str | None]]

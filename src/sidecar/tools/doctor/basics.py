@@ -9,11 +9,10 @@ from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
 from sidecar.openengine.info import denies
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient, dynamo_request
+from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient
 from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.config.engine_args import BINDS_FIXED_PORT
 from sidecar.worker.engine_settings import effective_settings
-from sidecar.worker.translate.stream import AnswerStream
 
 
 async def reachability(engine: EngineClient) -> str:
@@ -120,12 +119,10 @@ async def capabilities(engine: EngineClient) -> str:
 
 
 async def generation(engine: EngineClient) -> str:
-    plan = engine.draft(dynamo_request(max_tokens=8)).plan()
-    reply = engine.send(plan)
-    await reply.read_by(AnswerStream(plan.expectation))
-    expect(len(reply.tokens) == 8, f"{len(reply.tokens)} tokens came, of 8")
-    expect(reply.finish.reason == pb.FINISH_REASON_LENGTH, "the finish reason is not length")
-    return f"8 tokens, the first after {reply.first_event_ms:.0f} ms"
+    await (call := engine.ask(max_tokens=8)).chunks()
+    expect(len(call.tokens) == 8, f"{len(call.tokens)} tokens came, of 8")
+    expect(call.finish.reason == pb.FINISH_REASON_LENGTH, "the finish reason is not length")
+    return f"8 tokens, the first after {call.first_event_ms:.0f} ms"
 
 
 async def logprobs(engine: EngineClient) -> str:
@@ -133,8 +130,7 @@ async def logprobs(engine: EngineClient) -> str:
         raise CheckWarning(
             "the engine has none, so such requests get a 400", "use the PyTorch backend"
         )
-    plan = engine.draft(dynamo_request(output_options={"logprobs": 2})).plan()
-    chunks = await engine.send(plan).read_by(AnswerStream(plan.expectation))
+    chunks = await engine.ask(output_options={"logprobs": 2}).chunks()
     counts = [len(top) for chunk in chunks for top in chunk.get("top_logprobs", ())]
     expect(len(counts) == 4 and min(counts) >= 2, f"4 tokens have {counts} candidates, not 2 each")
     return "each token has its logprob and 2 candidates"
@@ -142,20 +138,18 @@ async def logprobs(engine: EngineClient) -> str:
 
 async def cancellation(engine: EngineClient) -> str:
     blocks = await engine.idle_blocks()
-    draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
-    reply = await engine.send_draft(draft).begun()
-    if failure := reply.failure:
-        raise failure
-    reply.call.cancel()
+    call = await engine.ask(max_tokens=engine.long_answer).running()
+    call.cancel()
+    plan = call.plan
     # The engine refuses an id for as long as its request runs.
-    draft.message.stopping.max_tokens = 1
+    plan.message.stopping.max_tokens = 1
     began = time.monotonic()
-    while (again := await engine.send_draft(draft).ended()).code == "ALREADY_EXISTS":
+    while (again := await engine.send(plan).ended()).code == "ALREADY_EXISTS":
         if time.monotonic() - began > FREED_WITHIN_SECS:
-            await engine.control.abort(draft.message.request_id, REPLY_SECS)
+            await engine.control.abort(plan.message.request_id, REPLY_SECS)
             raise SidecarError(f"a cancelled request still runs after {FREED_WITHIN_SECS} s")
         await asyncio.sleep(0.05)
-    await again.read_by(AnswerStream(draft.expectation))
+    await again.chunks()
     freed = None if blocks is None else await engine.frees_blocks(down_to=blocks)
     expect(freed is not False, "a cancelled request keeps its KV blocks")
     seen = "its KV blocks are freed" if freed else "only an idle engine's KV load could show more"

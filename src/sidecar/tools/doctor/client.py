@@ -7,18 +7,18 @@ import time
 from typing import Any
 
 from sidecar.common import REPLY_SECS
-from sidecar.openengine.call import Metadata
 from sidecar.openengine.control import Control, ControlError
 from sidecar.openengine.info import EngineInfo
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools.findings import expect
 from sidecar.worker.config import Config
+from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.worker.translate.errors import RequestError, from_event, from_status
-from sidecar.worker.translate.plan import Draft, Plan
-from sidecar.worker.translate.request import draft_request
+from sidecar.worker.translate.handoff import PrefillStream
+from sidecar.worker.translate.plan import Plan, translate
 from sidecar.worker.translate.stream import AnswerStream, Chunk
 
 # For the engine to end a cancelled request, and free its blocks.
@@ -27,17 +27,18 @@ FREED_WITHIN_SECS = REPLY_SECS
 _SAFE_IDS = range(300, 1000)
 
 
-class Reply:
+class EngineCall:
     """One Generate call, as a check sees it."""
 
-    def __init__(self, pool: Pool, payload: bytes, metadata: Metadata) -> None:
+    def __init__(self, pool: Pool, plan: Plan) -> None:
+        self.plan = plan
         self.payloads: list[bytes] = []
         self.code = self.details = ""
         self.first_event_ms = 0.0
         self._sent_at = time.monotonic()
         self._begun = asyncio.Event()
         self._ended = asyncio.Event()
-        self.call = pool.generate(payload, metadata, self)
+        self.cancel = pool.generate(plan.message.SerializeToString(), plan.metadata, self).cancel
 
     def on_messages(self, payloads: list[bytes]) -> None:
         self.first_event_ms = self.first_event_ms or (time.monotonic() - self._sent_at) * 1000
@@ -50,15 +51,20 @@ class Reply:
         self._begun.set()
         self._ended.set()
 
-    async def begun(self) -> "Reply":
+    async def begun(self) -> "EngineCall":
         await self._begun.wait()
         return self
 
-    async def ended(self) -> "Reply":
+    async def running(self) -> "EngineCall":
+        if failure := (await self.begun()).failure:
+            raise failure
+        return self
+
+    async def ended(self) -> "EngineCall":
         await self._ended.wait()
         return self
 
-    async def served(self) -> "Reply":
+    async def served(self) -> "EngineCall":
         if failure := (await self.ended()).failure:
             raise failure
         return self
@@ -89,9 +95,10 @@ class Reply:
                 return from_event(event.error)
         return from_status(self.code, self.details) if self.code not in ("", "OK") else None
 
-    async def read_by(self, stream: AnswerStream) -> list[Chunk]:
+    async def chunks(self) -> list[Chunk]:
         """Through the sidecar's own state machine, which raises RequestError at any fault."""
         await self.ended()
+        stream = PrefillStream(self.plan) if self.plan.is_prefill else AnswerStream(self.plan)
         chunks: list[Chunk] = []
         for payload in self.payloads:
             chunks += [] if stream.complete else stream.receive(payload)
@@ -127,7 +134,7 @@ class EngineClient:
         address = config.grpc_endpoint
         self.control = Control(address, REPLY_SECS)
         self.pool = Pool.to(address, config.grpc_transport, 1, REPLY_SECS)
-        self._replies: list[Reply] = []
+        self._calls: list[EngineCall] = []
 
     @property
     def block_size(self) -> int:
@@ -138,19 +145,17 @@ class EngineClient:
         """Tokens that take a real engine many seconds."""
         return min(self.settings.context_length - 16, 16384)
 
-    def draft(self, request: DynamoRequest, *, prefill: bool = False) -> Draft:
-        return draft_request(request, new_id(), self.settings, {}, prefill=prefill)
+    def plan(self, request: DynamoRequest, *, is_prefill: bool = False) -> Plan:
+        plan = translate(request, new_id(), self.settings, {}, is_prefill=is_prefill)
+        constrain(plan, request, self.settings, self.config.dyn_reasoning_parser)
+        return plan
 
-    def send(self, plan: Plan) -> Reply:
-        self._replies.append(reply := Reply(self.pool, plan.payload, plan.metadata))
-        return reply
+    def send(self, plan: Plan) -> EngineCall:
+        self._calls.append(call := EngineCall(self.pool, plan))
+        return call
 
-    def send_draft(self, draft: Draft, metadata: Metadata = ()) -> Reply:
-        plan = draft.plan()
-        return self.send(Plan(plan.payload, (*plan.metadata, *metadata), plan.expectation))
-
-    def ask(self, prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any) -> Reply:
-        return self.send_draft(self.draft(dynamo_request(prompt, max_tokens, **parts)))
+    def ask(self, prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any) -> EngineCall:
+        return self.send(self.plan(dynamo_request(prompt, max_tokens, **parts)))
 
     async def idle_blocks(self) -> int | None:
         """KV blocks in use, or None when the engine does not say or has other work."""
@@ -175,8 +180,8 @@ class EngineClient:
         return None if None in samples else False
 
     def cancel_calls(self) -> None:
-        while self._replies:
-            self._replies.pop().call.cancel()
+        while self._calls:
+            self._calls.pop().cancel()
 
     async def close(self) -> None:
         self.cancel_calls()

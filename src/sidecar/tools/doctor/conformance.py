@@ -1,10 +1,12 @@
 """Engine behaviour that the sidecar relies on, and that we know only from TensorRT-LLM's source.
 
-A check gives None when it does not apply to this engine.
+To add a check, write a function here and list it in CHECKS, at the end. It returns what it saw, or
+None if it does not apply to this engine. It fails through `expect`, or raises CheckWarning.
 """
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from sidecar.common import REPLY_SECS
@@ -13,20 +15,19 @@ from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from sidecar.tools.doctor.client import (
+    EngineCall,
     EngineClient,
-    Reply,
     dynamo_request,
     new_id,
     new_prompt,
 )
 from sidecar.tools.findings import CheckWarning, expect
-from sidecar.worker.requests.inflight import make_test_token
-from sidecar.worker.translate import formats
+from sidecar.worker.constraints import formats
+from sidecar.worker.constraints.guided import Constraint
+from sidecar.worker.constraints.thinking import PARSERS, Block, Thinking
+from sidecar.worker.requests.engine_checks import make_test_token
 from sidecar.worker.translate.errors import ErrorKind
-from sidecar.worker.translate.guided import Constraint
-from sidecar.worker.translate.metadata import RANK_KEY
-from sidecar.worker.translate.reasoning import PARSERS, Block, Thinking
-from sidecar.worker.translate.stream import AnswerStream
+from sidecar.worker.translate.plan import RANK_KEY
 
 _STOP = pb.FINISH_REASON_STOP
 _LENGTH = pb.FINISH_REASON_LENGTH
@@ -41,18 +42,17 @@ _SCORING: dict[str, Any] = {
 }
 
 
-def _expect_refusal(reply: Reply, what: str) -> None:
-    failure = reply.failure
+def _expect_refusal(call: EngineCall, what: str) -> None:
+    failure = call.failure
     is_400 = failure and failure.kind is ErrorKind.REJECTED
     expect(is_400, f"{what} would not give the client a 400, but: {failure or 'an answer'}")
 
 
 async def event_order(engine: EngineClient) -> str:
-    draft = engine.draft(dynamo_request(new_prompt(9), 5))
-    reply = await engine.send_draft(draft).served()
-    kinds = [event.WhichOneof("event") for event in reply.events]
+    call = await engine.ask(new_prompt(9), 5).served()
+    kinds = [event.WhichOneof("event") for event in call.events]
     expect(set(kinds[:-1]) == {"token"} and kinds[-1] == "finished", f"the events are {kinds}")
-    counts = reply.usage.prompt_tokens, reply.usage.completion_tokens
+    counts = call.usage.prompt_tokens, call.usage.completion_tokens
     expect(counts == (9, 5), f"usage counts {counts} tokens, not (9, 5)")
     return "tokens, then a finish of its own with the usage"
 
@@ -64,10 +64,10 @@ async def stop_tokens(engine: EngineClient) -> str:
 
     async def ending(max_tokens: int, ignore_eos: bool = False) -> Any:
         rules = {"stop_token_ids": [stop], "ignore_eos": ignore_eos}
-        reply = await engine.ask(prompt, max_tokens, stop_conditions=rules).served()
-        if reply.tokens[:1] not in ([], [stop]) or reply.finish.stop_match.HasField("eos_token_id"):
+        call = await engine.ask(prompt, max_tokens, stop_conditions=rules).served()
+        if call.tokens[:1] not in ([], [stop]) or call.finish.stop_match.HasField("eos_token_id"):
             raise CheckWarning("the test's first token changed, or is EOS", "run this again")
-        return len(reply.tokens), reply.finish.reason
+        return len(call.tokens), call.finish.reason
 
     expect(await ending(4) == (1, _STOP), "a stop token does not stop, or is not sent")
     expect(await ending(4, ignore_eos=True) == (4, _LENGTH), "ignore_eos leaves stop tokens on")
@@ -76,8 +76,8 @@ async def stop_tokens(engine: EngineClient) -> str:
 
 
 async def stop_strings(engine: EngineClient) -> str:
-    reply = await engine.ask(max_tokens=16, stop_conditions={"stop": [new_id()]}).served()
-    events = [event.token for event in reply.events if event.HasField("token")]
+    call = await engine.ask(max_tokens=16, stop_conditions={"stop": [new_id()]}).served()
+    events = [event.token for event in call.events if event.HasField("token")]
     expect(any(event.text for event in events), "the engine sends no text with its tokens")
     # A flush at the very end would be harmless.
     expect(all(event.tokens for event in events[:-1]), "text comes apart from its tokens")
@@ -86,10 +86,8 @@ async def stop_strings(engine: EngineClient) -> str:
 
 async def sampling(engine: EngineClient) -> str:
     options = {"temperature": 1.0, "top_k": -1, "top_p": 0.9, "min_p": 0.01, "seed": -1, "n": 2}
-    plan = engine.draft(dynamo_request(sampling_options=options)).plan()
-    reply = engine.send(plan)
-    await reply.read_by(AnswerStream(plan.expectation))
-    expect(len(reply.tokens) == 8, f"two choices of 4 tokens gave {len(reply.tokens)}")
+    await (call := engine.ask(sampling_options=options)).chunks()
+    expect(len(call.tokens) == 8, f"two choices of 4 tokens gave {len(call.tokens)}")
     return "top_k 0 and a large seed pass, and two choices finish one by one"
 
 
@@ -98,14 +96,12 @@ async def prompt_logprobs(engine: EngineClient) -> str | None:
         return None
     prompt = new_prompt(engine.block_size * 2 + 1)
     await engine.ask(prompt, 1, routing={"dp_rank": 0}).served()
-    request = dynamo_request(prompt, routing={"dp_rank": 0}, **_SCORING)
     for _ in range(2):
-        plan = engine.draft(request).plan()
-        reply = engine.send(plan)
-        last = (await reply.read_by(AnswerStream(plan.expectation)))[-1]
+        call = engine.ask(prompt, routing={"dp_rank": 0}, **_SCORING)
+        last = (await call.chunks())[-1]
         count = len(last["engine_data"]["prompt_logprobs"])
         expect(count == len(prompt), f"a prompt of {len(prompt)} tokens has {count} entries")
-        expect(not reply.usage.cached_prompt_tokens, "a new cache salt does not prevent reuse")
+        expect(not call.usage.cached_prompt_tokens, "a new cache salt does not prevent reuse")
     return "one entry for each prompt token, also of a prompt that is in the cache"
 
 
@@ -144,9 +140,9 @@ async def prefix_cache(engine: EngineClient) -> str:
     prompt = new_prompt(engine.block_size * 2 + 1)
 
     async def cached(salt: str) -> int:
-        reply = await engine.ask(prompt, 1, routing={"dp_rank": 0, "cache_salt": salt}).served()
-        expect(reply.usage.HasField("cached_prompt_tokens"), "usage has no cached_prompt_tokens")
-        return reply.usage.cached_prompt_tokens
+        call = await engine.ask(prompt, 1, routing={"dp_rank": 0, "cache_salt": salt}).served()
+        expect(call.usage.HasField("cached_prompt_tokens"), "usage has no cached_prompt_tokens")
+        return call.usage.cached_prompt_tokens
 
     await cached(salt := new_id())
     again = await cached(salt)
@@ -168,14 +164,14 @@ async def bad_prompts(engine: EngineClient) -> str:
     if 0 < step.max_batched_tokens < limit - 2:
         prompts["a prompt above max_num_tokens"] = new_prompt(step.max_batched_tokens + 1)
     for what, prompt in prompts.items():
-        draft = engine.draft(dynamo_request(max_tokens=1))
-        draft.message.token_ids.ids[:] = prompt
-        reply = await engine.send_draft(draft).ended()
+        plan = engine.plan(dynamo_request(max_tokens=1))
+        plan.message.token_ids.ids[:] = prompt
+        call = await engine.send(plan).ended()
         # With chunked prefill, the last kind is fine.
-        if reply.failure or "max_num_tokens" not in what:
-            _expect_refusal(reply, what)
+        if call.failure or "max_num_tokens" not in what:
+            _expect_refusal(call, what)
     await engine.ask().served()
-    if len(prompts) == 3 and reply.failure:
+    if len(prompts) == 3 and call.failure:
         raise CheckWarning(
             f"prompts above {step.max_batched_tokens} tokens get a 400, in a context of {limit}",
             "set enable_chunked_prefill: true, or raise max_num_tokens",
@@ -184,14 +180,12 @@ async def bad_prompts(engine: EngineClient) -> str:
 
 
 async def abort(engine: EngineClient) -> str:
-    draft = engine.draft(dynamo_request(max_tokens=engine.long_answer))
-    request_id = draft.message.request_id
-    running = await engine.send_draft(draft).begun()
-    twin = await engine.send_draft(draft).begun()
+    running = await engine.ask(max_tokens=engine.long_answer).begun()
+    twin = await engine.send(running.plan).begun()
     if running.code == "OK":
         raise CheckWarning("the request ended before it could be aborted", "use a longer context")
     expect(twin.code == "ALREADY_EXISTS", f"a repeated id gives {twin.code or 'an answer'}")
-    first = await engine.control.abort(request_id, REPLY_SECS)
+    first = await engine.control.abort(running.plan.request_id, REPLY_SECS)
     expect(first.status == lifecycle_pb2.ABORT_STATUS_ABORTED, "Abort does not find the request")
     cancelled = (await running.ended()).finish.reason == pb.FINISH_REASON_CANCELLED
     expect(cancelled, "an aborted request does not finish as cancelled")
@@ -205,15 +199,16 @@ async def rank_targeting(engine: EngineClient) -> str | None:
         return None
     ranks = engine.settings.ranks
     await asyncio.gather(*(engine.ask(routing={"dp_rank": n}).served() for n in range(ranks)))
-    beyond = engine.send_draft(engine.draft(dynamo_request()), [(RANK_KEY, str(ranks))])
+    beyond = engine.send(replace(engine.plan(dynamo_request()), metadata=[(RANK_KEY, str(ranks))]))
     _expect_refusal(await beyond.ended(), "a rank that does not exist")
     return f"each of {ranks} ranks takes a request, and no other does"
 
 
 async def transport(engine: EngineClient) -> str:
-    draft = engine.draft(dynamo_request(agent_context={"session_id": new_id()}))
-    draft.message.extra["padding"] = "x" * (8 << 20)
-    await engine.send_draft(draft, [("traceparent", f"00-{'1' * 32}-{'1' * 16}-00")]).served()
+    plan = engine.plan(dynamo_request(agent_context={"session_id": new_id()}))
+    plan.message.extra["padding"] = "x" * (8 << 20)
+    plan.metadata = [("traceparent", f"00-{'1' * 32}-{'1' * 16}-00")]
+    await engine.send(plan).served()
     return "an 8 MiB request passes, with a trace context and a conversation id"
 
 
@@ -240,12 +235,10 @@ async def keepalive(engine: EngineClient) -> str:
 
 
 async def burst(engine: EngineClient) -> str:
-    replies = [engine.ask(new_prompt(4), 1) for _ in range(_BURST)]
+    calls = [engine.ask(new_prompt(4), 1) for _ in range(_BURST)]
     with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(
-            asyncio.gather(*(r.ended() for r in replies)), engine.timeout_secs / 2
-        )
-    ended = [await reply.served() for reply in replies if reply.code]
+        await asyncio.wait_for(asyncio.gather(*(r.ended() for r in calls)), engine.timeout_secs / 2)
+    ended = [await call.served() for call in calls if call.code]
     expect(ended, "no request of the burst was served")
     if len(ended) < _BURST:
         raise CheckWarning(

@@ -2,26 +2,26 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from sidecar.common import REPLY_SECS, SidecarError
+from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools.doctor.client import (
+    EngineCall,
     EngineClient,
-    Reply,
     dynamo_request,
     new_id,
     new_prompt,
 )
 from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
-from sidecar.worker.translate.legs import (
-    Handoff,
-    PrefillStream,
+from sidecar.worker.translate.handoff import (
     plan_decode,
     plan_prefill,
     plan_release,
     read_handoff,
 )
-from sidecar.worker.translate.stream import AnswerStream
+from sidecar.worker.translate.plan import Handoff
 
 _NO_RELEASES = "start the decode sidecars with --release-handoffs false, and report it"
 
@@ -36,18 +36,22 @@ class Pair:
         self.prefill.cancel_calls()
         self.decode.cancel_calls()
 
-    async def hand_off(self, request: DynamoRequest) -> tuple[Handoff, Reply]:
-        plan = plan_prefill(self.prefill.draft(request, prefill=True))
-        reply = self.prefill.send(plan)
-        (chunk,) = await reply.read_by(PrefillStream(plan.expectation))
+    async def hand_off(self, request: DynamoRequest) -> tuple[Handoff, EngineCall]:
+        plan_prefill(plan := self.prefill.plan(request, is_prefill=True))
+        (chunk,) = await (call := self.prefill.send(plan)).chunks()
         expect("disaggregated_params" in chunk, "the prefill ended without a handoff")
         travelled = json.loads(json.dumps(chunk["disaggregated_params"]))
-        return read_handoff(PrefillResult(travelled)), reply
+        return read_handoff(PrefillResult(travelled)), call
+
+    def claim(self, request: DynamoRequest, received: Handoff, **sampling: Any) -> EngineCall:
+        plan_decode(plan := self.decode.plan(request), received)
+        plan.message.sampling.MergeFrom(pb.SamplingParams(**sampling))
+        return self.decode.send(plan)
 
     async def release(self, request: DynamoRequest, received: Handoff) -> None:
         plan = plan_release(request, new_id(), self.decode.settings, received)
-        reply = await self.decode.send(plan).ended()
-        expect(reply.tokens, f"the release gave no token: {reply.failure}", _NO_RELEASES)
+        call = await self.decode.send(plan).ended()
+        expect(call.tokens, f"the release gave no token: {call.failure}", _NO_RELEASES)
 
 
 async def agreement(pair: Pair) -> str:
@@ -85,8 +89,8 @@ async def constraints(pair: Pair) -> str | None:
         return None
     broken = {"guided_decoding": {"regex": "(a"}}
     remedy = (
-        "use this release's sidecar on decode, which tries each constraint first; behind an "
-        "earlier one or the Rust sidecar, a request can end the decode engine"
+        "use this sidecar on decode, which tries each constraint first; behind the Rust sidecar, "
+        "a request can end the decode engine"
     )
     if not (await pair.prefill.ask(max_tokens=1, sampling_options=broken).ended()).failure:
         raise CheckWarning("prefill lets a broken constraint through, as under speculation", remedy)
@@ -99,11 +103,10 @@ async def constraints(pair: Pair) -> str | None:
 async def handoff(pair: Pair) -> str:
     request = dynamo_request(new_prompt(pair.prefill.block_size * 2), 6)
     received, prefilled = await pair.hand_off(request)
-    plan = plan_decode(pair.decode.draft(request), received)
-    decoded = await pair.decode.send(plan).ended()
+    decoded = await pair.claim(request, received).ended()
     if failure := decoded.failure:
         raise SidecarError(failure, "check that the engines reach each other, and read their logs")
-    await decoded.read_by(AnswerStream(plan.expectation))
+    await decoded.chunks()
     expect(len(decoded.tokens) == 6, f"decode gave {len(decoded.tokens)} tokens, of 6")
     expect(decoded.tokens[:1] == prefilled.tokens, "decode did not repeat the prefill's token")
     return f"decode went on from the prefill's token after {decoded.first_event_ms:.0f} ms"
@@ -128,8 +131,7 @@ async def release(pair: Pair) -> str:
 
 async def claim_after_refusal(pair: Pair) -> str:
     received, _ = await pair.hand_off(request := dynamo_request())
-    (draft := pair.decode.draft(request)).message.sampling.top_k = -1
-    refused = await pair.decode.send(plan_decode(draft, received)).ended()
+    refused = await pair.claim(request, received, top_k=-1).ended()
     if refused.code != "INVALID_ARGUMENT":
         raise CheckWarning(
             f"top_k -1 gave {refused.code}, so no refusal could be tried", "none needed"
@@ -142,17 +144,14 @@ async def handoff_after_cancel(pair: Pair) -> str:
     """A client that leaves does this, and so does every stop string."""
     request = dynamo_request(max_tokens=pair.decode.long_answer)
     received, _ = await pair.hand_off(request)
-    plan = plan_decode(pair.decode.draft(request), received)
-    running = await pair.decode.send(plan).begun()
-    if failure := running.failure:
-        raise failure
-    running.call.cancel()
-    await pair.decode.control.abort(plan.expectation.request_id, REPLY_SECS)
+    running = await pair.claim(request, received).running()
+    running.cancel()
+    await pair.decode.control.abort(running.plan.request_id, REPLY_SECS)
     received, _ = await pair.hand_off(request := dynamo_request())
-    reply = await pair.decode.send(plan_decode(pair.decode.draft(request), received)).ended()
+    call = await pair.claim(request, received).ended()
     expect(
-        not reply.failure,
-        f"the transfer after a cancelled request failed: {reply.failure}",
+        not call.failure,
+        f"the transfer after a cancelled request failed: {call.failure}",
         "TensorRT-LLM 1.4.0rc1 has this known issue; restart both engines, and upgrade them",
     )
     return "a transfer works right after a decode leg was cancelled"
@@ -161,11 +160,10 @@ async def handoff_after_cancel(pair: Pair) -> str:
 async def first_logprob(pair: Pair) -> str:
     request = dynamo_request(output_options={"logprobs": 1})
     received, _ = await pair.hand_off(request)
-    plan = plan_decode(pair.decode.draft(request), received)
-    reply = await pair.decode.send(plan).ended()
-    if (failure := reply.failure) and failure.before_transfer:
+    call = await pair.claim(request, received).ended()
+    if (failure := call.failure) and failure.before_transfer:
         await pair.release(request, received)
-    await reply.read_by(AnswerStream(plan.expectation))
+    await call.chunks()
     return "the first token's logprob travels with the handoff"
 
 
@@ -173,7 +171,7 @@ async def subagent_affinity(pair: Pair) -> str | None:
     prefill = pair.prefill
     if not prefill.info.has_subagent_affinity:
         return None
-    if not prefill.settings.subagent_key:
+    if not prefill.config.subagent_key:
         raise CheckWarning(
             "the prefill engine offers it, but no key was given",
             "pass --subagent-affinity-auth-key-file, here and to the prefill sidecar",
@@ -182,9 +180,9 @@ async def subagent_affinity(pair: Pair) -> str | None:
     parent = new_id()
     for agent in ({"session_id": parent}, {"session_id": new_id(), "parent_session_id": parent}):
         request = dynamo_request(prompt, agent_context=agent)
-        received, reply = await pair.hand_off(request)
+        received, call = await pair.hand_off(request)
         await pair.release(request, received)
-    if not reply.usage.cached_prompt_tokens:
+    if not call.usage.cached_prompt_tokens:
         raise CheckWarning(
             "a sub-agent does not find its parent's cache",
             "set kv_cache_config.enable_block_reuse on the prefill engine",

@@ -47,8 +47,6 @@ def send(
     name = worker_name(worker_id)
     if extras.refusal:
         raise NotDone(f"worker {name}: {printable(extras.refusal)}")
-    if message.cordon and report.state != "cordoned":
-        raise NotDone(f"worker {name}: its release of the sidecar has no cordon", "upgrade it")
     return name, report
 
 

@@ -174,7 +174,7 @@ def _rejected_cards(members: list[Member]) -> Iterator[Finding]:
     """Our own sidecars report a conflict themselves. Other workers register all the same."""
     cards = {member.worker_id: member.card for member in members if member.card}
     for worker_id, card in cards.items():
-        if card.compares_cards:
+        if card.is_ours:
             continue
         peers = {peer: theirs for peer, theirs in cards.items() if peer != worker_id}
         if conflicts := find_conflicts(card, peers):

@@ -4,7 +4,7 @@ import asyncio
 from datetime import datetime, timezone
 
 from sidecar.common import REPLY_SECS
-from sidecar.worker.health.shutdown import wait_until
+from sidecar.common.tasks import wait_until
 from sidecar.worker.health.states import Check, Health, State
 from sidecar.worker.membership.absences import Absences
 from sidecar.worker.membership.registration import CORDON_VARIABLE, Registration

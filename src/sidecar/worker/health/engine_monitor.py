@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
 
 from sidecar.common import POLL_SECS, REMINDER_SECS, REPLY_SECS
-from sidecar.common.tasks import run_together
+from sidecar.common.tasks import pulse, run_together
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,
@@ -15,12 +13,12 @@ from sidecar.openengine.handshake import (
     check_health,
     handshake,
 )
-from sidecar.openengine.info import EngineInfo
 from sidecar.worker.config import Config
-from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.engine_settings import EngineSettings, effective_settings
 from sidecar.worker.health.engine_health import EngineHealth
 from sidecar.worker.health.states import Check, Health, State
-from sidecar.worker.requests.inflight import InFlight, make_test_token
+from sidecar.worker.requests.engine_checks import make_test_token
+from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
@@ -31,53 +29,46 @@ _CONFIRM_SECS = 0.2
 _TEST_TOKEN_TIMEOUT_SECS = 35
 
 
-Settle = Callable[[Config, EngineInfo], EngineSettings]
-
-
 class EngineMonitor:
     """Asks the engine and keeps time, on the event loop. It owns the engine's part of the health,
-    and tells the inflight when to refuse requests and when to give up on open ones."""
+    and says when to refuse new requests and when to give up on open ones."""
 
-    def __init__(self, config: Config, health: Health, inflight: InFlight, settle: Settle) -> None:
+    def __init__(self, config: Config, health: Health, requests: OpenRequests) -> None:
         assert health.engine
         # From the latest handshake.
         self.settings: EngineSettings | None = None
-        # Set after each look at the engine.
+        # Pulsed at each tick, and when the engine comes or goes.
         self.updated = asyncio.Event()
         self._config = config
         self._health = health
         self._engine: EngineHealth = health.engine
-        self._control = inflight.control
-        self._settle = settle
+        self._control = requests.control
         self._was_healthy = False
-        self._inflight = inflight
+        self._requests = requests
+        self._identified_at = 0.0
         self._test_token_due = asyncio.Event()
 
     async def run(self) -> None:
         """Runs until cancelled. Raises when start-up has failed for good."""
-        await run_together(
-            self._poll(),
-            self._request_test_tokens(),
-            self._notice_replacement(),
-            self._keep_time(),
-            self._limit_start_up(),
-        )
+        await run_together(self._poll(), self._request_test_tokens(), self._keep_time())
 
     def _update(self) -> None:
         reason = self._engine.unhealthy_reason
         if reason and self._health.passes(Check.ENGINE):
             # The engine that comes back may be another one.
             self.settings = None
+        if (reason is None) != self._health.passes(Check.ENGINE):
+            pulse(self.updated)
         self._was_healthy |= reason is None
         self._health.report(Check.ENGINE, reason)
         # Discovery takes a moment to spread, and requests that still arrive must move on.
         refusal = RequestError(ErrorKind.ENGINE_DOWN, reason) if reason else None
-        self._inflight.refusal = refusal
+        self._requests.refusal = refusal
+        pulse(self._requests.changed)
         if refusal and self._engine.streams_are_lost:
-            self._inflight.fail_all(refusal)
-        if self._engine.wants_test_token:
+            self._requests.fail_all(refusal)
+        if self._engine.wants_test_token and self.settings:
             self._test_token_due.set()
-        self.updated.set()
 
     async def _poll(self) -> None:
         engine = self._engine
@@ -86,8 +77,10 @@ class EngineMonitor:
             waiting = self._health.state is State.WAITING
             pause = self._config.grpc_retry_interval_secs if waiting else POLL_SECS
             try:
-                await self._control.replacing_if_silent(self._ask())
-                engine.answered()
+                if await self._control.replacing_if_silent(self._ask()):
+                    engine.answered()
+                else:
+                    engine.absent("the engine has a new instance id")
             except ControlError as error:
                 self._count_failure(error)
                 pause = pause if engine.unhealthy_reason else _CONFIRM_SECS
@@ -109,7 +102,8 @@ class EngineMonitor:
         elif not error.is_silence:
             self._engine.call_failed(reason)
 
-    async def _ask(self) -> None:
+    async def _ask(self) -> bool:
+        """Whether the engine that has answered is still the one of our settings."""
         config = self._config
         timeout = config.grpc_connect_attempt_timeout_secs
         unsettled = self.settings is None or not self._health.passes(Check.ENGINE)
@@ -122,13 +116,20 @@ class EngineMonitor:
                 on_reply=self._engine.replied,
             )
             self._engine.replied()
-            settings = self._settle(config, info)
+            settings = effective_settings(config, info)
             try:
-                await asyncio.wait_for(self._inflight.pool.connect(), REPLY_SECS)
+                await asyncio.wait_for(self._requests.pool.connect(), REPLY_SECS)
             except asyncio.TimeoutError:
                 raise EngineNotReady("the engine takes no connections for requests") from None
             self.settings = settings
         await check_health(self._control, timeout)
+        # Behind a proxy, or between two polls, an engine can change without ever being absent.
+        if not (known := self.settings) or time.monotonic() < self._identified_at + 2 * POLL_SECS:
+            return True
+        self._identified_at = time.monotonic()
+        self._engine.replied()
+        server = await self._control.server_info(timeout)
+        return server.instance_id == known.engine.server.instance_id
 
     async def _request_test_tokens(self) -> None:
         """When no request shows that the engine works, one of our own has to."""
@@ -136,56 +137,41 @@ class EngineMonitor:
             await self._test_token_due.wait()
             try:
                 if settings := self.settings:
-                    await make_test_token(self._inflight.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
+                    await make_test_token(self._requests.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
                     self._engine.progressed()
-                else:
-                    await asyncio.sleep(POLL_SECS)
             except RequestError as error:
                 self._engine.test_token_failed(str(error))
                 await asyncio.sleep(POLL_SECS)
             self._test_token_due.clear()
             self._update()
 
-    async def _notice_replacement(self) -> None:
-        """Behind a proxy, or between two polls, an engine can change without ever being absent."""
-        while True:
-            await asyncio.sleep(2 * POLL_SECS)
-            if (settings := self.settings) and self._health.passes(Check.ENGINE):
-                with suppress(ControlError):
-                    server = await self._control.server_info(REPLY_SECS)
-                    same = server.instance_id == settings.engine.server.instance_id
-                    if not same and settings is self.settings:
-                        self._engine.absent("the engine has a new instance id")
-                        self._update()
-
     async def _keep_time(self) -> None:
         tokens = 0
+        started_at = time.monotonic()
+        remind_at = started_at + POLL_SECS
         while True:
             began = time.monotonic()
             await asyncio.sleep(TICK_SECS)
             # Time for which we were paused ourselves is not held against the engine.
-            seconds = min(time.monotonic() - began, 2 * TICK_SECS)
-            if (latest := self._inflight.tokens_seen) != tokens:
+            seconds = min((now := time.monotonic()) - began, 2 * TICK_SECS)
+            if (latest := self._requests.tokens_seen) != tokens:
                 tokens = latest
                 self._engine.progressed()
                 seconds = 0.0
-            self._engine.elapsed(seconds, self._inflight.longest_waiting_prompt)
+            self._engine.elapsed(seconds, self._requests.longest_waiting_prompt)
             self._update()
+            pulse(self.updated)
+            if not self._was_healthy:
+                self._limit_start_up(now - started_at, reminds=now >= remind_at)
+                remind_at += REMINDER_SECS * (now >= remind_at)
 
-    async def _limit_start_up(self) -> None:
-        limit = self._config.grpc_startup_deadline_secs
+    def _limit_start_up(self, waited_secs: float, *, reminds: bool) -> None:
         address = self._control.address
-        deadline = time.monotonic() + limit
-        pause = POLL_SECS
-        while True:
-            await asyncio.sleep(min(pause, deadline - time.monotonic()))
-            if self._was_healthy:
-                return
-            reason = self._engine.unhealthy_reason
-            if time.monotonic() >= deadline:
-                raise EngineUnusable(
-                    f"no ready engine at {address} after {limit:g} s: {reason}. If it is only "
-                    "slow to start, raise --grpc-startup-deadline-secs"
-                )
+        reason = self._engine.unhealthy_reason
+        if waited_secs >= (limit := self._config.grpc_startup_deadline_secs):
+            raise EngineUnusable(
+                f"no ready engine at {address} after {limit:g} s: {reason}. If it is only "
+                "slow to start, raise --grpc-startup-deadline-secs"
+            )
+        if reminds:
             logger.info("waiting for the engine at %s: %s", address, reason)
-            pause = REMINDER_SECS

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from sidecar.common import REPLY_SECS
 from sidecar.common.tasks import spawn
@@ -26,22 +27,20 @@ async def _answer_ping(request: object) -> AsyncIterator[bool]:
     yield True
 
 
+@dataclass
 class NatsMonitor:
     """Owns the request plane's part of the health, on the event loop.
 
     A request that arrives proves the plane, so a busy worker never has to ask.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, health: Health, handler: Handler, restart: Callable[[str], None]
-    ) -> None:
-        self._endpoint = endpoint.sibling("sidecar_ping")
-        self._health = health
-        self._handler = handler
-        self._restart = restart
-        self._servers = NatsCheck()
-        self._ping_due = 0.0
-        self._lost_pings = 0
+    endpoint: Endpoint
+    health: Health
+    handler: Handler
+    restart: Callable[[str], None]
+    _servers: NatsCheck = field(default_factory=NatsCheck)
+    _ping_due: float = 0
+    _lost_pings: int = 0
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -51,12 +50,12 @@ class NatsMonitor:
         await self._servers.problem()
         self._note_success()
         while True:
-            received = self._handler.received_requests
+            received = self.handler.received_requests
             await asyncio.sleep(_POLL_SECS)
-            if received != self._handler.received_requests:
+            if received != self.handler.received_requests:
                 self._note_success()
             elif await self._servers.problem() and (problem := await self._servers.problem()):
-                if received == self._handler.received_requests:
+                if received == self.handler.received_requests:
                     await self._wait_out(problem)
             elif time.monotonic() >= self._ping_due:
                 await self._check_own_connection()
@@ -64,7 +63,7 @@ class NatsMonitor:
     async def _serve_pings(self) -> None:
         while True:
             with suppress(DynamoError):  # the discovery monitor reports it
-                return await self._endpoint.serve(_answer_ping)
+                return await self.endpoint.serve(_answer_ping)
             await asyncio.sleep(_POLL_SECS)
 
     def _note_success(self) -> None:
@@ -72,21 +71,21 @@ class NatsMonitor:
         self._ping_due = time.monotonic() + _PING_AFTER_SECS
 
     async def _wait_out(self, problem: str) -> None:
-        self._health.report(Check.REQUEST_PLANE, problem)
+        self.health.report(Check.REQUEST_PLANE, problem)
         while await self._servers.problem():
             await asyncio.sleep(_POLL_SECS / 4)
         await asyncio.sleep(_RECONNECT_SECS)
-        self._health.report(Check.REQUEST_PLANE, None)
+        self.health.report(Check.REQUEST_PLANE, None)
         self._note_success()
 
     async def _check_own_connection(self) -> None:
         try:
-            await self._endpoint.ask(self._endpoint.worker_id, REPLY_SECS)
+            await self.endpoint.ask(self.endpoint.worker_id, REPLY_SECS)
         except DynamoError:
             # Dynamo calls only what discovery lists, which on Kubernetes an unready pod is not.
-            self._lost_pings += self._endpoint.lists_us
+            self._lost_pings += self.endpoint.lists_us
             self._ping_due = time.monotonic() + _SECOND_PING_AFTER_SECS
         else:
             self._note_success()
         if self._lost_pings >= 2:
-            self._restart("no request gets through NATS, although a server is there")
+            self.restart("no request gets through NATS, although a server is there")

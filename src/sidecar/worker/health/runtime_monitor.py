@@ -18,17 +18,16 @@ from sidecar.dynamo_io.send_queues import StalledAnswers
 from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, ports_in, unreachable_server
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Check, Health
-from sidecar.worker.requests.admission import MAX_STALLED_CLIENTS
 from sidecar.worker.requests.handler import Handler
+from sidecar.worker.requests.open_requests import MAX_STALLED_CLIENTS
 
 logger = logging.getLogger(__name__)
 
 # The last is still too short for three liveness probes in a row to fail.
 _CONNECT_TIMEOUTS_SECS = (3, 6, 10)
-_RETRY_SECS = 1
 _SPARE_DESCRIPTORS = 8
 # So that a worker at its limit does not come and go with each request.
-_GOOD_TICKS = 4
+_DESCRIPTORS_MEND_SECS = 2
 # A trim takes about 15 ms after a burst, and next to nothing otherwise.
 TRIM_SECS = 10
 
@@ -59,7 +58,7 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
     deadline = time.monotonic() + config.grpc_startup_deadline_secs
     while True:
         problem = await unreachable_server(config.planes)
-        pause = _RETRY_SECS
+        pause = 2 * POLL_SECS
         if problem is None:
             os.environ.update(dict.fromkeys(left_to_us, str(next(timeouts))))
             try:
@@ -70,7 +69,7 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
                     "check that server, and ETCD_ENDPOINTS or NATS_SERVER with their credentials",
                 )
                 # Long enough for a probe to get through between two attempts.
-                pause = 6 * _RETRY_SECS
+                pause = 6
             else:
                 health.report(Check.DISCOVERY, None)
                 # A pod starts its engine only after /live has passed, so that cannot depend on it.
@@ -82,17 +81,6 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
         await asyncio.sleep(pause)
 
 
-async def watch_descriptors(health: Health) -> None:
-    """Runs until cancelled. Dynamo opens a connection for each answer, and says nothing to the
-    client if it cannot."""
-    good_ticks = _GOOD_TICKS
-    while True:
-        good_ticks = good_ticks + 1 if descriptors.are_free(_SPARE_DESCRIPTORS) else 0
-        problem = descriptors.exhaustion() if good_ticks < _GOOD_TICKS else None
-        health.report(Check.DESCRIPTORS, problem)
-        await asyncio.sleep(POLL_SECS)
-
-
 async def return_free_memory() -> None:
     """Runs until cancelled. The C library keeps what a burst has freed, and a little more with
     each, since Dynamo's threads all have heaps of their own."""
@@ -102,11 +90,15 @@ async def return_free_memory() -> None:
         await asyncio.to_thread(trim, 0)
 
 
-async def watch_runtime(health: Health) -> None:
+async def watch_process(health: Health) -> None:
     """Runs until cancelled. It counts ticks, so that a pause of the whole process is no hang."""
     trip = round_trip()
-    hung_secs = 0.0
+    hung_secs = lacking_secs = 0.0
     while True:
+        # Dynamo opens a connection for each answer, and says nothing to the client if it cannot.
+        has_spare = descriptors.are_free(_SPARE_DESCRIPTORS)
+        lacking_secs = lacking_secs - POLL_SECS if has_spare else _DESCRIPTORS_MEND_SECS
+        health.report(Check.DESCRIPTORS, descriptors.exhaustion() if lacking_secs > 0 else None)
         await asyncio.sleep(POLL_SECS)
         problem = None
         if trip.done():
@@ -135,7 +127,7 @@ async def watch_etcd_connections(endpoint: Endpoint) -> None:
                     logger.warning("replacing a silent connection to etcd")
         except DynamoError as error:
             logger.debug("etcd cannot be reached: %s", error)
-        await asyncio.sleep(_RETRY_SECS)
+        await asyncio.sleep(2 * POLL_SECS)
 
 
 async def watch_stalled_clients(handler: Handler) -> None:
@@ -143,7 +135,7 @@ async def watch_stalled_clients(handler: Handler) -> None:
     answers = StalledAnswers()
     while True:
         await asyncio.sleep(POLL_SECS)
-        handler.admission.stalled_clients = stalled = handler.stalled_clients
+        handler.requests.stalled_clients = stalled = handler.egress.parked_threads
         if stalled <= MAX_STALLED_CLIENTS // 2:
             continue
         excess = max(stalled - MAX_STALLED_CLIENTS, 0)

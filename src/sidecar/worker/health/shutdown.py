@@ -7,17 +7,16 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sidecar.common import FAST_POLL_SECS
-from sidecar.common.tasks import spawn
+from sidecar.common.tasks import spawn, wait_until
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.send_queues import SendQueues
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Health
 from sidecar.worker.membership.registration import Registration
-from sidecar.worker.requests.handler import Handler
-from sidecar.worker.requests.inflight import InFlight
+from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
@@ -32,15 +31,6 @@ _EMPTY_LOOKS = 8
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-async def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        await asyncio.sleep(FAST_POLL_SECS)
-    return True
-
-
 async def _attempt(name: str, step: Step) -> None:
     """No step may keep the later ones from running."""
     try:
@@ -53,81 +43,66 @@ async def _attempt(name: str, step: Step) -> None:
         logger.exception("shutdown: %s failed", name)
 
 
-class Drain:
+async def drain(
+    config: Config, registration: Registration, requests: OpenRequests, shutdown: "Shutdown"
+) -> None:
     """A worker's part of the shutdown. A relay-only sidecar has no requests, and so none."""
+    # As `Registration.leave_gently`, but no step may hold up the next. Whatever these leave in
+    # discovery expires with our lease.
+    pause = config.drain_grace_secs / 2 if registration.has_instance else 0
+    await _attempt("removing the model card", registration.remove_card)
+    await asyncio.sleep(pause)
+    await _attempt("removing the instance", registration.remove_instance)
+    await asyncio.sleep(pause)
+    deadline = time.monotonic() + config.drain_timeout_secs
+    # A prefill is not told when decode has fetched a handoff, so only time can say that.
+    handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
-    def __init__(
-        self, config: Config, registration: Registration, inflight: InFlight, handler: Handler
-    ) -> None:
-        self._config = config
-        self._registration = registration
-        self._inflight = inflight
-        self._handler = handler
+    def is_finished() -> bool:
+        claimable = time.monotonic() < requests.last_handoff_at + handoff_secs
+        # After a restart in place, the engine is still there.
+        at_risk = claimable and requests.refusal is None and not shutdown.restarts
+        return requests.is_idle and not at_risk
 
-    async def run(self, *, engine_stays: Callable[[], bool]) -> None:
-        await self._deregister()
-        deadline = time.monotonic() + self._config.drain_timeout_secs
-        if await self._wait_for_requests(engine_stays):
-            await self._wait_for_readers(deadline)
-        else:
-            await self._abort_requests()
+    await wait_until(is_finished, config.drain_timeout_secs, requests.changed)
+    if requests.is_idle:
+        await _wait_for_readers(SendQueues(config.grpc_endpoint.port), deadline)
+        return
+    logger.warning(
+        "the drain's %g s are over with %d requests open; they can migrate to another worker",
+        *(config.drain_timeout_secs, len(requests.with_clients)),
+    )
 
-    async def _deregister(self) -> None:
-        """As `Registration.leave_gently`, but no step may hold up the next."""
-        registration = self._registration
-        pause = self._config.drain_grace_secs / 2 if registration.has_instance else 0
-        # Whatever these leave in discovery expires with our lease.
-        await _attempt("removing the model card", registration.remove_card)
-        await asyncio.sleep(pause)
-        await _attempt("removing the instance", registration.remove_instance)
-        await asyncio.sleep(pause)
+    def abort_and_check() -> bool:
+        requests.fail_all(RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down"))
+        return requests.is_idle
 
-    def _idle(self) -> bool:
-        return self._inflight.idle and not self._handler.open_requests
+    # A client that does not read must not hold up the exit.
+    await wait_until(abort_and_check, _SHUTDOWN_STEP_SECS, requests.changed)
 
-    async def _wait_for_requests(self, engine_stays: Callable[[], bool]) -> bool:
-        config = self._config
-        # A prefill is not told when decode has fetched a handoff, so only time can say that.
-        handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
-        def finished() -> bool:
-            claimable = time.monotonic() < self._inflight.last_handoff_at + handoff_secs
-            at_risk = claimable and self._inflight.refusal is None and not engine_stays()
-            return self._idle() and not at_risk
+async def _wait_for_readers(queues: SendQueues, deadline: float) -> None:
+    """A request is over for us once Dynamo has its last chunk, which a client that has paused has
+    yet to get."""
+    empty_looks = 0
+    say_at = time.monotonic() + 1
+    while empty_looks < _EMPTY_LOOKS:
+        waiting = await asyncio.to_thread(queues.count_waiting)
+        if waiting and time.monotonic() >= deadline:
+            logger.warning("the drain is over with %d answers not yet read to the end", waiting)
+            return
+        if waiting and time.monotonic() >= say_at:
+            logger.info("waiting for clients to read the end of %d answers", waiting)
+            say_at = math.inf
+        empty_looks = 0 if waiting else empty_looks + 1
+        await asyncio.sleep(FAST_POLL_SECS)
 
-        return await wait_until(finished, config.drain_timeout_secs) or self._idle()
 
-    async def _wait_for_readers(self, deadline: float) -> None:
-        """A request is over for us once Dynamo has its last chunk, which a client that has
-        paused has yet to get."""
-        queues = SendQueues(self._config.grpc_endpoint.port)
-        empty_looks = 0
-        say_at = time.monotonic() + 1
-        while empty_looks < _EMPTY_LOOKS:
-            waiting = await asyncio.to_thread(queues.count_waiting)
-            if waiting and time.monotonic() >= deadline:
-                logger.warning("the drain is over with %d answers not yet read to the end", waiting)
-                return
-            if waiting and time.monotonic() >= say_at:
-                logger.info("waiting for clients to read the end of %d answers", waiting)
-                say_at = math.inf
-            empty_looks = 0 if waiting else empty_looks + 1
-            await asyncio.sleep(FAST_POLL_SECS)
+class Service(Protocol):
+    # What to do after the drain, in this order, each by its name for the log.
+    closers: dict[str, Step]
 
-    async def _abort_requests(self) -> None:
-        logger.warning(
-            "the drain's %g s are over with %d requests open; they can migrate to another worker",
-            self._config.drain_timeout_secs,
-            self._handler.open_requests,
-        )
-        stopping = RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down")
-
-        def abort_and_check() -> bool:
-            self._inflight.fail_all(stopping)
-            return self._idle()
-
-        # A client that does not read must not hold up the exit.
-        await wait_until(abort_and_check, _SHUTDOWN_STEP_SECS)
+    async def drain(self) -> None: ...
 
 
 class Shutdown:
@@ -137,9 +112,6 @@ class Shutdown:
         self.requested = asyncio.Event()
         # Whether a new process is to follow. A wish to stop overrides that, even a late one.
         self.restarts = False
-        # The service sets these, once there is one.
-        self.drain: Drain | None = None
-        self.closers: dict[str, Step] = {}
         self.health = health
         self._finished = asyncio.Event()
         self._signalled = False
@@ -180,13 +152,13 @@ class Shutdown:
                 self._cancelled.append(task)
             requested.cancel()
 
-    async def run(self) -> None:
+    async def run(self, service: Service | None) -> None:
         try:
-            if self.drain:
-                await self.drain.run(engine_stays=lambda: self.restarts)
+            if service:
+                await service.drain()
         except Exception:
             logger.exception("shutdown: the drain failed")
-        for name, step in self.closers.items():
+        for name, step in service.closers.items() if service else ():
             await _attempt(name, step)
         self._finished.set()
         await asyncio.sleep(3 * FAST_POLL_SECS)  # for the reply to POST /drain

@@ -1,4 +1,4 @@
-"""The sidecar's state machine. It has no I/O and no clock: the monitor tells it what happened.
+"""The sidecar's state machine. It has no I/O and no clock: the monitors tell it what happened.
 
 WAITING --no problem left--> SERVING <--no problem left / a problem--> WITHDRAWN
 any state --a cordon or an ejection--> CORDONED or EJECTED, until that is over
@@ -11,12 +11,6 @@ from enum import Enum, auto
 from sidecar.worker.health.engine_health import NO_ANSWER_YET, EngineHealth
 
 _REGISTERING = "registering with Dynamo's discovery"
-# A worker that was listed is missing for a moment while a watch starts over.
-_UNLISTED_SECS = 2.5
-# For the kubelet's probes to pass, and the EndpointSlice to follow.
-_POD_LISTING_SECS = 20
-_FIRST_RETRY_SECS = 5
-_LONGEST_RETRY_SECS = 60
 
 
 class State(Enum):
@@ -29,7 +23,11 @@ class State(Enum):
 
 
 class Check(Enum):
-    """What must hold for a request to arrive. The first that fails gives the reason."""
+    """What must hold for a request to arrive. The first that fails gives the reason.
+
+    For a new reason to be unready, add one here, and have a monitor call `Health.report` with it.
+    That fails /ready. To leave discovery as well, list it in NEEDED_TO_REGISTER.
+    """
 
     # An operator who has cordoned a worker may well stop its engine next.
     CORDON = auto()
@@ -49,39 +47,6 @@ class Check(Enum):
 TAKEN_OUT = {Check.CORDON: State.CORDONED, Check.EJECTION: State.EJECTED}
 # Without these, a worker takes its instance out of discovery, and must register again afterwards.
 NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS, *TAKEN_OUT)
-
-
-class Listing:
-    """Judges whether others can see a worker that has registered.
-
-    Kubernetes lists a pod only once it is ready. So there a worker has to be ready on trust for
-    a while, and has to try that again from time to time if it was not listed.
-    """
-
-    def __init__(self, *, needs_readiness: bool) -> None:
-        self.missing = False
-        self._needs_readiness = needs_readiness
-        self._secs_left: float = _POD_LISTING_SECS if needs_readiness else _UNLISTED_SECS
-        self._retry_secs = _FIRST_RETRY_SECS
-
-    def elapsed(self, seconds: float, *, listed: bool) -> bool:
-        """Returns whether to register the instance again."""
-        if listed:
-            self.missing = False
-            self._secs_left = _UNLISTED_SECS
-            self._retry_secs = _FIRST_RETRY_SECS
-            return False
-        self._secs_left -= seconds
-        if self._secs_left > 0:
-            return False
-        if self.missing and self._needs_readiness:
-            self.missing = False
-            self._secs_left = _POD_LISTING_SECS
-        else:
-            self.missing = True
-            self._secs_left = self._retry_secs
-            self._retry_secs = min(2 * self._retry_secs, _LONGEST_RETRY_SECS)
-        return True
 
 
 class Health:

@@ -25,10 +25,9 @@ from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.membership.conflicts import CardSummary, sort_peers
 from sidecar.worker.membership.peers import ListedWorkers, OtherLeg
 from sidecar.worker.membership.registration import Registration
-from sidecar.worker.membership.report import Message, ask_sidecar
-from sidecar.worker.requests.failures import FailedRequest
+from sidecar.worker.membership.report import FailedRequest, Message, ask_sidecar
+from sidecar.worker.requests.engine_checks import PROBE_REQUEST
 from sidecar.worker.requests.handler import TRIAL_PREFIX, Handler
-from sidecar.worker.requests.inflight import PROBE_REQUEST
 from sidecar.worker.translate.dynamo_request import prompt_ids
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.stream import Chunk

@@ -44,15 +44,11 @@ class Collector:
         self._backlog = Backlog()
         self._shape: object = None
         self._last_engine_id: str | None = None
-        self._prompts: Prompts | None = None
+        # While there are any, each Generate call is to be added before it is sent.
+        self.prompts: Prompts | None = None
         self._views: dict[View, KvPublisher] = {}
         self._relays: dict[int, Relay] = {}
         self._tasks: list[asyncio.Future[None]] = []
-
-    def note_prompt(self, payload: bytes, salt: str | None) -> None:
-        """`payload` is a Generate call that is about to be sent."""
-        if self._prompts:
-            self._prompts.add(payload, salt)
 
     async def collect(self, feed: Feed | None, engine_id: str, leader: int | None = None) -> None:
         """Replaces whatever was collected before. `leader` is the worker to publish for."""
@@ -66,14 +62,14 @@ class Collector:
             self._shape = shape
         if feed is None:
             return
-        self._prompts = self._prompts or Prompts(feed.block_size)
+        self.prompts = self.prompts or Prompts(feed.block_size)
         if engine_id != self._last_engine_id:
             self._last_engine_id = engine_id
-            self._prompts.forget_layout()
-        self._tasks.append(spawn(self._tick(self._prompts)))
+            self.prompts.forget_layout()
+        self._tasks.append(spawn(self._tick(self.prompts)))
         for source in feed.sources:
             if source.rank not in self._relays:
-                self._add_relay(source.rank, feed.block_size, leader, self._prompts)
+                self._add_relay(source.rank, feed.block_size, leader, self.prompts)
             self._tasks.append(spawn(self._stay_connected(source)))
             replay = f"replay at {source.replay}" if source.replay else "no replay"
             logger.info(
@@ -112,7 +108,7 @@ class Collector:
         for rank in self._relays:
             self._metrics.forget_relay(rank)
         self._views.clear()
-        self._prompts = None
+        self.prompts = None
         self._relays.clear()
 
     async def _stay_connected(self, source: Source) -> None:

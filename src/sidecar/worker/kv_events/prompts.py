@@ -7,11 +7,12 @@ earlier block of that prompt too, and under that prompt's salt.
 import asyncio
 import logging
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
+from sidecar.common import Recent
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.kv_events.batch import BlockStored
 from sidecar.worker.kv_events.hashes import (
@@ -83,7 +84,7 @@ class Prompts:
         self._serial = 0
         # For the last block of each store without proof, the newest prompt that was tried. No
         # older one can lead to its children either.
-        self._unproven: OrderedDict[int, int] = OrderedDict()
+        self._unproven: Recent[int, int] = Recent(_REMEMBERED_ORPHANS)
 
     def add(self, payload: bytes, salt: str | None) -> None:
         if len(payload) <= MAX_BYTES:
@@ -137,8 +138,6 @@ class Prompts:
                     )
         if store.block_hashes and not salted_only:
             self._unproven[store.block_hashes[-1]] = newest
-            if len(self._unproven) > _REMEMBERED_ORPHANS:
-                self._unproven.popitem(last=False)
             if not self.layout:
                 await self._note_mismatch(store, candidates)
         return None

@@ -4,9 +4,10 @@ The router may know too little, but must never keep a block that the engine has 
 may hold a removal, so one that is missing for good means a clear.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from enum import Enum
+
+from sidecar.common import Recent
 
 # An older repeat is taken for a restart, which is safe.
 _REMEMBERED_BATCHES = 16384
@@ -32,7 +33,7 @@ class Sequence:
         self.expected = 0
         self._engine_id: str | None = None
         # A payload holds its time, so a new engine never repeats an old one's.
-        self._fingerprints: OrderedDict[int, int] = OrderedDict()
+        self._fingerprints: Recent[int, int] = Recent(_REMEMBERED_BATCHES)
 
     def set_engine(self, engine_id: str) -> list[Clear]:
         """Call on each new connection. Numbers alone can hide a restart whose start was lost."""
@@ -56,8 +57,6 @@ class Sequence:
         steps: list[Clear | Batch] = [loss, batch] if self.is_ahead(batch) else [batch]
         self.expected = batch.number + 1
         self._fingerprints[batch.number] = hash(batch.payload)
-        if len(self._fingerprints) > _REMEMBERED_BATCHES:
-            self._fingerprints.popitem(last=False)
         return steps
 
     def start_over(self, cause: Clear) -> list[Clear]:

@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from sidecar.common import SidecarError
+from sidecar.common import POLL_SECS, SidecarError
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
@@ -15,19 +15,16 @@ logger = logging.getLogger(__name__)
 
 # A leader sets this to its engine's id when relay-only sidecars are to find it.
 SHARED_ENGINE_KEY = "sidecar_shared_engine"
-# Tells peers that this worker would not have registered beside a card that came first.
-COMPARES_CARDS_KEY = "sidecar_compares_cards"
+# Tells our workers from Rust sidecars.
+OURS_KEY = "sidecar_tries_constraints"
 # Tells prefill workers that this one can continue a constraint that starts with thinking.
 THINKS_FIRST_KEY = "sidecar_thinks_first"
-# Tells them that it repairs a constraint, and sends its engine none that it has not tried.
-TRIES_CONSTRAINTS_KEY = "sidecar_tries_constraints"
 # The operator copies node labels to the pod after it is scheduled.
 _TOPOLOGY_WAIT_SECS = 30
 
 
-def make_card(
-    config: Config, model: ModelFiles, settings: EngineSettings, topology: dict[str, str]
-) -> Card:
+def make_card(settings: EngineSettings, model: ModelFiles, topology: dict[str, str]) -> Card:
+    config = settings.config
     capacity = settings.engine.server.capacity
     uses_tags = settings.engine.has_structural_tags and config.dyn_tool_call_parser
     runtime: dict[str, object] = {
@@ -73,8 +70,9 @@ def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]
             "reject_prompt_overflow": True,
             "reject_total_overflow": False,
         },
-        COMPARES_CARDS_KEY: True,
-        TRIES_CONSTRAINTS_KEY: True,
+        OURS_KEY: True,
+        # Peers of 0.2.0 look for this one too.
+        "sidecar_compares_cards": True,
         SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,
         THINKS_FIRST_KEY: settings.engine.has_structural_tags and config.dyn_reasoning_parser,
     }
@@ -107,5 +105,5 @@ async def wait_for_topology(config: Config) -> dict[str, str]:
                 f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s",
                 "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH",
             )
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(POLL_SECS)
     return domains

@@ -12,9 +12,8 @@ from sidecar.common import Role, printable, worker_name
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.membership.card import (
-    COMPARES_CARDS_KEY,
+    OURS_KEY,
     THINKS_FIRST_KEY,
-    TRIES_CONSTRAINTS_KEY,
 )
 
 _FILE_SLOTS = {
@@ -44,10 +43,10 @@ class CardSummary:
     router: Json
     # Outside the checksum. The frontend applies those of the first card to every worker.
     frontend_flags: Mapping[str, object]
-    compares_cards: bool
+    # Such a worker registers beside no card that came first, and rewrites constraints as we do.
+    is_ours: bool
     # The reasoning parser for which it lets the model think before a constraint.
     thinks_first: str | None
-    tries_constraints: bool
     holds_all_tools: bool
     taints: frozenset[str]
     # Its place in the topology, if KV transfers are to stay within that.
@@ -83,9 +82,8 @@ class CardSummary:
                     "exclude_tools_when_tool_choice_none", True
                 ),
             },
-            compares_cards=data.get(COMPARES_CARDS_KEY) is True,
+            is_ours=data.get(OURS_KEY) is True,
             thinks_first=data.get(THINKS_FIRST_KEY),
-            tries_constraints=data.get(TRIES_CONSTRAINTS_KEY) is True,
             holds_all_tools=holds_all_tools(runtime.get("structural_tag")),
             taints=frozenset(runtime.get("taints") or ()),
             transfer_domain=places.get(runtime.get("kv_transfer_domain")),
@@ -217,14 +215,14 @@ def sort_peers(ours: CardSummary, peers: Peers) -> tuple[list[int], dict[int, st
 def find_conflicts(ours: CardSummary, peers: Peers) -> dict[int, str]:
     """The peers that keep us out, each with the reason.
 
-    Where peers disagree, the frontend has rejected some, and does not say which. Not one that
-    compares cards, though. Among the others we go with the greater number.
+    Where peers disagree, the frontend has rejected some, and does not say which. Not one of
+    ours, though. Among the others we go with the greater number.
     """
     alike, conflicts = sort_peers(ours, peers)
     if not alike or not conflicts:
         return conflicts
-    theirs_vouched = any(peers[worker].compares_cards for worker in conflicts)
-    ours_vouched = any(peers[worker].compares_cards for worker in alike)
+    theirs_vouched = any(peers[worker].is_ours for worker in conflicts)
+    ours_vouched = any(peers[worker].is_ours for worker in alike)
     if not theirs_vouched and (ours_vouched or len(alike) >= len(conflicts)):
         return {}
     note = f"the peers disagree, and worker {worker_name(min(alike))} has our card; but "

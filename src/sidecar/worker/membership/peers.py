@@ -1,8 +1,7 @@
-"""Our peers: who is listed, the other leg, and the choices of a card that let us join them."""
+"""Our peers and the other leg's workers: who is listed, and with which card."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +14,9 @@ from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
-from sidecar.worker.membership.conflicts import CardSummary, Peers, summaries
+from sidecar.worker.membership.conflicts import CardSummary, summaries
 from sidecar.worker.model.files import ModelFiles
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
-from sidecar.worker.requests.roles import DecodeWorkers
-
-logger = logging.getLogger(__name__)
 
 # The two legs are often started together, and one is always first.
 _OTHER_LEG_WAIT_SECS = 5
@@ -33,6 +29,8 @@ class ListedWorkers:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._known: dict[int, CardSummary] = {}
+        # Those that were listed when the cards were last read.
+        self._looked_for: set[int] = set()
         self._reading: asyncio.Future[None] | None = None
 
     @property
@@ -43,13 +41,17 @@ class ListedWorkers:
 
     @property
     def knows_all(self) -> bool:
-        return bool(self._known) and self._known.keys() >= set(self.endpoint.instances)
+        """A worker that leaves takes its card out first, and gets no new request after that."""
+        return bool(self._known) and self._looked_for.issuperset(self.endpoint.instances)
 
-    async def read(self, *, anew: bool = False) -> dict[int, CardSummary]:
-        """Callers that come together share one reading."""
+    def reading(self, *, anew: bool = False) -> "asyncio.Future[None]":
+        """Callers that come together share one."""
         if self._reading is None or self._reading.done():
             self._reading = spawn(self._read(anew))
-        await asyncio.shield(self._reading)
+        return self._reading
+
+    async def read(self, *, anew: bool = False) -> dict[int, CardSummary]:
+        await asyncio.shield(self.reading(anew=anew))
         return self.cards
 
     async def _read(self, anew: bool) -> None:
@@ -57,9 +59,11 @@ class ListedWorkers:
             await self.endpoint.watch()
             # A worker that comes back may have another card.
             self._known = self.cards
-            if anew or len(self._known) < len(self.endpoint.instances):
+            self._looked_for &= (listed := set(self.endpoint.instances))
+            if anew or listed - self._known.keys():
                 with closing(CardWatch(self.endpoint)) as watch:
                     self._known = summaries(await watch.read())
+            self._looked_for = listed
 
 
 class OtherLeg:
@@ -73,13 +77,9 @@ class OtherLeg:
         self._alone_secs = 0
 
     @property
-    def _cards(self) -> list[CardSummary]:
+    def cards(self) -> list[CardSummary]:
         """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
         return [card for card in self.listed.cards.values() if card.worker_type == self.role.value]
-
-    @property
-    def is_listed(self) -> bool:
-        return bool(self._cards)
 
     def warnings(self) -> Iterator[str]:
         if self._alone_secs >= _OTHER_LEG_WAIT_SECS:
@@ -88,62 +88,44 @@ class OtherLeg:
                 "frontend answers no request for this model in this namespace, not even from "
                 "aggregated workers; start one, or check why it is not ready"
             )
-        if any(card.aliases != self._aliases for card in self._cards):
+        if any(card.aliases != self._aliases for card in self.cards):
             yield (
                 "prefill and decode have different --model-aliases, and the frontend serves only "
                 "those that both name; give both the same"
             )
 
-    async def decode_workers(self) -> DecodeWorkers:
-        """What all of them can do. It waits for the card of one that has just joined."""
-        if not self.listed.knows_all:
-            await self.listed.read()
-        if not (cards := self._cards) or not self.listed.knows_all:
-            return DecodeWorkers()
-        parsers = {card.thinks_first for card in cards}
-        return DecodeWorkers(
-            thinks_first=parsers.pop() if len(parsers) == 1 else None,
-            try_constraints=all(card.tries_constraints for card in cards),
-            # Every sidecar that compares cards also follows drops.
-            follow_drops=all(card.compares_cards for card in cards),
-            holds_all_tools=any(card.holds_all_tools for card in cards),
-        )
-
     async def watch(self, is_serving: Callable[[], bool]) -> None:
         while True:
             await self.listed.read()
-            self._alone_secs = 0 if self._cards else self._alone_secs + is_serving()
-            if self._alone_secs == _OTHER_LEG_WAIT_SECS and is_serving():
-                logger.warning("%s", next(self.warnings()))
+            self._alone_secs = 0 if self.cards else self._alone_secs + is_serving()
             await asyncio.sleep(1)
 
 
 async def propose_card(
-    config: Config,
-    model: ModelFiles,
     settings: EngineSettings,
+    model: ModelFiles,
     topology: dict[str, str],
-    peers: Peers,
+    peers: Iterable[CardSummary],
 ) -> tuple[Card, EngineSettings]:
     """Where the operator's settings leave a choice, makes the one that our peers have made."""
     path = model.path
-    name = config.model_name
-    likeliest_first = sorted(peers.values(), key=lambda peer: not peer.compares_cards)
+    name = settings.config.model_name
+    likeliest_first = sorted(peers, key=lambda peer: not peer.is_ours)
     for peer in likeliest_first:
         if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
             path = peer.model_path
             # A name that is merely the path follows the path's spelling.
-            if not config.served_model_name and peer.model_name == path:
+            if not settings.config.served_model_name and peer.model_name == path:
                 name = path
             break
     # With KV events, the router must hash prompts in the engine's own blocks. Without them the
-    # size is only a unit, and the default is the one that earlier releases can join.
+    # size is only a unit, and the default is the one that the Rust sidecar can join.
     sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
     size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
     # The frontend keeps the options of the first worker that it saw.
-    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in peers.values())
+    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in likeliest_first)
     settings = replace(settings, card_block_size=size, holds_all_tools=holds_all)
-    card = make_card(config, model, settings, topology)
+    card = make_card(settings, model, topology)
     return replace(card, model_path=path, model_name=name), settings
 
 

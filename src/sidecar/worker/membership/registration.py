@@ -1,4 +1,8 @@
-"""This worker's entries in Dynamo's discovery: its model card, and its instance."""
+"""This worker's entries in Dynamo's discovery: its model card, and its instance.
+
+The frontend serves only the card that it saw first, so ours goes through the states below.
+The instance follows the card in, and may come and go while the card stays.
+"""
 
 import asyncio
 import json
@@ -6,11 +10,11 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
-from sidecar.common import FAST_POLL_SECS, REPLY_SECS, Role, SidecarError, printable
-from sidecar.common.tasks import spawn
+from sidecar.common import FAST_POLL_SECS, REPLY_SECS, SidecarError, printable
+from sidecar.common.tasks import spawn, wait_until
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
 from sidecar.dynamo_io.errors import BadModelConfig, LeaseLost, NoSuchCard, bounded
@@ -19,15 +23,12 @@ from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.conflicts import (
     CardSummary,
-    Peers,
     find_conflicts,
     find_warnings,
     summaries,
 )
 from sidecar.worker.membership.peers import propose_card
 from sidecar.worker.model.files import ModelFiles
-from sidecar.worker.requests.handler import Handler
-from sidecar.worker.requests.inflight import PROBE_REQUEST
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,62 @@ _TOPOLOGY_TAINTS = "dynamo.topology/"
 
 
 class CardConflict(SidecarError):
-    """The frontend would send us no request. The text names the field and the remedy."""
+    """The frontend would send us no request."""
+
+
+class CardState(Enum):
+    ABSENT = auto()
+    # It is in discovery, but we have yet to see it there without a rival.
+    PROPOSED = auto()
+    # A rival has registered at the same moment.
+    TIED = auto()
+    ACCEPTED = auto()
+    # It is out again. Unlike after YIELDED, we may come back as soon as the rival has gone.
+    LOST_TIE = auto()
+    # Rivals came first.
+    YIELDED = auto()
+    # They have gone, but may only be restarting.
+    AWAITING_RIVALS = auto()
+
+
+class Event(Enum):
+    PUBLISH = auto()
+    REMOVE = auto()
+    SEE_RIVAL = auto()
+    SEE_NO_RIVAL = auto()
+    SEE_OWN_CARD = auto()
+    # What we saw may no longer hold.
+    DOUBT = auto()
+    LOSE_TIE = auto()
+
+
+# An event that a state does not list leaves it as it is.
+_TRANSITIONS = {
+    CardState.ABSENT: {
+        Event.PUBLISH: CardState.PROPOSED,
+        Event.SEE_RIVAL: CardState.YIELDED,
+        Event.LOSE_TIE: CardState.LOST_TIE,
+    },
+    CardState.PROPOSED: {
+        Event.SEE_OWN_CARD: CardState.ACCEPTED,
+        Event.SEE_RIVAL: CardState.TIED,
+        Event.REMOVE: CardState.ABSENT,
+    },
+    CardState.TIED: {Event.SEE_NO_RIVAL: CardState.PROPOSED, Event.REMOVE: CardState.ABSENT},
+    CardState.ACCEPTED: {Event.DOUBT: CardState.PROPOSED, Event.REMOVE: CardState.ABSENT},
+    CardState.LOST_TIE: {Event.PUBLISH: CardState.PROPOSED, Event.SEE_RIVAL: CardState.YIELDED},
+    CardState.YIELDED: {
+        Event.PUBLISH: CardState.PROPOSED,
+        Event.SEE_NO_RIVAL: CardState.AWAITING_RIVALS,
+    },
+    CardState.AWAITING_RIVALS: {
+        Event.PUBLISH: CardState.PROPOSED,
+        Event.SEE_RIVAL: CardState.YIELDED,
+        Event.DOUBT: CardState.YIELDED,
+    },
+}
+_IN_DISCOVERY = (CardState.PROPOSED, CardState.TIED, CardState.ACCEPTED)
+_BEHIND_RIVALS = (CardState.YIELDED, CardState.AWAITING_RIVALS)
 
 
 class Registration:
@@ -59,24 +115,18 @@ class Registration:
         self,
         config: Config,
         endpoint: Endpoint,
-        handler: Handler,
-        on_new_engine: Callable[[EngineSettings], Awaitable[None]],
+        serve: Callable[[str], Awaitable[None]],
+        use_engine: Callable[[EngineSettings], Awaitable[None]],
         kept: dict[str, str],
     ) -> None:
-        self._kept = kept
+        """`serve` answers requests for a model's name. `use_engine` is awaited before any come."""
         self.worker_id = endpoint.worker_id
-        # The engine that requests go to.
-        self.settings: EngineSettings | None = None
         self.taints: set[str] = set(json.loads(kept.get(_TAINTS_VARIABLE, "[]")))
         self.warnings: list[str] = []
-        self.router_warning: str | None = None
-        self._has_logged_router = False
-        # Dynamo's card for our files: from the model's trial, or else the first that we register.
+        # Dynamo's card for our files: from the model's check, or else the first that we register.
         self.preview: Json = {}
-        # The card that we have in discovery, or had there last.
+        # The card that we have in discovery, or had there last, as our peers read it.
         self.own_card: CardSummary | None = None
-        # Whether a peer's card kept us out at the last attempt.
-        self.in_conflict = False
         # Whether we have registered the instance. Whether others can see it is `listed`.
         self.has_instance = False
         # Done when Dynamo stops serving the endpoint.
@@ -85,69 +135,59 @@ class Registration:
         self.listed_only_when_ready = config.discovery_backend == "kubernetes"
         self._config = config
         self._endpoint = endpoint
-        self._handler = handler
-        # Awaited with each new engine, before requests go to it.
-        self._on_new_engine = on_new_engine
+        self._serve = serve
+        self._use_engine = use_engine
+        self._kept = kept
         self._cards = CardWatch(endpoint)
-        self._topology: dict[str, str] = {}
-        self._published: Card | None = None
-        self._card_removed_at = -math.inf
-        # Whether we have seen our card in discovery with no rival, so that it came first.
-        self._accepted = False
-        self._tied_since: float | None = None
-        self._has_yielded = bool(kept.get(_YIELDED_VARIABLE))
-        # The first and the latest look that has shown none of the peers that we yielded to.
-        self._alone_since = -math.inf
-        self._last_alone_at = -math.inf
+        self._card: Card | None = None
+        self._state = CardState.YIELDED if kept.get(_YIELDED_VARIABLE) else CardState.ABSENT
+        self._state_since = self._looked_at = -math.inf
         self._taints_lock = asyncio.Lock()
-        handler.on_routed = self._note_router
         endpoint.runtime.add_route("update/model_taints", self._update_taints)
-
-    def prepare(self, model: ModelFiles, topology: dict[str, str]) -> None:
-        """Call this before `register`."""
-        self._model = model
-        self.preview = model.card
-        self._topology = topology
 
     @property
     def listed(self) -> bool:
         return self._endpoint.lists_us
 
-    async def register(self, settings: EngineSettings) -> None:
+    @property
+    def in_conflict(self) -> bool:
+        return self._state in (CardState.LOST_TIE, *_BEHIND_RIVALS)
+
+    @property
+    def _has_card(self) -> bool:
+        return self._state in _IN_DISCOVERY
+
+    @property
+    def _secs_in_state(self) -> float:
+        return time.monotonic() - self._state_since
+
+    def _fire(self, event: Event) -> None:
+        if state := _TRANSITIONS[self._state].get(event):
+            self._state = state
+            self._state_since = time.monotonic()
+            self._kept[_YIELDED_VARIABLE] = "1" if state in _BEHIND_RIVALS else ""
+
+    async def register(
+        self, settings: EngineSettings, model: ModelFiles, topology: dict[str, str]
+    ) -> None:
         await self._endpoint.watch()
-        card, settings = await self._propose(settings)
-        known = self.settings
-        if not (
-            known
-            and known.engine.is_same_engine(settings.engine)
-            and known.card_block_size == settings.card_block_size
-        ):
-            await self._on_new_engine(settings)
-            self.settings = settings
-        await self._publish_card(card)
+        self.preview = self.preview or model.card
+        card, settings = await self._propose(settings, model, topology)
+        await self._use_engine(settings)
+        if self._state is not CardState.ACCEPTED:
+            await self._publish_card(card, model)
         if self.listed_only_when_ready:
             await self._publish_instance()
             return
-        await bounded(self._wait_until_accepted())
+        await bounded(self._until_accepted())
         await self._publish_instance()
-        await bounded(self._wait_until_listed())
+        await bounded(wait_until(lambda: self.listed, None))
 
     async def register_again(self) -> None:
         """On Kubernetes this writes all our entries anew, and other cards may have come first."""
         if self.listed_only_when_ready:
-            self._accepted = False
+            self._fire(Event.DOUBT)
         await self._publish_instance()
-
-    async def _publish_instance(self) -> None:
-        # From here on there is something to undo, even if a call below fails half-way.
-        self.has_instance = True
-        if self.serving is None:
-            assert self._published
-            self.serving = spawn(self._serve(self._published.model_name))
-            # Dynamo lists the instance in the background, and only Kubernetes would hide that.
-            if not self.listed_only_when_ready:
-                return
-        await self._endpoint.add_instance()
 
     async def remove_instance(self) -> None:
         if self.has_instance:
@@ -155,11 +195,11 @@ class Registration:
             self.has_instance = False
 
     async def remove_card(self) -> None:
-        if self._published:
-            self._accepted = False
+        if self._has_card:
+            # First, or `verify` would take its absence for the end of our lease.
+            self._fire(Event.DOUBT)
             await cards.remove_card(self._endpoint)
-            self._published = None
-            self._card_removed_at = time.monotonic()
+            self._fire(Event.REMOVE)
 
     async def leave_gently(self) -> None:
         """When an instance goes, the frontend fails the requests that are on their way to it.
@@ -176,151 +216,111 @@ class Registration:
         # There is no lease on Kubernetes, and the frontend too goes on without the API server.
         if self.listed_only_when_ready:
             return
-        expected = self._published if self._accepted else None
+        state = self._state, self._state_since
         try:
             async with self._taints_lock:
                 await cards.set_taints(self._endpoint, self.taints)
         except NoSuchCard:
-            if expected and expected is self._published and self._accepted:
-                self._published = None
+            if state == (CardState.ACCEPTED, self._state_since):
+                self._fire(Event.REMOVE)
                 # No router can be sending to us, so the drain needs no grace period.
                 self.has_instance = self.listed
-                raise LeaseLost(
-                    "discovery has dropped this worker, as it does when a lease ends"
-                ) from None
+                cause = "discovery has dropped this worker, as it does when a lease ends"
+                raise LeaseLost(cause) from None
 
     async def settle_tie(self) -> None:
         """Workers that register at the same moment do not see each other's cards beforehand.
         All but the one with the lowest id give way."""
-        if self._accepted or not self._published:
+        if not self._card or self._state not in (CardState.PROPOSED, CardState.TIED):
             return
         found = await self._cards.read()
         own = found.pop(self.worker_id, None)
         self.preview = self.preview or own or {}
-        ours = CardSummary.expected(self._published, self.preview)
-        peers = summaries(found)
-        if not (conflicts := find_conflicts(ours, peers)):
-            self._tied_since = None
-            if own:
-                self._accept(ours, peers)
-            return
-        self._tied_since = self._tied_since or time.monotonic()
+        ours = CardSummary.expected(self._card, self.preview)
+        conflicts = find_conflicts(ours, peers := summaries(found))
+        self._fire(Event.SEE_RIVAL if conflicts else Event.SEE_NO_RIVAL)
         # A rival that stays was there first, or is of a kind that never gives way.
-        if min(conflicts) < self.worker_id or time.monotonic() > self._tied_since + _TIE_SECS:
-            await self._give_way(conflicts)
+        if conflicts and (min(conflicts) < self.worker_id or self._secs_in_state > _TIE_SECS):
+            await self._give_way(conflicts, Event.LOSE_TIE)
+        elif own and not conflicts:
+            self._fire(Event.SEE_OWN_CARD)
+            self.own_card = ours
+            self._cards.close()
+            # The frontend keeps a peer's settings after that peer has gone, so these never expire.
+            self.warnings = list(dict.fromkeys([*self.warnings, *find_warnings(ours, peers)]))
 
-    async def _propose(self, settings: EngineSettings) -> tuple[Card, EngineSettings]:
-        ours = self._config, self._model, settings, self._topology
-        if self._published and self._accepted and not self.listed_only_when_ready:
+    async def _propose(
+        self, settings: EngineSettings, model: ModelFiles, topology: dict[str, str]
+    ) -> tuple[Card, EngineSettings]:
+        if self._state is CardState.ACCEPTED and self.own_card and not self.listed_only_when_ready:
             # Our card has stayed in discovery, and keeps its place if it still fits the engine.
-            earlier = {self.worker_id: CardSummary.expected(self._published, self.preview)}
-            if (proposal := await propose_card(*ours, earlier))[0] == self._published:
+            proposal = await propose_card(settings, model, topology, [self.own_card])
+            if proposal[0] == self._card:
                 return proposal
-        self._accepted = False
+        # Rivals may have come and gone while our engine, or discovery, was away.
+        if self._has_card or time.monotonic() > self._looked_at + 2 * REPLY_SECS:
+            self._fire(Event.DOUBT)
         peers = summaries(await self._cards.read())
+        self._looked_at = time.monotonic()
         peers.pop(self.worker_id, None)
-        card, settings = await propose_card(*ours, peers)
-        if self._published not in (None, card):
+        card, settings = await propose_card(settings, model, topology, peers.values())
+        if self._has_card and card != self._card:
             logger.warning("the engine's limits have changed, so this worker registers again")
         if conflicts := find_conflicts(CardSummary.expected(card, self.preview), peers):
-            self._set_yielded(True)
-            await self._give_way(conflicts)
-        if self._has_yielded and all(peer.model_name != card.model_name for peer in peers.values()):
-            self._refuse_early_takeover()
-        self._set_yielded(False)
+            await self._give_way(conflicts, Event.SEE_RIVAL)
+        if all(peer.model_name != card.model_name for peer in peers.values()):
+            self._fire(Event.SEE_NO_RIVAL)
+            # Peers that have lost their leases drain and restart, and must find their place free.
+            wait = self._config.drain_timeout_secs + RESTART_SECS
+            if self._state is CardState.AWAITING_RIVALS and self._secs_in_state < wait:
+                raise CardConflict(
+                    "the workers with the conflicting model card have gone, but may return, so "
+                    f"this one takes over only after {wait:g} s",
+                    "restart it to take over now",
+                )
         return card, settings
 
-    def _set_yielded(self, has_yielded: bool) -> None:
-        self.in_conflict = self._has_yielded = has_yielded
-        self._last_alone_at = -math.inf
-        self._kept[_YIELDED_VARIABLE] = "1" if has_yielded else ""
-
-    def _refuse_early_takeover(self) -> None:
-        """Peers that have lost their leases drain and restart, and must find their place free.
-        We wait only for peers that we have seen."""
-        wait = self._config.drain_timeout_secs + RESTART_SECS
-        now = time.monotonic()
-        # They may have come and gone while our engine, or discovery, was away.
-        if now > self._last_alone_at + 2 * REPLY_SECS:
-            self._alone_since = now
-        self._last_alone_at = now
-        if now < self._alone_since + wait:
-            self.in_conflict = True
-            raise CardConflict(
-                "the workers with the conflicting model card have gone, but may return, so this "
-                f"one takes over only after {wait:g} s; restart it to take over now"
-            )
-
-    async def _give_way(self, conflicts: dict[int, str]) -> None:
-        self._tied_since = None
-        self.in_conflict = True
+    async def _give_way(self, conflicts: dict[int, str], event: Event) -> None:
         await self.remove_card()
+        self._fire(event)
         await self.remove_instance()
         raise CardConflict(conflicts[min(conflicts)])
 
-    def _accept(self, ours: CardSummary, peers: Peers) -> None:
-        self._accepted = True
-        self.own_card = ours
-        self._cards.close()
-        # The frontend keeps a peer's settings after that peer has gone, so these never expire.
-        for warning in find_warnings(ours, peers):
-            if warning not in self.warnings:
-                self.warnings.append(warning)
-                logger.warning("%s", warning)
-
-    async def _wait_until_accepted(self) -> None:
-        while not self._accepted:
-            await self.settle_tie()
-            await asyncio.sleep(0 if self._accepted else FAST_POLL_SECS)
-
-    async def _wait_until_listed(self) -> None:
-        while not self.listed:
+    async def _until_accepted(self) -> None:
+        await self.settle_tie()
+        while self._state is not CardState.ACCEPTED:
             await asyncio.sleep(FAST_POLL_SECS)
+            await self.settle_tie()
 
-    async def _publish_card(self, card: Card) -> None:
-        if self._published and self._published != card:
+    async def _publish_card(self, card: Card, model: ModelFiles) -> None:
+        if card != self._card:
             await self.remove_card()
-        if self._accepted:
-            return
-        await asyncio.sleep(self._card_removed_at + _CARD_GAP_SECS - time.monotonic())
-        if card.model_path != self._model.path:
+        if self._card and not self._has_card:
+            await asyncio.sleep(_CARD_GAP_SECS - self._secs_in_state)
+        if card.model_path != model.path:
             logger.info(
                 "registering as '%s' from %s, which is how our peers name the same folder",
                 *(printable(card.model_name), printable(card.model_path)),
             )
-        # Set first, so that a call that fails half-way is undone too.
-        self._published = card
+        # First, so that a call that fails half-way is undone too.
+        self._fire(Event.PUBLISH)
+        self._card = card
         self.own_card = CardSummary.expected(card, self.preview)
         try:
             await bounded(cards.add_card(self._endpoint, card, self.taints))
         except BadModelConfig as error:
             raise SidecarError(error, "add or correct that file, or --model-path") from None
 
-    async def _serve(self, name: str) -> None:
-        config = self._config
-        canary = None
-        # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
-        if config.canary_enabled:
-            canary = {**(config.health_check_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
-        logger.info("serving '%s' as %s", name, config.endpoint_path)
-        with suppress(LeaseLost):  # `verify` reports it
-            await self._endpoint.serve(self._handler.generate, health_check_payload=canary)
-
-    def _note_router(self, is_kv: bool) -> None:
-        config = self._config
-        is_confined = self._topology and config.kv_transfer_enforcement == "required"
-        is_leg = config.disaggregation_mode is not Role.AGGREGATED
-        if is_kv or not (self.taints or (is_confined and is_leg)):
-            self.router_warning = None
-            return
-        self.router_warning = (
-            "requests come from a router that ignores this worker's "
-            f"{'taints' if self.taints else 'required topology'}; start the frontends with "
-            "--router-mode kv"
-        )
-        if not self._has_logged_router:
-            self._has_logged_router = True
-            logger.warning("%s", self.router_warning)
+    async def _publish_instance(self) -> None:
+        # From here on there is something to undo, even if a call below fails half-way.
+        self.has_instance = True
+        if self.serving is None:
+            assert self._card
+            self.serving = spawn(self._serve(self._card.model_name))
+            # Dynamo lists the instance in the background, and only Kubernetes would hide that.
+            if not self.listed_only_when_ready:
+                return
+        await self._endpoint.add_instance()
 
     async def _update_taints(self, body: Any) -> dict[str, Any]:
         """POST /engine/update/model_taints on DYN_SYSTEM_PORT, as on the Rust sidecar."""
@@ -331,7 +331,7 @@ class Registration:
             raise ValueError(f"taints that start with {_TOPOLOGY_TAINTS} are Dynamo's own")
         async with self._taints_lock:
             # A worker without a card has them in its next one.
-            if self._published:
+            if self._has_card:
                 await cards.set_taints(self._endpoint, set(taints))
             self.taints = set(taints)
         self._kept[_TAINTS_VARIABLE] = json.dumps(taints)

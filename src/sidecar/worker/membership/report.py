@@ -21,7 +21,6 @@ from sidecar.common import REPLY_SECS, worker_name
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.config import Config
-from sidecar.worker.requests.failures import FailedRequest
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +79,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class FailedRequest:
+    # As Dynamo sent it.
+    request: dict[str, Any]
+    # How far its answer had come.
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Message:
-    """An empty one only asks for the report. Earlier releases take each for an empty one."""
+    """An empty one only asks for the report."""
 
     cordon: bool | None = None
     force: bool = False

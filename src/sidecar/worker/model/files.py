@@ -63,8 +63,6 @@ async def prepare_model(config: Config) -> ModelFiles:
     vocabulary = await asyncio.to_thread(read_vocabulary, folder)
     if not vocabulary.decoder:
         warnings.append(NO_TOKENIZER_FILE)
-    for warning in warnings:
-        logger.warning("%s", warning)
     return ModelFiles(
         folder, path, types, vocabulary, card, tuple(warnings), template, template_file
     )

@@ -9,10 +9,9 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
 from sidecar.common import printable
 from sidecar.dynamo_io.runtime import UNBLOCKED_SENDS, Sender, client_has_gone
@@ -51,48 +50,19 @@ class ResponseSink:
         callback()
 
     async def delivered(self) -> None:
-        event = asyncio.Event()
-        self.after_backlog(event.set)
-        await event.wait()
+        """Until all that is queued now has gone out."""
 
 
 class KeepingSink(ResponseSink):
+    """For a caller that passes no sender, and asks for few tokens."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.chunks: list[Chunk] = []
+        self.chunks: asyncio.Queue[Chunk] = asyncio.Queue()
 
     def put(self, chunk: Chunk) -> int:
-        self.chunks.append(chunk)
+        self.chunks.put_nowait(chunk)
         return 0
-
-
-class YieldingSink(ResponseSink):
-    """For a caller that passes no sender, as Dynamo's canary does."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._backlog: asyncio.Queue[Chunk | Callable[[], None] | None] = asyncio.Queue()
-
-    def put(self, chunk: Chunk) -> int:
-        self._backlog.put_nowait(chunk)
-        return self._backlog.qsize()
-
-    def after_backlog(self, callback: Callable[[], None]) -> None:
-        self._backlog.put_nowait(callback)
-
-    async def chunks_of(self, answering: Coroutine[Any, Any, None]) -> AsyncGenerator[Chunk, None]:
-        """Run `answering`, yield what it puts here, and raise what it raises."""
-        task = asyncio.create_task(answering)  # noqa: TID251 - awaited below
-        task.add_done_callback(lambda _: self._backlog.put_nowait(None))
-        try:
-            while (item := await self._backlog.get()) is not None:
-                if isinstance(item, dict):
-                    yield item
-                else:
-                    item()
-            await task
-        finally:
-            task.cancel()
 
 
 class PushSink(ResponseSink):
@@ -130,11 +100,8 @@ class PushSink(ResponseSink):
 
     async def delivered(self) -> None:
         if self._direct_sends_left < 0:
-            await super().delivered()
-
-    def close(self) -> None:
-        """Call once the backlog has gone out. It does nothing after a chunk was refused."""
-        self._sender.close()
+            self.after_backlog((event := asyncio.Event()).set)
+            await event.wait()
 
     def drain(self) -> None:
         """Runs on a sender thread. If another has the turn, that one sees our items too."""

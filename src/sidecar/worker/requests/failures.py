@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+
+from sidecar.worker.membership.report import FailedRequest
 
 # A trial is due when this many of the latest requests have failed.
 SUSPICIOUS_FAILURES = 5
@@ -14,47 +15,41 @@ MAX_COPY_BYTES = 8 << 20
 MAX_BYTES_IN_COPIES = 64 << 20
 
 
-@dataclass(frozen=True)
-class FailedRequest:
-    # As Dynamo sent it.
-    request: dict[str, Any]
-    # How far its answer had come.
-    tokens: int
-
-
 class Failures:
     """It runs on the event loop. While no request fails, none is copied."""
 
     def __init__(self, *, keeps_copies: bool = False) -> None:
         self._keeps_copies = keeps_copies
         self._failed: deque[bool] = deque(maxlen=_LATEST_REQUESTS)
-        self._count = 0
-        self._copies: dict[object, bytes] = {}
+        # While both are empty, a request that succeeds need not be noted.
+        self.count = 0
+        self.copies: dict[object, bytes] = {}
         self._copied_bytes = 0
         self._latest: FailedRequest | None = None
         self._due = asyncio.Event()
 
     def copy(self, holder: object, raw: dict[str, Any]) -> None:
-        """Call `note` or `forget` at the request's end."""
-        if self._count and self._keeps_copies and self._copied_bytes < MAX_BYTES_IN_COPIES:
-            self.forget(holder)
-            if len(packed := msgspec.msgpack.encode(raw)) <= MAX_COPY_BYTES:
-                self._copies[holder] = packed
+        """Call `forget` at the request's end."""
+        if self.count and self._keeps_copies and self._copied_bytes < MAX_BYTES_IN_COPIES:
+            packed = msgspec.msgpack.encode(raw)
+            if len(packed) <= MAX_COPY_BYTES:
+                self.copies[holder] = packed
                 self._copied_bytes += len(packed)
 
     def forget(self, holder: object) -> None:
-        self._copied_bytes -= len(self._copies.pop(holder, b""))
+        self._copied_bytes -= len(self.copies.pop(holder, b""))
 
     def note(self, holder: object, *, failed: bool, tokens: int = 0) -> None:
         if len(self._failed) == _LATEST_REQUESTS:
-            self._count -= self._failed[0]
+            self.count -= self._failed[0]
         self._failed.append(failed)
-        self._count += failed
-        if failed and (packed := self._copies.get(holder)):
+        self.count += failed
+        if failed and (packed := self.copies.get(holder)):
             self._latest = FailedRequest(msgspec.msgpack.decode(packed), tokens)
-        if failed and self._count >= SUSPICIOUS_FAILURES and self._latest:
+        self.forget(holder)
+        if failed and self.count >= SUSPICIOUS_FAILURES and self._latest:
             self._due.set()
-        if not self._count and not self._due.is_set():
+        if not self.count and not self._due.is_set():
             self._latest = None
 
     def suspect(self, failed: FailedRequest) -> None:
@@ -69,6 +64,6 @@ class Failures:
 
     def clear(self) -> None:
         self._failed.clear()
-        self._count = 0
+        self.count = 0
         self._latest = None
         self._due.clear()

@@ -1,62 +1,82 @@
-"""The request handler that Dynamo calls."""
+"""The handler that Dynamo calls, and an aggregated worker's part of a request."""
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-from sidecar.dynamo_io.logs import log_request
 from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
-from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.metrics import Metrics
-from sidecar.worker.requests.egress import Egress, KeepingSink, ResponseSink, YieldingSink
+from sidecar.worker.constraints.guided import constrain
+from sidecar.worker.requests.egress import Egress, KeepingSink, ResponseSink
+from sidecar.worker.requests.engine_checks import EngineChecks
 from sidecar.worker.requests.failures import Failures
-from sidecar.worker.requests.inflight import InFlight
+from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.requests.request import Request
-from sidecar.worker.requests.roles import IncomingRequest, Roles
 from sidecar.worker.requests.tracing import Tracer
-from sidecar.worker.requests.tracker import Tracked, Tracker
-from sidecar.worker.translate.dynamo_request import UnknownFields
-from sidecar.worker.translate.errors import ErrorKind, RequestError, internal_error
+from sidecar.worker.translate.dynamo_request import UnknownFields, read_request
+from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection
+from sidecar.worker.translate.plan import Plan, translate
 from sidecar.worker.translate.stream import Chunk
 
-logger = logging.getLogger(__name__)
-
-# Asking each request's context this often is much cheaper than a future for each.
-_CANCELLATION_POLL_SECS = 0.1
-# Starts the id of a request that a peer sends for a trial. No client waits for it, so it has no
-# outcome, and its failure starts no trial here.
+# Starts the id of a request that is sent for an ejection's trial. No client waits for it, so it has
+# no outcome, and its failure starts no trial here.
 TRIAL_PREFIX = "trial-"
+
+
+class AggregatedRole:
+    """Serves a request whole. `legs.py` has the other roles, which do so too for some requests."""
+
+    def __init__(self, requests: OpenRequests) -> None:
+        self.requests = requests
+        self.checks = EngineChecks(requests)
+
+    def read(self, request: Request, raw: object) -> None:
+        request.fields = read_request(raw)
+        if request.fields.prefill_result:
+            raise rejection("prefill_result reached a worker that is not in decode mode")
+
+    def translate(self, request: Request, *, is_prefill: bool = False) -> Plan:
+        given = request.fields, request.call_id, request.settings, request.trace_headers
+        return translate(*given, is_prefill=is_prefill)
+
+    async def prepare(self, request: Request, plan: Plan) -> None:
+        parser = request.settings.config.dyn_reasoning_parser
+        if parser or request.fields.sampling_options.guided_decoding:
+            constrain(plan, request.fields, request.settings, thinks_first=parser)
+        if plan.constraint_is_optional:
+            await self.checks.check_constraint(request, plan)
 
 
 class Handler:
     """Sees each request to its end, and counts its outcome once. It runs on the event loop."""
 
-    # Set before the endpoint is served, and again for each new engine.
-    settings: EngineSettings
-    # Tells the routers when a prompt has been computed. A prefill worker has none.
-    first_tokens: FirstTokenSource | None = None
-    # Only while spans are exported.
-    tracer: Tracer | None = None
-
     def __init__(
-        self, inflight: InFlight, role: Roles, metrics: Metrics, *, keeps_copies: bool = False
+        self,
+        role: AggregatedRole,
+        failures: Failures,
+        first_tokens: FirstTokenSource | None = None,
+        tracer: Tracer | None = None,
     ) -> None:
-        self.tracker = Tracker()
-        self.failures = Failures(keeps_copies=keeps_copies)
+        """`first_tokens` tells the routers when a prompt has been computed."""
+        self.requests = role.requests
+        self.failures = failures
+        self.egress = Egress()
         self.received_requests = 0
-        # Told for each request whether the KV router has sent it.
-        self.on_routed: Callable[[bool], None] = lambda _: None
-        self._inflight = inflight
+        # Of the latest request.
+        self.is_kv_routed = True
         self._role = role
-        self._outcomes = metrics.requests
-        self.admission = inflight.admission
-        self._egress = Egress()
-        self._contexts: dict[Request, Context] = {}
-        self._is_polling = False
+        self._first_tokens = first_tokens
+        self._tracer = tracer
         self._unknown_fields = UnknownFields()
+
+    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> Request:
+        async with self._open(context, sink) as request:
+            self._read(request, raw)
+            plan = self._role.translate(request)
+            await self._role.prepare(request, plan)
+            await self.requests.run(request, plan)
+        return request
 
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
@@ -64,163 +84,85 @@ class Handler:
         """Dynamo passes a sender because of the parameter's name. Its canary passes none."""
         if response_sender is not None:
             self.received_requests += 1
-            pushing = self._egress.sink(response_sender)
-            await self._answer(request, context, pushing)
-            pushing.close()
+            await self._answer(request, context, self.egress.sink(response_sender))
+            response_sender.close()
             return
-        yielding = YieldingSink()
-        async with aclosing(yielding.chunks_of(self._answer(request, context, yielding))) as chunks:
-            async for chunk in chunks:
+        sink = KeepingSink()
+        answering = asyncio.create_task(self._answer(request, context, sink))  # noqa: TID251
+        answering.add_done_callback(lambda _: sink.put({}))
+        try:
+            while chunk := await sink.chunks.get():
                 yield chunk
+            await answering
+        finally:
+            answering.cancel()
 
     async def run_trial(self, raw: dict[str, Any], request_id: str) -> list[Chunk]:
         """For a request of this worker's own. Raises RequestError."""
         sink = KeepingSink()
-        tracked = Tracked(request_id, {})
-        try:
-            ending = await self._run(dict(raw), Context(request_id), sink, tracked)
-        finally:
-            self.admission.release(sink)
-        if isinstance(ending, RequestError):
-            raise RequestError(ending.kind, str(ending))
-        return sink.chunks
+        if error := (await self._answer(dict(raw), Context(request_id), sink)).error:
+            raise error.copy()
+        return [sink.chunks.get_nowait() for _ in range(sink.chunks.qsize())]
 
-    @property
-    def open_requests(self) -> int:
-        return len(self.tracker.open)
-
-    @property
-    def stalled_clients(self) -> int:
-        return self._egress.parked_threads
-
-    def close(self) -> None:
-        self._egress.close()
-
-    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
+    @asynccontextmanager
+    async def _open(self, context: Context, sink: ResponseSink) -> AsyncIterator[Request]:
+        """An error in the block becomes the request's answer."""
         headers = context.trace_headers() or {}
-        span = self.tracer.start(headers) if self.tracer else None
-        tracked = self.tracker.add(context.id(), span.headers if span else headers)
-        # It stays so only if Dynamo cancels this task.
-        outcome = "cancelled"
-        failure = None
+        span = self._tracer.start(headers) if self._tracer else None
+        request = self.requests.add(context.id(), sink, context, span.headers if span else headers)
         try:
             try:
-                ending = await self._run(raw, context, sink, tracked)
-            except RequestError as error:
-                ending = error.detached()
-            except Exception as error:  # noqa: BLE001 - a bug fails this request alone
-                log_request(logger, logging.ERROR, *tracked.ids, "cannot serve it", bug=error)
-                ending = internal_error(error)
-            if isinstance(ending, RequestError):
-                failure = await self._report(ending, tracked, sink)
-                ending = _outcome_of(failure)
-            outcome = ending
-            self._note(tracked, outcome, failure)
-            if outcome != "completed":
-                # Its client may have stopped reading for good.
-                self.admission.release(sink)
-            await sink.delivered()
-            if sink.error:
-                log_request(logger, logging.WARNING, *tracked.ids, sink.error)
-                outcome = "failed"
+                yield request
+            except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
+                request.fail(request.as_error(raised))
+            await self._deliver_ending(request)
         finally:
-            self.tracker.remove(tracked, outcome)
-            self.admission.release(sink)
-            self.failures.forget(tracked)
-            if not _is_trial(tracked):
-                self._outcomes[outcome].inc()
+            self.requests.close(request)
+            if self.failures.copies:
+                self.failures.forget(request)
+            if not request.id.startswith(TRIAL_PREFIX):
+                self.requests.metrics.requests[request.outcome].inc()
             if span:
-                # A refusal may quote the request.
-                span.end(tracked.progress, outcome, None if outcome == "refused" else failure)
+                span.end(request)
 
-    def _note(self, tracked: Tracked, outcome: str, failure: RequestError | None) -> None:
-        failed = bool(failure and failure.may_be_engines_fault)
-        if (failed or outcome == "completed") and not _is_trial(tracked):
-            progress = tracked.progress
-            self.failures.note(tracked, failed=failed, tokens=progress.tokens // progress.choices)
-        self.failures.forget(tracked)
-
-    async def _run(
-        self,
-        raw: Any,
-        context: Context,
-        sink: ResponseSink,
-        tracked: Tracked,
-        *,
-        drop_optional: bool = False,
-    ) -> RequestError | str:
-        """What went wrong, or else the outcome."""
+    def _read(self, request: Request, raw: Any) -> None:
         self._unknown_fields.report(raw)
-        incoming = IncomingRequest(
-            raw,
-            self._inflight.unused_id(tracked.request_id),
-            self.settings,
-            tracked.trace_headers,
-            sink,
-            context.is_stopped(),
-            self.admission,
-            drop_optional,
-        )
-        request = await self._role.start(incoming)
-        if not _is_trial(tracked):
-            self.failures.copy(tracked, raw)
+        self._role.read(request, raw)
+        if not request.id.startswith(TRIAL_PREFIX):
+            if self.failures.count:
+                self.failures.copy(request, raw)
             # Only the KV router names a rank, and only it keeps count of prompts in progress.
-            rank = incoming.parsed.routing.dp_rank
-            if not incoming.parsed.is_probe:
-                self.on_routed(rank is not None)
-            if self.first_tokens and rank is not None:
-                self.first_tokens.bind(context, rank)
-                request.on_first_token.append(context.notify_first_token)
-        # Our callers hold the request until its end, and its prompt takes 40 bytes a token.
-        del incoming
-        expected = request.stream.expected
-        if expected.guidance.is_optional and not expected.prefill:
-            request.for_retry = dict(raw)
+            rank = request.fields.routing.dp_rank
+            if not request.fields.is_probe:
+                self.is_kv_routed = rank is not None
+            if self._first_tokens and request.context and rank is not None:
+                self._first_tokens.bind(request.context, rank)
+                request.tells_router_of_first_token = True
+        # Our callers hold this until the request's end, and its prompt takes 40 bytes a token.
         raw.clear()
-        self._contexts[request] = context
-        tracked.request = request
-        tracked.progress = request.progress
-        if not self._is_polling:
-            self._poll_soon()
-        try:
-            await request.answered.wait()
-        finally:
-            del self._contexts[request]
-            tracked.request = None
-            request.progress.ended_at = time.monotonic()
-            request.cancel()
-        error = request.error
-        if request.for_retry and error and error.is_bad_constraint:
-            # Agents pass on tools whose schemas they cannot correct.
-            note = f"its tool calls are not constrained: {error}"
-            log_request(logger, logging.INFO, *tracked.ids, note)
-            return await self._run(request.for_retry, context, sink, tracked, drop_optional=True)
-        return "cancelled" if request.cancelled else request.error or "completed"
 
-    def _poll_soon(self) -> None:
-        self._is_polling = bool(self._contexts)
-        if self._is_polling:
-            asyncio.get_running_loop().call_later(_CANCELLATION_POLL_SECS, self._poll)
-
-    def _poll(self) -> None:
-        for request, context in self._contexts.items():
-            if context.is_stopped():
-                request.cancel(killed=context.is_killed())
-        self._poll_soon()
-
-    async def _report(
-        self, error: RequestError, tracked: Tracked, sink: ResponseSink
-    ) -> RequestError:
-        if error.may_be_fatal and await self._inflight.engine_is_down():
-            error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
-        refused = error.kind is ErrorKind.REJECTED
-        log_request(logger, logging.DEBUG if refused else logging.WARNING, *tracked.ids, error)
-        sink.put(error.as_chunk())
-        return error
-
-
-def _is_trial(tracked: Tracked) -> bool:
-    return tracked.request_id.startswith(TRIAL_PREFIX)
+    async def _deliver_ending(self, request: Request) -> None:
+        outcome = "cancelled" if request.cancelled else "completed"
+        failed = False
+        if (error := request.error) and not request.cancelled:
+            if error.may_be_fatal and await self._role.checks.engine_is_down():
+                error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
+            outcome = _outcome_of(error)
+            failed = error.may_be_engines_fault
+            request.log(logging.DEBUG if outcome == "refused" else logging.WARNING, error)
+            request.sink.put(error.as_chunk())
+        is_evidence = failed or (outcome == "completed" and self.failures.count)
+        if is_evidence and not request.id.startswith(TRIAL_PREFIX):
+            tokens = request.tokens // request.stream.plan.choices
+            self.failures.note(request, failed=failed, tokens=tokens)
+        if outcome != "completed":
+            # Its client may have stopped reading for good.
+            request.logprob_entries = 0
+        request.outcome = outcome
+        await request.sink.delivered()
+        if request.sink.error:
+            request.log(logging.WARNING, request.sink.error)
+            request.outcome = "failed"
 
 
 def _outcome_of(error: RequestError) -> str:

@@ -1,21 +1,26 @@
-"""One request, from its Generate call to its single exit."""
+"""One request, from its arrival to its outcome."""
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from itertools import count
 from typing import Any
 
-from sidecar.dynamo_io.logs import log_request
+from sidecar.common import printable
+from sidecar.dynamo_io.logs import request_ids
+from sidecar.dynamo_io.runtime import Context
 from sidecar.openengine.call import Call
 from sidecar.openengine.pool import Pool
+from sidecar.worker.constraints.thinking import MarkerFilter
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import ResponseSink
-from sidecar.worker.telemetry.progress import Progress
-from sidecar.worker.translate.errors import ErrorKind, RequestError, internal_error
-from sidecar.worker.translate.markers import MarkerFilter
-from sidecar.worker.translate.metadata import RANK_KEY
-from sidecar.worker.translate.plan import Plan
+from sidecar.worker.translate.dynamo_request import DynamoRequest
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.handoff import PrefillStream
+from sidecar.worker.translate.plan import Handoff, Plan
 from sidecar.worker.translate.stream import MAX_MERGED_TOKENS, AnswerStream, Chunk, merged
 
 logger = logging.getLogger(__name__)
@@ -31,9 +36,14 @@ MAX_BACKLOG_BYTES = 256 << 10
 _BYTES_PER_TOKEN = 6
 # The engine aborts a stream that is blocked this long, but we learn of it only when we read on.
 STALL_SECS = 30
+_NO_FIELDS = DynamoRequest()
+_NO_STREAM = AnswerStream(Plan("", 0, 1))
+_serials = count()
 
 
-class State(Enum):
+class Phase(Enum):
+    # The engine has not been called yet.
+    PREPARING = auto()
     # The engine has sent nothing yet.
     WAITING = auto()
     STREAMING = auto()
@@ -46,56 +56,123 @@ class State(Enum):
     # A decode leg that nobody reads waits for its first event. Before that, a cancellation would
     # cut the transfer, and the prefill's blocks would stay held until its timeout.
     MUST_ABORT = auto()
-    DONE = auto()
+    # The engine's part is over. Chunks may still be on their way to the client.
+    DELIVERING = auto()
 
 
 # Looking up a member of an enum is slow before Python 3.12.
-_STREAMING = State.STREAMING
-_OWES_TOKENS = (State.WAITING, State.STREAMING, State.HOLDING_STOP)
+_STREAMING = Phase.STREAMING
+_OWES_TOKENS = (Phase.PREPARING, Phase.WAITING, Phase.STREAMING, Phase.HOLDING_STOP)
 
 
 class Request:
     """Owns one engine call, its timer and its exit. Everything here runs on the event loop."""
 
-    def __init__(self, stream: AnswerStream, sink: ResponseSink, transfer_secs: float = 0) -> None:
-        """`transfer_secs` is how long a decode leg may stay in MUST_ABORT."""
-        expected = stream.expected
-        self.stream = stream
-        self.state = State.WAITING
-        self.progress = Progress(
-            expected.prompt_tokens, expected.choices, is_decode=expected.prefill is not None
-        )
+    def __init__(
+        self,
+        request_id: str,
+        settings: EngineSettings,
+        sink: ResponseSink,
+        context: Context | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        call_id: str | None = None,
+    ) -> None:
+        """A request of the sidecar's own has no `context`. The engine knows it as `call_id`."""
+        self.id = request_id
+        self.call_id = call_id or request_id
+        self.serial = next(_serials)
+        self.settings = settings
+        self.sink = sink
+        self.context = context
+        self.trace_headers = trace_headers or {}
+        # What Dynamo sent, for as long as the prompt may have to be sent again.
+        self.fields = _NO_FIELDS
+        self.stream = _NO_STREAM
+        self.phase = Phase.PREPARING
+        # Its shares of the budgets that all requests have.
+        self.prompt_bytes = 0
+        self.logprob_entries = 0
+        self.tells_router_of_first_token = False
+
+        # A decode leg's, and the last moment at which the engine may be sent it.
+        self.handoff: Handoff | None = None
+        self.claim_by = math.inf
+        # Issued, claimed, released or abandoned.
+        self.handoff_outcome: str | None = None
+
+        # A time is 0 until it has come.
+        self.arrived_at = time.monotonic()
+        self.sent_at = self.first_token_at = self.last_token_at = self.answered_at = 0.0
+        self.longest_wait_secs = 0.0
+        # The time of the token after which a silence was logged.
+        self.silence_logged_after: float | None = None
+
         self.error: RequestError | None = None
         self.cancelled = False
+        # One of the metrics' OUTCOMES. It stays so if Dynamo cancels the handler's task.
+        self.outcome = "cancelled"
         # Whether the engine may still be working on the request after the exit.
         self.needs_abort = False
         self._loop = asyncio.get_running_loop()
-        # The client has all that it will get. The engine call may outlast that.
+        # The client has all that it will get. The engine call may outlast that, until `ended`.
         self.answered = asyncio.Event()
-        self.done: asyncio.Future[None] = self._loop.create_future()
-        self.on_first_token: list[Callable[[], object]] = []
-        # What Dynamo sent, until the first token, if the handler may want to try it another way.
-        self.for_retry: dict[str, Any] | None = None
-        self._sink = sink
-        self._output = MarkerFilter(expected.markers, sink.put) if expected.markers else sink
-        self._transfer_secs = transfer_secs
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+
+        self._output: ResponseSink | MarkerFilter = sink
         self._call: Call | None = None
-        self._abort: Callable[[], None] = lambda: None
+        self._abort: Callable[[str], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         # Whether we have stopped reading its stream, because its client is behind.
-        self.paused = False
+        self._paused = False
         self._backlog_bytes = 0
         self._stall_timer: asyncio.TimerHandle | None = None
-        if expected.prompt_logprobs is not None:
-            sink.expect_slow_chunks()
 
-    def start(self, pool: Pool, plan: Plan, abort: Callable[[], None]) -> None:
+    @property
+    def tokens(self) -> int:
+        return self.stream.tokens_seen
+
+    @property
+    def waits_for(self) -> str:
+        return "client" if self._paused or self.phase is Phase.DELIVERING else "engine"
+
+    def rank(self, ranks: int) -> int:
+        """The engine balances what is not targeted, so an even spread is the best guess."""
+        return (self.serial if self.stream.plan.rank is None else self.stream.plan.rank) % ranks
+
+    def log(self, level: int, message: object, bug: Exception | None = None) -> None:
+        if logger.isEnabledFor(level):
+            extra = {"fields": request_ids(self.id, self.trace_headers)}
+            line = f"request {printable(self.id, 256)}: {message}"
+            # Repeats are limited by the caller's line.
+            logger.log(level, "%s", line, extra=extra, exc_info=bug, stacklevel=2)
+
+    def expect(self, plan: Plan) -> None:
+        """Gets ready for that plan's answer."""
+        self.stream = PrefillStream(plan) if plan.is_prefill else AnswerStream(plan)
+        if plan.missing_end or plan.may_start_marker:
+            self._output = MarkerFilter(plan, self.sink.put)
+        if plan.prompt_logprobs is not None:
+            self.sink.expect_slow_chunks()
+
+    async def wait_for(self, work: "asyncio.Future[Any]") -> bool:
+        """While it is PREPARING. Returns whether it still is, when `work` is done."""
+        secs_left = self.claim_by - time.monotonic() if self.handoff else None
+        await asyncio.wait([work, self.ended], timeout=secs_left, return_when="FIRST_COMPLETED")
+        if not work.done() or time.monotonic() > self.claim_by:
+            cause = "the decode engine was busy for so long that the handoff could expire"
+            remedy = "add decode workers, or raise the engines' kv_transfer_timeout_ms"
+            self.fail(RequestError(ErrorKind.OVERLOADED, cause, remedy))
+        return self.phase is Phase.PREPARING
+
+    def send(self, pool: Pool, payload: bytes, abort: Callable[[str], None] | None = None) -> None:
+        self.phase = Phase.WAITING
+        self.sent_at = time.monotonic()
         self.needs_abort = True
+        if not self.handoff:
+            self.fields = _NO_FIELDS
         self._abort = abort
-        self._sink.on_broken = self.cancel
-        if rank := dict(plan.metadata).get(RANK_KEY):
-            self.progress.targeted_rank = int(rank)
-        self._call = pool.generate(plan.payload, plan.metadata, self)
+        self.sink.on_broken = self.cancel
+        self._call = pool.generate(payload, self.stream.plan.metadata, self, self.claim_by)
 
     def finish(self) -> None:
         """Complete the answer with what has come, which may be nothing."""
@@ -104,7 +181,7 @@ class Request:
 
     def on_messages(self, payloads: list[bytes]) -> None:
         stream = self.stream
-        if self.state is _STREAMING:
+        if self.phase is _STREAMING:
             ids, messages = stream.plain_tokens(payloads)
             if messages:
                 self._pass_on(ids)
@@ -115,10 +192,7 @@ class Request:
             self._read(payloads)
 
     def _pass_on(self, ids: list[int]) -> None:
-        progress = self.progress
-        progress.tokens = self.stream.tokens_seen
-        progress.further_tokens = self.stream.further_tokens
-        progress.last_token_at = time.monotonic()
+        self.last_token_at = time.monotonic()
         size = _BYTES_PER_TOKEN * len(ids)
         while len(ids) > MAX_MERGED_TOKENS:
             self._output.put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
@@ -130,6 +204,7 @@ class Request:
 
     def _read(self, payloads: list[bytes]) -> None:
         stream = self.stream
+        tokens_before = stream.tokens_seen
         error = None
         chunks: list[Chunk] = []
         try:
@@ -138,27 +213,24 @@ class Request:
                 if stream.complete:
                     break
         except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
-            error = self._as_request_error(raised)
+            error = self.as_error(raised)
         if chunks and not self.cancelled:
             self._put_or_pause(merged(chunks) if len(chunks) > 1 else chunks, payloads)
-        if (progress := self.progress).tokens != stream.tokens_seen:
-            progress.tokens = stream.tokens_seen
-            progress.further_tokens = stream.further_tokens
-            progress.last_token_at = time.monotonic()
-            if not progress.first_token_at:
-                progress.first_token_at = progress.last_token_at
-                self.for_retry = None
-                while self.on_first_token:
-                    self.on_first_token.pop()()
+        if stream.tokens_seen != tokens_before:
+            self.last_token_at = time.monotonic()
+            if not self.first_token_at:
+                self._on_first_token()
         if error:
             self.fail(error)
-        elif (
-            self.state is not State.STREAMING
-            or stream.held
-            or stream.complete
-            or stream.lacks_usage
-        ):
+        else:
             self._follow_stream()
+
+    def _on_first_token(self) -> None:
+        self.first_token_at = self.last_token_at
+        self.fields = _NO_FIELDS
+        self.prompt_bytes = 0
+        if self.context and self.tells_router_of_first_token:
+            self.context.notify_first_token()
 
     def _put_or_pause(self, chunks: list[Chunk], payloads: list[bytes]) -> None:
         for chunk in chunks:
@@ -170,7 +242,7 @@ class Request:
 
     def _note_backlog(self, backlog: int, further_bytes: int) -> None:
         self._backlog_bytes += further_bytes
-        if (backlog >= MAX_BACKLOG or self._backlog_bytes > MAX_BACKLOG_BYTES) and not self.paused:
+        if (backlog >= MAX_BACKLOG or self._backlog_bytes > MAX_BACKLOG_BYTES) and not self._paused:
             self._pause()
 
     def on_status(self, code: str, details: str) -> None:
@@ -179,27 +251,28 @@ class Request:
         try:
             self._put_all(self.stream.receive_status(code, details))
         except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
-            self.fail(self._as_request_error(raised))
+            self.fail(self.as_error(raised))
         else:
             self._exit()
 
     def cancel(self, *, killed: bool = True) -> None:
         """The client has gone, or the frontend has what it needs. After a kill, nobody reads."""
-        if self.state is State.AWAITING_USAGE:
+        if self.phase is Phase.AWAITING_USAGE:
             self.finish()
-        elif self.state in _OWES_TOKENS:
+        elif self.phase in _OWES_TOKENS:
             if not killed:
                 self._put_all(self.stream.cancellation_notice())
             self.cancelled = True
-            self.answered.set()
-            if self.state is State.WAITING and self._transfer_secs:
-                self._enter(State.MUST_ABORT, self._transfer_secs, self._exit)
+            if self.phase is Phase.WAITING and self.handoff:
+                self._mark_answered()
+                limit_secs = self.settings.config.kv_transfer_timeout_secs
+                self._enter(Phase.MUST_ABORT, limit_secs, self._exit)
             else:
                 self._exit()
 
     def fail(self, error: RequestError) -> None:
         stream = self.stream
-        if self.state is State.DONE:
+        if self.phase is Phase.DELIVERING:
             return
         # With every token here, a retry would find no room to run.
         if (
@@ -212,72 +285,76 @@ class Request:
             self.error = error
             self._exit()
 
+    def as_error(self, raised: Exception) -> RequestError:
+        if isinstance(raised, RequestError):
+            return raised.detached()
+        self.log(logging.ERROR, "it has met a bug in the sidecar", raised)
+        # The bug's own text could hold a prompt.
+        return RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(raised).__name__}")
+
     def _follow_stream(self) -> None:
         stream = self.stream
-        if self.state is State.MUST_ABORT or (stream.complete and stream.engine_runs_on):
+        if self.phase is Phase.MUST_ABORT or (stream.complete and stream.engine_runs_on):
             self._exit()
         elif stream.complete:
-            self._enter(State.AWAITING_STATUS, HOLD_SECS, self._exit)
+            self._enter(Phase.AWAITING_STATUS, HOLD_SECS, self._exit)
         elif stream.lacks_usage:
-            if self.state is not State.AWAITING_USAGE:
-                self._enter(State.AWAITING_USAGE, USAGE_SECS, self.finish)
-                self._abort()
+            if self.phase is not Phase.AWAITING_USAGE:
+                self._enter(Phase.AWAITING_USAGE, USAGE_SECS, self.finish)
+                if self._abort:
+                    self._abort(self.call_id)
         elif not stream.held:
-            self._enter(State.STREAMING)
-        elif self.state is not State.HOLDING_STOP:
-            self._enter(State.HOLDING_STOP, HOLD_SECS, self._release_held)
+            self._enter(Phase.STREAMING)
+        elif self.phase is not Phase.HOLDING_STOP:
+            self._enter(Phase.HOLDING_STOP, HOLD_SECS, self._release_held)
 
     def _enter(
-        self, state: State, limit_secs: float = 0, on_timeout: Callable[[], None] | None = None
+        self, phase: Phase, limit_secs: float = 0, on_timeout: Callable[[], None] | None = None
     ) -> None:
-        self.state = state
+        self.phase = phase
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(limit_secs, on_timeout) if on_timeout else None
 
     def _exit(self) -> None:
-        self._enter(State.DONE)
+        """However a request ends, it comes through here."""
+        self._enter(Phase.DELIVERING)
         # Whatever points back at us goes now, so that no request waits for the cycle collector.
-        self._sink.on_broken = None
+        self.sink.on_broken = None
         self._stop_stall_timer()
         self.needs_abort &= self.stream.engine_runs_on
         if self._call:
             self._call.cancel()
             self._call = None
-        self.progress.prompt_tokens = self.stream.prompt_tokens
-        self.progress.cached_tokens = self.stream.cached_tokens
-        self.stream.drop_prompt_logprobs()
-        if not self.done.done():
-            self.done.set_result(None)
-        self.answered.set()
+        self.stream.drop_large_parts()
+        if not self.ended.done():
+            self.ended.set_result(None)
+        self._mark_answered()
 
-    def _as_request_error(self, raised: Exception) -> RequestError:
-        if isinstance(raised, RequestError):
-            return raised.detached()
-        request_id = self.stream.expected.request_id
-        log_request(logger, logging.ERROR, request_id, {}, "cannot read its stream", bug=raised)
-        return internal_error(raised)
+    def _mark_answered(self) -> None:
+        self.answered_at = self.answered_at or time.monotonic()
+        self.answered.set()
 
     def _put_all(self, chunks: list[Chunk]) -> None:
         for chunk in () if self.cancelled else chunks:
             self._output.put(chunk)
 
     def _release_held(self) -> None:
-        self._enter(State.STREAMING)
+        self._enter(Phase.STREAMING)
         self._put_all(self.stream.release_held())
 
     def _pause(self) -> None:
         if self._call:
-            self.paused = True
+            self._paused = True
             self._call.pause()
-            self._sink.after_backlog(self._resume)
+            self.sink.after_backlog(self._resume)
             # These hold a share of a budget, which others wait for.
-            if self.stream.expected.prompt_logprobs is not None:
+            if self.stream.plan.prompt_logprobs is not None:
                 error = RequestError(ErrorKind.STALLED, "the client has stopped reading")
                 self._stall_timer = self._loop.call_later(STALL_SECS, self.fail, error)
 
     def _resume(self) -> None:
-        self.paused = False
+        self._paused = False
         self._stop_stall_timer()
         if self._call:
             self._call.resume()

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from sidecar.common import Role, SidecarError
-from sidecar.worker.telemetry.progress import Progress
+from sidecar.worker.requests.request import Request
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -79,28 +79,28 @@ class RequestSpan:
         self._span = span
         self._clock_offset_ns = time.time_ns() - time.monotonic_ns()
 
-    def end(self, call: Progress, outcome: str, error: Exception | None) -> None:
+    def end(self, request: Request) -> None:
         span = self._span
-        span.set_attribute("sidecar.outcome", outcome)
-        if call.handoff:
-            span.set_attribute("sidecar.handoff", call.handoff)
-        if error or outcome == "failed":
-            span.set_status(self._tracer.api.StatusCode.ERROR, str(error) if error else None)
-        # A request that was refused has had no call.
-        if call.ended_at:
-            self._add_call(call)
+        span.set_attribute("sidecar.outcome", request.outcome)
+        if request.handoff_outcome:
+            span.set_attribute("sidecar.handoff", request.handoff_outcome)
+        # Not for a refusal, whose text may quote the request.
+        if request.outcome in ("failed", "interrupted"):
+            span.set_status(self._tracer.api.StatusCode.ERROR, str(request.error or "") or None)
+        if request.sent_at:
+            self._add_call(request)
         span.end()
 
-    def _add_call(self, call: Progress) -> None:
+    def _add_call(self, call: Request) -> None:
         usage = {
-            "gen_ai.usage.input_tokens": call.prompt_tokens,
+            "gen_ai.usage.input_tokens": call.stream.prompt_tokens,
             "gen_ai.usage.output_tokens": call.tokens,
-            "sidecar.cached_tokens": call.cached_tokens,
+            "sidecar.cached_tokens": call.stream.cached_tokens,
         }
-        whole = self._add("engine.generate", self._span, call.started_at, call.ended_at, usage)
+        whole = self._add("engine.generate", self._span, call.sent_at, call.answered_at, usage)
         # A decode leg's first token follows the transfer.
-        wait = "engine.kv_transfer" if call.is_decode else "engine.first_token"
-        self._add(wait, whole, call.started_at, call.first_token_at or call.ended_at)
+        wait = "engine.kv_transfer" if call.handoff else "engine.first_token"
+        self._add(wait, whole, call.sent_at, call.first_token_at or call.answered_at)
         if call.last_token_at > call.first_token_at:
             self._add("engine.stream", whole, call.first_token_at, call.last_token_at)
 

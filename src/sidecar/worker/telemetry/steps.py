@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import median
 
-from sidecar.worker.telemetry.progress import Progress
+from sidecar.worker.requests.request import Request
 
 _SAME_STEP_SECS = 0.003
 
@@ -74,13 +74,13 @@ class StepEstimator:
         self._steps_per_message = steps_per_message
         self._capacity = capacity
         # Each call's two token counts and their time, at the last sample.
-        self._marks: dict[Progress, tuple[int, int, float]] = {}
+        self._marks: dict[Request, tuple[int, int, float]] = {}
         self._last_token_at = 0.0
 
-    def sample(self, open_calls: list[Progress], ended: list[Progress]) -> list[Step]:
+    def sample(self, open_calls: list[Request], ended: list[Request]) -> list[Step]:
         """The steps since the last sample. `load` then holds the present, without a step."""
         calls = [call for call in (*open_calls, *ended) if call.tokens]
-        prefilled = [call for call in calls if call not in self._marks and not call.is_decode]
+        prefilled = [call for call in calls if call not in self._marks and not call.handoff]
         advances = [advance for call in calls if (advance := self._advance(call))]
         decoded_before = any(call in self._marks for call in calls)
         self.load = _load_of(open_calls, self._capacity)
@@ -93,23 +93,24 @@ class StepEstimator:
             gained = sum(advance.tokens for advance in advances)
             self.acceptance_length = gained / sum(advance.steps for advance in advances)
         self._marks = {
-            c: (c.tokens, c.further_tokens, c.last_token_at) for c in open_calls if c.tokens
+            c: (c.tokens, c.stream.further_tokens, c.last_token_at) for c in open_calls if c.tokens
         }
         self._last_token_at = max([self._last_token_at, *(call.last_token_at for call in calls)])
         return steps
 
-    def _advance(self, call: Progress) -> _Advance | None:
-        tokens, further, then = self._marks.get(call, (call.choices, 0, call.first_token_at))
+    def _advance(self, call: Request) -> _Advance | None:
+        choices = call.stream.plan.choices
+        tokens, further, then = self._marks.get(call, (choices, 0, call.first_token_at))
         if call.tokens <= tokens or call.last_token_at <= then:
             return None
-        kv_tokens = call.prompt_tokens * call.choices + (tokens + call.tokens - call.choices) / 2
-        steps = gained = (call.tokens - tokens) / call.choices
+        kv_tokens = call.stream.prompt_tokens * choices + (tokens + call.tokens - choices) / 2
+        steps = gained = (call.tokens - tokens) / choices
         if self._steps_per_message:
-            messages = gained - (call.further_tokens - further) / call.choices
+            messages = gained - (call.stream.further_tokens - further) / choices
             steps = min(gained, max(messages, 1) * self._steps_per_message)
-        return _Advance(steps, gained, call.last_token_at - then, call.choices, kv_tokens)
+        return _Advance(steps, gained, call.last_token_at - then, choices, kv_tokens)
 
-    def _mean_step(self, advances: list[_Advance], prefilled: list[Progress]) -> Step:
+    def _mean_step(self, advances: list[_Advance], prefilled: list[Request]) -> Step:
         steps = max(advance.steps for advance in advances)
         # Only streams that ran throughout have seen every step, the slow ones included.
         whole = [advance for advance in advances if advance.steps >= steps - 1]
@@ -122,18 +123,18 @@ class StepEstimator:
             ),
         )
 
-    def _prefill_steps(self, prefilled: list[Progress]) -> Iterator[Step]:
+    def _prefill_steps(self, prefilled: list[Request]) -> Iterator[Step]:
         idle = replace(self.load, scheduled_num_decode_requests=0, scheduled_sum_decode_kv_tokens=0)
         free_at = self._last_token_at
         for group in _arriving_together(prefilled):
-            began = max(free_at, *(call.started_at for call in group))
+            began = max(free_at, *(call.sent_at for call in group))
             free_at = group[0].first_token_at
             if free_at > began:
                 yield replace(_with_prefill(idle, group, 1), wall_time_secs=free_at - began)
 
 
-def _arriving_together(calls: Iterable[Progress]) -> list[list[Progress]]:
-    groups: list[list[Progress]] = []
+def _arriving_together(calls: Iterable[Request]) -> list[list[Request]]:
+    groups: list[list[Request]] = []
     for call in sorted(calls, key=lambda call: call.first_token_at):
         if not groups or call.first_token_at - groups[-1][-1].first_token_at > _SAME_STEP_SECS:
             groups.append([])
@@ -141,9 +142,9 @@ def _arriving_together(calls: Iterable[Progress]) -> list[list[Progress]]:
     return groups
 
 
-def _with_prefill(step: Step, calls: list[Progress], steps: float) -> Step:
-    cached = sum(call.cached_tokens for call in calls)
-    computed = sum(call.prompt_tokens for call in calls) - cached
+def _with_prefill(step: Step, calls: list[Request], steps: float) -> Step:
+    cached = sum(call.stream.cached_tokens for call in calls)
+    computed = sum(call.stream.prompt_tokens for call in calls) - cached
     return replace(
         step,
         scheduled_num_prefill_requests=max(round(len(calls) / steps), min(len(calls), 1)),
@@ -152,13 +153,13 @@ def _with_prefill(step: Step, calls: list[Progress], steps: float) -> Step:
     )
 
 
-def _load_of(open_calls: list[Progress], capacity: Capacity) -> Step:
+def _load_of(open_calls: list[Request], capacity: Capacity) -> Step:
     decoding = [call for call in open_calls if call.tokens]
     waiting = [call for call in open_calls if not call.tokens]
-    prompts = [call.prompt_tokens for call in waiting if not call.is_decode]
-    transfers = [call.prompt_tokens for call in waiting if call.is_decode]
-    sequences = sum(call.choices for call in decoding)
-    kv_tokens = sum(call.prompt_tokens * call.choices + call.tokens for call in decoding)
+    prompts = [call.stream.prompt_tokens for call in waiting if not call.handoff]
+    transfers = [call.stream.prompt_tokens for call in waiting if call.handoff]
+    sequences = sum(call.stream.plan.choices for call in decoding)
+    kv_tokens = sum(c.stream.prompt_tokens * c.stream.plan.choices + c.tokens for c in decoding)
     room = Capacity(
         capacity.requests - sequences,
         capacity.step_tokens - sequences,

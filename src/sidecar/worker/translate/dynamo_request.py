@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from sidecar.common import printable
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.errors import rejection
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 # The frontend's own limit is 128.
 Choices = Annotated[int, msgspec.Meta(ge=1, le=255)]
+# A template puts a role and a marker or two behind its last token of its own.
+_TEMPLATE_TOKENS = 8
 
 
 class Guided(msgspec.Struct, frozen=True):
@@ -150,6 +153,32 @@ def prompt_ids(token_ids: object) -> Sequence[int]:
     return token_ids
 
 
+def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | None:
+    """Dynamo does not say which route a request took. None if nothing else tells."""
+    extra = request.extra_args
+    if request.require_reasoning or extra.reasoning_parser_kwargs or extra.messages:
+        return True
+    if len(routes := settings.config.endpoint_types) == 1:
+        return routes == ("chat",)
+    # With a default thinking mode, the frontend adds it to every chat and to nothing else.
+    return False if settings.config.dyn_default_thinking_mode else None
+
+
+def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings) -> bool:
+    """In doubt, whether the prompt ends as a chat template does.
+
+    After a wrong guess, a constrained completion starts with the thinking or its markers, a
+    constrained chat has its answer in `reasoning_content`, or a request with a constraint or prompt
+    logprobs is refused.
+    """
+    if (known := known_as_chat(request, settings)) is not None:
+        return known
+    # Any prompt may start with one.
+    tail = prompt[max(1, len(prompt) - _TEMPLATE_TOKENS) :]
+    added = settings.vocabulary.added
+    return any(token in added and added[token].content[:1] in "<[" for token in tail)
+
+
 MAX_REPORTED = 64
 _ROUTER = "the router has applied it"
 _FRONTEND = "the frontend applies it to the answer"
@@ -157,7 +186,7 @@ _TRACING = "it is for tracing"
 _LORA = "it comes with lora_name, which decides"
 _OTHER_ENGINES = "it is for other engines"
 
-# The fields that do not reach the engine, and why that does no harm. Trials read some of `routing`.
+# The fields that do not reach the engine, and why that does no harm.
 IGNORED = {
     "model": "a worker has one model",
     "mdc_sum": "model cards are compared at registration",

@@ -59,6 +59,10 @@ class RequestError(SidecarError):
         self.__cause__ = None
         return self.with_traceback(None)
 
+    def copy(self) -> "RequestError":
+        """To raise, where others keep this one. Raising would tie the raiser's frames to it."""
+        return RequestError(self.kind, self.cause, self.remedy, may_be_fatal=self.may_be_fatal)
+
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
         its log, and no exception class gives both the overload status and a migration."""
@@ -75,11 +79,6 @@ def rejection(cause: str, remedy: str = "") -> RequestError:
 
 def violation(what: str) -> RequestError:
     return RequestError(ErrorKind.FAILED, f"the engine broke the OpenEngine protocol: {what}")
-
-
-def internal_error(error: Exception) -> RequestError:
-    """For a bug of ours. Its own text could hold a prompt."""
-    return RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(error).__name__}")
 
 
 # In both tables, any other code means FAILED.

@@ -1,16 +1,25 @@
-"""A KV session as the JSON that travels from prefill to decode, in the Rust sidecar's form.
+"""The two legs of a disaggregated request, and the handoff that travels between them.
 
-The attributes are the engine's business: they pass unread, and exactly or not at all.
+The handoff is JSON, in the Rust sidecar's form. Its attributes are the engine's business: they pass
+unread, and exactly or not at all.
 """
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 from google.protobuf.struct_pb2 import Struct, Value
 
 from sidecar.common import SidecarError, printable
+from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.translate import logprobs
+from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
+from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection, violation
+from sidecar.worker.translate.plan import MAX_CACHE_SALT_BYTES, Handoff, Plan, prompt_message
+from sidecar.worker.translate.stream import AnswerStream, Chunk
 
 # Protobuf parsers stop at 100 nested messages, and each level of JSON takes three.
 MAX_DEPTH = 24
@@ -20,6 +29,14 @@ _MAX_EXACT_INTEGER = 2**53
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 _Label = Annotated[str, msgspec.Meta(max_length=1024)]
+# Only the prefill computes prompt logprobs, so they travel beside the session. This many keep
+# the decode request well inside Dynamo's message limit.
+MAX_CARRIED_LOGPROBS = 200_000
+_CARRIED_KEY = "prompt_logprobs"
+_SALT_KEY = "cache_salt"
+_THINKS_FIRST_KEY = "thinks_first"
+_UNCONSTRAINED_KEY = "unconstrained"
+_FIRST_LOGPROBS = "first_gen_log_probs"
 
 
 class BadHandoff(SidecarError):
@@ -32,7 +49,7 @@ class _Endpoint(msgspec.Struct, forbid_unknown_fields=True):
     protocol: _Label
 
 
-class _Handoff(msgspec.Struct):
+class _Session(msgspec.Struct):
     session_id: _Name
     transfer_backend: _Label
     endpoints: Annotated[list[_Endpoint], msgspec.Meta(max_length=1024)]
@@ -40,39 +57,70 @@ class _Handoff(msgspec.Struct):
     attributes: dict[str, Any]
 
 
-class _Limits:
-    """Both directions count alike, so that a decode takes all that a prefill sends."""
+class _Attributes:
+    """Checks them alike in both directions, so that a decode takes all that a prefill sends."""
 
     def __init__(self) -> None:
         self._bytes = self._values = 0
 
-    def count_value(self, path: str, depth: int) -> None:
+    def exact(self, value: object, path: str = "attributes", depth: int = 0) -> Any:
+        """`value` as JSON. It may be protobuf's or Python's."""
         self._values += 1
         if depth > MAX_DEPTH:
             raise _bad(path, f"is nested more than {MAX_DEPTH} deep")
         if self._values > MAX_VALUES:
             raise _bad("attributes", f"has more than {MAX_VALUES} values")
+        match _unwrapped(value, path) if isinstance(value, Value) else value:
+            case str(text):
+                return self._counted(text)
+            case int(number) if abs(number) > _MAX_EXACT_INTEGER:
+                raise _bad(path, "is an integer past 2^53, which must travel as a string")
+            case float(number) if not math.isfinite(number):
+                raise _bad(path, "is not a finite number")
+            case (int() | float() | None) as scalar:
+                return scalar
+            case list(items):
+                return [self.exact(v, f"{path}[{at}]", depth + 1) for at, v in enumerate(items)]
+            case dict(fields) if all(isinstance(key, str) for key in fields):
+                return {
+                    self._counted(key): self.exact(item, f"{path}.{key[:64]}", depth + 1)
+                    for key, item in fields.items()
+                }
+        raise _bad(path, "is not a JSON value")
 
-    def count_text(self, text: str) -> str:
+    def _counted(self, text: str) -> str:
         self._bytes += len(text.encode())
         if self._bytes > MAX_BYTES:
             raise _bad("attributes", f"has more than {MAX_BYTES} bytes of text")
         return text
 
 
+def _unwrapped(value: Value, path: str) -> object:
+    match kind := value.WhichOneof("kind"):
+        case None:
+            raise _bad(path, "is a value with no kind")
+        case "list_value":
+            return list(value.list_value.values)
+        case "struct_value":
+            return dict(value.struct_value.fields)
+        case "number_value" if (number := value.number_value).is_integer():
+            is_exact = abs(number) <= _MAX_EXACT_INTEGER and repr(number) != "-0.0"
+            return int(number) if is_exact else number
+    return None if kind == "null_value" else getattr(value, kind)
+
+
 def _bad(path: str, problem: str) -> BadHandoff:
     return BadHandoff(f"{printable(path, 200)} {problem}")
 
 
-def _checked(handoff: object) -> _Handoff:
+def _checked(handoff: object) -> _Session:
     try:
-        return msgspec.convert(handoff, _Handoff)
+        return msgspec.convert(handoff, _Session)
     except msgspec.ValidationError as error:
         raise BadHandoff(printable(error, 200)) from None
 
 
 def to_json(session: kv_pb2.KvSessionRef) -> dict[str, Any]:
-    attributes = Value(struct_value=session.attributes_struct)
     handoff = {
         "session_id": session.session_id,
         "transfer_backend": session.transfer_backend,
@@ -81,70 +129,142 @@ def to_json(session: kv_pb2.KvSessionRef) -> dict[str, Any]:
             for endpoint in session.endpoints
         ],
         "dp_rank": session.dp_rank,
-        "attributes": _read(attributes, "attributes", 0, _Limits()),
+        "attributes": _Attributes().exact(Value(struct_value=session.attributes_struct)),
     }
     _checked(handoff)
     return handoff
 
 
 def from_json(handoff: object) -> kv_pb2.KvSessionRef:
-    fields = _checked(handoff)
-    _check(fields.attributes, "attributes", 0, _Limits())
+    fields = msgspec.structs.asdict(_checked(handoff))
     attributes = Struct()
-    attributes.update(fields.attributes)
-    return kv_pb2.KvSessionRef(
-        session_id=fields.session_id,
-        transfer_backend=fields.transfer_backend,
-        endpoints=[msgspec.structs.asdict(endpoint) for endpoint in fields.endpoints],
-        dp_rank=fields.dp_rank,
-        attributes_struct=attributes,
-    )
+    attributes.update(_Attributes().exact(fields.pop("attributes")))
+    fields["endpoints"] = list(map(msgspec.structs.asdict, fields["endpoints"]))
+    return kv_pb2.KvSessionRef(**fields, attributes_struct=attributes)
 
 
-def _finite(number: float, path: str) -> float:
-    if not math.isfinite(number):
-        raise _bad(path, "is not a finite number")
-    return number
+def read_handoff(result: PrefillResult) -> Handoff:
+    params = result.disaggregated_params
+    try:
+        handoff = Handoff(from_json(params))
+    except BadHandoff as error:
+        cause = f"the handoff in prefill_result is not valid: {error}"
+        raise rejection(cause, "the prefill worker must be a TensorRT-LLM sidecar") from None
+    handoff.cached_tokens = (result.prompt_tokens_details or {}).get("cached_tokens")
+    if isinstance(carried := params.get(_CARRIED_KEY), list):
+        handoff.prompt_logprobs = carried
+    if isinstance(salt := params.get(_SALT_KEY), str):
+        handoff.salt = salt if len(salt.encode()) <= MAX_CACHE_SALT_BYTES else None
+    if isinstance(parser := params.get(_THINKS_FIRST_KEY), str):
+        handoff.thinks_first = parser
+    handoff.constraint_is_dropped = params.get(_UNCONSTRAINED_KEY) is True
+    return handoff
 
 
-def _read(value: Value, path: str, depth: int, limits: _Limits) -> Any:
-    limits.count_value(path, depth)
-    match value.WhichOneof("kind"):
-        case "null_value":
-            return None
-        case "bool_value":
-            return value.bool_value
-        case "string_value":
-            return limits.count_text(value.string_value)
-        case "number_value":
-            number = _finite(value.number_value, path)
-            whole = number.is_integer() and abs(number) <= _MAX_EXACT_INTEGER
-            return int(number) if whole and repr(number) != "-0.0" else number
-        case "list_value":
-            items = enumerate(value.list_value.values)
-            return [_read(item, f"{path}[{at}]", depth + 1, limits) for at, item in items]
-        case "struct_value":
-            return {
-                limits.count_text(key): _read(item, f"{path}.{key[:64]}", depth + 1, limits)
-                for key, item in value.struct_value.fields.items()
-            }
-    raise _bad(path, "is a value with no kind")
+def _refuse_several_choices(plan: Plan) -> None:
+    if plan.choices > 1:
+        raise rejection("n above 1 does not work across prefill and decode", "send n requests")
 
 
-def _check(value: object, path: str, depth: int, limits: _Limits) -> None:
-    limits.count_value(path, depth)
-    match value:
-        case str():
-            limits.count_text(value)
-        case int() if abs(value) > _MAX_EXACT_INTEGER:
-            raise _bad(path, "is an integer past 2^53, which must travel as a string")
-        case int() | float() | None:
-            _finite(value or 0, path)
-        case list():
-            for at, item in enumerate(value):
-                _check(item, f"{path}[{at}]", depth + 1, limits)
-        case dict() if all(isinstance(key, str) for key in value):
-            for key, item in value.items():
-                _check(item, f"{path}.{limits.count_text(key)[:64]}", depth + 1, limits)
-        case _:
-            raise _bad(path, "is not a JSON value")
+def plan_prefill(plan: Plan) -> None:
+    """Refuses all that decode is sure to refuse, since by then blocks would be held."""
+    _refuse_several_choices(plan)
+    if plan.prompt_logprob_entries > MAX_CARRIED_LOGPROBS:
+        raise rejection(
+            f"prompt_logprobs would have more than {MAX_CARRIED_LOGPROBS} entries, which is "
+            "the most that a handoff carries",
+            "ask for fewer",
+        )
+    plan.max_tokens = plan.message.stopping.max_tokens = 1
+    plan.message.extra["request_type"] = "context_only"
+
+
+def plan_decode(plan: Plan, handoff: Handoff) -> None:
+    _refuse_several_choices(plan)
+    if plan.prompt_logprobs is not None and handoff.prompt_logprobs is None:
+        raise rejection("the prefill worker sent no prompt_logprobs", "leave the option out")
+    plan.handoff = handoff
+    plan.message.kv.session.CopyFrom(handoff.session)
+    if handoff.salt:
+        plan.message.kv.cache_salt = handoff.salt
+
+
+def plan_release(
+    request: DynamoRequest, request_id: str, settings: EngineSettings, handoff: Handoff
+) -> Plan:
+    """The least request that claims a session. Decode files the blocks in its prefix cache under
+    the tokens, media and salt that it is sent, so those stay exactly as they were."""
+    limit = settings.engine.model.max_context_length or settings.context_length
+    message = prompt_message(request, request_id, replace(settings, context_length=limit))
+    if (prompt_tokens := len(message.token_ids.ids)) >= limit:
+        raise rejection("the prompt fills the decode engine's context")
+    message.stopping.max_tokens = 1
+    plan = Plan(request_id, prompt_tokens, 1, message)
+    plan_decode(plan, Handoff(handoff.session, salt=handoff.salt))
+    return plan
+
+
+def _make_finite(value: Value) -> None:
+    """A masked candidate's logprob is minus infinity. The client would see the floor anyway,
+    and refusing the handoff would strand its blocks."""
+    if not math.isfinite(value.number_value):
+        value.number_value = logprobs.finite(value.number_value)
+    for item in value.list_value.values:
+        _make_finite(item)
+
+
+class PrefillStream(AnswerStream):
+    """Gives exactly one chunk, since Dynamo's prefill router decides on the first."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.handoff_received = False
+        # A handoff may still follow these, so only the status settles what they mean.
+        self._tokens = pb.GenerateResponse(token=pb.TokenOutput(output_index=0))
+        self._finish: pb.GenerateResponse | None = None
+
+    def read(self, response: pb.GenerateResponse) -> list[Chunk]:
+        match response.WhichOneof("event"):
+            case "token":
+                self.running_index(response.token)
+                self._tokens.token.tokens.extend(response.token.tokens)
+            case "finished":
+                self.running_index(response.finished)
+                self._finish = response
+            case "prefill_ready":
+                return [self._handoff_chunk(response)]
+            case _:
+                return super().read(response)
+        self.tokens_seen = len(self._tokens.token.tokens)
+        return []
+
+    def receive_status(self, code: str, details: str) -> list[Chunk]:
+        if self.complete or self._finish is None or code != "OK":
+            return super().receive_status(code, details)
+        if self._finish.finished.reason == pb.FINISH_REASON_LENGTH or self.tokens_seen > 1:
+            raise violation("a prefill ended without a handoff, and not on a stop")
+        # The first token was the end of the answer, and the engine holds nothing.
+        self.tokens_seen = 0
+        chunks = super().read(self._tokens) + super().read(self._finish)
+        return [chunks[-1] | chunks[0]]
+
+    def _handoff_chunk(self, response: pb.GenerateResponse) -> Chunk:
+        self.handoff_received = True
+        session = response.prefill_ready.kv_session
+        if _FIRST_LOGPROBS in session.attributes_struct.fields:
+            _make_finite(session.attributes_struct.fields[_FIRST_LOGPROBS])
+        try:
+            params = to_json(session)
+        except BadHandoff as error:
+            message = f"the engine's handoff cannot travel: {error}"
+            raise RequestError(ErrorKind.FAILED, message) from None
+        chunk = self.finish_choice(0, "length", response.usage)
+        if carried := chunk.pop("engine_data", None):
+            params[_CARRIED_KEY] = carried["prompt_logprobs"]
+        if self.plan.own_salt:
+            params[_SALT_KEY] = self.plan.own_salt
+        if parser := self.plan.thinks_first:
+            params[_THINKS_FIRST_KEY] = parser
+        if self.plan.constraint_is_dropped:
+            params[_UNCONSTRAINED_KEY] = True
+        return {**chunk, "disaggregated_params": params}

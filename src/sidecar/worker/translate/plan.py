@@ -1,32 +1,88 @@
-"""A Generate call as it is built and sent, with what reading its answer needs to know."""
+"""Builds the Generate call for a Dynamo request. Each option is honoured or refused by name.
 
-from collections.abc import Callable, Mapping, Sequence
+To add an option, give it a field in `dynamo_request.py`, and fill the message from it here.
+"""
+
+import hmac
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import msgspec
+
+from sidecar.common import printable
 from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
+from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.worker.model.tokenizer import Detokenizer
+from sidecar.openengine.v1 import kv_pb2, model_pb2
+from sidecar.worker.config.values import Secret
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.tokenizer import CONTEXT_TOKENS, Detokenizer, Vocabulary
+from sidecar.worker.translate.dynamo_request import (
+    AgentContext,
+    DynamoRequest,
+    Extensions,
+    Sampling,
+    is_chat,
+    known_as_chat,
+    prompt_ids,
+)
 from sidecar.worker.translate.errors import rejection
-from sidecar.worker.translate.guided import Guidance
-from sidecar.worker.translate.markers import Markers
+from sidecar.worker.translate.media import media_items
+from sidecar.worker.translate.token_ids import add_packed
+
+# The frontend makes a request of each prompt of a completion, and adds its place to the id.
+_FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
+MAX_CACHE_SALT_BYTES = 256
+_PROBE_SALT = "sidecar-health-check"
+# Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
+_PADDING_PROMPT = [1]
+_SAME_NAMED = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+RANK_KEY = "openengine-target-dp-rank"
+_PARENT_KEY = "x-trtllm-subagent-affinity-id"
+_SIGNATURE_KEY = "x-trtllm-subagent-affinity-auth"
+# What gRPC metadata can hold, up to W3C's limit for tracestate.
+_CARRIABLE = re.compile(r"[\x21-\x7e]([\x20-\x7e]{0,510}[\x21-\x7e])?")
 
 
-@dataclass(frozen=True)
-class PrefillFigures:
-    """What a decode leg's answer reports, and only its prefill knows."""
+@dataclass(eq=False)
+class Handoff:
+    """What a prefill passes to its decode leg."""
 
+    session: kv_pb2.KvSessionRef
+    # The answer reports these two, and only the prefill knows them.
     cached_tokens: int | None = None
     prompt_logprobs: Sequence[Any] | None = None
+    # The prefill's salt, if that is not the one in the request. The engine's C++ transceiver may
+    # look the blocks up by it.
+    salt: str | None = None
+    # As in the prefill's Plan. The first token was made under that constraint.
+    thinks_first: str | None = None
+    constraint_is_dropped: bool = False
 
 
-@dataclass(frozen=True)
-class Expectation:
-    """What reading the answer needs to know about the request."""
+@dataclass(eq=False)
+class Plan:
+    """A Generate call, and what reading its answer needs to know. A role may still amend it."""
 
     request_id: str
     prompt_tokens: int
     max_tokens: int
+    message: pb.GenerateRequest = field(default_factory=pb.GenerateRequest)
+    metadata: Metadata = ()
+    # None where the engine chooses.
+    rank: int | None = None
     min_tokens: int = 0
     choices: int = 1
     logprobs: int | None = None
@@ -45,47 +101,333 @@ class Expectation:
     detokenizer: Callable[[], Detokenizer | None] = lambda: None
     # It takes the place of the salt in the request.
     own_salt: str | None = None
-    markers: Markers | None = None
-    guidance: Guidance = field(default_factory=Guidance)
+    is_prefill: bool = False
     # Set on a decode leg.
-    prefill: PrefillFigures | None = None
+    handoff: Handoff | None = None
+
+    # The rest is set by `constraints`. The reasoning parser whose block starts the constraint:
+    thinks_first: str | None = None
+    # Markers to put before an answer whose constraint leaves the model no way to write them.
+    missing_end: str | None = None
+    # The frontend misses a marker if a chunk ends inside it, so such a token waits for the next.
+    may_start_marker: Callable[[int], bool] | None = None
+    # No client has asked for the constraint, so one that does not compile is dropped.
+    constraint_is_optional: bool = False
+    constraint_is_dropped: bool = False
 
     @property
     def prompt_logprob_entries(self) -> int:
-        return (
-            0 if self.prompt_logprobs is None else self.prompt_tokens * (self.prompt_logprobs + 1)
-        )
+        top_n = self.prompt_logprobs
+        return 0 if top_n is None else self.prompt_tokens * (top_n + 1)
+
+    def drop_constraint(self) -> None:
+        self.message.ClearField("guided")
+        self.constraint_is_optional = False
+        self.constraint_is_dropped = True
+
+    def take_payload(self) -> bytes:
+        """The plan lasts as long as its request, so it lets go of the prompt here."""
+        payload = self.message.SerializeToString()
+        self.message = pb.GenerateRequest()
+        if len(payload) > MAX_MESSAGE_BYTES:
+            raise rejection(
+                f"the request has {len(payload)} bytes and the engine takes at most "
+                f"{MAX_MESSAGE_BYTES}",
+                "send less, or pass media by http URL",
+            )
+        return payload
 
 
-@dataclass(frozen=True)
-class Plan:
-    payload: bytes
-    metadata: Metadata
-    expectation: Expectation
-    salt: str | None = None
+def translate(
+    request: DynamoRequest,
+    request_id: str,
+    settings: EngineSettings,
+    trace_headers: Mapping[str, str],
+    *,
+    is_prefill: bool = False,
+) -> Plan:
+    """All but the constraint and a leg's handoff, which are the role's to add."""
+    engine = settings.engine
+    _refuse_inexpressible(request)
+    message = prompt_message(request, request_id, settings)
+    _fill_sampling(message.sampling, request.sampling_options, engine)
+    _fill_length(message.stopping, request, len(message.token_ids.ids), settings, is_prefill)
+    plan = Plan(
+        request_id,
+        len(message.token_ids.ids),
+        message.stopping.max_tokens,
+        message,
+        min_tokens=message.stopping.min_tokens,
+        choices=message.sampling.num_sequences,
+        is_prefill=is_prefill,
+    )
+    _plan_stops(plan, request, settings)
+    _plan_logprobs(plan, request, settings)
+    _plan_rank(plan, request, settings)
+    plan.metadata = tuple(_metadata(plan, request, settings, trace_headers))
+    return plan
 
 
-@dataclass(frozen=True)
-class Draft:
-    """The call for a whole request. A leg of a handoff may still amend the message."""
-
-    message: pb.GenerateRequest
-    metadata: Metadata
-    expectation: Expectation
-
-    def plan(self) -> Plan:
-        if salt := self.expectation.own_salt:
-            self.message.kv.cache_salt = salt
-        sent_salt = self.message.kv.cache_salt or None
-        return Plan(serialize(self.message), self.metadata, self.expectation, sent_salt)
-
-
-def serialize(message: pb.GenerateRequest) -> bytes:
-    payload = message.SerializeToString()
-    if len(payload) > MAX_MESSAGE_BYTES:
+def prompt_message(
+    request: DynamoRequest, request_id: str, settings: EngineSettings
+) -> pb.GenerateRequest:
+    """A request with all that identifies its KV blocks: tokens, media, salt and adapter."""
+    engine = settings.engine
+    message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
+    ids = prompt_ids(request.token_ids)
+    if len(ids) + (request.stop_conditions.max_tokens != 0) > settings.context_length:
         raise rejection(
-            f"the request has {len(payload)} bytes and the engine takes at most "
-            f"{MAX_MESSAGE_BYTES}",
-            "send less, or pass media by http URL",
+            f"the prompt has {len(ids)} tokens and the context length is "
+            f"{settings.context_length}, which leaves no room for an answer",
+            "shorten the prompt",
         )
-    return payload
+    packed = request.token_ids
+    try:
+        if not (isinstance(packed, bytes) and add_packed(message.token_ids, packed)):
+            message.token_ids.ids[:] = ids
+    except (TypeError, ValueError):
+        raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
+    if request.multi_modal_data:
+        message.media.extend(media_items(request, settings))
+    if salt := request.routing.cache_salt:
+        if not engine.takes_salt:
+            raise rejection("the engine does not support cache_salt", "leave it out")
+        if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
+            raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes", "shorten it")
+        message.kv.cache_salt = salt
+    elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and engine.takes_salt:
+        message.kv.cache_salt = _PROBE_SALT
+    if request.routing.lora_name:
+        if denies(engine.model, "supports_lora"):
+            raise rejection(
+                "the engine does not support LoRA (lora_name)", "ask for the base model"
+            )
+        message.lora_name = request.routing.lora_name
+    # The frontend makes the text.
+    message.extra["detokenize"] = False
+    return message
+
+
+def _refuse_inexpressible(request: DynamoRequest) -> None:
+    sampling = request.sampling_options
+    present = {
+        "best_of above n": (sampling.best_of or 1) > (sampling.n or 1),
+        "use_beam_search": sampling.use_beam_search,
+        "length_penalty": sampling.length_penalty not in (None, 1),
+        "logit_bias": any((sampling.logit_bias or {}).values()),
+        "nvext.metadata_upload": (request.extra_args.nvext or Extensions()).metadata_upload,
+        "max_thinking_tokens": request.stop_conditions.max_thinking_tokens is not None,
+        "prompt_embeds": request.prompt_embeds is not None,
+        "encoder_result": request.encoder_result is not None,
+        "mm_processor_kwargs": request.mm_processor_kwargs,
+        "media_io_kwargs": request.media_io_kwargs,
+    }
+    for name, value in (request.extra_args.sampling_options or {}).items():
+        present[printable(name, 40)] = value not in (None, [], {})
+    if names := [name for name, is_set in present.items() if is_set]:
+        raise rejection(f"OpenEngine cannot express {', '.join(names)}", "leave it out")
+
+
+def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineInfo) -> None:
+    for name in _SAME_NAMED:
+        if (value := getattr(sampling, name)) is not None:
+            setattr(params, name, value)
+    if sampling.top_k is not None:
+        if sampling.top_k < -1:
+            raise rejection(f"top_k is {sampling.top_k}", "use -1 or 0 for all tokens, or a count")
+        params.top_k = max(sampling.top_k, 0)
+    if sampling.seed is not None:
+        # OpenEngine's seed has no sign. Any fixed mapping keeps a seed repeatable.
+        params.seed = sampling.seed % 2**63
+    params.num_sequences = sampling.n or 1
+    if 0 < (most := engine.model.generation.max_num_sequences) < params.num_sequences:
+        raise rejection(f"n is {params.num_sequences}", f"the engine allows at most {most}")
+
+
+def _fill_length(
+    stopping: pb.StoppingOptions,
+    request: DynamoRequest,
+    prompt_tokens: int,
+    settings: EngineSettings,
+    is_prefill: bool,
+) -> None:
+    conditions = request.stop_conditions
+    room = settings.context_length - prompt_tokens
+    if conditions.max_tokens is None:
+        stopping.max_tokens = min(room, settings.engine.model.max_output_tokens or room)
+    else:
+        # The engine clamps only to its own limit, which may be above --context-length.
+        stopping.max_tokens = min(room, conditions.max_tokens)
+    if conditions.min_tokens is not None:
+        # A prefill makes one token, and the decode worker's context may be longer.
+        if conditions.min_tokens > room and not is_prefill:
+            raise rejection(
+                f"min_tokens is {conditions.min_tokens}, but the prompt leaves room for {room} "
+                "tokens",
+                "lower min_tokens or shorten the prompt",
+            )
+        stopping.min_tokens = conditions.min_tokens
+
+
+def _options_that_keep_stops(request: DynamoRequest) -> list[str]:
+    keeping = {
+        "include_stop_str_in_output": request.sampling_options.include_stop_str_in_output,
+        "no_stop_trim": request.output_options.no_stop_trim,
+        "stop_token_ids_visible": request.stop_conditions.stop_token_ids_visible,
+    }
+    return [name for name, is_set in keeping.items() if is_set]
+
+
+def _plan_stops(plan: Plan, request: DynamoRequest, settings: EngineSettings) -> None:
+    conditions = request.stop_conditions
+    stopping = plan.message.stopping
+    if conditions.stop:
+        _plan_stop_strings(plan, request, settings.vocabulary)
+    stop_ids = frozenset(plan.stop_names).union(
+        conditions.stop_token_ids or (),
+        conditions.stop_token_ids_hidden or (),
+        conditions.stop_token_ids_visible or (),
+    )
+    for token in sorted(stop_ids):
+        stopping.conditions.add(stop_token_id=token)
+    if conditions.ignore_eos is not None:
+        plan.ignore_eos = stopping.ignore_eos = conditions.ignore_eos
+    keeping = _options_that_keep_stops(request)
+    if settings.engine.keeps_stops:
+        # Otherwise the engine would trim every end token of the model but the tokenizer's own.
+        stopping.include_stop_in_output = True
+    elif keeping:
+        raise rejection("the engine cannot keep a stop in the output", f"leave out {keeping[0]}")
+    eos_ids = frozenset(request.eos_token_ids or ())
+    plan.stop_ids = stop_ids if plan.ignore_eos else stop_ids | eos_ids
+    plan.eos_ids = eos_ids.difference(conditions.stop_token_ids or ())
+    plan.trimmed_ids = frozenset() if keeping else stop_ids - eos_ids
+
+
+def _plan_stop_strings(plan: Plan, request: DynamoRequest, vocabulary: Vocabulary) -> None:
+    texts = tuple(filter(None, request.stop_conditions.stop or ()))
+    # Decoded text never holds a special token, so a stop such as <|im_end|> goes by its id.
+    special = vocabulary.special_ids
+    plan.stop_names = {special[text]: text for text in texts if text in special}
+    plan.stop_strings = () if plan.is_prefill else texts
+    if plan.stop_strings and (decoder := vocabulary.decoder):
+        skip_special = request.output_options.skip_special_tokens is not False
+        tail = plan.message.token_ids.ids[-CONTEXT_TOKENS:]
+        plan.detokenizer = partial(decoder.detokenizer, tail, skip_special=skip_special)
+    elif plan.stop_strings:
+        plan.message.extra["detokenize"] = True
+
+
+def _plan_logprobs(plan: Plan, request: DynamoRequest, settings: EngineSettings) -> None:
+    offered = settings.engine.model.generation
+    response = plan.message.response
+    plan.logprobs = request.output_options.logprobs
+    plan.prompt_logprobs = request.output_options.prompt_logprobs
+    response.return_output_logprobs = plan.logprobs is not None
+    if plan.logprobs is not None:
+        top_n = _top_n("logprobs", plan.logprobs, offered.output_logprobs)
+        response.output_candidates.top_n = top_n
+    if plan.prompt_logprobs is None:
+        return
+    top_n = _top_n("prompt_logprobs", plan.prompt_logprobs, offered.prompt_logprobs)
+    _refuse_unseen_prompt_logprobs(plan, request, settings)
+    # A decode leg has them in its handoff.
+    if not request.prefill_result:
+        response.return_prompt_logprobs = True
+        response.prompt_candidates.top_n = top_n
+        if settings.engine.takes_salt:
+            # The engine has no logits for cached tokens. No block is cached under a new salt.
+            plan.own_salt = plan.message.kv.cache_salt = secrets.token_hex(16)
+
+
+def _refuse_unseen_prompt_logprobs(
+    plan: Plan, request: DynamoRequest, settings: EngineSettings
+) -> None:
+    """The frontend turns `echo` into prompt_logprobs 1, and then echoes nothing."""
+    nvext = request.extra_args.nvext
+    if _FURTHER_PROMPT.fullmatch(plan.request_id):
+        raise rejection(
+            "Dynamo's frontend returns prompt_logprobs for only one prompt of a completion",
+            "send each prompt in a request of its own",
+        )
+    if nvext and "prompt_logprobs" in (nvext.extra_fields or ()):
+        return
+    # A chat that is not streamed gets them unasked.
+    may_be_echo = plan.prompt_logprobs == 1 and plan.logprobs is not None
+    may_be_echo &= not known_as_chat(request, settings)
+    if may_be_echo or not is_chat(request, plan.message.token_ids.ids, settings):
+        raise rejection(
+            "Dynamo's frontend cannot echo a prompt, and drops its logprobs unless they are asked "
+            "for",
+            'leave out echo, and to score text send "prompt_logprobs": 0 with "nvext": '
+            '{"extra_fields": ["prompt_logprobs"]}',
+        )
+
+
+def _top_n(option: str, count: int, offered: model_pb2.LogprobCapabilities) -> int:
+    if denies(offered, "supported"):
+        raise rejection(f"the engine does not support {option}", "leave it out")
+    modes = offered.candidate_selection_modes
+    most = offered.max_top_n if offered.HasField("max_top_n") else 2**32
+    if modes and model_pb2.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N not in modes:
+        most = 0
+    if count > most:
+        raise rejection(f"{option} asks for {count} candidates", f"the engine gives at most {most}")
+    # At least one, as the Rust sidecar asks: that path has run on real engines.
+    return min(max(count, 1), most)
+
+
+def _plan_rank(plan: Plan, request: DynamoRequest, settings: EngineSettings) -> None:
+    rank = request.routing.dp_rank
+    if plan.is_prefill and request.routing.prefill_dp_rank is not None:
+        rank = request.routing.prefill_dp_rank
+    if rank is not None and rank >= settings.ranks:
+        remedy = f"leave it out, or use one below {settings.ranks}"
+        raise rejection(f"this engine has no dp_rank {rank}", remedy)
+    # The KV router always names a rank, also where the engine must choose: it may have no
+    # targeting, and it refuses a target with n > 1.
+    plan.rank = rank if settings.engine.targets_ranks and plan.choices == 1 else None
+    conversation = (request.agent_context.session_id or "").strip()
+    # With conversation affinity, the engine takes no rank without a conversation.
+    if conversation or plan.rank is not None:
+        plan.message.extra["conversation_id"] = conversation or plan.request_id
+
+
+def _metadata(
+    plan: Plan, request: DynamoRequest, settings: EngineSettings, trace_headers: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    engine = settings.engine
+    if plan.rank is not None:
+        yield RANK_KEY, str(plan.rank)
+    # A priority has ordered the router's queue already, so an engine without any serves it too.
+    if request.routing.priority and engine.model.generation.supports_priority:
+        yield "openengine-priority", str(request.routing.priority)
+    for name in ("traceparent", "tracestate"):
+        if _CARRIABLE.fullmatch(trace_headers.get(name, "")):
+            yield name, trace_headers[name]
+    if plan.is_prefill and engine.has_subagent_affinity and (key := settings.config.subagent_key):
+        yield from _subagent_metadata(key, plan.message, request.agent_context)
+
+
+def _subagent_metadata(
+    key: Secret, message: pb.GenerateRequest, agent: AgentContext
+) -> Iterator[tuple[str, str]]:
+    """For a prefill leg: asks for the rank that has the parent's cache. The engine takes that only
+    with a signature, in the very form that the Rust sidecar makes."""
+    parent = (agent.parent_session_id or "").strip()
+    child = (agent.session_id or "").strip()
+    if not parent or not child:
+        return
+    if not _CARRIABLE.fullmatch(parent):
+        raise rejection("x-dynamo-parent-session-id takes up to 512 ASCII characters", "shorten it")
+    signed = {
+        "conversation_id": child,
+        "model": message.model,
+        "purpose": _PARENT_KEY,
+        "request_id": message.request_id,
+        "request_type": "context_only",
+        "subagent_affinity_id": parent,
+    }
+    text = msgspec.json.encode(signed, order="sorted")
+    yield _PARENT_KEY, parent
+    yield _SIGNATURE_KEY, "sha256=" + hmac.digest(os.fsencode(key.text), text, "sha256").hex()

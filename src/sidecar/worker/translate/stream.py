@@ -19,12 +19,12 @@ from sidecar.worker.translate.errors import (
     from_status,
     violation,
 )
-from sidecar.worker.translate.markers import PER_TOKEN_KEYS
-from sidecar.worker.translate.plan import Expectation
+from sidecar.worker.translate.plan import Plan
 from sidecar.worker.translate.stop_strings import StopStrings
 from sidecar.worker.translate.token_ids import PlainTokenReader
 
 Chunk = dict[str, Any]
+PER_TOKEN_KEYS = ("token_ids", "log_probs", "top_logprobs")
 
 # Backlogs are counted in chunks, so this bounds what waits for a slow client. A candidate
 # counts as a token.
@@ -61,34 +61,34 @@ class AnswerStream:
     """A choice is open until the client has been given its end, and running until the engine has
     finished it. The two differ when we end it ourselves, on a stop that the engine misses."""
 
-    def __init__(self, expected: Expectation) -> None:
-        self.expected = expected
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self.complete = False
         self.tokens_seen = 0
         # Of those, the ones that came behind another in the same message.
         self.further_tokens = 0
-        self.prompt_tokens = expected.prompt_tokens
+        self.prompt_tokens = plan.prompt_tokens
         self.cached_tokens = 0
         # For each choice, a stop token that waits for its finish.
         self.held: dict[int, Chunk] = {}
         # The answer's last chunk, while it waits for the usage of a call that still runs.
         self.lacks_usage: Chunk | None = None
         # Tokens so far, for each open choice.
-        self._open = dict.fromkeys(range(expected.choices), 0)
+        self._open = dict.fromkeys(range(plan.choices), 0)
         self._running = set(self._open)
         self._stop_strings = {
-            index: StopStrings(expected.stop_strings, expected.min_tokens, expected.detokenizer())
+            index: StopStrings(plan.stop_strings, plan.min_tokens, plan.detokenizer())
             for index in self._open
-            if expected.stop_strings
+            if plan.stop_strings
         }
-        self._plain_reader = PlainTokenReader(expected.request_id)
+        self._plain_reader = PlainTokenReader(plan.request_id)
         # Whether choice 0 is under way, and its next tokens need no more than counting.
         self._fast_path = False
-        self._stop_ids = expected.stop_ids
+        self._stop_ids = plan.stop_ids
         self._prompt_seen = False
         self._prompt_logprobs: logprobs.Positions | None = None
-        if expected.prefill and (carried := expected.prefill.prompt_logprobs) is not None:
-            top_n = expected.prompt_logprobs or 0
+        if plan.handoff and (carried := plan.handoff.prompt_logprobs) is not None:
+            top_n = plan.prompt_logprobs or 0
             self._prompt_logprobs = logprobs.Positions(len(carried), top_n, carried.__getitem__)
 
     def plain_tokens(self, payloads: list[bytes]) -> tuple[list[int], int]:
@@ -107,10 +107,10 @@ class AnswerStream:
             response = _parse(payload)
         except DecodeError:
             raise violation("a message cannot be decoded") from None
-        if response.request_id != self.expected.request_id and response.request_id:
+        if response.request_id != self.plan.request_id and response.request_id:
             raise violation("a message belongs to another request")
         chunks = self.read(response)
-        if self.expected.logprobs is None and not self._stop_strings:
+        if self.plan.logprobs is None and not self._stop_strings:
             self._fast_path = bool(self._open.get(0)) and not self.held
         return chunks
 
@@ -143,11 +143,13 @@ class AnswerStream:
 
     @property
     def has_every_token(self) -> bool:
-        return all(count >= self.expected.max_tokens for count in self._open.values())
+        return all(count >= self.plan.max_tokens for count in self._open.values())
 
-    def drop_prompt_logprobs(self) -> None:
-        """They are large, and a client that does not read keeps this object alive."""
+    def drop_large_parts(self) -> None:
+        """At the call's end, since a client that does not read keeps this object alive."""
         self._prompt_logprobs = None
+        if self.plan.handoff:
+            self.plan.handoff.prompt_logprobs = None
 
     def release_held(self) -> list[Chunk]:
         chunks = list(self.held.values())
@@ -184,7 +186,7 @@ class AnswerStream:
         return index
 
     def _on_tokens(self, event: pb.TokenOutput) -> list[Chunk]:
-        expected = self.expected
+        plan = self.plan
         index = self.running_index(event)
         # A slice is much quicker to walk than protobuf's own container.
         tokens = list(event.tokens[:])
@@ -192,7 +194,7 @@ class AnswerStream:
         self.further_tokens += max(len(tokens) - 1, 0)
         if (earlier := self._open.get(index)) is None:
             return []
-        if expected.prefill and tokens and not earlier and self._ends_at_once(tokens[0].token_id):
+        if plan.handoff and tokens and not earlier and self._ends_at_once(tokens[0].token_id):
             return self._end_on_first_token(tokens[0])
         stop = None
         if self._stop_strings:
@@ -206,7 +208,7 @@ class AnswerStream:
         if stop:
             self.held[index] = self._chunk(index, tokens)
             return chunks + self._end_choice(index, "stop", stop, _NO_USAGE)
-        if tokens[-1].token_id not in expected.stop_ids:
+        if tokens[-1].token_id not in plan.stop_ids:
             chunks.append(self._chunk(index, tokens))
             return chunks
         if len(tokens) > 1:
@@ -216,20 +218,20 @@ class AnswerStream:
 
     def _ends_at_once(self, token: int) -> bool:
         """A decode engine repeats the prefill's token, and applies no stop rule or limit to it."""
-        expected = self.expected
-        return expected.max_tokens == 1 or (token in expected.stop_ids and not expected.ignore_eos)
+        plan = self.plan
+        return plan.max_tokens == 1 or (token in plan.stop_ids and not plan.ignore_eos)
 
     def _end_on_first_token(self, token: pb.TokenInfo) -> list[Chunk]:
         self._open[0] = 1
         self.held[0] = self._chunk(0, [token])
         # As in the engine, length beats a stop token. The engine then ends a step later.
-        if self.expected.max_tokens == 1:
+        if self.plan.max_tokens == 1:
             return [self.finish_choice(0, "length")]
         return self._end_choice(0, "stop", token.token_id, _NO_USAGE)
 
     def _chunk(self, index: int, tokens: Sequence[pb.TokenInfo]) -> Chunk:
         chunk: Chunk = {"token_ids": [token.token_id for token in tokens], "index": index}
-        if (top_n := self.expected.logprobs) is not None:
+        if (top_n := self.plan.logprobs) is not None:
             chunk["log_probs"] = [logprobs.chosen_logprob(token) for token in tokens]
             if top_n:
                 chunk["top_logprobs"] = [logprobs.candidates(token) for token in tokens]
@@ -239,8 +241,8 @@ class AnswerStream:
         if self._prompt_seen:
             raise violation("a second prompt event")
         self._prompt_seen = True
-        if self.expected.prompt_logprobs is not None:
-            self._prompt_logprobs = logprobs.prompt_logprobs(prompt, self.expected.prompt_logprobs)
+        if self.plan.prompt_logprobs is not None:
+            self._prompt_logprobs = logprobs.prompt_logprobs(prompt, self.plan.prompt_logprobs)
         return []
 
     def _on_finished(self, event: pb.GenerationFinished, usage: pb.Usage) -> list[Chunk]:
@@ -261,19 +263,19 @@ class AnswerStream:
     def _end_choice(
         self, index: int, finish_reason: str, stop: int | str | None, usage: pb.Usage
     ) -> list[Chunk]:
-        expected = self.expected
-        if expected.prompt_logprobs is not None and self._prompt_logprobs is None:
+        plan = self.plan
+        if plan.prompt_logprobs is not None and self._prompt_logprobs is None:
             raise violation("the requested prompt logprobs did not come")
-        if stop in expected.trimmed_ids and index in self.held:
+        if stop in plan.trimmed_ids and index in self.held:
             del self.held[index]
             self._open[index] -= 1
         chunk = self._close(index, finish_reason, usage)
         if isinstance(stop, str):
             chunk["stop_reason"] = stop
-        elif stop is not None and stop not in expected.eos_ids:
-            chunk["stop_reason"] = expected.stop_names.get(stop, stop)
+        elif stop is not None and stop not in plan.eos_ids:
+            chunk["stop_reason"] = plan.stop_names.get(stop, stop)
         # A decode leg has the prefill's figures already.
-        if self._open or not self._running or expected.prefill:
+        if self._open or not self._running or plan.handoff:
             return [chunk]
         self.lacks_usage = chunk
         self.complete = False
@@ -294,8 +296,8 @@ class AnswerStream:
         chunk["completion_usage"] = self._usage(self._open.pop(index), usage)
         self.complete = not self._open
         # The frontend reads these only from a finish, and skips that of a choice it ended itself.
-        is_first = len(self._open) == self.expected.choices - 1
-        wanted = self.expected.prompt_logprobs is not None and (is_first or self.complete)
+        is_first = len(self._open) == self.plan.choices - 1
+        wanted = self.plan.prompt_logprobs is not None and (is_first or self.complete)
         if wanted and self._prompt_logprobs is not None:
             chunk["engine_data"] = {"prompt_logprobs": self._prompt_logprobs}
         return chunk
@@ -309,9 +311,9 @@ class AnswerStream:
             "total_tokens": min(prompt_tokens + completion_tokens, 2**32 - 1),
         }
         cached = None
-        if prefill := self.expected.prefill:
+        if handoff := self.plan.handoff:
             # A decode engine counts the transferred blocks as hits.
-            cached = prefill.cached_tokens
+            cached = handoff.cached_tokens
         elif reported.HasField("cached_prompt_tokens"):
             cached = reported.cached_prompt_tokens
         self.cached_tokens = min(self.cached_tokens if cached is None else cached, prompt_tokens)

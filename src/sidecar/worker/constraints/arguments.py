@@ -15,9 +15,9 @@ from typing import Any
 
 import msgspec
 
-from sidecar.worker.translate import formats as f
-from sidecar.worker.translate.formats import Format
-from sidecar.worker.translate.schemas import (
+from sidecar.worker.constraints import formats as f
+from sidecar.worker.constraints.formats import Format
+from sidecar.worker.constraints.schemas import (
     JSON_CHARACTER,
     branches,
     repaired_schema,

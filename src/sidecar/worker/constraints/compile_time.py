@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from sidecar.worker.constraints.schemas import REGEX_PIECE
 from sidecar.worker.translate.errors import rejection
-from sidecar.worker.translate.schemas import REGEX_PIECE
 
 # The frontend's own limit for a whole request.
 MAX_DEPTH = 128

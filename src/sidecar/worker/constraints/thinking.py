@@ -2,24 +2,22 @@
 
 A reasoning parser splits an answer into `reasoning_content` and `content` at two markers. The
 table is what Dynamo's own parsers were seen to do, and a test holds it against each of them.
-
-No parser runs on a completion, but Dynamo does not tell a worker which route a request took.
-Where `known_as_chat` cannot tell, `is_chat` guesses. After a wrong guess, a constrained completion
-starts with the thinking or its markers, a constrained chat has its answer in `reasoning_content`,
-or a request with a constraint or prompt logprobs is refused.
+No parser runs on a completion.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.translate.dynamo_request import DynamoRequest
+from sidecar.worker.model.tokenizer import Vocabulary
+from sidecar.worker.translate.dynamo_request import DynamoRequest, is_chat, known_as_chat
+from sidecar.worker.translate.plan import Plan
+from sidecar.worker.translate.stream import PER_TOKEN_KEYS, Chunk
 
 # Enough for a marker that is spelled one byte a token.
 _TAIL_TOKENS = 32
-# A template puts a role and a marker or two behind its last token of its own.
-_TEMPLATE_TOKENS = 8
 
 
 class Runs(Enum):
@@ -83,27 +81,6 @@ class Thinking:
     missing_end: str | None = None
 
 
-def known_as_chat(request: DynamoRequest, settings: EngineSettings) -> bool | None:
-    """Dynamo does not say which route a request took. None if nothing else tells."""
-    extra = request.extra_args
-    if request.require_reasoning or extra.reasoning_parser_kwargs or extra.messages:
-        return True
-    if len(routes := settings.config.endpoint_types) == 1:
-        return routes == ("chat",)
-    # With a default thinking mode, the frontend adds it to every chat and to nothing else.
-    return False if settings.config.dyn_default_thinking_mode else None
-
-
-def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings) -> bool:
-    """In doubt, whether the prompt ends as a chat template does."""
-    if (known := known_as_chat(request, settings)) is not None:
-        return known
-    # Any prompt may start with one.
-    tail = prompt[max(1, len(prompt) - _TEMPLATE_TOKENS) :]
-    added = settings.vocabulary.added
-    return any(token in added and added[token].content[:1] in "<[" for token in tail)
-
-
 def read_thinking(
     parser: Parser, request: DynamoRequest, prompt: Sequence[int], settings: EngineSettings
 ) -> Thinking:
@@ -143,3 +120,35 @@ def _switch(request: DynamoRequest, parser: Parser) -> bool | None:
         return given.get("reasoning_effort") not in (None, "none")
     switches = (given.get(key) for key in ("enable_thinking", "thinking"))
     return next((value for value in switches if isinstance(value, bool)), None)
+
+
+def marker_start_finder(parser_name: str, vocabulary: Vocabulary) -> Callable[[int], bool] | None:
+    """For markers of several tokens: tells whether a token ends with their first character."""
+    parser = PARSERS.get(parser_name)
+    if parser and vocabulary.decoder and parser.end not in vocabulary.added_texts:
+        return partial(vocabulary.ends_with, parser.end[0])
+    return None
+
+
+class MarkerFilter:
+    """Stands between one answer and its sink, and helps the frontend to find the markers."""
+
+    def __init__(self, plan: Plan, put: Callable[[Chunk], int]) -> None:
+        self._plan = plan
+        self._put = put
+        self._begun: set[int] = set()
+        self._waiting: dict[int, Chunk] = {}
+
+    def put(self, chunk: Chunk) -> int:
+        index = chunk["index"]
+        if index not in self._begun and (end := self._plan.missing_end):
+            self._begun.add(index)
+            self._put({"token_ids": [], "text": end, "index": index})
+        for key, earlier in self._waiting.pop(index, {}).items():
+            chunk[key] = earlier + chunk.get(key, [])
+        may_start = self._plan.may_start_marker
+        if may_start and "finish_reason" not in chunk and may_start(chunk["token_ids"][-1]):
+            self._waiting[index] = {k: [chunk[k].pop()] for k in PER_TOKEN_KEYS if k in chunk}
+            if not chunk["token_ids"]:
+                return 0
+        return self._put(chunk)

@@ -10,23 +10,24 @@ import msgspec
 from sidecar.openengine.info import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.translate import formats as f
-from sidecar.worker.translate import tool_tags
-from sidecar.worker.translate.compile_time import MAX_DEPTH, CompileTime
-from sidecar.worker.translate.dynamo_request import DynamoRequest, Guided
-from sidecar.worker.translate.errors import RequestError, rejection
-from sidecar.worker.translate.formats import Format
-from sidecar.worker.translate.reasoning import (
+from sidecar.worker.constraints import formats as f
+from sidecar.worker.constraints import tool_tags
+from sidecar.worker.constraints.compile_time import MAX_DEPTH, CompileTime
+from sidecar.worker.constraints.formats import Format
+from sidecar.worker.constraints.schemas import repaired_schema
+from sidecar.worker.constraints.thinking import (
     PARSERS,
     PASS_ALL,
     PASS_NONE,
     Block,
     Thinking,
-    is_chat,
+    marker_start_finder,
     read_thinking,
 )
-from sidecar.worker.translate.schemas import repaired_schema
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.translate.dynamo_request import DynamoRequest, Guided, is_chat
+from sidecar.worker.translate.errors import RequestError, rejection
+from sidecar.worker.translate.plan import Plan
 
 # An agent's hundred tools take about 200 kB.
 MAX_CONSTRAINT_BYTES = 4 << 20
@@ -150,89 +151,72 @@ def choice_regex(choices: Sequence[str]) -> str:
     return "(" + "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices) + ")"
 
 
-@dataclass(frozen=True)
-class Liberties:
-    """What may be done to a constraint. A prefill takes only those that its decode workers can."""
-
-    think_first: bool = True
-    repair: bool = True
-    drop: bool = True
-    # It is known not to compile, or the prefill has run without it.
-    must_drop: bool = False
-
-
-@dataclass(frozen=True)
-class Guidance:
-    """What became of a request's constraint."""
-
-    # The reasoning parser for which it starts with a thinking block.
-    thinks_first: str | None = None
-    # The markers that the frontend waits for, and that the constraint does not allow.
-    missing_end: str | None = None
-    # No client asked for it, so the request can do without.
-    is_optional: bool = False
-    # It has had to.
-    is_dropped: bool = False
-
-
-def fill_constraint(
-    message: pb.GenerateRequest,
-    guided: Guided,
+def constrain(
+    plan: Plan,
     request: DynamoRequest,
     settings: EngineSettings,
-    may: Liberties,
-) -> Guidance:
-    if not (constraint := Constraint.read(guided)):
-        return Guidance()
-    engine = settings.engine
-    outer = constraint.tag_format
-    is_free = bool(outer) and tool_tags.allows_free_text(outer)
-    # Without tags here, it was a peer's card that asked for it.
-    if is_free and may.drop and (may.must_drop or not engine.has_structural_tags):
-        return Guidance(is_dropped=True)
-    holds_lax = (
-        settings.holds_all_tools
-        or (settings.config.dyn_structural_tag or {}).get("schema") == "strict"
-    )
-    if outer and is_free and may.repair and not holds_lax:
-        constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
-    guidance = Guidance(is_optional=is_free and may.drop and settings.holds_all_tools)
+    thinks_first: str | None,
+    *,
+    rewrites: bool = True,
+) -> None:
+    """Adds the request's constraint to the plan.
+
+    `thinks_first` is the reasoning parser whose block may come before it. Without `rewrites`, it
+    goes to the engine as it came, as it will on a Rust decode worker.
+    """
+    parser = thinks_first or settings.config.dyn_reasoning_parser
+    if parser and not plan.is_prefill:
+        plan.may_start_marker = marker_start_finder(parser, settings.vocabulary)
+    guided = request.sampling_options.guided_decoding
+    if not guided or plan.constraint_is_dropped or not (constraint := Constraint.read(guided)):
+        return
+    is_free = tool_tags.allows_free_text(outer := constraint.tag_format)
+    if outer and is_free and rewrites:
+        # Without tags here, it was a peer's card that asked for this one.
+        if not settings.engine.has_structural_tags:
+            plan.drop_constraint()
+            return
+        plan.constraint_is_optional = settings.holds_all_tools
+        holds_lax = (settings.config.dyn_structural_tag or {}).get("schema") == "strict"
+        if not (settings.holds_all_tools or holds_lax):
+            constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
     try:
         constraint.check_compile_time(settings.config.max_compile_secs)
     except RequestError:
-        if guidance.is_optional:
-            return Guidance(is_dropped=True)
-        raise
-    if may.repair:
+        if not plan.constraint_is_optional:
+            raise
+        plan.drop_constraint()
+        return
+    if rewrites:
         constraint = constraint.repaired()
-    if not is_free:
-        prompt = message.token_ids.ids
-        constraint, guidance = _with_thinking(constraint, request, prompt, settings, may)
-    constraint.fill(message.guided, engine)
-    message.guided.backend = guided.backend or ""
-    return guidance
+    if parser and not is_free:
+        constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)
+    constraint.fill(plan.message.guided, settings.engine)
+    plan.message.guided.backend = guided.backend or ""
 
 
 def _with_thinking(
     constraint: Constraint,
+    plan: Plan,
     request: DynamoRequest,
-    prompt: Sequence[int],
     settings: EngineSettings,
-    may: Liberties,
-) -> tuple[Constraint, Guidance]:
-    name = settings.reasoning_parser
-    if (parser := PARSERS.get(name or "")) and not constraint.has_own_thinking(parser.end):
+    parser_name: str,
+    thinks_first: str | None,
+) -> Constraint:
+    prompt = plan.message.token_ids.ids
+    if (parser := PARSERS.get(parser_name)) and not constraint.has_own_thinking(parser.end):
         thinking = read_thinking(parser, request, prompt, settings)
         # A stop string is meant for the answer, and would end the thinking too.
         can_think = settings.engine.has_structural_tags and not request.stop_conditions.stop
-        thinks = may.think_first and can_think and thinking.block is not Block.NONE
+        thinks = thinks_first and can_think and thinking.block is not Block.NONE
         if thinks and (wider := constraint.after(thinking)):
-            return wider, Guidance(thinks_first=name)
-        if not (parser.end_looks_like_json and constraint.mode == "json"):
-            return constraint, Guidance(missing_end=thinking.missing_end)
-    elif name and is_chat(request, prompt, settings):
-        _refuse_lost_answer(name, constraint)
-    return constraint, Guidance()
+            plan.thinks_first = thinks_first
+            return wider
+        if not (plan.is_prefill or (parser.end_looks_like_json and constraint.mode == "json")):
+            plan.missing_end = thinking.missing_end
+    elif is_chat(request, prompt, settings):
+        _refuse_lost_answer(parser_name, constraint)
+    return constraint
 
 
 def _refuse_lost_answer(parser: str, constraint: Constraint) -> None:

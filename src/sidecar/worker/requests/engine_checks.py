@@ -1,0 +1,114 @@
+"""The sidecar's own questions to its engine: is it down, does it work, does this compile?"""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+
+from sidecar.common import REPLY_SECS, Recent
+from sidecar.common.tasks import spawn
+from sidecar.openengine.control import ControlError
+from sidecar.openengine.handshake import EngineNotReady, check_health
+from sidecar.openengine.pool import Pool
+from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.request import Request
+from sidecar.worker.translate.dynamo_request import read_request
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.plan import Plan, translate
+
+_HEALTH_ATTEMPTS = 3
+# One greedy token, which every role runs whole, so that no KV session is made.
+PROBE_REQUEST = {
+    "token_ids": [10],
+    "stop_conditions": {"max_tokens": 1},
+    "sampling_options": {"temperature": 0},
+    "_HEALTH_CHECK": True,
+}
+
+
+def _probe_plan(settings: EngineSettings) -> Plan:
+    return translate(read_request(PROBE_REQUEST), f"health-{secrets.token_hex(8)}", settings, {})
+
+
+async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: float) -> None:
+    """Shows that an idle engine works, or raises RequestError. It counts in no metric and holds no
+    drain. The engine's own probe has an unsalted prompt, which can kill an attention-DP rank."""
+    plan = _probe_plan(settings)
+    request = Request(plan.request_id, settings, ResponseSink())
+    request.expect(plan)
+    request.send(pool, plan.take_payload())
+    try:
+        await asyncio.wait_for(request.answered.wait(), timeout_secs)
+    except asyncio.TimeoutError:
+        raise RequestError(ErrorKind.TIMED_OUT, f"none came in {timeout_secs:g} s") from None
+    finally:
+        request.cancel()
+    if request.error:
+        raise request.error.copy()
+
+
+class EngineChecks:
+    """It runs on the event loop. Requests with the same question share one call."""
+
+    def __init__(self, requests: OpenRequests) -> None:
+        self._requests = requests
+        self._health_check: asyncio.Future[bool] | None = None
+        # Each by a hash of the engine's id and the constraint.
+        self._compiled = Recent[bytes, bool](4096)
+        self._compiling: dict[bytes, Request] = {}
+
+    async def check_constraint(self, request: Request, plan: Plan) -> None:
+        """Compiles a new constraint in a one-token request, which fails alone if that does not
+        work. The engine keeps what it has compiled, so this costs a step."""
+        guided = plan.message.guided
+        engine_id = request.settings.engine.server.instance_id.encode()
+        key = hashlib.sha256(engine_id + guided.SerializeToString()).digest()
+        if key in self._compiled:
+            self._compiled[key] = True
+            return
+        probe = self._compiling.get(key) or self._compile(key, guided, request.settings)
+        if await self._requests.hold(request, plan, probe.ended) and (error := probe.error):
+            if not (plan.constraint_is_optional and error.is_bad_constraint):
+                raise error.copy()
+            # Agents pass on tools whose schemas they cannot correct.
+            request.log(logging.WARNING, f"its tool calls are not constrained: {error}")
+            plan.drop_constraint()
+
+    def _compile(self, key: bytes, guided: pb.GuidedDecoding, settings: EngineSettings) -> Request:
+        plan = _probe_plan(settings)
+        plan.message.guided.CopyFrom(guided)
+        self._compiling[key] = probe = self._requests.add(plan.request_id, ResponseSink())
+
+        def note_result(_: object) -> None:
+            if not self._compiling.pop(key).error:
+                self._compiled[key] = True
+
+        probe.ended.add_done_callback(note_result)
+        self._requests.send(probe, plan)
+        return probe
+
+    async def engine_is_down(self) -> bool:
+        earlier = self._health_check
+        # Its "ready" may be from before this failure.
+        if earlier and not earlier.done() and await asyncio.shield(earlier):
+            return True
+        if self._health_check is earlier:
+            self._health_check = spawn(self._check_health())
+        assert self._health_check
+        return await asyncio.shield(self._health_check)
+
+    async def _check_health(self) -> bool:
+        for _ in range(_HEALTH_ATTEMPTS):
+            try:
+                await check_health(self._requests.control, REPLY_SECS)
+                return False
+            except EngineNotReady:
+                return True
+            except ControlError as error:
+                # A server that stops cancels its calls just as a busy one sheds them.
+                if error.is_unavailable or error.is_silence:
+                    return error.is_unavailable
+        return False

@@ -1,0 +1,183 @@
+"""The prefill and decode roles. Each handoff is issued and then claimed, released, or abandoned.
+
+Claiming a handoff that has expired or was used before can block the whole decode engine. So a
+release is sent only while the engine has not touched the session.
+"""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+from dataclasses import replace
+
+from sidecar.common import POLL_SECS, Recent
+from sidecar.common.tasks import spawn
+from sidecar.worker.constraints.guided import constrain
+from sidecar.worker.membership.peers import OtherLeg
+from sidecar.worker.requests import open_requests
+from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.handler import AggregatedRole
+from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.request import Request
+from sidecar.worker.translate.dynamo_request import read_request
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.handoff import (
+    PrefillStream,
+    plan_decode,
+    plan_prefill,
+    plan_release,
+    read_handoff,
+)
+from sidecar.worker.translate.plan import Plan
+
+# A call may queue in the engine for as long as its request has waited already. So a handoff is
+# sent only in this share of the time for which its blocks are held.
+CLAIM_WITHIN = 1 / 3
+MAX_OPEN_RELEASES = 256
+
+
+def _count(requests: OpenRequests, request: Request, outcome: str) -> None:
+    request.handoff_outcome = outcome
+    requests.metrics.handoffs[outcome].inc()
+
+
+class PrefillRole(AggregatedRole):
+    """It serves a probe whole."""
+
+    def __init__(self, requests: OpenRequests, decodes: OtherLeg) -> None:
+        super().__init__(requests)
+        self._decodes = decodes
+
+    def translate(self, request: Request, *, is_prefill: bool = True) -> Plan:
+        return super().translate(request, is_prefill=not request.fields.is_probe)
+
+    async def prepare(self, request: Request, plan: Plan) -> None:
+        if not plan.is_prefill:
+            await super().prepare(request, plan)
+            return
+        plan_prefill(plan)
+        request.ended.add_done_callback(lambda _: self._settle(request))
+        if request.fields.sampling_options.guided_decoding:
+            await self._constrain(request, plan)
+
+    async def _constrain(self, request: Request, plan: Plan) -> None:
+        """Decode must come to the very same constraint, whichever worker that is."""
+        listed = self._decodes.listed
+        if not (listed.knows_all or await self.requests.hold(request, plan, listed.reading())):
+            return
+        cards = self._decodes.cards if listed.knows_all else []
+        parsers = {card.thinks_first for card in cards}
+        settings = request.settings
+        if any(card.holds_all_tools for card in cards):
+            settings = replace(settings, holds_all_tools=True)
+        rewrites = bool(cards) and all(card.is_ours for card in cards)
+        thinks_first = parsers.pop() if len(parsers) == 1 else None
+        constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)
+        if plan.constraint_is_optional:
+            await self.checks.check_constraint(request, plan)
+
+    def _settle(self, request: Request) -> None:
+        if not (isinstance(request.stream, PrefillStream) and request.stream.handoff_received):
+            return
+        if request.error or request.sink.broken:
+            _count(self.requests, request, "abandoned")
+            reason = request.error or request.sink.error or "the frontend has gone"
+            request.log(logging.WARNING, f"its handoff is lost: {reason}")
+        else:
+            _count(self.requests, request, "issued")
+            self.requests.last_handoff_at = time.monotonic()
+
+
+class DecodeRole(AggregatedRole):
+    """It serves a request without a handoff whole."""
+
+    def __init__(self, requests: OpenRequests) -> None:
+        super().__init__(requests)
+        self._releases: set[Request] = set()
+        self._used_sessions = Recent[bytes, bool](4096)
+
+    def read(self, request: Request, raw: object) -> None:
+        try:
+            request.fields = read_request(raw)
+            if not (result := request.fields.prefill_result):
+                return
+            request.handoff = read_handoff(result)
+        except RequestError as error:
+            if isinstance(raw, dict) and raw.get("prefill_result") is not None:
+                self._abandon(request, error)
+            raise
+        held_secs = request.settings.config.kv_transfer_timeout_secs
+        request.claim_by = request.arrived_at + held_secs * CLAIM_WITHIN
+        request.ended.add_done_callback(lambda _: self._settle(request))
+
+    async def prepare(self, request: Request, plan: Plan) -> None:
+        if not (handoff := request.handoff):
+            await super().prepare(request, plan)
+            return
+        plan_decode(plan, handoff)
+        plan.constraint_is_dropped = handoff.constraint_is_dropped
+        constrain(plan, request.fields, request.settings, handoff.thinks_first)
+        # A constraint that does not compile would end the engine on this leg. And the prefill
+        # proves nothing: it may have another xgrammar, or speculation that hides the failure.
+        if plan.message.HasField("guided"):
+            await self.checks.check_constraint(request, plan)
+
+    def _settle(self, request: Request) -> None:
+        """At the end of each request with a handoff, be it a client's or a release."""
+        assert request.handoff
+        is_release = request in self._releases
+        self._releases.discard(request)
+        session = request.handoff.session.SerializeToString(deterministic=True)
+        key = hashlib.sha256(session).digest()
+        was_used = key in self._used_sessions and not is_release
+        self._used_sessions[key] = True
+        error = request.error
+        is_untouched = not request.sent_at or (error and error.before_transfer)
+        # The first token follows the completed transfer.
+        if request.tokens:
+            _count(self.requests, request, "released" if is_release else "claimed")
+        elif not is_untouched or (is_release and error and error.kind is not ErrorKind.OVERLOADED):
+            self._abandon(request, error or "the transfer took too long")
+        elif reason := "its session was used before" if was_used else self._obstacle(request):
+            self._abandon(request, reason)
+        else:
+            self._release(request, POLL_SECS if is_release else 0)
+
+    def _obstacle(self, request: Request) -> str | None:
+        """What stands against releasing its handoff."""
+        if not request.settings.config.release_handoffs:
+            return "--release-handoffs is off"
+        if time.monotonic() >= request.claim_by:
+            return "it is too old to be released safely"
+        if len(self._releases) >= MAX_OPEN_RELEASES:
+            return f"{MAX_OPEN_RELEASES} releases are open already"
+        # A request that was refused for want of room must still free its blocks.
+        if self.requests.prompt_bytes > open_requests.MAX_PROMPT_BYTES * 5 // 4:
+            return "the prompts of open requests and releases fill the sidecar's memory"
+        return None
+
+    def _release(self, failed: Request, pause_secs: float) -> None:
+        call_id = f"release-{secrets.token_hex(16)}"
+        release = self.requests.add(failed.id, ResponseSink(), None, failed.trace_headers, call_id)
+        release.fields = failed.fields
+        release.handoff = failed.handoff
+        release.claim_by = failed.claim_by
+        release.ended.add_done_callback(lambda _: self._settle(release))
+        self._releases.add(release)
+        spawn(self._send_release(release, pause_secs))
+
+    async def _send_release(self, release: Request, pause_secs: float) -> None:
+        assert release.handoff
+        try:
+            plan = plan_release(release.fields, release.call_id, release.settings, release.handoff)
+            if await self.requests.hold(release, plan, spawn(asyncio.sleep(pause_secs))):
+                self.requests.send(release, plan)
+                release.cancel()
+        except RequestError as error:
+            release.fail(error.detached())
+
+    def _abandon(self, request: Request, reason: object) -> None:
+        _count(self.requests, request, "abandoned")
+        line = f"its KV blocks may stay held until the prefill engine's timeout: {reason}"
+        request.log(logging.WARNING, line)

@@ -1,0 +1,305 @@
+"""All open requests together: their ids, their budgets, their Aborts and their listing."""
+
+import asyncio
+import logging
+import math
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+from sidecar.common import REPLY_SECS, descriptors
+from sidecar.common.tasks import pulse, spawn
+from sidecar.dynamo_io.logs import request_ids
+from sidecar.dynamo_io.runtime import Context
+from sidecar.openengine.control import Control, ControlError
+from sidecar.openengine.pool import Pool
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.kv_events.collector import Collector
+from sidecar.worker.metrics import Metrics
+from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.request import Phase, Request
+from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+# An entry takes about 200 bytes at its peak. A request that is alone may have more.
+MAX_PROMPT_LOGPROBS = 3_000_000
+# Of the requests that wait for their first token, and so may have to be sent again.
+MAX_PROMPT_BYTES = 1 << 30
+# A smaller prompt is not counted, so large ones never keep it out.
+_SMALL_PROMPT_BYTES = 32 << 10
+_BYTES_PER_PARSED_TOKEN = 40
+# Past this many clients that have stopped reading, the longest stalled are cut off.
+MAX_STALLED_CLIENTS = 64
+# Only the TCP response plane lets us do that.
+_REFUSE_AT_STALLED_CLIENTS = 4 * MAX_STALLED_CLIENTS
+# Dynamo itself admits 10,000 requests at once.
+_AMPLE_DESCRIPTORS = 16384
+# Asking each request's context this often is much cheaper than a future for each.
+_CANCELLATION_POLL_SECS = 0.1
+_USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
+MAX_LISTED = 500
+MAX_SLOWEST = 20
+RECENT_SECS = 600
+
+
+class _Past(NamedTuple):
+    wait_secs: float
+    closed_at: float
+    shown: dict[str, Any]
+
+
+class OpenRequests:
+    """It runs on the event loop."""
+
+    def __init__(
+        self, pool: Pool, control: Control, metrics: Metrics, kv: Collector, kept_calls: int = 0
+    ) -> None:
+        self.pool = pool
+        self.control = control
+        self.metrics = metrics
+        # Of the engine that requests go to. The endpoint is served only once there is one.
+        self.settings: EngineSettings | None = None
+        # While set, no call is started, and each request ends with this instead.
+        self.refusal: RequestError | None = None
+        self.stalled_clients = 0
+        self.last_handoff_at = -math.inf
+        # Those whose client has yet to get all, in the order of their arrival.
+        self.with_clients: dict[Request, None] = {}
+        # The latest calls that are over, until telemetry takes them.
+        self.past_calls: deque[Request] = deque(maxlen=kept_calls)
+        # Pulsed whenever work ends.
+        self.changed = asyncio.Event()
+        self._kv = kv
+        # Those whose engine call is to come or under way, and the Aborts, by their call's id.
+        self._unended: dict[str, Request] = {}
+        self._aborts: dict[str, asyncio.Future[None]] = {}
+        self._tokens_of_past_calls = 0
+        self._slowest: list[_Past] = []
+        self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
+        self._is_polling = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.with_clients or self._unended or self._aborts)
+
+    @property
+    def calls(self) -> list[Request]:
+        return [request for request in self._unended.values() if request.sent_at]
+
+    @property
+    def tokens_seen(self) -> int:
+        return self._tokens_of_past_calls + sum(call.tokens for call in self._unended.values())
+
+    @property
+    def longest_waiting_prompt(self) -> int:
+        return max((call.stream.prompt_tokens for call in self.calls if not call.tokens), default=0)
+
+    @property
+    def prompt_bytes(self) -> int:
+        return sum(request.prompt_bytes for request in self._unended.values())
+
+    def add(
+        self,
+        request_id: str,
+        sink: ResponseSink,
+        context: Context | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        call_id: str | None = None,
+    ) -> Request:
+        """With a `context`, call `close` when the client has all."""
+        assert self.settings
+        call_id = call_id or self._unused_id(request_id)
+        request = Request(request_id, self.settings, sink, context, trace_headers, call_id)
+        self._unended[call_id] = request
+        request.ended.add_done_callback(lambda _: self._on_end(request))
+        if context:
+            self.with_clients[request] = None
+            if not self._is_polling:
+                self._poll_soon()
+        return request
+
+    async def hold(self, request: Request, plan: Plan, work: "asyncio.Future[Any]") -> bool:
+        """Keeps a request back until `work` is done. Returns whether it can still be sent."""
+        self._admit(request, plan, plan.message.ByteSize())
+        return await request.wait_for(work)
+
+    async def run(self, request: Request, plan: Plan) -> None:
+        """Until the client has been given its whole answer."""
+        if request.phase is Phase.PREPARING:
+            self.send(request, plan)
+        await request.answered.wait()
+
+    def send(self, request: Request, plan: Plan) -> None:
+        salt = plan.message.kv.cache_salt or None
+        payload = plan.take_payload()
+        self._admit(request, plan, len(payload))
+        context = request.context
+        if not plan.max_tokens:
+            # A request that migrates after its last token has nothing left to make.
+            request.finish()
+        elif context and context.is_stopped() and not request.handoff:
+            request.cancel(killed=context.is_killed())
+        elif self.refusal:
+            request.fail(self.refusal)
+        else:
+            if prompts := self._kv.prompts:
+                prompts.add(payload, salt)
+            request.send(self.pool, payload, self._send_abort)
+
+    def close(self, request: Request) -> None:
+        del self.with_clients[request]
+        request.cancel()
+        pulse(self.changed)
+        now = time.monotonic()
+        first_token_secs = (request.first_token_at or now) - request.arrived_at
+        request.longest_wait_secs = wait = max(request.longest_wait_secs, first_token_secs)
+        slowest = self._slowest
+        if len(slowest) < MAX_SLOWEST or wait > slowest[-1].wait_secs:
+            slowest.append(_Past(wait, now, _described(request, now, is_past=True)))
+            slowest.sort(key=lambda past: -past.wait_secs)
+            del slowest[MAX_SLOWEST:]
+
+    def fail_all(self, error: RequestError) -> None:
+        for request in list(self._unended.values()):
+            request.fail(error)
+
+    def sample_waits(self, log_after_secs: float) -> None:
+        """Call this often. Sampling them costs a token nothing."""
+        now = time.monotonic()
+        self._slowest = [past for past in self._slowest if now - past.closed_at < RECENT_SECS]
+        for request in self.with_clients:
+            silent_secs = now - (request.last_token_at or request.arrived_at)
+            request.longest_wait_secs = max(request.longest_wait_secs, silent_secs)
+            is_logged = request.silence_logged_after == request.last_token_at
+            if 0 < log_after_secs <= silent_secs and not is_logged:
+                request.silence_logged_after = request.last_token_at
+                request.log(
+                    logging.WARNING,
+                    f"no token for {silent_secs:.1f} s, and the {request.waits_for} is the slow "
+                    f"side (state {request.phase.name.lower()}, {request.stream.prompt_tokens} "
+                    f"prompt tokens, {request.tokens} output tokens)",
+                )
+
+    def describe(self) -> dict[str, object]:
+        """For GET /requests."""
+        now = time.monotonic()
+        return {
+            "open_requests": len(self.with_clients),
+            "open": [_described(request, now) for request in islice(self.with_clients, MAX_LISTED)],
+            "slowest": [
+                shown | {"age_secs": round(shown["age_secs"] + now - closed_at, 3)}
+                for _, closed_at, shown in self._slowest
+            ],
+        }
+
+    def _unused_id(self, wanted: str) -> str:
+        """A client or a migration can repeat an id, and an Abort must never reach another call."""
+        if not _USABLE_ID.fullmatch(wanted):
+            return secrets.token_hex(16)
+        if wanted in self._unended or wanted in self._aborts:
+            return f"{wanted}-{secrets.token_hex(4)}"
+        return wanted
+
+    def _admit(self, request: Request, plan: Plan, payload_bytes: int) -> None:
+        """Refuses what the sidecar has no room for, with a 529, so that open work goes on."""
+        request.expect(plan)
+        size = payload_bytes
+        # A decode leg keeps Dynamo's request too, for a release.
+        if request.handoff:
+            size += payload_bytes + _BYTES_PER_PARSED_TOKEN * plan.prompt_tokens
+        size = size if size > _SMALL_PROMPT_BYTES else 0
+        entries = plan.prompt_logprob_entries
+        request.prompt_bytes = request.logprob_entries = 0
+        if request.context and (lack := self._lack_of_room(size, entries)):
+            cause = f"the sidecar has no room for the request: {lack[0]}"
+            raise RequestError(ErrorKind.OVERLOADED, cause, lack[1])
+        request.prompt_bytes = size
+        # So that one long answer, or its slow client, does not keep small requests out.
+        request.logprob_entries = min(entries, MAX_PROMPT_LOGPROBS * 3 // 4)
+
+    def _lack_of_room(self, size: int, entries: int) -> tuple[str, str] | None:
+        """Its cause and its remedy."""
+        if self._has_few_descriptors and descriptors.are_running_low():
+            return "its file descriptors are nearly used up", "raise its hard limit"
+        if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
+            return f"{self.stalled_clients} of its clients have stopped reading", ""
+        held = entries and sum(request.logprob_entries for request in self.with_clients)
+        if held and held + entries > MAX_PROMPT_LOGPROBS:
+            return f"other requests hold {held} prompt logprobs", "send fewer at once"
+        if size and (held := self.prompt_bytes) and held + size > MAX_PROMPT_BYTES:
+            cause = f"requests that wait for their first token hold {held >> 20} MiB"
+            return cause, "send fewer large ones at once, or add workers"
+        return None
+
+    def _poll_soon(self) -> None:
+        self._is_polling = bool(self.with_clients)
+        if self._is_polling:
+            asyncio.get_running_loop().call_later(_CANCELLATION_POLL_SECS, self._poll)
+
+    def _poll(self) -> None:
+        for request in self.with_clients:
+            if (context := request.context) and context.is_stopped():
+                request.cancel(killed=context.is_killed())
+        self._poll_soon()
+
+    def _on_end(self, request: Request) -> None:
+        del self._unended[request.call_id]
+        if request.sent_at:
+            self._count(request)
+        if request.needs_abort:
+            self._send_abort(request.call_id)
+        pulse(self.changed)
+
+    def _count(self, call: Request) -> None:
+        metrics = self.metrics
+        self.past_calls.append(call)
+        self._tokens_of_past_calls += (tokens := call.tokens)
+        if not tokens:
+            metrics.secs_without_token += time.monotonic() - call.sent_at
+            return
+        metrics.output_tokens.inc(tokens)
+        metrics.first_token.observe(call.first_token_at - call.sent_at)
+        if (steps := tokens / call.stream.plan.choices - 1) >= 1:
+            metrics.inter_token.observe((call.last_token_at - call.first_token_at) / steps)
+        # The prefill has counted a decode leg's prompt already.
+        if not call.handoff:
+            metrics.prompt_tokens.inc(call.stream.prompt_tokens)
+            metrics.cached_tokens.inc(call.stream.cached_tokens)
+
+    def _send_abort(self, call_id: str) -> None:
+        if call_id not in self._aborts:
+            self._aborts[call_id] = spawn(self._abort(call_id))
+
+    async def _abort(self, call_id: str) -> None:
+        try:
+            await self.control.abort(call_id, REPLY_SECS)
+        except ControlError as error:
+            # The call is cancelled too, at the latest when its wait for the usage is over.
+            logger.debug("request %s: %s", call_id, error)
+        finally:
+            del self._aborts[call_id]
+            pulse(self.changed)
+
+
+def _described(request: Request, now: float, *, is_past: bool = False) -> dict[str, Any]:
+    shown: dict[str, Any] = {
+        **request_ids(request.id, request.trace_headers),
+        "state": request.outcome if is_past else request.phase.name.lower(),
+        "prompt_tokens": request.stream.prompt_tokens,
+        "output_tokens": request.tokens,
+        "age_secs": now - request.arrived_at,
+        "first_token_secs": request.first_token_at - request.arrived_at if request.tokens else None,
+        "longest_wait_secs": request.longest_wait_secs,
+    }
+    if is_past:
+        shown["duration_secs"] = shown["age_secs"]
+    else:
+        shown["waits_for"] = request.waits_for
+        shown["silent_secs"] = now - (request.last_token_at or request.arrived_at)
+    return {key: round(v, 3) if isinstance(v, float) else v for key, v in shown.items()}

@@ -1,0 +1,344 @@
+"""A sidecar that serves requests: its parts, and what it says of itself."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sidecar.common import POLL_SECS, REMINDER_SECS, Role, printable, worker_name
+from sidecar.common.tasks import run_together
+from sidecar.dynamo_io.errors import LeaseLost
+from sidecar.dynamo_io.offers import runtime_version
+from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
+from sidecar.openengine.call import PING_TIMEOUT_SECS
+from sidecar.openengine.control import Control
+from sidecar.openengine.pool import Pool
+from sidecar.worker.config import Config
+from sidecar.worker.config.parser import SETTINGS
+from sidecar.worker.engine_settings import (
+    EngineSettings,
+    config_warnings,
+    log_settings,
+    unmet_settings,
+)
+from sidecar.worker.health.cordon import Cordon
+from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
+from sidecar.worker.health.ejection import Ejection
+from sidecar.worker.health.engine_monitor import EngineMonitor
+from sidecar.worker.health.nats_monitor import NatsMonitor
+from sidecar.worker.health.runtime_monitor import watch_stalled_clients
+from sidecar.worker.health.shutdown import Shutdown, Step, drain
+from sidecar.worker.health.states import Check, State
+from sidecar.worker.health.trials import Trials
+from sidecar.worker.kv_events.collector import Collector
+from sidecar.worker.membership.absences import Absences
+from sidecar.worker.membership.card import wait_for_topology
+from sidecar.worker.membership.peers import ListedWorkers, OtherLeg
+from sidecar.worker.membership.registration import Registration
+from sidecar.worker.membership.report import (
+    VERSION,
+    Extras,
+    Message,
+    Report,
+    answer_locally,
+    new_report,
+)
+from sidecar.worker.metrics import Metrics
+from sidecar.worker.model.files import ModelFiles, prepare_model
+from sidecar.worker.requests.engine_checks import PROBE_REQUEST
+from sidecar.worker.requests.failures import Failures
+from sidecar.worker.requests.handler import AggregatedRole, Handler
+from sidecar.worker.requests.legs import DecodeRole, PrefillRole
+from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.tracing import NoTracing, Tracer
+from sidecar.worker.telemetry.activity import Activity
+from sidecar.worker.telemetry.reporters import Reporters
+
+logger = logging.getLogger(__name__)
+
+# Of the calls that end between two samples of the forward passes.
+_KEPT_CALLS = 16384
+
+
+def initial_status(config: Config, worker_id: int | None = None) -> dict[str, Any]:
+    """Every key of a worker's /status, as it is before Dynamo's runtime has opened."""
+    settings = {
+        name: {"value": getattr(config, name), "source": config.sources[name]}
+        for name in SETTINGS
+        if name != "health_check_payload"  # it holds a prompt
+    }
+    return {
+        "version": VERSION,
+        "dynamo_version": runtime_version(),
+        # Many JSON readers round the number. Dynamo's metrics have it in hexadecimal.
+        "worker_id": worker_id,
+        "worker_id_hex": worker_id and worker_name(worker_id),
+        "worker_id_decimal": worker_id and str(worker_id),
+        "model_context_length": None,
+        "template_features": [],
+        "warnings": list(config_warnings(config)),
+        "engine": None,
+        "settings": settings,
+        "open_requests": 0,
+        "open_engine_calls": 0,
+        "tasks": len(asyncio.all_tasks()),
+    }
+
+
+def _open_pool(config: Config) -> Pool:
+    return Pool.to(
+        config.grpc_endpoint,
+        config.grpc_transport,
+        config.grpc_connections,
+        config.grpc_connect_attempt_timeout_secs,
+        # A frozen engine answers no ping either.
+        max(PING_TIMEOUT_SECS, config.engine_freeze_timeout_secs),
+        pace_reads=config.pace_reads,
+    )
+
+
+class Worker:
+    """Owns the connections to the engine and all that uses them. It runs on the event loop."""
+
+    def __init__(
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        sidecars: Endpoint,
+        first_tokens: FirstTokenSource | None,
+        metrics: Metrics,
+        shutdown: Shutdown,
+        kept: dict[str, str],
+    ):
+        self._config = config
+        self._endpoint = endpoint
+        self._health = health = shutdown.health
+        self._shutdown = shutdown
+        # Once its files have been read.
+        self._model: ModelFiles | None = None
+        self._lasting_warnings = list(config_warnings(config))
+        self._warned_at = dict.fromkeys(self._lasting_warnings, time.monotonic())
+
+        control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
+        self._collector = kv = Collector(endpoint, control, metrics)
+        kept_calls = _KEPT_CALLS if config.publishes_forward_passes else 0
+        self.requests = requests = OpenRequests(
+            _open_pool(config), control, metrics, kv, kept_calls
+        )
+        is_leg = config.disaggregation_mode is not Role.AGGREGATED
+        self._other_leg = OtherLeg(endpoint.runtime, config) if is_leg else None
+        failures = Failures(keeps_copies=config.ejection)
+        tracer = self._open_tracer()
+        self._handler = handler = Handler(self._role(), failures, first_tokens, tracer)
+        self._activity = Activity(metrics, lambda: requests.tokens_seen)
+        self._reporters = Reporters(config, endpoint, requests)
+
+        self._engine_monitor = engine = EngineMonitor(config, health, requests)
+        registration = Registration(config, endpoint, self._serve, self._use_engine, kept)
+        self._registration = registration
+        peers = ListedWorkers(endpoint)
+        trials = Trials(registration, handler, peers, self._other_leg, sidecars)
+        self._absences = absences = Absences(
+            registration, peers, sidecars, lambda: health.state.value, self._report, trials.answers
+        )
+        self._cordon = Cordon(health, registration, absences, kept)
+        name = worker_name(endpoint.worker_id)
+        count = metrics.ejections.inc
+        self._ejection = Ejection(name, health, engine, failures, trials, absences, count)
+
+        self._add_gauges(metrics)
+        self.drain = partial(drain, config, registration, requests, shutdown)
+        self.closers: dict[str, Step] = {
+            "telling the peers": absences.tell_news,
+            "stopping the reporters": self._reporters.stop,
+            "closing the KV event relay": kv.close,
+            "closing Dynamo's runtime": self._close_runtime,
+            **({"sending the last spans": tracer.close} if tracer else {}),
+        }
+
+    def _role(self) -> AggregatedRole:
+        if not self._other_leg:
+            return AggregatedRole(self.requests)
+        if self._other_leg.role is Role.DECODE:
+            return PrefillRole(self.requests, self._other_leg)
+        return DecodeRole(self.requests)
+
+    def _open_tracer(self) -> Tracer | None:
+        try:
+            return Tracer(self._config.disaggregation_mode) if self._config.exports_spans else None
+        except NoTracing as error:
+            warning = f"traces have only Dynamo's spans, and none of ours; {error}"
+            self._lasting_warnings.append(warning)
+            return None
+
+    def _add_gauges(self, metrics: Metrics) -> None:
+        """A scrape calls these on another thread, so none walks what the event loop changes."""
+        for state in State:
+            gauge = metrics.state.labels(state.value)
+            gauge.set_function(partial(lambda own: own is self._health.state, state))
+        metrics.card_conflict.set_function(lambda: self._registration.in_conflict)
+        metrics.open_requests.set_function(lambda: len(self.requests.with_clients))
+        metrics.pool_calls.set_function(lambda: sum(self.requests.pool.loads))
+        metrics.pool_busiest.set_function(lambda: max(self.requests.pool.loads))
+
+    async def run(self) -> None:
+        await run_together(
+            self._keep_sampling(),
+            self._activity.run(),
+            watch_stalled_clients(self._handler),
+            self._absences.run(),
+            answer_locally(self._endpoint.worker_id, self.answer),
+            self._start_monitors(),
+        )
+
+    async def _start_monitors(self) -> None:
+        health = self._health
+        until_shutdown = self._shutdown.until_requested
+        restart = self._shutdown.request_restart
+        if not (prepared := await until_shutdown(self._prepare())):
+            return
+        engine = self._engine_monitor
+        discovery = DiscoveryMonitor(health, engine, self._registration, *prepared, restart)
+        # The engine is watched during the drain too, so that one that dies then is noticed.
+        watches = [engine.run(), until_shutdown(discovery.run())]
+        if self._config.request_plane == "nats":
+            pings = self._endpoint.sibling("sidecar_ping")
+            watches.append(until_shutdown(NatsMonitor(pings, health, self._handler, restart).run()))
+        if self._config.ejection:
+            watches.append(until_shutdown(self._ejection.run()))
+        if self._other_leg:
+            watches.append(self._other_leg.watch(lambda: health.state is State.SERVING))
+        await run_together(*watches)
+
+    async def _prepare(self) -> tuple[ModelFiles, dict[str, str]]:
+        config = self._config
+        self._health.report(Check.START_UP, f"reading the files of the model {config.model_path}")
+        self._model = await prepare_model(config)
+        self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
+        topology = await wait_for_topology(config)
+        self._health.report(Check.START_UP, None)
+        return self._model, topology
+
+    async def _use_engine(self, settings: EngineSettings) -> None:
+        known = self.requests.settings
+        is_same = known and known.engine.is_same_engine(settings.engine)
+        if known and is_same and known.card_block_size == settings.card_block_size:
+            return
+        assert self._model
+        log_settings(settings)
+        await self._collector.collect(settings.kv_feed, settings.engine.server.instance_id)
+        await self._reporters.start(settings)
+        self.requests.settings = replace(settings, vocabulary=self._model.vocabulary)
+        self.requests.last_handoff_at = -math.inf
+
+    async def _serve(self, model_name: str) -> None:
+        config = self._config
+        canary = None
+        # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
+        if config.canary_enabled:
+            canary = {**(config.health_check_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
+        logger.info("serving '%s' as %s", model_name, config.endpoint_path)
+        with suppress(LeaseLost):  # `Registration.verify` reports it
+            await self._endpoint.serve(self._handler.generate, health_check_payload=canary)
+
+    async def _close_runtime(self) -> None:
+        self._endpoint.runtime.shutdown()
+        if serving := self._registration.serving:
+            await asyncio.wait([serving])
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            due = time.monotonic() + POLL_SECS
+            await asyncio.sleep(POLL_SECS)
+            self.requests.metrics.loop_lag.observe(max(0.0, (now := time.monotonic()) - due))
+            self.requests.sample_waits(self._config.slow_request_secs)
+            # Each is logged when it appears, unless it has only been away for a moment.
+            for warning in self._warnings():
+                if now > self._warned_at.get(warning, -math.inf) + REMINDER_SECS:
+                    logger.warning("%s", warning, extra={"always": True})
+                self._warned_at[warning] = now
+
+    def _warnings(self) -> list[str]:
+        config = self._config
+        warnings = [*self._lasting_warnings, *self._registration.warnings]
+        warnings += self._other_leg.warnings() if self._other_leg else ()
+        is_confined = config.topology_enabled and config.kv_transfer_enforcement == "required"
+        taints = self._registration.taints
+        if not self._handler.is_kv_routed and (taints or (is_confined and self._other_leg)):
+            warnings.append(
+                "requests come from a router that ignores this worker's "
+                f"{'taints' if taints else 'required topology'}; start the frontends with "
+                "--router-mode kv"
+            )
+        warnings += self._model.warnings if self._model else ()
+        if settings := self._engine_monitor.settings or self.requests.settings:
+            warnings += unmet_settings(config, settings.engine)
+        return warnings
+
+    async def answer(self, message: Message) -> tuple[Report, Extras]:
+        refusal = None
+        if message.cordon:
+            refusal = await self._cordon.cordon(force=message.force)
+        elif message.cordon is not None:
+            refusal = await self._cordon.uncordon()
+        if message.suspect and self._config.ejection:
+            self._handler.failures.suspect(message.suspect)
+        report = self._report()
+        if message.notice:
+            self._absences.hear(message.notice, report)
+        return report, Extras(refusal, self._absences.notices)
+
+    def awaited(self) -> str | None:
+        """What a frontend still lacks to use this worker, beyond what its state says."""
+        if not self._registration.listed:
+            return "discovery to list this worker"
+        other = self._other_leg
+        return f"a {other.role.value} worker" if other and not other.cards else None
+
+    def _report(self) -> Report:
+        status = self.status()
+        settings = self.requests.settings
+        feed = settings.kv_feed if settings else None
+        return new_report(
+            self._config,
+            self._health.state.value,
+            self._health.reason,
+            ranks_for_relays=settings.ranks - len(feed.sources) if settings and feed else 0,
+            engine_version=status["engine"] and status["engine"]["version"],
+            context_length=status["settings"]["context_length"]["value"],
+            open_requests=status["open_requests"],
+            card_conflict=self._registration.in_conflict,
+            warnings=status["warnings"],
+            **self._activity.of_requests(),
+            **self._activity.of_kv_events(),
+        )
+
+    def status(self) -> dict[str, Any]:
+        config = self._config
+        status = initial_status(config, self._endpoint.worker_id)
+        shown = status["settings"]
+        if model := self._model:
+            preview = self._registration.preview or model.card
+            status["model_context_length"] = preview.get("architectural_max_context_length")
+            status["template_features"] = model.template.features if model.template else []
+            if model.endpoint_types != config.endpoint_types:
+                shown["endpoint_types"] = {"value": model.endpoint_types, "source": "model"}
+        if settings := self._engine_monitor.settings or self.requests.settings:
+            server = settings.engine.server
+            status["engine"] = {
+                "name": printable(server.engine_name),
+                "version": printable(server.engine_version),
+                "instance_id": printable(server.instance_id),
+                "model": printable(settings.engine.model_name),
+            }
+            if config.context_length is None:
+                shown["context_length"] = {"value": settings.context_length, "source": "engine"}
+        return status | {
+            "warnings": self._warnings(),
+            "open_requests": len(self.requests.with_clients),
+            "open_engine_calls": len(self.requests.calls),
+        }
