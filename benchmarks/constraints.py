@@ -42,9 +42,21 @@ def keys(count, required, rule=TEXT):
     return {"type": "object", "properties": properties, "required": names[:required]}
 
 
-def tools(count, style):
+def patterns(count, form="{}"):
+    names = words(count)
+    properties = {name: TEXT | {"pattern": form.format(name[:6])} for name in names}
+    return {"type": "object", "properties": properties, "required": names}
+
+
+def referring(count, target):
+    """Its arguments all refer to one definition, beside many that they do not use."""
+    definitions = {name: keys(4, 4) for name in words(100)} | {"used": target}
+    return keys(count, 1, {"$ref": "#/$defs/used"}) | {"$defs": definitions}
+
+
+def tools(count, style, make=lambda: keys(8, 3)):
     def call(name):
-        arguments = formats.json_value(keys(8, 3)) | {"style": style}
+        arguments = formats.json_value(make()) | {"style": style}
         return formats.tag(f"<call>{name}", arguments, "</call>")
 
     tags = list(map(call, words(count)))
@@ -62,6 +74,12 @@ USUAL = {
     "3,000 required properties": Constraint("json", keys(3000, 3000)),
     "300 optional properties": Constraint("json", keys(300, 0)),
     "6 different maxLengths": Constraint("json", keys(0, 0) | {"properties": _LIMITED}),
+    "40 patterns without anchors": Constraint("json", patterns(40)),
+    "1,000 patterns with anchors": Constraint("json", patterns(1000, "^{}$")),
+    "36 tools that take no empty string": tools(
+        36, "json", lambda: keys(4, 2, TEXT | {"minLength": 1})
+    ),
+    "a tool with 20 references": tools(1, "json", lambda: referring(20, keys(8, 3))),
     "an e-mail address": Constraint("regex", r"[\w.+-]{1,64}@[a-z0-9.-]{1,63}\.[a-z]{2,10}"),
     "a grammar of 300 rules": Constraint(
         "grammar",
@@ -71,14 +89,24 @@ USUAL = {
         ),
     ),
 }
+_REPEATED = "repeated or optional parts"
 STALLING = {
     "20,000 choices": ("choices", Constraint("choice", words(20_000))),
     "an enum of 20,000": ("enum values", Constraint("json", {"enum": words(20_000)})),
     "1,000 optional properties": ("optional properties", Constraint("json", keys(1000, 0))),
-    "200 optional letters": ("repeated or optional parts", Constraint("regex", "a?" * 200)),
-    "nested counts": ("repeated or optional parts", Constraint("regex", "((a{99}){99}){99}")),
+    "200 optional letters": (_REPEATED, Constraint("regex", "a?" * 200)),
+    "nested counts": (_REPEATED, Constraint("regex", "((a{99}){99}){99}")),
     "400 tools as XML": ("tools and properties", tools(400, "qwen_xml")),
-    "1,000 dots": ("repeated or optional parts", Constraint("regex", "." * 1000)),
+    "1,000 patterns without anchors": (_REPEATED, Constraint("json", patterns(1000))),
+    "60 strings of at least 8 characters": (
+        _REPEATED,
+        tools(1, "json", lambda: keys(60, 60, TEXT | {"minLength": 8})),
+    ),
+    "20 references to a long enum": (
+        "enum values",
+        tools(1, "json", lambda: referring(20, {"enum": words(1000)})),
+    ),
+    "1,000 dots": (_REPEATED, Constraint("regex", "." * 1000)),
     "a constant of 1 MB": ("enum values", Constraint("json", {"const": "".join(words(85_000))})),
 }
 
@@ -87,6 +115,10 @@ def chosen():
     """With --all, also those that the sidecar refuses, which take minutes."""
     refused = {name: constraint for name, (_, constraint) in STALLING.items()}
     return USUAL | refused if "--all" in sys.argv else USUAL
+
+
+def estimate(constraint):
+    return max(form.check_compile_time(10**9) for form in (constraint, constraint.repaired()))
 
 
 def _compile(compiler, constraint):
@@ -126,7 +158,7 @@ def main():
     columns = [run.communicate()[0].decode().splitlines() for run in runs]
     print(f"| Constraint | Estimate, s | {' | '.join(f'{v}, CPU s' for v in VERSIONS.values())} |")
     for (name, constraint), *times in zip(chosen().items(), *columns, strict=True):
-        print(f"| {name} | {constraint.check_compile_time(10**9):.1f} | {' | '.join(times)} |")
+        print(f"| {name} | {estimate(constraint):.1f} | {' | '.join(times)} |")
 
 
 if __name__ == "__main__":

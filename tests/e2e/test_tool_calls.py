@@ -4,10 +4,12 @@ import json
 import random
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from sidecar.worker.constraints.schemas import repaired_schema
 from tests.support import every_parser, tool_families
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows, verdicts
@@ -399,3 +401,31 @@ def test_dynamos_parsers_still_miss_these_forms(fleet, parser, text):
 )
 def test_alone_these_parsers_find_calls_only_from_dynamo_1_7_on(fleet, parser, write):
     assert fleet.calls_in(write(CALLS), parser, TOOLS) == (CALLS if NIGHTLY_FRONTEND else [])
+
+
+def test_no_repair_of_a_lower_bound_breaks_a_schema_or_forbids_a_number():
+    bounds = [None, -3, 0, 0.5, 5]
+    for minimum, exclusive, step in product(bounds, bounds, [None, 5]):
+        given = {"minimum": minimum, "exclusiveMinimum": exclusive, "multipleOf": step}
+        rule = {"type": "number"} | {
+            key: value for key, value in given.items() if value is not None
+        }
+        guided = {"json_schema": json.dumps(repaired_schema(rule))}
+        assert allows(guided, "10"), rule
+        if not step and max(b for b in (minimum, exclusive, -9) if b is not None) == 0:
+            assert allows(guided, "0.25"), rule
+
+
+@pytest.mark.parametrize(
+    ("style", "parameters", "text"),
+    [
+        ("json", schema(a=WHOLE, b=WHOLE), '{"b": 1, "a": 1}'),
+        ("json", schema("a", a=TEXT | {"minLength": 1}), r'{"a": "x\ny"}'),
+        ("qwen_xml", schema("a", a={"type": "boolean"}), "<parameter=a>\nTrue\n</parameter>"),
+    ],
+)
+def test_xgrammars_own_style_still_forbids_a_valid_call(style, parameters, text):
+    """Once it does not, `constraints/arguments.py` has less to do."""
+    own = {"type": "json_schema", "json_schema": parameters, "style": style, "any_order": True}
+    tag = {"structural_tag": json.dumps({"type": "structural_tag", "format": own})}
+    assert not all(verdicts(tag, text).values())

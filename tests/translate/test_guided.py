@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.constraints import STALLING, USUAL
+from benchmarks.constraints import STALLING, USUAL, estimate
 from sidecar.worker.config import parse_config
 from sidecar.worker.constraints.guided import Constraint
 from sidecar.worker.constraints.tool_tags import allows_free_text, repaired_format
@@ -58,15 +58,15 @@ LIMIT = parse_config(["--grpc-endpoint=a:1", "--model-path=m"], {}).max_compile_
 
 @pytest.mark.parametrize("name", USUAL)
 def test_what_users_bring_is_well_within_the_limit(name):
-    assert USUAL[name].check_compile_time(LIMIT) < LIMIT
+    assert USUAL[name].within(LIMIT) == USUAL[name].repaired()
 
 
 @pytest.mark.parametrize("name", STALLING)
 def test_what_would_stall_the_engine_is_refused_with_the_cause_and_the_flag(name):
     cause, constraint = STALLING[name]
     with pytest.raises(RequestError, match=f"of 5 s, mostly for its {cause};.*--max-compile-secs"):
-        constraint.check_compile_time(LIMIT)
-    assert constraint.check_compile_time(10**9) > LIMIT
+        constraint.within(LIMIT)
+    assert estimate(constraint) > LIMIT
 
 
 @pytest.mark.parametrize("depth", [130, 100_000])

@@ -9,6 +9,7 @@ let a wrong value through in the next argument, a `minLength` holds only up to t
 `anyOf`, `minProperties` or `propertyNames` at its top, or a `$ref` to `#`.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,18 +21,20 @@ from sidecar.worker.constraints.formats import Format
 from sidecar.worker.constraints.schemas import (
     JSON_CHARACTER,
     branches,
+    kinds_of,
     repaired_schema,
+    resolved,
     with_required_properties,
 )
 
 _SPACE = f.regex(r"[ \n\t]*")
+_REF = re.compile(r'"\$ref":"([^"]*)"')
 _NOT_PLAIN = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _KEY_RULES = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
 _STRING_RULES = {"maxLength", "pattern", "format", *_NOT_PLAIN}
-# Each argument that has a $ref takes a copy of the tool's schema along.
+# Each argument that has a $ref takes a copy of its target along.
 _MAX_COPIED_BYTES = 1 << 20
 _MAX_COPIED_CHARACTERS = 16
-_MAX_REF_HOPS = 8
 _MAX_UNIONS = 128
 # With a longer limit on a raw string, xgrammar 0.2.8 would hold up the engine 90 ms for each token.
 _MAX_COUNTED_CHARACTERS = 100
@@ -84,7 +87,7 @@ def spelled_arguments(schema: Any, style: str) -> Format | None:
     whole = schema if isinstance(schema, dict) else {}
     # pydantic refers to a recursive model from the root.
     beside = {key: value for key, value in whole.items() if key != "$ref"}
-    root = with_required_properties(beside | _resolved(whole, whole))
+    root = with_required_properties(beside | resolved(whole, whole))
     properties = root.get("properties", {})
     required = root.get("required", [])
     if (
@@ -173,7 +176,7 @@ class _Tool:
     def _json(self, schema: Any) -> Format:
         if _has_ref(schema):
             # xgrammar follows a $ref, and reads nothing beside it.
-            moved = {**self.root, "$ref": "#/argument"}
+            moved = _only_referred(self.root, schema) | {"$ref": "#/argument"}
             return f.json_value(repaired_schema(moved) | {"argument": repaired_schema(schema)})
         return f.json_value(repaired_schema(schema))
 
@@ -198,7 +201,7 @@ class _Tool:
             yield f.tag(start + notation.before_json, f.either(*values), notation.end)
 
     def _variants(self, schema: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
-        schema = _resolved(schema, self.root)
+        schema = resolved(schema, self.root)
         listed = schema.get("anyOf") or schema.get("oneOf")
         if not (isinstance(listed, list) and listed):
             yield schema
@@ -209,36 +212,33 @@ class _Tool:
                 yield from self._variants(inner, seen)
 
 
-def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """One whose $ref leads nowhere stays as it is, for xgrammar to refuse."""
-    for _ in range(_MAX_REF_HOPS):
-        match schema:
-            case {"allOf": [only]} if schema is not root:
-                schema = only
-            case {"$ref": str(path)} if path.startswith("#/"):
-                target: Any = root
-                for key in path.split("/")[1:]:
-                    target = target.get(key) if isinstance(target, dict) else None
-                schema = schema if target is None else target
-    return schema if isinstance(schema, dict) else {}
-
-
 def _literals(schema: dict[str, Any]) -> list[bool | None]:
     """Those of true, false and null that it allows."""
     if isinstance(values := schema.get("enum"), list):
         return [value for value in values if value is None or isinstance(value, bool)]
-    kinds = _kinds(schema)
+    kinds = kinds_of(schema)
     literals: list[bool | None] = [True, False] if "boolean" in kinds else []
     return [*literals, None] if "null" in kinds else literals
 
 
+def _only_referred(root: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """What `schema` needs of `root`, since the rest would count toward the time to compile."""
+    kept: dict[str, Any] = {}
+    pending = [schema]
+    while pending:
+        for path in _REF.findall(msgspec.json.encode(pending.pop()).decode()):
+            section, _, name = path.removeprefix("#/").partition("/")
+            entries = root.get(section)
+            if not (isinstance(entries, dict) and (name := name.partition("/")[0]) in entries):
+                return root
+            if name not in kept.setdefault(section, {}):
+                kept[section][name] = entries[name]
+                pending.append(entries[name])
+    return kept
+
+
 def _has_ref(schema: Any) -> bool:
     return b'"$ref":' in msgspec.json.encode(schema)
-
-
-def _kinds(schema: dict[str, Any]) -> list[Any]:
-    kinds = schema.get("type", [])
-    return kinds if isinstance(kinds, list) else [kinds]
 
 
 def _split(schema: dict[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
@@ -248,7 +248,7 @@ def _split(schema: dict[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any
         texts = [value for value in values if isinstance(value, str)]
         others = [value for value in values if not isinstance(value, str)]
         return {"enum": texts} if texts else None, {"enum": others} if others else None
-    kinds = _kinds(schema)
+    kinds = kinds_of(schema)
     if "string" in kinds:
         rest = [kind for kind in kinds if kind != "string"]
         return schema | {"type": "string"}, schema | {"type": rest} if rest else None

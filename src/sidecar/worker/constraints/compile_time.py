@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.worker.constraints.schemas import REGEX_PIECE
+from sidecar.worker.constraints.schemas import JSON_CHARACTER, REGEX_PIECE
 from sidecar.worker.translate.errors import rejection
 
 # The frontend's own limit for a whole request.
@@ -30,6 +30,8 @@ _MOST_WRITTEN_OUT = 160
 # Of the work for a length limit, this share is done again for each other limit.
 _UNSHARED = 0.4
 _WIDE_CLASSES = (".", "[^", r"\S", r"\D", r"\W")
+_COSTLY_KEYS = {"pattern", "patternProperties", "enum", "const", "format", "minLength", "maxLength"}
+_COSTLY_KEYS |= {"json_schema", "properties"}
 _EBNF_TEXT = re.compile(r'"(?:\\.|[^"\\])*"?|(\[(?:\\.|[^\]\\])*\]?)|#.*|[ \t]+')
 
 
@@ -46,7 +48,8 @@ class _Group:
 class CompileTime:
     """Adds up one constraint's parts, and refuses it as soon as they pass the limit."""
 
-    def __init__(self, limit_secs: float) -> None:
+    def __init__(self, limit_secs: float, remedy: str) -> None:
+        self._remedy = remedy
         self.secs = 0.0
         self._limit_secs = limit_secs
         self._causes = defaultdict[str, float](float)
@@ -62,40 +65,39 @@ class CompileTime:
 
     def add_json(self, value: Any, depth: int = 0) -> None:
         """A schema, or a structural tag with the schemas in it."""
-        if not isinstance(value, dict | list):
-            return
         if depth > MAX_DEPTH:
             raise rejection(f"the constraint nests more than {MAX_DEPTH} deep", "flatten it")
         if isinstance(value, list):
             self._add("alternatives", len(value) ** 2 * _ALTERNATIVES_SECS)
-            for item in value:
-                self.add_json(item, depth + 1)
-            return
-        self._add("tools and properties", _PART_SECS)
-        for key, inner in value.items():
-            match key, inner:
-                case "pattern", str():
-                    self.add_regex(inner)
-                case "patternProperties", dict():
-                    for pattern in inner:
-                        self.add_regex(pattern)
-                    self.add_json(inner, depth + 1)
-                case "enum", list():
-                    self.add_choices(inner, "enum values")
-                case "const", str():
-                    self.add_choices([inner], "enum values")
-                case "format", str():
-                    self._add("tools and properties", _WIDE_CLASS_SECS)
-                case "minLength" | "maxLength", int():
-                    self._add_length(inner)
-                case "json_schema", {"properties": dict(keys)}:
-                    self._add_arguments(5 if value.get("style", "json") == "json" else len(keys))
-                    self.add_json(inner, depth + 1)
-                case "properties", dict():
-                    self._add_properties(inner, value.get("required"))
-                    self.add_json(inner, depth + 1)
-                case _:
-                    self.add_json(inner, depth + 1)
+        elif isinstance(value, dict):
+            self._add("tools and properties", _PART_SECS)
+            for key in value.keys() & _COSTLY_KEYS:
+                self._add_keyword(key, value)
+            # A property may be named enum too.
+            value = [v for key, v in value.items() if key != "enum" or isinstance(v, dict)]
+        for inner in value if isinstance(value, list) else ():
+            if isinstance(inner, dict | list):
+                self.add_json(inner, depth + 1)
+
+    def _add_keyword(self, key: str, part: dict[str, Any]) -> None:
+        match key, inner := part[key]:
+            case "pattern", str():
+                self.add_regex(inner)
+            case "patternProperties", dict():
+                for pattern in inner:
+                    self.add_regex(pattern)
+            case "enum", list():
+                self.add_choices(inner, "enum values")
+            case "const", str():
+                self.add_choices([inner], "enum values")
+            case "format", str():
+                self._add("tools and properties", _WIDE_CLASS_SECS)
+            case "minLength" | "maxLength", int():
+                self._add_length(inner)
+            case "json_schema", {"properties": dict(keys)}:
+                self._add_arguments(5 if part.get("style", "json") == "json" else len(keys))
+            case "properties", dict():
+                self._add_properties(inner, part.get("required"))
 
     def add_grammar(self, grammar: str) -> None:
         self._add("length", len(grammar) * _CHARACTER_SECS)
@@ -109,6 +111,9 @@ class CompileTime:
             self._patterns.add(pattern)
             self._add("length", len(pattern) * _CHARACTER_SECS)
             self._add_pieces(pattern)
+        elif (unshared := pattern.count(JSON_CHARACTER) - 2) > 0:
+            # A rewritten minLength. xgrammar 0.1.32 shares the work for two characters only.
+            self._add("repeated or optional parts", unshared * 2 * _WIDE_CLASS_SECS)
 
     def _add_properties(self, properties: dict[str, Any], required: Any) -> None:
         optional = max(0, len(properties) - (len(required) if isinstance(required, list) else 0))
@@ -174,7 +179,7 @@ class CompileTime:
             raise rejection(
                 "compiling the constraint could stall the engine for more than the limit of "
                 f"{self._limit_secs:g} s, mostly for its {cause}",
-                "make it smaller, or raise the sidecar's --max-compile-secs",
+                f"{self._remedy}, or raise the sidecar's --max-compile-secs",
             )
 
 

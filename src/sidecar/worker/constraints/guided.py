@@ -84,8 +84,8 @@ class Constraint:
                 return outer
         return None
 
-    def check_compile_time(self, limit_secs: float) -> float:
-        estimate = CompileTime(limit_secs)
+    def check_compile_time(self, limit_secs: float, remedy: str = "make it smaller") -> float:
+        estimate = CompileTime(limit_secs, remedy)
         add: dict[str, Callable[[Any], None]] = {
             "choice": estimate.add_choices,
             "regex": estimate.add_regex,
@@ -103,6 +103,14 @@ class Constraint:
         if self.mode == "json" and isinstance(schema := _parsed(self.value), dict):
             return Constraint("json", repaired_schema(schema))
         return self
+
+    def within(self, limit_secs: float, *, repairs: bool = True) -> "Constraint":
+        """As it goes to the engine. The first check also bounds the work of repairing it."""
+        self.check_compile_time(limit_secs)
+        if (result := self.repaired() if repairs else self) is not self:
+            remedy = "anchor its patterns with ^ and $, use fewer of them and of $ref and minLength"
+            result.check_compile_time(limit_secs, remedy)
+        return result
 
     def has_own_thinking(self, end_marker: str) -> bool:
         return _ends_a_tag_with(self.tag_format, end_marker)
@@ -181,14 +189,12 @@ def constrain(
         if not (settings.holds_all_tools or holds_lax):
             constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
     try:
-        constraint.check_compile_time(settings.config.max_compile_secs)
+        constraint = constraint.within(settings.config.max_compile_secs, repairs=rewrites)
     except RequestError:
         if not plan.constraint_is_optional:
             raise
         plan.drop_constraint()
         return
-    if rewrites:
-        constraint = constraint.repaired()
     if parser and not is_free:
         constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)
     constraint.fill(plan.message.guided, settings.engine)

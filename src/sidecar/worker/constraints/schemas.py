@@ -9,6 +9,7 @@ JSON_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})'
 # The keywords under which schemas stand, alone or in a list, and those that give them names.
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_MAX_REF_HOPS = 8
 
 
 class Branch(NamedTuple):
@@ -99,8 +100,29 @@ def _searched(pattern: str) -> str:
 
 def _lacks_fractions(schema: dict[str, Any]) -> bool:
     """xgrammar 0.1.32 allows nothing between 0 and 1, unless there is an upper bound too."""
-    starts_at_zero = 0 in (schema.get("minimum"), schema.get("exclusiveMinimum"))
-    others = schema.keys() & {"maximum", "exclusiveMaximum", "anyOf", "enum", "const", "$ref"}
-    kinds = schema.get("type")
-    is_number = "number" in (kinds if isinstance(kinds, list) else [kinds])
-    return is_number and starts_at_zero and not others
+    given = schema.get("minimum"), schema.get("exclusiveMinimum")
+    bounds: list[Any] = [bound for bound in given if type(bound) in (int, float)]
+    # With any of these, the range from 0 to 1 may hold no valid value, or need no repair.
+    others = {"maximum", "exclusiveMaximum", "multipleOf", "anyOf", "enum", "const", "$ref"}
+    return (
+        "number" in kinds_of(schema) and max(bounds, default=1) == 0 and not others & schema.keys()
+    )
+
+
+def resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """One whose $ref leads nowhere stays as it is, for xgrammar to refuse."""
+    for _ in range(_MAX_REF_HOPS):
+        match schema:
+            case {"allOf": [only]} if schema is not root:
+                schema = only
+            case {"$ref": str(path)} if path.startswith("#/"):
+                target: Any = root
+                for key in path.split("/")[1:]:
+                    target = target.get(key) if isinstance(target, dict) else None
+                schema = schema if target is None else target
+    return schema if isinstance(schema, dict) else {}
+
+
+def kinds_of(schema: dict[str, Any]) -> list[Any]:
+    kinds = schema.get("type", [])
+    return kinds if isinstance(kinds, list) else [kinds]
