@@ -12,8 +12,8 @@ import hpack
 import uvloop
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from sidecar.fake_engine import EngineOptions, identity
-from sidecar.openengine.http2 import frames
+from sidecar.fake_engine import EngineOptions, control
+from sidecar.openengine.http2 import multiplexer
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from tests.support.wire import GRPC_HEADERS, prefixed
@@ -23,8 +23,8 @@ TOKEN = 500
 _OPTIONS = EngineOptions(max_seq_len=1 << 20, max_batch_size=4096, guided_backend="xgrammar")
 _READY = lifecycle_pb2.HealthResponse(state=lifecycle_pb2.HEALTH_STATE_READY)
 _CONTROL = {
-    "GetServerInfo": identity.server_info(_OPTIONS, "free"),
-    "GetModelInfo": identity.model_info(_OPTIONS),
+    "GetServerInfo": control.server_info(_OPTIONS, "free"),
+    "GetModelInfo": control.model_info(_OPTIONS),
     "Health": _READY,
     "Abort": lifecycle_pb2.AbortResponse(),
 }
@@ -40,11 +40,15 @@ _UNIMPLEMENTED = _block([*GRPC_HEADERS, ("grpc-status", "12")])
 
 
 def _data(stream_id, message):
-    return frames.encode(frames.DATA, 0, stream_id, prefixed(message.SerializeToString()))
+    return multiplexer.encode_frame(
+        multiplexer.DATA, 0, stream_id, prefixed(message.SerializeToString())
+    )
 
 
 def _trailers(stream_id, block=_OK):
-    return frames.encode(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, stream_id, block)
+    return multiplexer.encode_frame(
+        multiplexer.HEADERS, multiplexer.END_HEADERS | multiplexer.END_STREAM, stream_id, block
+    )
 
 
 def _token(top_n):
@@ -78,14 +82,14 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport):
         self._transport, self._reader, self._decoder = (
             transport,
-            frames.FrameReader(),
+            multiplexer.FrameReader(),
             hpack.Decoder(),
         )
-        self._preface, self._window, self._stream_window = len(frames.PREFACE), 65535, 65535
+        self._preface, self._window, self._stream_window = len(multiplexer.PREFACE), 65535, 65535
         self._asked, self._answers, self._step_secs, self._timer = {}, {}, 0, None
         settings = struct.pack(">HI", _WINDOW_SETTING, 1 << 24)
-        more = frames.encode(frames.WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
-        transport.write(frames.encode(frames.SETTINGS, 0, 0, settings) + more)
+        more = multiplexer.encode_frame(multiplexer.WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
+        transport.write(multiplexer.encode_frame(multiplexer.SETTINGS, 0, 0, settings) + more)
 
     def connection_lost(self, error):
         self._answers.clear()
@@ -97,29 +101,31 @@ class _Connection(asyncio.Protocol):
         self._transport.write(b"".join(filter(None, replies)))
 
     def _on_frame(self, kind, flags, stream_id, payload):
-        if kind == frames.SETTINGS and not flags:
+        if kind == multiplexer.SETTINGS and not flags:
             settings = dict(struct.iter_unpack(">HI", payload))
             self._stream_window = settings.get(_WINDOW_SETTING, self._stream_window)
-            return frames.encode(kind, frames.ACK, 0)
-        if kind == frames.PING and not flags:
-            return frames.encode(kind, frames.ACK, 0, payload)
-        if kind == frames.WINDOW_UPDATE and not stream_id:
+            return multiplexer.encode_frame(kind, multiplexer.ACK, 0)
+        if kind == multiplexer.PING and not flags:
+            return multiplexer.encode_frame(kind, multiplexer.ACK, 0, payload)
+        if kind == multiplexer.WINDOW_UPDATE and not stream_id:
             self._window += int.from_bytes(payload, "big")
-        elif kind == frames.WINDOW_UPDATE and stream_id in self._answers:
+        elif kind == multiplexer.WINDOW_UPDATE and stream_id in self._answers:
             self._answers[stream_id].window += int.from_bytes(payload, "big")
-        elif kind == frames.RST_STREAM:
+        elif kind == multiplexer.RST_STREAM:
             self._answers.pop(stream_id, None)
-        elif kind == frames.HEADERS:
+        elif kind == multiplexer.HEADERS:
             method = dict(self._decoder.decode(payload))[":path"].rpartition("/")[2]
             self._asked[stream_id] = method, bytearray()
-        elif kind == frames.DATA:
+        elif kind == multiplexer.DATA:
             self._asked[stream_id][1].extend(payload)
-            if flags & frames.END_STREAM:
+            if flags & multiplexer.END_STREAM:
                 return self._answer(stream_id, *self._asked.pop(stream_id))
         return None
 
     def _answer(self, stream_id, method, body):
-        start = frames.encode(frames.HEADERS, frames.END_HEADERS, stream_id, _HEADERS)
+        start = multiplexer.encode_frame(
+            multiplexer.HEADERS, multiplexer.END_HEADERS, stream_id, _HEADERS
+        )
         if method in _CONTROL:
             reply = _data(stream_id, _CONTROL[method])
             self._window -= len(reply)
@@ -152,8 +158,10 @@ class _Connection(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         pieces = []
         for stream_id, answer in list(self._answers.items()):
-            while part := answer.first[: min(frames.MAX_FRAME_BYTES, answer.window, self._window)]:
-                pieces += frames.head(frames.DATA, 0, stream_id, len(part)), part
+            while part := answer.first[
+                : min(multiplexer.MAX_FRAME_BYTES, answer.window, self._window)
+            ]:
+                pieces += multiplexer.frame_head(multiplexer.DATA, 0, stream_id, len(part)), part
                 answer.first = answer.first[len(part) :]
                 answer.window -= len(part)
                 self._window -= len(part)

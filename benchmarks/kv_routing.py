@@ -16,7 +16,7 @@ import zmq
 from benchmarks.client import ask
 from benchmarks.processes import cpu_seconds, descriptor_count, memory_mb
 from sidecar.fake_engine import scripted_tokens
-from sidecar.worker.kv_events.hashes import Layout, block_hashes, hash_numbers
+from sidecar.worker.kv_events.prompts import Layout, block_hashes, hash_numbers
 from tests.support.kv import BLOCK, event_options, wait_subscribed
 from tests.support.ports import free_port
 from tests.support.stack import Stack, http

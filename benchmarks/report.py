@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.workloads import LONG_PROMPTS
-from sidecar.fake_engine import EngineOptions, identity
+from sidecar.fake_engine import EngineOptions, control
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = len(os.sched_getaffinity(0))
     processor = model[1] if model else platform.machine()
-    engine = identity.server_info(EngineOptions(), "").engine_version
+    engine = control.server_info(EngineOptions(), "").engine_version
     return f"{cores} cores of {processor}, Python {platform.python_version()}, engine {engine}"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prometheus_client.metrics import MetricWrapperBase
 
-from sidecar.worker.config.parser import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
+from sidecar.worker.config import OTHER_FLAGS, OTHER_VARIABLES, SETTINGS, flag_of
 from sidecar.worker.metrics import Metrics
 
 FOLDER = Path(__file__).parents[1] / "docs/reference"

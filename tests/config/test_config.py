@@ -3,8 +3,7 @@ import subprocess
 
 import pytest
 
-from sidecar.worker.config import ConfigError, parse_config
-from sidecar.worker.config.parser import SETTINGS
+from sidecar.worker.config import SETTINGS, ConfigError, parse_config
 from tests.support.stack import OURS, RUST
 
 BASE = ["--grpc-endpoint=h:1", "--model-path=org/model"]

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from sidecar.cli.doctor import main
+from sidecar import cli
 from sidecar.fake_engine import (
     EngineOptions,
     FakeEngine,
@@ -17,13 +17,11 @@ from sidecar.fake_engine import (
     validation,
 )
 from sidecar.fake_engine.grammar import Compiler
-from sidecar.fake_engine.job import Job
-from sidecar.fake_engine.output import Output
+from sidecar.fake_engine.job import Job, Output
 from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.fake_engine.transceiver import Transceiver
-from sidecar.openengine.call import PING_INTERVAL_SECS
-from sidecar.tools.doctor import basics, client, conformance, handoffs, kv_sources
-from sidecar.tools.doctor.runner import DoctorRun
+from sidecar.openengine import PING_INTERVAL_SECS
+from sidecar.tools.doctor import DoctorRun, basics, client, conformance, handoffs, kv_sources
 from sidecar.worker.config import parse_config, values
 from tests.support.ports import free_port
 from tests.support.stack import OURS, Stack, chosen_transport
@@ -356,7 +354,9 @@ def test_a_closed_port_and_a_silent_one_both_fail(capsys, monkeypatch):
     monkeypatch.setattr("logging.disable", lambda _: None)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         decode = f"--decode-endpoint=127.0.0.1:{silent.getsockname()[1]}"
-        assert main([f"--grpc-endpoint=127.0.0.1:{free_port()}", decode, "--json"]) == 1
+        assert (
+            cli.run("doctor", [f"--grpc-endpoint=127.0.0.1:{free_port()}", decode, "--json"]) == 1
+        )
     report = json.loads(capsys.readouterr().out)
     results = [(row["subject"], row["check"], row["result"]) for row in report["checks"]]
     assert results == [("prefill", "reachability", "fail"), ("decode", "reachability", "fail")]

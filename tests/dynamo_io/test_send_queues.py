@@ -6,8 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sidecar.dynamo_io.connections import reset_silent
-from sidecar.dynamo_io.send_queues import SendQueues, StalledAnswers
+from sidecar.dynamo_io.connections import SendQueues, StalledAnswers, reset_silent
 from tests.support.waiting import wait_until
 
 

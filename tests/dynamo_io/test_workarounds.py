@@ -18,7 +18,7 @@ from dynamo import _core, llm
 from dynamo.runtime import Client, DistributedRuntime
 
 from sidecar.common.tasks import spawn
-from sidecar.dynamo_io import cards, offers, send_queues
+from sidecar.dynamo_io import cards, connections, offers
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost, NoSuchCard, typed_errors
 from sidecar.dynamo_io.frontend import listed_endpoints
 from sidecar.dynamo_io.runtime import UNBLOCKED_SENDS, Endpoint, Runtime, client_has_gone
@@ -125,7 +125,7 @@ def test_the_gate_is_there_exactly_where_its_error_is(tmp_path):
 
 
 async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoint, monkeypatch):
-    monkeypatch.setattr(send_queues, "FEWEST_TO_ONE_FRONTEND", 1)
+    monkeypatch.setattr(connections, "FEWEST_TO_ONE_FRONTEND", 1)
     sent = []
     errors = []
 
@@ -149,8 +149,8 @@ async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoi
     client = await endpoint.watch()
     await client.wait_for_instances()
     unread = await client.direct({}, endpoint.worker_id)
-    queues = send_queues.SendQueues(engine_port=0)
-    answers = send_queues.StalledAnswers()
+    queues = connections.SendQueues(engine_port=0)
+    answers = connections.StalledAnswers()
     await eventually(lambda: len(sent) > UNBLOCKED_SENDS)
     await eventually(blocked)
     await eventually(lambda: errors)

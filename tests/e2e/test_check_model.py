@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from sidecar.tools.check_model.prompts import NULL_REMEDY
 from sidecar.tools.check_model.reference import Reference
 from sidecar.worker.model import chats
-from sidecar.worker.model.child import run_private
+from sidecar.worker.model.private_frontend import run_private
 from sidecar.worker.model.templates import read_template
 from tests.e2e.test_up import host  # noqa: F401
 from tests.support.family_templates import (
@@ -258,4 +258,7 @@ async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp
 
 async def test_with_no_temporary_folder_the_checks_say_so_and_leave_the_home_alone(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
-    assert "set TMPDIR" in (await run_private("sidecar.tools.check_model.trial", {})).error.remedy
+    assert (
+        "set TMPDIR"
+        in (await run_private("sidecar.tools.check_model:check_in_child", {})).error.remedy
+    )

@@ -178,7 +178,7 @@ def test_disconnects_in_every_phase_leave_no_block_held(stack):
     "programs", [(OURS, RUST), (RUST, OURS)], ids=["rust decode", "rust prefill"]
 )
 def test_a_mixed_pair(stack, programs, engine):
-    # The Rust prefill fails on the finish that generation A sends before its handoff.
+    # The Rust prefill fails on the finish that TensorRT-LLM 1.3 sends before its handoff.
     prefill_engine = {**engine, "generation": "1.4"} if programs[0] is RUST else engine
     prefill, decode, frontend = start_pair(
         stack, {"program": programs[0], **prefill_engine}, {"program": programs[1], **engine}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sidecar.worker.config import parse_config
-from sidecar.worker.model.files import prepare_model
+from sidecar.worker.model import prepare_model
 from sidecar.worker.model.sources import ModelUnusable
 from tests.support.command_lines import flags
 from tests.support.kv import event_options

@@ -6,8 +6,7 @@ import pytest
 
 from sidecar.common import SidecarError
 from sidecar.worker.config import parse_config
-from sidecar.worker.model import chats
-from sidecar.worker.model.files import prepare_model
+from sidecar.worker.model import chats, prepare_model
 from tests.support.command_lines import flags
 from tests.support.family_templates import set_template, write_model
 from tests.support.real_model import reference_prompt

@@ -68,7 +68,7 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert "ERROR" not in up.log
     assert "the context length is our default of 4096, and the model's own is 131072" in up.log
     if "disagg" in topology:
-        claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the trial request
+        claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the first request
         wait_until(lambda: re.search(claimed, metrics_of(up, "decode-0")))
     if "kv" in topology:
         assert up.log.count("relaying KV events") == len(workers)
@@ -129,21 +129,21 @@ def test_a_listed_model_is_not_announced_while_it_answers_503(host):
     up = start_with_prefill_fault(host, kind="status", code="UNAVAILABLE", times=2)
     up.wait_for_log("Serving at")
     assert host.complete().is_success
-    assert "trial request failed" not in up.log
+    assert "first request failed" not in up.log
     assert not re.search(r"\[frontend\].*ERROR.*status=503", up.log)
 
 
 def test_a_trial_request_that_is_refused_is_a_warning_with_the_reason(host):
     up = start_with_prefill_fault(host, kind="status", code="INVALID_ARGUMENT", message="no luck")
     up.wait_for_log("Serving at")
-    assert re.search(r"warning: the trial request failed.*HTTP 400: .*no luck", up.log)
+    assert re.search(r"warning: the first request failed.*HTTP 400: .*no luck", up.log)
 
 
 @pytest.mark.exhaustive
 def test_a_trial_request_that_hangs_does_not_hold_up_ctrl_c(host):
     up = start_with_prefill_fault(host, kind="stall", seconds=3600)
-    up.wait_for_log("waiting for the answer to a trial request")
-    wait_until(lambda: open_requests_of(up, "prefill-0"), "the trial request")
+    up.wait_for_log("waiting for the answer to a first request")
+    wait_until(lambda: open_requests_of(up, "prefill-0"), "the first request")
     up.signal(signal.SIGINT)
     up.wait_for_log("now draining")
     up.signal(signal.SIGINT)
@@ -155,7 +155,7 @@ def test_the_trial_the_question_and_the_example_take_a_route_that_is_served(host
     up = host.serve("--endpoint-types=completions", "--ask=w10")
     assert f"> w10\n {ANSWER}" in up.log
     assert f"curl {host.url}/v1/completions" in up.log
-    assert "trial request failed" not in up.log
+    assert "first request failed" not in up.log
 
 
 def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):
@@ -201,7 +201,7 @@ def test_ctrl_c_lets_an_open_stream_finish_and_stops_in_order(host):
 @pytest.mark.exhaustive
 def test_ctrl_c_lets_a_request_in_prefill_finish(host):
     up = host.serve("--disagg", STAND_IN_PREFILL_MS="10")
-    wait_until(lambda: not open_requests_of(up, "prefill-0"), "the trial request to close")
+    wait_until(lambda: not open_requests_of(up, "prefill-0"), "the first request to close")
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(host.complete, prompt=[10] * 400)
         wait_until(lambda: open_requests_of(up, "prefill-0"))
@@ -287,7 +287,7 @@ def test_a_base_model_is_announced_with_completions(host):
     up = host.serve("--ask=w10", **VERIFIED)
     assert "chat is off" in up.log
     assert f"> w10\n {ANSWER}" in up.log
-    assert "trial request failed" not in up.log
+    assert "first request failed" not in up.log
 
 
 def test_the_frontends_own_warning_is_shown_when_it_cannot_load_the_model(host):

@@ -2,7 +2,6 @@ import grpc
 import grpc_testing
 import pytest
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sidecar.fake_engine import EngineOptions, FakeEngine
 from sidecar.openengine.v1 import lifecycle_pb2, lora_pb2, openengine_pb2
@@ -23,7 +22,7 @@ def invoke(name, request=None, **options):
 
 
 def test_server_info_differs_by_generation():
-    old, new = (invoke("GetServerInfo", generation=g, dp_size=2) for g in "AB")
+    old, new = (invoke("GetServerInfo", generation=g, dp_size=2) for g in ("1.3", "1.4"))
     assert (old.parallelism.HasField("data_parallel_size"), len(old.extra)) == (False, 0)
     assert new.parallelism.data_parallel_size == 2
     assert new.extra["trtllm_supports_dp_rank_targeting"] is True
@@ -66,23 +65,16 @@ async def test_health_before_and_after_a_fatal_error():
         FakeEngine() as engine,
         grpc.aio.insecure_channel(engine.address, [("grpc.enable_http_proxy", 0)]) as channel,
     ):
-        control, standard = ControlStub(channel), health_pb2_grpc.HealthStub(channel)
+        control = ControlStub(channel)
 
         async def states():
-            ours = await control.Health(lifecycle_pb2.HealthRequest(include_inference_probe=True))
-            requests = [health_pb2.HealthCheckRequest(service=s) for s in ("inference", "liveness")]
-            return [c.state for c in ours.checks], [
-                (await standard.Check(r)).status for r in requests
-            ]
+            reply = await control.Health(lifecycle_pb2.HealthRequest(include_inference_probe=True))
+            return [check.state for check in reply.checks]
 
-        ready, serving = lifecycle_pb2.HEALTH_STATE_READY, health_pb2.HealthCheckResponse.SERVING
-        assert await states() == ([ready] * 3, [serving] * 2)
+        ready = lifecycle_pb2.HEALTH_STATE_READY
+        assert await states() == [ready] * 3
         engine.scheduler.crash("boom")
-        assert await states() == (
-            [ready, lifecycle_pb2.HEALTH_STATE_NOT_READY, lifecycle_pb2.HEALTH_STATE_DEGRADED],
-            [health_pb2.HealthCheckResponse.NOT_SERVING, serving],
-        )
-        with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
-            await standard.Check(health_pb2.HealthCheckRequest(service="other"))
+        failing = [lifecycle_pb2.HEALTH_STATE_NOT_READY, lifecycle_pb2.HEALTH_STATE_DEGRADED]
+        assert await states() == [ready, *failing]
         with pytest.raises(grpc.aio.AioRpcError, match="UNIMPLEMENTED"):
             await control.ListLoras(lora_pb2.ListLorasRequest())

@@ -79,7 +79,7 @@ def stop_on(*stops, **further):
         ({"guided_backend": "llguidance"}, {"guided": {"structural_tag": "{}"}}, UNIMPL),
         ({}, {"kv": {"bypass_prefix_cache": True}}, UNIMPL),
         ({}, {"lora_name": "a"}, UNIMPL),
-        ({"generation": "A"}, {"media": [{"modality": 1, "url": "http://a"}]}, UNIMPL),
+        ({"generation": "1.3"}, {"media": [{"modality": 1, "url": "http://a"}]}, UNIMPL),
         (
             {"modalities": "image"},
             {"media": [{"modality": 1, "data_uri": "data:;base64,!"}]},
@@ -90,8 +90,8 @@ def stop_on(*stops, **further):
         ({}, {"kv": {"session": {"session_id": "1"}}}, INVALID),
         ({}, {"metadata": [(RANK, "1")]}, INVALID),
         ({"dp_size": 2}, {"metadata": [(RANK, "1"), (RANK, "1")]}, INVALID),
-        ({"generation": "A"}, {"metadata": [(RANK, "0")]}, UNIMPL),
-        ({"generation": "A"}, {"metadata": [("openengine-routing-key", "")]}, INVALID),
+        ({"generation": "1.3"}, {"metadata": [(RANK, "0")]}, UNIMPL),
+        ({"generation": "1.3"}, {"metadata": [("openengine-routing-key", "")]}, INVALID),
         ({}, {"metadata": [("openengine-priority", "1")]}, UNIMPL),
         ({}, {"metadata": [("openengine-other", "1")]}, UNIMPL),
         ({"max_num_tokens": 2}, {"token_ids": {"ids": [10] * 3}}, "INTERNAL"),
@@ -190,7 +190,7 @@ async def test_a_consumer_that_stalls_loses_its_request():
         assert (error.message, error.retryable) == ("response consumer stalled", True)
 
 
-@pytest.mark.parametrize(("generation", "last"), [("A", "token"), ("B", "error")])
+@pytest.mark.parametrize(("generation", "last"), [("1.3", "token"), ("1.4", "error")])
 async def test_a_stop_in_decoded_text_ends_the_call_and_not_the_executor(generation, last):
     async with client_of(generation=generation, step_ms=1) as client:
         stops = stop_on(str(B), max_tokens=50)

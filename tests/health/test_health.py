@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.worker.health.discovery_monitor import Listing
-from sidecar.worker.health.engine_health import EngineHealth
-from sidecar.worker.health.states import Check, Health, State
+from sidecar.worker.health.states import Check, EngineHealth, Health, State
 
 
 def healthy_engine(progress_secs=60):

@@ -3,8 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sidecar.worker.health.engine_health import EngineHealth
-from sidecar.worker.health.states import Health
+from sidecar.worker.health.states import EngineHealth, Health
 from sidecar.worker.probes import HttpRequest, Probes, serve_http
 
 

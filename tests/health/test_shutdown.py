@@ -7,7 +7,7 @@ import pytest
 from sidecar.worker.health.shutdown import Shutdown
 from sidecar.worker.health.states import Health
 from sidecar.worker.kv_events.collector import Collector
-from sidecar.worker.telemetry.reporters import Reporters
+from sidecar.worker.telemetry import Reporters
 from tests.support.waiting import eventually, seconds_until
 
 REQUEST = {"token_ids": [10] * 100, "stop_conditions": {"max_tokens": 4}}

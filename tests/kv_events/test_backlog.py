@@ -1,8 +1,8 @@
 import zmq
 from zmq.asyncio import Context
 
-from sidecar.worker.kv_events import backlog as module
-from sidecar.worker.kv_events.backlog import Backlog, Inbox
+from sidecar.worker.kv_events import sockets as module
+from sidecar.worker.kv_events.sockets import Backlog, Inbox
 from tests.support.waiting import eventually
 
 

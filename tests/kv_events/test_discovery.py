@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from sidecar.fake_engine import EngineOptions, identity
-from sidecar.openengine.handshake import EngineUnusable
-from sidecar.openengine.info import EngineInfo
+from sidecar.fake_engine import EngineOptions, control
+from sidecar.openengine.handshake import EngineInfo, EngineUnusable
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.config import ConfigError, parse_config
 from sidecar.worker.engine_settings import effective_settings
@@ -20,9 +19,9 @@ kv_cache_config:
 
 def engine(tensor_parallel=1, sources=(), **options):
     settings = EngineOptions(**{"generation": "1.3", **options})
-    server = identity.server_info(settings, "id")
+    server = control.server_info(settings, "id")
     server.parallelism.tensor_parallel_size = tensor_parallel
-    return EngineInfo(server, identity.model_info(settings), "toy", tuple(sources))
+    return EngineInfo(server, control.model_info(settings), "toy", tuple(sources))
 
 
 def advertised(rank, **fields):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.worker.kv_events import prompts, view
-from sidecar.worker.kv_events.hashes import Layout, block_hashes
-from sidecar.worker.kv_events.sequence import Batch
+from sidecar.worker.kv_events.batch import Batch
+from sidecar.worker.kv_events.prompts import Layout, block_hashes
 from tests.support.kv_world import World, prefixes_of
 
 SYSTEM = [1, 2, 3, 4]
@@ -152,7 +152,7 @@ async def test_events_from_before_our_time_are_no_sign_of_an_unknown_layout(capl
 
 
 async def test_a_whole_view_hashes_no_prompt_and_keeps_few(monkeypatch):
-    monkeypatch.setattr(prompts, "block_hashes", None)
+    monkeypatch.setattr(prompts.Prompts, "_hashes_of", None)
     monkeypatch.setattr(prompts, "STANDBY_BYTES", 100)
     world = World(1000)
     for token in range(10, 110):

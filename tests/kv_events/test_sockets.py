@@ -7,9 +7,8 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from sidecar.common.address import ZmqAddress
-from sidecar.worker.kv_events.backlog import Backlog
-from sidecar.worker.kv_events.sockets import Link
+from sidecar.common.network import ZmqAddress
+from sidecar.worker.kv_events.sockets import Backlog, SourceSockets
 from sidecar.worker.kv_events.sources import Source
 from tests.support.proxy import Proxy
 
@@ -22,7 +21,9 @@ async def test_a_quiet_connection_is_renewed_and_the_next_batch_arrives(monkeypa
         engine.xpub_verbose = True
         with Proxy(engine.bind_to_random_port("tcp://127.0.0.1")) as proxy:
             source = Source(0, ZmqAddress.parse(f"tcp://{proxy.address}"))
-            with closing(Link(context, Backlog(), source, pytest.fail, ipv6=False)) as link:
+            with closing(
+                SourceSockets(context, Backlog(), source, pytest.fail, ipv6=False)
+            ) as link:
                 await link.connect()
                 await asyncio.wait_for(engine.recv(), 30)
                 if is_silent:

@@ -2,8 +2,8 @@ import hpack
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.openengine.http2 import frames
-from sidecar.openengine.http2.frames import HeaderBlocks
+from sidecar.openengine.http2 import multiplexer
+from sidecar.openengine.http2.multiplexer import HeaderBlocks
 
 
 @given(
@@ -14,4 +14,4 @@ def test_a_block_that_was_seen_before_is_read_by_the_present_table(statuses, tab
     encoder.header_table_size = table_size
     for status in statuses:
         block = encoder.encode(headers := {b"grpc-status": status})
-        assert blocks.feed(frames.HEADERS, frames.END_HEADERS, 1, block) == headers
+        assert blocks.feed(multiplexer.HEADERS, multiplexer.END_HEADERS, 1, block) == headers

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.openengine.call import PING_TIMEOUT_SECS
-from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
+from sidecar.openengine import PING_TIMEOUT_SECS
+from sidecar.openengine.http2.link import TICK_SECS, Action, Keepalive
 from sidecar.openengine.pool import Pool
 from sidecar.worker.config.values import grpc_endpoint
 from tests.support.calls import Heard

@@ -10,9 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.openengine.http2.frames import Code, FrameReader
-from sidecar.openengine.http2.messages import MessageReader, final_status
-from sidecar.openengine.http2.multiplexer import RECEIVE_WINDOW, Ending, Multiplexer, Stream
+from sidecar.openengine.http2 import MessageReader, final_status
+from sidecar.openengine.http2.multiplexer import (
+    RECEIVE_WINDOW,
+    Code,
+    Ending,
+    FrameReader,
+    Multiplexer,
+    Stream,
+)
 from tests.support.wire import GRPC_HEADERS, frame, prefixed
 
 HEADERS = frame(1, 4, 1, hpack.Encoder().encode(GRPC_HEADERS))

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, nullcontext
 import grpc
 import pytest
 
+from sidecar.openengine import MAX_MESSAGE_BYTES
 from sidecar.openengine import pool as pool_module
-from sidecar.openengine.call import MAX_MESSAGE_BYTES
 from sidecar.worker.translate.errors import ErrorKind, from_status
 from tests.support.calls import Heard, pool_to
 from tests.support.waiting import eventually

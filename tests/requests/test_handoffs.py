@@ -10,7 +10,7 @@ from dynamo.runtime import Context
 from sidecar.fake_engine import Fault
 from sidecar.worker.requests import legs, open_requests
 from sidecar.worker.requests.engine_checks import EngineChecks
-from sidecar.worker.translate.known_errors import KNOWN_ERRORS
+from sidecar.worker.translate.errors import KNOWN_ERRORS
 from tests.support.simulation.fleet import SenderOnTheLoop
 from tests.support.simulation.grpc_calls import Network
 from tests.support.waiting import eventually, seconds_until

@@ -65,7 +65,7 @@ async def test_past_64_stalled_clients_the_excess_is_cut_and_past_256_requests_a
     sim, monkeypatch
 ):
     cut = Mock(return_value=1)
-    monkeypatch.setattr("sidecar.dynamo_io.send_queues.StalledAnswers.cut_longest", cut)
+    monkeypatch.setattr("sidecar.dynamo_io.connections.StalledAnswers.cut_longest", cut)
     worker = await sim.worker()
     worker.host.clients_read.clear()
     streams = []

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sidecar.fake_engine import EngineOptions, identity
-from sidecar.openengine.info import EngineInfo
+from sidecar.fake_engine import EngineOptions, control
+from sidecar.openengine.handshake import EngineInfo
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.requests.egress import ResponseSink
@@ -12,7 +12,7 @@ from sidecar.worker.requests.request import Phase, Request
 
 def settings_of(multimodal=False, **options):
     engine = EngineOptions(**options)
-    facts = EngineInfo(identity.server_info(engine, "id"), identity.model_info(engine), "toy")
+    facts = EngineInfo(control.server_info(engine, "id"), control.model_info(engine), "toy")
     flags = ["--grpc-endpoint=a:1", "--model-path=toy", f"--enable-multimodal={multimodal}"]
     return replace(effective_settings(parse_config(flags, {}), facts), ranks=engine.dp_size)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.worker.translate.known_errors import KNOWN_ERRORS
+from sidecar.worker.translate.errors import KNOWN_ERRORS
 
 _PAGE = Path(__file__).parents[2] / "docs/reference/errors.md"
 _FAULT_KINDS = {"status": "status", "error event": "error", "no terminal": "cut", "finish": "abort"}

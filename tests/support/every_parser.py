@@ -20,7 +20,7 @@ from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.metrics import Metrics
-from sidecar.worker.model.files import prepare_model
+from sidecar.worker.model import prepare_model
 from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.open_requests import OpenRequests

@@ -7,9 +7,9 @@ import pytest
 
 from sidecar.fake_engine.blocks import BlockPool
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.kv_events.batch import Batch
 from sidecar.worker.kv_events.prompts import Prompts
 from sidecar.worker.kv_events.relay import Relay
-from sidecar.worker.kv_events.sequence import Batch
 from sidecar.worker.kv_events.view import View
 from sidecar.worker.metrics import Metrics
 

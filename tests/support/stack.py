@@ -348,7 +348,7 @@ class Stack:
 
     def engine(self, **options):
         options = {"model": self.model, **options}
-        line = "1.3" if options.get("generation") in ("1.3", "A") else "1.4"
+        line = options.get("generation", "1.4")
         variables = with_xgrammar_of(line, self.variables)
         return self._keep(Engine(options, variables, self._log_path("engine")))
 

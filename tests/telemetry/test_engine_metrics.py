@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from sidecar.worker.telemetry.engine_metrics import add_labels, engine_lines
+from sidecar.worker.telemetry import add_labels, engine_lines
 
 GOOD = """\
 # HELP trtllm_a_total Things

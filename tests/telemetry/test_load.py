@@ -36,6 +36,6 @@ async def test_after_five_seconds_a_stale_load_gives_way_to_our_own_count(sim):
 
 @pytest.mark.parametrize("switch", ["publish_metrics", "fpm_trace"])
 async def test_a_switch_for_metrics_does_not_make_kv_events_required(sim, monkeypatch, switch):
-    monkeypatch.setattr("sidecar.worker.telemetry.reporters.Reporters.start", AsyncMock())
+    monkeypatch.setattr("sidecar.worker.telemetry.Reporters.start", AsyncMock())
     worker = await sim.worker(sidecar={switch: True})
     assert worker.card["runtime_config"]["kv_event_publishing_enabled"] is False

@@ -65,7 +65,7 @@ STRUCTS = {
 def test_each_field_has_one_fate():
     served = {prefix + name for prefix, names in SERVED.items() for name in names.split()}
     assert sorted([*served, *REFUSED]) == sorted(READ)
-    assert not READ & IGNORED.keys()
+    assert not READ & IGNORED
 
 
 def test_the_installed_runtime_has_no_further_field():

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sidecar.openengine.http2.messages import MessageReader
+from sidecar.openengine.http2 import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES
 from sidecar.worker.translate.plan import Plan

@@ -4,7 +4,8 @@ import re
 import pytest
 import yaml
 
-from sidecar.cli.up import main, read_launch
+from sidecar import cli
+from sidecar.cli.up import read_launch
 from sidecar.tools.up.commands import FOLDER
 from sidecar.tools.up.preflight import Preflight
 from sidecar.worker.config import ConfigError
@@ -177,7 +178,7 @@ def test_secrets_are_not_logged(launch_with):
     ],
 )
 def test_a_mistake_is_refused_with_its_remedy(capsys, flag, message):
-    assert main(["model", "--dry-run", *re.split(" (?=--)", flag)]) == 2
+    assert cli.run("up", ["model", "--dry-run", *re.split(" (?=--)", flag)]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from sidecar.cli.up import main, read_launch
+from sidecar import cli
+from sidecar.cli.up import read_launch
 from sidecar.tools.up.commands import FOLDER
 from sidecar.tools.up.preflight import Preflight
 from sidecar.worker.config import ConfigError, parse_config
@@ -75,13 +76,13 @@ def test_the_files_revision_tokenizer_and_timeout_reach_the_sidecar(tmp_path):
 @pytest.mark.parametrize("flag", ["--extra-engine-args", "--prefill-engine-args"])
 def test_a_repeated_flag_names_the_right_ones(capsys, flag):
     with pytest.raises(SystemExit, match="2"):
-        main(["model", flag, "p.yaml", f"{flag}=d.yaml", "--dry-run"])
+        cli.run("up", ["model", flag, "p.yaml", f"{flag}=d.yaml", "--dry-run"])
     assert "use --prefill-engine-args and --decode-engine-args" in capsys.readouterr().err
 
 
 def test_a_revision_that_yaml_reads_as_a_number_is_refused(tmp_path, capsys):
     (tmp_path / "all.yaml").write_text("revision: 0123456")
-    assert main(["model", "--extra-engine-args=all.yaml", "--dry-run"]) == 2
+    assert cli.run("up", ["model", "--extra-engine-args=all.yaml", "--dry-run"]) == 2
     assert "put it in quotes" in capsys.readouterr().err
 
 
@@ -92,9 +93,11 @@ def test_a_sidecar_too_refuses_two_files():
 
 
 def test_a_published_pair_draws_no_warning_and_a_swapped_one_does(capsys):
-    assert main(["model", *PAIR, "--dry-run"]) == 0
+    assert cli.run("up", ["model", *PAIR, "--dry-run"]) == 0
     assert "warning" not in capsys.readouterr().err
-    main(["model", "--prefill-engine-args=d.yaml", "--decode-engine-args=p.yaml", "--dry-run"])
+    cli.run(
+        "up", ["model", "--prefill-engine-args=d.yaml", "--decode-engine-args=p.yaml", "--dry-run"]
+    )
     assert "max_seq_len is 8232 for decode and 9256 for prefill" in capsys.readouterr().err
 
 
@@ -111,7 +114,7 @@ def test_a_published_pair_draws_no_warning_and_a_swapped_one_does(capsys):
 )
 def test_a_likely_slip_is_a_warning_and_the_key_still_passes(tmp_path, capsys, text, warning):
     (tmp_path / "slip.yaml").write_text(text)
-    assert main(["model", "--extra-engine-args=slip.yaml", "--dry-run"]) == 0
+    assert cli.run("up", ["model", "--extra-engine-args=slip.yaml", "--dry-run"]) == 0
     script, log = capsys.readouterr()
     (line,) = (line for line in log.splitlines() if "warning: in slip.yaml" in line)
     assert (warning in line, text.partition(":")[0] in script) == (True, True)
@@ -124,7 +127,7 @@ def test_keys_that_we_do_not_know_draw_no_warning():
 
 @pytest.mark.parametrize("typed", ["--route-to-decoder", "--enable-r", "--probe-prt", "--relay"])
 def test_a_suggestion_is_never_a_refused_flag(capsys, typed):
-    assert main(["model", typed]) == 2
+    assert cli.run("up", ["model", typed]) == 2
     refused = "--route-to-encoder", "--enable-rl", "--probe-port", "--probe-host", "--relay-only"
     message = capsys.readouterr().err
     assert ("no such flag" in message, [flag for flag in refused if flag in message]) == (True, [])
@@ -147,6 +150,6 @@ MTP = '{"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers
     ],
 )
 def test_what_a_grammar_backend_costs_or_risks_is_said_in_a_line(capsys, flags, expected):
-    assert main(["org/model", "--dry-run", *flags]) == 0
+    assert cli.run("up", ["org/model", "--dry-run", *flags]) == 0
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert all(text in line for text, line in zip(expected, warnings, strict=True))

@@ -7,25 +7,25 @@ from dataclasses import replace
 
 import uvloop
 
-from sidecar.cli import exit_on_sigterm, flags_of, refuse
+from sidecar.cli import exit_on_sigterm, flags_of, new_parser
 from sidecar.common import Role, SidecarError
-from sidecar.common.address import Address
-from sidecar.tools.findings import Finding, checks_as_json, has_failure, totals
-from sidecar.worker.config import Config, ConfigError, parse_config
-from sidecar.worker.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
+from sidecar.common.network import Address
+from sidecar.tools import Finding, checks_as_json, has_failure, totals
+from sidecar.worker.config import (
+    PARSER_SETTINGS,
+    SETTINGS,
+    Config,
+    flag_of,
+    parse_config,
+)
 from sidecar.worker.config.values import AUTO
 
 _SHARED = ("revision", "tokenizer", "custom_jinja_template", *PARSER_SETTINGS)
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trtllm-sidecar check-model",
-        usage="%(prog)s MODEL [options]",
-        description=__doc__,
-        epilog="The sidecar's other flags may stay in place, and its variables apply.",
-        allow_abbrev=False,
-    )
+    epilog = "The sidecar's other flags may stay in place, and its variables apply."
+    parser = new_parser("check-model", "MODEL [options]", __doc__, epilog)
     parser.add_argument("model", metavar="MODEL", help="Hugging Face id or folder")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     for name in _SHARED:
@@ -36,8 +36,8 @@ def parser() -> argparse.ArgumentParser:
 async def _check(config: Config) -> tuple[list[Finding], dict[str, str | None]]:
     """The rows, and the parser for each of the two settings."""
     # Imported late, since Dynamo reads DYN_LOG when it is.
-    from sidecar.worker.model.child import run_private
-    from sidecar.worker.model.files import prepare_model
+    from sidecar.worker.model import prepare_model
+    from sidecar.worker.model.private_frontend import run_private
     from sidecar.worker.model.sources import ModelUnusable
 
     parsers: dict[str, str | None] = dict.fromkeys(PARSER_SETTINGS)
@@ -54,9 +54,9 @@ async def _check(config: Config) -> tuple[list[Finding], dict[str, str | None]]:
         "template_file": model.template_file,
         **{name.removeprefix("dyn_"): getattr(config, name) for name in parsers},
     }
-    trial = await run_private("sidecar.tools.check_model.trial", job)
-    if not (result := trial.result):
-        failure = trial.error or SidecarError("the checks did not finish", "try an idle host")
+    report = await run_private("sidecar.tools.check_model:check_in_child", job)
+    if not (result := report.result):
+        failure = report.error or SidecarError("the checks did not finish", "try an idle host")
         return [Finding.of("files", "model", failure)], parsers
     rows += (Finding(**row) for row in result["rows"])
     return rows, {name: result[name.removeprefix("dyn_")] for name in parsers}
@@ -84,12 +84,7 @@ def main(argv: list[str]) -> int:
     logging.disable(logging.WARNING)
     os.environ.setdefault("DYN_LOG", "error")
     exit_on_sigterm()
-    try:
-        rows, parsers = uvloop.run(_check(_read_config(arguments, others)))
-    except ConfigError as error:
-        return refuse(error.problems)
-    except KeyboardInterrupt:
-        return 130
+    rows, parsers = uvloop.run(_check(_read_config(arguments, others)))
     flags = [word for name, found in parsers.items() if found for word in (flag_of(name), found)]
     if arguments.json:
         print(checks_as_json(rows, flags=flags))

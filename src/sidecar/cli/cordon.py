@@ -4,12 +4,10 @@ import argparse
 import re
 import sys
 
-from sidecar.cli import refuse
-from sidecar.cli.status import add_fleet_flags, read_place
+from sidecar.cli import new_parser
+from sidecar.cli.status import FLEET_EPILOG, add_fleet_flags, read_place
 from sidecar.common import printable
-from sidecar.tools.fleet.access import NoDiscovery
-from sidecar.tools.fleet.cordoning import NotDone, send
-from sidecar.worker.config import ConfigError
+from sidecar.tools.fleet import NoDiscovery, NotDone, send
 from sidecar.worker.config.values import checked
 from sidecar.worker.membership.report import Message
 
@@ -27,12 +25,7 @@ def _worker_ids(text: str) -> set[int]:
 
 
 def parser(command: str = "cordon") -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"trtllm-sidecar {command}",
-        usage="%(prog)s [WORKER] [options]",
-        description=_ABOUT[command],
-        allow_abbrev=False,
-    )
+    parser = new_parser(command, "[WORKER] [options]", _ABOUT[command], FLEET_EPILOG)
     about = "its id in `status`; without one, the sidecar beside this command"
     parser.add_argument(
         "worker", nargs="?", type=checked(_worker_ids), metavar="WORKER", help=about
@@ -50,13 +43,9 @@ def main(argv: list[str], command: str = "cordon") -> int:
         name, report = send(
             message, arguments.worker, read_place(arguments), arguments.timeout_secs
         )
-    except ConfigError as error:
-        return refuse(error.problems)
     except (NotDone, NoDiscovery) as error:
         print(f"trtllm-sidecar: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     if message.cordon:
         print(f"worker {name} is cordoned; open requests: {report.open_requests}")
     else:

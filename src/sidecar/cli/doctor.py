@@ -6,20 +6,17 @@ import os
 
 import uvloop
 
-from sidecar.cli import flags_of, refuse
-from sidecar.tools.doctor.runner import DoctorRun
-from sidecar.tools.findings import Finding, checks_as_json, has_failure, totals
-from sidecar.worker.config import ConfigError, parse_config, values
+from sidecar.cli import flags_of, new_parser
+from sidecar.tools import Finding, checks_as_json, has_failure, totals
+from sidecar.tools.doctor import DoctorRun
+from sidecar.worker.config import parse_config, values
 from sidecar.worker.config.values import checked
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trtllm-sidecar doctor",
-        usage="%(prog)s --grpc-endpoint HOST:PORT [options] [the sidecar's flags]",
-        description=__doc__,
-        epilog="The sidecar's flags and variables apply, so that this sees what it would see.",
-        allow_abbrev=False,
+    epilog = "The sidecar's flags and variables apply, so that this sees what it would see."
+    parser = new_parser(
+        "doctor", "--grpc-endpoint HOST:PORT [options] [the sidecar's flags]", __doc__, epilog
     )
     add = parser.add_argument
     address = "HOST:PORT"
@@ -39,18 +36,12 @@ def _show(row: Finding) -> None:
 
 def main(argv: list[str]) -> int:
     arguments, others = parser().parse_known_args(argv)
-    try:
-        # The engine says which model it has, so none need be named.
-        config = parse_config(others, os.environ, flags_of(parser()), unneeded={"model_path": ""})
-    except ConfigError as error:
-        return refuse(error.problems)
+    # The engine says which model it has, so none need be named.
+    config = parse_config(others, os.environ, flags_of(parser()), unneeded={"model_path": ""})
     # The rows say all that the serving path would log.
     logging.disable(logging.WARNING)
     on_row = (lambda _: None) if arguments.json else _show
     doctor_run = DoctorRun(arguments.timeout_secs, arguments.conformance, on_row)
-    try:
-        uvloop.run(doctor_run.run(config, arguments.decode_endpoint))
-    except KeyboardInterrupt:
-        return 130
+    uvloop.run(doctor_run.run(config, arguments.decode_endpoint))
     print(checks_as_json(doctor_run.rows) if arguments.json else f"\n{totals(doctor_run.rows)}")
     return int(has_failure(doctor_run.rows))

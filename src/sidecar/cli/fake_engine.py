@@ -46,7 +46,7 @@ async def _serve(engine: FakeEngine) -> int:
         with serve_admin(engine, options.admin_port) if options.admin_port else nullcontext():
             print(f"fake engine listening on {engine.address}", flush=True)
             # After a fatal error, TensorRT-LLM 1.4 exits and TensorRT-LLM 1.3 keeps listening.
-            endings = [stopping, engine.scheduler.crashed][: 1 + (options.version == "1.4")]
+            endings = [stopping, engine.scheduler.crashed][: 1 + (options.generation == "1.4")]
             waits = [asyncio.create_task(ending.wait()) for ending in endings]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             await engine.stop(_SIGTERM_GRACE_SECS)

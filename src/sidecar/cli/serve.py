@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import uvloop
 
-from sidecar.cli import refuse
+from sidecar.cli import COMMANDS
 from sidecar.common import descriptors
-from sidecar.worker.config import ConfigError, parse_config
+from sidecar.worker.config import parse_config
 
 
 def _restart(variables: dict[str, str], inherited: set[int]) -> NoReturn:
@@ -29,10 +29,9 @@ def main(argv: list[str]) -> int:
     # The imports make no garbage, and looking for it would slow the start.
     gc.disable()
     inherited = descriptors.in_use()
-    try:
-        config = parse_config(argv, os.environ)
-    except ConfigError as error:
-        return refuse(error.problems)
+    others = (f"  {command:12} {about}" for command, about in COMMANDS.items())
+    epilog = "\n".join(["other commands, each with its own --help:", *others])
+    config = parse_config(argv, os.environ, epilog=epilog)
 
     # Imported late, so that --help and a mistyped flag answer quickly.
     from sidecar.dynamo_io.logs import configure_logging
@@ -43,10 +42,7 @@ def main(argv: list[str]) -> int:
     if config.write_engine_args:
         from sidecar.worker.config.engine_defaults import write_engine_file
 
-        try:
-            config = write_engine_file(config, config.write_engine_args)
-        except ConfigError as error:
-            return refuse(error.problems)
+        config = write_engine_file(config, config.write_engine_args)
     descriptors.raise_limit()
     # A full collection would otherwise walk all that the imports made, and hold up every stream.
     gc.freeze()

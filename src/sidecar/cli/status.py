@@ -6,16 +6,16 @@ import signal
 import sys
 import time
 
-from sidecar.cli import exit_on_sigterm, refuse
+from sidecar.cli import exit_on_sigterm, new_parser
 from sidecar.tools.fleet.findings import find_problems
 from sidecar.tools.fleet.output import as_json, as_text
 from sidecar.tools.fleet.survey import take_survey
-from sidecar.worker.config import ConfigError, values
-from sidecar.worker.config.parser import flag_of, read_settings, settings_of
+from sidecar.worker.config import flag_of, read_settings, settings_of, values
 from sidecar.worker.config.settings import Place
 from sidecar.worker.config.values import checked
 
 _SHARED = {name: setting for name, setting in settings_of(Place).items() if setting.has_flag}
+FLEET_EPILOG = "Dynamo's variables apply, such as ETCD_ENDPOINTS and DYN_FILE_KV."
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _REFRESH_SECS = 2
 
@@ -28,12 +28,7 @@ def _frontend_url(text: str) -> str:
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trtllm-sidecar status",
-        usage="%(prog)s [options]",
-        description=__doc__,
-        allow_abbrev=False,
-    )
+    parser = new_parser("status", "[options]", __doc__, FLEET_EPILOG)
     add = parser.add_argument
     frontend = "also check that this frontend lists each model"
     add("--frontend-url", type=checked(_frontend_url), metavar="URL", help=frontend)
@@ -44,7 +39,6 @@ def parser() -> argparse.ArgumentParser:
 
 
 def add_fleet_flags(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Dynamo's variables apply, such as ETCD_ENDPOINTS and DYN_FILE_KV."
     add = parser.add_argument
     seconds = checked(values.positive_seconds)
     add("--timeout-secs", type=seconds, default=20, metavar="N", help="longest wait (20)")
@@ -79,10 +73,6 @@ def main(argv: list[str]) -> int:
             _show(place, arguments)
             time.sleep(_REFRESH_SECS)
         return _show(place, arguments)
-    except ConfigError as error:
-        return refuse(error.problems)
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:
         # Python would otherwise try to write the rest at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,23 +9,30 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from sidecar.cli import exit_on_sigterm, flags_of, refuse
+from sidecar.cli import exit_on_sigterm, flags_of, new_parser
 from sidecar.common import Role
-from sidecar.common.address import Address
+from sidecar.common.network import Address
+from sidecar.tools.up import Launch
 from sidecar.tools.up.commands import FOLDER, script_lines
-from sidecar.tools.up.options import Launch
 from sidecar.tools.up.preflight import DEFAULT_BASE_PORT, DEFAULT_HTTP_PORT, Preflight
 from sidecar.tools.up.processes import say
-from sidecar.tools.up.summary import summary
+from sidecar.tools.up.progress import summary
 from sidecar.tools.up.supervisor import supervise
-from sidecar.worker.config import Config, ConfigError, parse_config, values
+from sidecar.worker.config import (
+    SETTINGS,
+    Config,
+    ConfigError,
+    flag_of,
+    parse_config,
+    spellings,
+    values,
+)
 from sidecar.worker.config.engine_args import (
     OVERRIDES,
     EngineArgs,
     from_file,
     from_text,
 )
-from sidecar.worker.config.parser import SETTINGS, flag_of, spellings
 from sidecar.worker.config.values import checked
 
 # The sidecar's flags that also shape the engine, with their help.
@@ -84,13 +91,8 @@ class _Once(argparse.Action):
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trtllm-sidecar up",
-        usage="%(prog)s MODEL [options] [flags for every sidecar]",
-        description=__doc__,
-        epilog="GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi.",
-        allow_abbrev=False,
-    )
+    epilog = "GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi."
+    parser = new_parser("up", "MODEL [options] [flags for every sidecar]", __doc__, epilog)
     add = parser.add_argument
     count = checked(values.integer(1, 1024))
     add("model", metavar="MODEL", help="Hugging Face id or folder")
@@ -227,15 +229,10 @@ def _run(launch: Launch, folder: Path, *, dry_run: bool) -> int:
 
 
 def main(argv: list[str]) -> int:
-    try:
-        launch, dry_run = read_launch(argv)
-        if dry_run:
-            return _run(launch, FOLDER, dry_run=True)
-        # Until the supervisor has its own handler.
-        exit_on_sigterm()
-        with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
-            return _run(launch, Path(folder), dry_run=False)
-    except ConfigError as error:
-        return refuse(error.problems)
-    except KeyboardInterrupt:
-        return 130
+    launch, dry_run = read_launch(argv)
+    if dry_run:
+        return _run(launch, FOLDER, dry_run=True)
+    # Until the supervisor has its own handler.
+    exit_on_sigterm()
+    with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
+        return _run(launch, Path(folder), dry_run=False)

@@ -31,6 +31,14 @@ class SidecarError(Exception):
         return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
+class ConfigError(SidecarError):
+    """All that is wrong with the flags, the variables or the host, each with its remedy."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
 class Recent(OrderedDict[K, V]):
     """Forgets all but the keys that were set last."""
 

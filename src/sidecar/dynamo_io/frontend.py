@@ -5,7 +5,7 @@ from typing import Any
 
 from dynamo import llm
 
-from sidecar.common.fetching import FetchFailed, fetch_json
+from sidecar.common.network import FetchFailed, fetch_json
 from sidecar.dynamo_io.errors import typed_errors
 from sidecar.dynamo_io.offers import ROUTER_MODES
 from sidecar.dynamo_io.runtime import Runtime

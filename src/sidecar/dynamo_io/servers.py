@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sidecar.common import REPLY_SECS, SidecarError
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 
 # A server counts as gone only after two tries.
 _TIMEOUT_SECS = REPLY_SECS / 2

@@ -1,6 +1,7 @@
 """The fake engine's settings. Each field is also a flag of `trtllm-sidecar fake-engine`."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from sidecar.fake_engine import grammar
@@ -8,8 +9,11 @@ from sidecar.fake_engine import grammar
 T = TypeVar("T")
 
 
-def _option(default: T, about: str, *choices: str) -> T:
-    return field(default=default, metadata={"about": about, "choices": choices})
+def _option(default: T, about: str, *choices: str, least: int = 0) -> T:
+    return field(default=default, metadata={"about": about, "choices": choices, "least": least})
+
+
+_positive = partial(_option, least=1)
 
 
 @dataclass(frozen=True)
@@ -18,25 +22,23 @@ class EngineOptions:
     port: int = _option(0, "gRPC port; 0 picks a free one")
     unix_socket: str = _option("", "listen on this socket file instead of a port")
     admin_port: int = _option(0, "loopback HTTP port for faults and the record; 0 is off")
-    generation: str = _option(
-        "1.4", "the TensorRT-LLM to act as; A means 1.3, and B 1.4", "1.3", "1.4", "A", "B"
-    )
+    generation: str = _option("1.4", "the TensorRT-LLM to act as", "1.3", "1.4")
     source: str = _option("scripted", "where tokens come from", "scripted", "cpu")
     model: str = _option("toy", "Hugging Face id or folder; only the cpu source loads it")
     served_model_name: str = _option("", "name to report; the default is --model")
     max_seq_len: int = _option(4096, "context length; 0 leaves it unreported")
-    max_num_tokens: int = _option(8192, "prompt tokens that fit in one step")
+    max_num_tokens: int = _positive(8192, "prompt tokens that fit in one step")
     chunked_prefill: bool = _option(False, "accept prompts longer than --max-num-tokens")
-    max_batch_size: int = _option(2048, "requests that run at once; the rest queue")
-    tokens_per_block: int = _option(32, "KV block size")
+    max_batch_size: int = _positive(2048, "requests that run at once; the rest queue")
+    tokens_per_block: int = _positive(32, "KV block size")
     configured_block_size: int = _option(0, "report this size in the capacity, not the true one")
-    kv_blocks: int = _option(65536, "KV blocks for each rank")
-    dp_size: int = _option(1, "attention-DP ranks")
+    kv_blocks: int = _positive(65536, "KV blocks for each rank")
+    dp_size: int = _positive(1, "attention-DP ranks")
     conversation_affinity: bool = _option(False, "keep each conversation on its first rank")
     auth_key: str = _option("", "with that, put a signed sub-agent on its parent's rank")
     draft_tokens: int = _option(0, "one-model speculation: up to this many more tokens a step")
     enable_penalty: bool = _option(False, "allow penalties with --draft-tokens")
-    max_beam_width: int = _option(1, "above 1, every request is refused")
+    max_beam_width: int = _positive(1, "above 1, every request is refused")
     kv_events_endpoint: str = _option("", "publish KV events here, as tcp://127.0.0.1:5557")
     kv_replay_endpoint: str = _option("", "replay them here; rank r adds r to both ports")
     kv_buffer_steps: int = _option(10000, "batches that are kept for replay")
@@ -50,7 +52,7 @@ class EngineOptions:
     iteration_stats: bool = _option(False, "keep gauges and the true figures of each step")
     step_ms: float = _option(0.0, "duration of one step")
     prefill_ms_per_token: float = _option(0.0, "extra step time for each uncached prompt token")
-    stream_interval: int = _option(1, "send a result at step 1, every Nth step and the end")
+    stream_interval: int = _positive(1, "send a result at step 1, every Nth step and the end")
     transceiver: str = _option("", "allow prefill and decode legs", "", "python", "cpp")
     kv_transfer_timeout_ms: float = _option(60000.0, "how long a handoff's blocks are held")
     transfer_ms: float = _option(1.0, "duration of a KV transfer from this engine")
@@ -60,7 +62,7 @@ class EngineOptions:
     modalities: str = _option("", "accepted media, a comma list of image, video and audio")
     single_process: bool = _option(False, "report a long prompt as that worker mode does")
     stall_timeout_secs: float = _option(30.0, "abort a request when one write blocks this long")
-    vocab_size: int = _option(1024, "vocabulary of the scripted source")
+    vocab_size: int = _positive(1024, "vocabulary of the scripted source")
     pose: str = _option("", "act as a server that cannot be used", "", "stub", "smg")
     schema_revision: int = _option(1, "OpenEngine revision to report")
     minimum_client_revision: int = _option(1, "oldest client revision to report")
@@ -72,8 +74,8 @@ class EngineOptions:
             choices = spec.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {value!r}")
-            if isinstance(value, int | float) and not value >= (name in _POSITIVE):
-                raise ValueError(f"{name} must be at least {int(name in _POSITIVE)}, not {value}")
+            if isinstance(value, int | float) and not value >= (least := spec.metadata["least"]):
+                raise ValueError(f"{name} must be at least {least}, not {value}")
         if max(self.port, self.admin_port, self.follower_port, self.metrics_port) > 65535:
             raise ValueError("a port must be at most 65535")
         if not set(self.modality_names) <= {"image", "video", "audio"}:
@@ -82,11 +84,11 @@ class EngineOptions:
             raise ValueError("the cpu source guides only with xgrammar, and reads no media")
         if self.source == "cpu" and self.guided_backend and not grammar.is_installed():
             raise ValueError("guided decoding needs `pip install 'trtllm-sidecar[guided]'`")
-        if self.conversation_affinity and self.version == "1.3":
+        if self.conversation_affinity and self.generation == "1.3":
             raise ValueError("TensorRT-LLM 1.3 takes no conversation id; use --generation 1.4")
-        if self.modalities and self.version == "1.3":
+        if self.modalities and self.generation == "1.3":
             raise ValueError("TensorRT-LLM 1.3 accepts no media; use --generation 1.4")
-        if self.version == "1.3" and (self.load_metrics or self.metrics_port):
+        if self.generation == "1.3" and (self.load_metrics or self.metrics_port):
             raise ValueError(
                 "TensorRT-LLM 1.3 reports no KV load and no metrics; use --generation 1.4"
             )
@@ -98,12 +100,8 @@ class EngineOptions:
             )
 
     @property
-    def version(self) -> str:
-        return {"A": "1.3", "B": "1.4"}.get(self.generation, self.generation)
-
-    @property
     def advertises_events(self) -> bool:
-        return self.version == "1.4" and bool(self.kv_events_endpoint)
+        return self.generation == "1.4" and bool(self.kv_events_endpoint)
 
     @property
     def name(self) -> str:
@@ -117,15 +115,3 @@ class EngineOptions:
     @property
     def modality_names(self) -> list[str]:
         return [name for name in self.modalities.split(",") if name]
-
-
-_POSITIVE = {
-    "max_num_tokens",
-    "max_batch_size",
-    "tokens_per_block",
-    "kv_blocks",
-    "dp_size",
-    "max_beam_width",
-    "stream_interval",
-    "vocab_size",
-}

@@ -3,20 +3,83 @@
 import asyncio
 import time
 import uuid
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Collection, Sequence
 
-from sidecar.fake_engine.blocks import BlockPool, Lease
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from sidecar.fake_engine.blocks import BlockPool, KvStream, Lease
 from sidecar.fake_engine.grammar import GuideBroken
 from sidecar.fake_engine.job import Job
-from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.spec import Sample, Spec, TokenSource
-from sidecar.fake_engine.statistics import Statistics
 from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
 from sidecar.fake_engine.validation import executor_refusal
+from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 
+_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_used_blocks")
+_TOTALS = ("prompt_tokens", "generation_tokens", "prompt_cached_tokens")
 _REMEMBERED_CONVERSATIONS = 65536
+
+
+class Statistics:
+    """The engine's `trtllm_*` metrics, and the true figures of each step."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.steps: deque[dict[str, float]] = deque(maxlen=4096)
+        self._labels = options.name, "pytorch"
+        names = ["model_name", "engine_type"]
+        ProcessCollector(registry=registry)
+        self._finished = Counter(
+            "trtllm_request_success", "Requests", [*names, "finished_reason"], registry=registry
+        )
+        self._totals = [Counter(f"trtllm_{n}", "Tokens", names, registry=registry) for n in _TOTALS]
+        self._latency = Histogram(
+            "trtllm_e2e_request_latency_seconds", "Request time", names, registry=registry
+        )
+        self._gauges = [
+            Gauge(f"trtllm_{name}", "In the last step", [*names, "dp_rank"], registry=registry)
+            for name in _GAUGES
+        ]
+
+    def count_request(self, job: Job) -> None:
+        if (finish := job.outputs[0].finish) is None:
+            return
+        reason = pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_").lower()
+        self._finished.labels(*self._labels, reason).inc()
+        usage = job.usage()
+        counts = usage.prompt_tokens, usage.completion_tokens, usage.cached_prompt_tokens
+        for total, count in zip(self._totals, counts, strict=True):
+            total.labels(*self._labels).inc(count)
+        self._latency.labels(*self._labels).observe(time.monotonic() - job.arrived_at)
+
+    def count_step(
+        self, batch: list[Job], queued: Collection[Job], pools: Sequence[BlockPool], seconds: float
+    ) -> None:
+        for rank, pool in enumerate(pools):
+            jobs = [job for job in batch if job.rank == rank]
+            waiting = [job for job in queued if (job.spec.rank or 0) == rank]
+            prefills = [job for job in jobs if not job.steps]
+            decodes = [job for job in jobs if job.steps]
+            self.steps.append(
+                {
+                    "at": time.time(),
+                    "rank": rank,
+                    "wall_time": seconds,
+                    "prefill_requests": len(prefills),
+                    "prefill_tokens": sum(len(j.spec.prompt) - j.cached_tokens for j in prefills),
+                    "decode_requests": len(decodes),
+                    "decode_kv_tokens": sum(len(job.spec.prompt) + job.steps for job in decodes),
+                    "queued_requests": len(waiting),
+                    "queued_tokens": sum(len(job.spec.prompt) for job in waiting),
+                }
+            )
+            for gauge, value in zip(
+                self._gauges, (len(jobs), len(waiting), pool.used), strict=True
+            ):
+                gauge.labels(*self._labels, rank).set(value)
 
 
 class Scheduler:
@@ -25,7 +88,7 @@ class Scheduler:
         self.source = source
         self.instance_id = str(uuid.uuid4())
         journal = bool(options.kv_events_endpoint)
-        layout = options.hash_layout or ("python" if options.version == "1.3" else "cpp")
+        layout = options.hash_layout or ("python" if options.generation == "1.3" else "cpp")
         self.pools = [
             BlockPool(options.kv_blocks, options.tokens_per_block, layout, journal=journal)
             for _ in range(options.dp_size)
@@ -164,7 +227,7 @@ class Scheduler:
             self.remove(job)
             return
         job.transfer = None
-        if self.options.version == "1.3":
+        if self.options.generation == "1.3":
             job.cached_tokens = len(job.spec.prompt)
         job.start_decode(first)
         self.wake()
@@ -178,7 +241,7 @@ class Scheduler:
             self.wake()
 
         session = self.transceiver.hold(job.spec, job.rank, first, free_blocks)
-        job.hand_off(session, send_finished=self.options.version == "1.3")
+        job.hand_off(session, send_finished=self.options.generation == "1.3")
 
     async def _step(self, batch: list[Job]) -> None:
         for job in batch:

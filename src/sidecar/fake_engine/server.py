@@ -11,16 +11,14 @@ import zmq
 from google.protobuf.message_factory import GetMessageClass
 from prometheus_client import start_http_server
 
-from sidecar.fake_engine.control import Control
+from sidecar.fake_engine.blocks import KvStream
+from sidecar.fake_engine.control import Control, Follower
 from sidecar.fake_engine.faults import Fault
-from sidecar.fake_engine.identity import Follower
 from sidecar.fake_engine.inference import RECORD_LENGTH, Inference, RecordedCall
-from sidecar.fake_engine.kv_stream import KvStream
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.scheduler import Scheduler
 from sidecar.fake_engine.scripted import ScriptedSource
 from sidecar.fake_engine.spec import TokenSource
-from sidecar.fake_engine.standard_health import StandardHealth
 from sidecar.openengine.v1 import generation_pb2, openengine_pb2
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -87,7 +85,6 @@ class FakeEngine:
         self.scheduler = Scheduler(self.options, _load_source(self.options))
         self.inference = Inference(self.scheduler)
         self.control = Control(self.scheduler, self.inference)
-        self._health = StandardHealth(self.scheduler)
         self._tasks: list[asyncio.Task[None]] = []
         self._side_ports = AsyncExitStack()
 
@@ -130,7 +127,6 @@ class FakeEngine:
         await self.stop()
 
     async def stop(self, grace_secs: float = 0) -> None:
-        self._health.close()
         await self._server.stop(grace_secs)
         self.control.close()
         self.scheduler.transceiver.close()
@@ -175,10 +171,4 @@ class FakeEngine:
         generate: Handler = grpc.unary_stream_rpc_method_handler(
             self.inference.generate, generation_pb2.GenerateRequest.FromString
         )
-        services: dict[str, Handlers] = {
-            "openengine.v1.Inference": {"Generate": generate},
-            **_control_service(self.control),
-        }
-        if self.options.version == "1.4":
-            services["grpc.health.v1.Health"] = self._health.handlers()
-        return services
+        return {"openengine.v1.Inference": {"Generate": generate}, **_control_service(self.control)}

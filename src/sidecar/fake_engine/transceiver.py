@@ -31,7 +31,7 @@ def new_session(
     session = kv_pb2.KvSessionRef(session_id=str(number), transfer_backend="NIXL", dp_rank=rank)
     attributes = session.attributes_struct
     attributes.update({"first_gen_tokens": [first.token], "ctx_dp_rank": rank})
-    if options.version == "1.4":
+    if options.generation == "1.4":
         session.session_id = attributes["disagg_request_id"] = str(secrets.randbits(63))
     address = f"tcp://127.0.0.1:{port}"
     if options.transceiver == "cpp":

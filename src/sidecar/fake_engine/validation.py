@@ -53,7 +53,7 @@ def validate(
     spec.media = [item.url or item.data_uri or item.raw_bytes.hex() for item in request.media]
     spec.rank = _target_rank(metadata, options)
     _read_extra(request, spec, options)
-    if options.version == "1.4":
+    if options.generation == "1.4":
         _read_parent(request, dict(metadata), spec, options)
     _read_sampling(request.sampling, spec)
     _read_stopping(request.stopping, spec, source)
@@ -95,7 +95,7 @@ def _speculation_refusal(spec: Spec, options: EngineOptions) -> str | None:
     outputs = {"prompt_logprobs": spec.prompt_top_n, "logprobs": spec.output_top_n}
     if asked := ", ".join(name for name, top_n in outputs.items() if top_n is not None):
         return f"The following output options are not supported with speculative decoding: {asked}."
-    if sampling.min_p and options.version == "1.3":
+    if sampling.min_p and options.generation == "1.3":
         return "min_p is not supported with one-model speculative decoding."
     repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
     penalizes = repeats or sampling.presence_penalty or sampling.frequency_penalty
@@ -132,7 +132,7 @@ def _target_rank(metadata: Metadata, options: EngineOptions) -> int | None:
     ours = [(key, value) for key, value in metadata if key.startswith("openengine-")]
     values = dict(ours)
     _require(len(values) == len(ours), "an openengine-* metadata key is repeated")
-    if options.version == "1.3":
+    if options.generation == "1.3":
         _require(values.get("openengine-routing-key") != "", "the routing key is empty")
         refused = values.keys() & {_RANK_KEY, "openengine-priority"}
     else:
@@ -147,7 +147,7 @@ def _target_rank(metadata: Metadata, options: EngineOptions) -> int | None:
 def _read_extra(request: pb.GenerateRequest, spec: Spec, options: EngineOptions) -> None:
     extra = request.extra.fields
     spec.detokenize = True
-    if options.version == "1.4":
+    if options.generation == "1.4":
         for key, kind in (("detokenize", "bool_value"), ("conversation_id", "string_value")):
             if key in extra:
                 _require(extra[key].WhichOneof("kind") == kind, f"extra.{key} has the wrong type")

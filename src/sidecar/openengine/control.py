@@ -13,7 +13,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
 from sidecar.common import REPLY_SECS, SidecarError, printable
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 from sidecar.common.tasks import spawn
 from sidecar.openengine.grpcio_transport import open_channel
 from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2

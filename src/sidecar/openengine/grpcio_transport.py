@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import grpc
 
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 from sidecar.common.tasks import spawn
-from sidecar.openengine.call import (
+from sidecar.openengine import (
     GENERATE_PATH,
     MAX_MESSAGE_BYTES,
     MAX_METADATA_BYTES,

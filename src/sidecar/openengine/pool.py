@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from operator import attrgetter
 
-from sidecar.common.address import Address
-from sidecar.openengine.call import (
+from sidecar.common.network import Address
+from sidecar.openengine import (
     PING_TIMEOUT_SECS,
     REFUSED,
     UNPROCESSED,
@@ -18,8 +18,8 @@ from sidecar.openengine.call import (
     Metadata,
 )
 from sidecar.openengine.grpcio_transport import GrpcioConnection
+from sidecar.openengine.http2 import Http2Connection
 from sidecar.openengine.http2.link import Pacer
-from sidecar.openengine.http2.transport import Http2Connection
 
 logger = logging.getLogger(__name__)
 

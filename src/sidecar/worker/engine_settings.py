@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 
 from sidecar.common import Role, printable
 from sidecar.dynamo_io import offers
-from sidecar.openengine.handshake import EngineUnusable
-from sidecar.openengine.info import EngineInfo
-from sidecar.worker.config import Config
-from sidecar.worker.config.parser import ENGINE_KEYS
+from sidecar.openengine.handshake import EngineInfo, EngineUnusable
+from sidecar.worker.config import ENGINE_KEYS, Config
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed, rank_count
 from sidecar.worker.model.tokenizer import Vocabulary

@@ -8,7 +8,6 @@ from sidecar.dynamo_io.cards import first_token_source
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import config_warnings
-from sidecar.worker.health.engine_health import EngineHealth
 from sidecar.worker.health.runtime_monitor import (
     open_runtime,
     return_free_memory,
@@ -16,7 +15,7 @@ from sidecar.worker.health.runtime_monitor import (
     watch_process,
 )
 from sidecar.worker.health.shutdown import Shutdown
-from sidecar.worker.health.states import Health, State
+from sidecar.worker.health.states import EngineHealth, Health, State
 from sidecar.worker.membership.report import STATUS_ENDPOINT, answer_the_fleet
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.probes import Probes

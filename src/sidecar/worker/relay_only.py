@@ -21,8 +21,7 @@ from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed
 from sidecar.worker.membership.card import SHARED_ENGINE_KEY
 from sidecar.worker.membership.report import Extras, Message, Report, new_report
-from sidecar.worker.metrics import Metrics
-from sidecar.worker.telemetry.activity import Activity
+from sidecar.worker.metrics import Activity, Metrics
 
 
 class RelayOnly:

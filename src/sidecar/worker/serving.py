@@ -14,23 +14,20 @@ from sidecar.common.tasks import run_together
 from sidecar.dynamo_io.errors import LeaseLost
 from sidecar.dynamo_io.offers import runtime_version
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
-from sidecar.openengine.call import PING_TIMEOUT_SECS
+from sidecar.openengine import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
-from sidecar.worker.config import Config
-from sidecar.worker.config.parser import SETTINGS
+from sidecar.worker.config import SETTINGS, Config
 from sidecar.worker.engine_settings import (
     EngineSettings,
     config_warnings,
     log_settings,
     unmet_settings,
 )
-from sidecar.worker.health.cordon import Cordon
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
-from sidecar.worker.health.ejection import Ejection
+from sidecar.worker.health.ejection import Cordon, Ejection
 from sidecar.worker.health.engine_monitor import EngineMonitor
-from sidecar.worker.health.nats_monitor import NatsMonitor
-from sidecar.worker.health.runtime_monitor import watch_stalled_clients
+from sidecar.worker.health.runtime_monitor import NatsMonitor, watch_stalled_clients
 from sidecar.worker.health.shutdown import Shutdown, Step, drain
 from sidecar.worker.health.states import Check, State
 from sidecar.worker.health.trials import Trials
@@ -47,16 +44,15 @@ from sidecar.worker.membership.report import (
     answer_locally,
     new_report,
 )
-from sidecar.worker.metrics import Metrics
-from sidecar.worker.model.files import ModelFiles, prepare_model
+from sidecar.worker.metrics import Activity, Metrics
+from sidecar.worker.model import ModelFiles, prepare_model
 from sidecar.worker.requests.engine_checks import PROBE_REQUEST
 from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.requests.tracing import NoTracing, Tracer
-from sidecar.worker.telemetry.activity import Activity
-from sidecar.worker.telemetry.reporters import Reporters
+from sidecar.worker.telemetry import Reporters
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from dynamo import llm
 from dynamo.llm.exceptions import InvalidArgument
 
 from sidecar.common import Role
-from sidecar.dynamo_io import cards, publishers, runtime
+from sidecar.dynamo_io import cards, runtime
 from sidecar.dynamo_io.errors import typed_errors
 from sidecar.dynamo_io.servers import least_lease_left
 from tests.support.simulation.clock import Process
@@ -47,7 +47,7 @@ class Dynamo:
         monkeypatch.setattr(llm, "unregister_model", _Endpoint.remove_card)
         monkeypatch.setattr(llm, "update_model_taints", _Endpoint.set_taints)
         monkeypatch.setattr(llm, "FpmEventSubscriber", _CardSubscriber)
-        monkeypatch.setattr(publishers, "WorkerMetricsPublisher", _LoadPublisher)
+        monkeypatch.setattr(runtime, "WorkerMetricsPublisher", _LoadPublisher)
 
     def _listed(self):
         return ((worker, found) for worker, found in self.runtimes.items() if found.is_listed)

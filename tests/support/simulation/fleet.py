@@ -20,8 +20,7 @@ from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, scripted_token
 from sidecar.tools.fleet.findings import find_problems
 from sidecar.tools.fleet.survey import Survey, read_members
 from sidecar.worker import main
-from sidecar.worker.config import parse_config
-from sidecar.worker.config.parser import read_settings
+from sidecar.worker.config import parse_config, read_settings
 from sidecar.worker.config.settings import Place
 from sidecar.worker.health.states import Health
 from sidecar.worker.membership.registration import KEPT_VARIABLES

@@ -1,16 +1,21 @@
-"""One socket with a multiplexer on it, and when to read it."""
+"""One socket with a multiplexer on it: when to read it, to ping it, and to give up on it."""
 
 import asyncio
 import logging
+from enum import Enum, auto
 from typing import cast
 
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 from sidecar.common.tasks import spawn
-from sidecar.openengine.http2.keepalive import TICK_SECS, Action, Keepalive
+from sidecar.openengine import PING_INTERVAL_SECS
 from sidecar.openengine.http2.multiplexer import Multiplexer
 
 logger = logging.getLogger(__name__)
 
+TICK_SECS = 1
+_BUSY_SILENCE_SECS = 2
+# Short, since it only sends new calls over another connection.
+_RETIRE_AFTER_SECS = 2
 # The loop's clock counts whole milliseconds, and rounds this down.
 PAUSE_SECS = 0.002
 MIN_STREAMS = 32
@@ -19,6 +24,42 @@ _MAX_UNWRITTEN_BYTES = 256 << 20
 # A read this long means that messages come faster than we pass them on.
 _BEHIND_BYTES = 64 << 10
 _NO_PING_REPLY = "the connection is silent, and a ping got no reply"
+
+
+class Action(Enum):
+    PING = auto()
+    # Start no more calls here, since another connection may do better. Open ones go on.
+    RETIRE = auto()
+    CLOSE = auto()
+
+
+class Keepalive:
+    """Counts ticks and not time, so that a pause of our own is not held against the peer."""
+
+    def __init__(self, ping_timeout_secs: float) -> None:
+        self.received = False
+        self._ping_timeout_secs = ping_timeout_secs
+        self._silent_secs = 0
+        self._secs_since_ping = PING_INTERVAL_SECS
+        self._awaiting_reply = False
+
+    def tick(self, *, has_calls: bool) -> Action | None:
+        self._silent_secs += TICK_SECS
+        self._secs_since_ping += TICK_SECS
+        if self.received:
+            self.received = False
+            self._awaiting_reply = False
+            self._silent_secs = 0
+        if self._awaiting_reply:
+            if self._secs_since_ping >= self._ping_timeout_secs:
+                return Action.CLOSE
+            return Action.RETIRE if self._secs_since_ping == _RETIRE_AFTER_SECS else None
+        too_silent = self._silent_secs >= (_BUSY_SILENCE_SECS if has_calls else PING_INTERVAL_SECS)
+        return Action.PING if too_silent and self._secs_since_ping >= PING_INTERVAL_SECS else None
+
+    def pinged(self) -> None:
+        self._awaiting_reply = True
+        self._secs_since_ping = 0
 
 
 class Pacer:

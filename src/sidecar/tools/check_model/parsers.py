@@ -12,8 +12,7 @@ from difflib import SequenceMatcher
 from sidecar.common import REPLY_SECS
 from sidecar.dynamo_io.cards import Card
 from sidecar.dynamo_io.offers import DOWNLOADING_PARSERS, HARMONY_MARKER, parser_names
-from sidecar.tools.check_model.small_model import SmallModel
-from sidecar.tools.check_model.turns import Turn
+from sidecar.tools.check_model.turns import SmallModel, Turn
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend

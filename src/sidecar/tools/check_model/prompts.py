@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sidecar.common import SidecarError, printable
+from sidecar.tools import CheckWarning, Finding
 from sidecar.tools.check_model.reference import CannotRender, Reference
-from sidecar.tools.check_model.small_model import SmallModel, shared_length
-from sidecar.tools.findings import CheckWarning, Finding
+from sidecar.tools.check_model.turns import SmallModel, shared_length
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend

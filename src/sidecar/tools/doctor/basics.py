@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from sidecar.common import REPLY_SECS, Role, SidecarError
 from sidecar.openengine.control import ControlError
-from sidecar.openengine.handshake import EngineNotReady, check_health, handshake
-from sidecar.openengine.info import denies
+from sidecar.openengine.handshake import EngineNotReady, check_health, denies, handshake
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.tools import CheckWarning, expect
 from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient
-from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.config.engine_args import BINDS_FIXED_PORT
 from sidecar.worker.engine_settings import effective_settings
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from sidecar.common import REPLY_SECS
 from sidecar.openengine.control import Control, ControlError
-from sidecar.openengine.info import EngineInfo
+from sidecar.openengine.handshake import EngineInfo
 from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.tools.findings import expect
+from sidecar.tools import expect
 from sidecar.worker.config import Config
 from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.engine_settings import EngineSettings

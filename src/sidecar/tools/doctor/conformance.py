@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from sidecar.common import REPLY_SECS
-from sidecar.openengine.call import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
+from sidecar.openengine import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
+from sidecar.tools import CheckWarning, expect
 from sidecar.tools.doctor.client import (
     EngineCall,
     EngineClient,
@@ -21,7 +22,6 @@ from sidecar.tools.doctor.client import (
     new_id,
     new_prompt,
 )
-from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.constraints import formats
 from sidecar.worker.constraints.guided import Constraint
 from sidecar.worker.constraints.thinking import PARSERS, Block, Thinking

@@ -6,6 +6,7 @@ from typing import Any
 
 from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.tools import CheckWarning, expect
 from sidecar.tools.doctor.client import (
     EngineCall,
     EngineClient,
@@ -13,7 +14,6 @@ from sidecar.tools.doctor.client import (
     new_id,
     new_prompt,
 )
-from sidecar.tools.findings import CheckWarning, expect
 from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
 from sidecar.worker.translate.handoff import (
     plan_decode,

@@ -8,13 +8,11 @@ from functools import partial
 from zmq.asyncio import Context
 
 from sidecar.common import SidecarError
+from sidecar.tools import CheckWarning, expect
 from sidecar.tools.doctor.client import EngineClient, new_id, new_prompt
-from sidecar.tools.findings import CheckWarning, expect
-from sidecar.worker.kv_events.backlog import Backlog
-from sidecar.worker.kv_events.batch import BlockStored, Unreadable, read_batch
-from sidecar.worker.kv_events.hashes import Layout, layout_of_first_block
-from sidecar.worker.kv_events.sequence import Batch
-from sidecar.worker.kv_events.sockets import Disconnected, Link
+from sidecar.worker.kv_events.batch import Batch, BlockStored, Unreadable, read_batch
+from sidecar.worker.kv_events.prompts import Layout, layout_of_first_block
+from sidecar.worker.kv_events.sockets import Backlog, Disconnected, SourceSockets
 from sidecar.worker.kv_events.sources import NoEvents, Source
 
 # The first batch can be lost while the subscription is on its way.
@@ -36,9 +34,9 @@ async def _explain_absence(engine: EngineClient) -> str:
     raise SidecarError("they are meant to flow, but cannot", str(why))
 
 
-async def _connect(context: Context, source: Source) -> Link:
+async def _connect(context: Context, source: Source) -> SourceSockets:
     for ipv6 in (False, True):
-        link = Link(context, Backlog(), source, lambda: None, ipv6=ipv6)
+        link = SourceSockets(context, Backlog(), source, lambda: None, ipv6=ipv6)
         try:
             await link.connect()
         except Disconnected:
@@ -51,7 +49,7 @@ async def _connect(context: Context, source: Source) -> Link:
     )
 
 
-async def _provoke_store(engine: EngineClient, link: Link, rank: int) -> Batch | None:
+async def _provoke_store(engine: EngineClient, link: SourceSockets, rank: int) -> Batch | None:
     for _ in range(_ATTEMPTS):
         prompt = new_prompt(engine.block_size * 2 + 1)
         await engine.ask(prompt, 1, routing={"dp_rank": rank}).served()
@@ -67,7 +65,7 @@ async def _provoke_store(engine: EngineClient, link: Link, rank: int) -> Batch |
     return None
 
 
-async def _check_replay(link: Link, source: Source, batch: Batch) -> None:
+async def _check_replay(link: SourceSockets, source: Source, batch: Batch) -> None:
     if source.replay is None:
         raise CheckWarning(
             f"{source.live} publishes, but without a replay a lost batch clears the rank",
@@ -102,7 +100,7 @@ async def _check_source(engine: EngineClient, source: Source) -> str:
 
 
 async def _store_of_own_prompt(
-    engine: EngineClient, link: Link, rank: int, salt: str | None
+    engine: EngineClient, link: SourceSockets, rank: int, salt: str | None
 ) -> BlockStored | None:
     size = engine.block_size
     for _ in range(_ATTEMPTS):

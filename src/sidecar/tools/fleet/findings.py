@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from statistics import median
 
 from sidecar.common import printable, worker_name
-from sidecar.tools.findings import Finding
+from sidecar.tools import Finding
 from sidecar.tools.fleet.survey import SILENT, UNLISTED, Member, Survey
 from sidecar.worker.membership.conflicts import find_conflicts
 from sidecar.worker.membership.report import Report

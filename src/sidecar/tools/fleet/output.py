@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 
 from sidecar.common import printable, worker_name
-from sidecar.tools.findings import Finding, wrapped
+from sidecar.tools import Finding, wrapped
 from sidecar.tools.fleet.findings import by_model, title_of
 from sidecar.tools.fleet.survey import Member, Survey
 from sidecar.worker.membership.report import Report

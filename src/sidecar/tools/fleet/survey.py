@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sidecar.common import REPLY_SECS, Role, printable
-from sidecar.common.fetching import FetchFailed
+from sidecar.common.network import FetchFailed
 from sidecar.dynamo_io.cards import CardWatch
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.frontend import listed_endpoints, listed_models
 from sidecar.dynamo_io.runtime import Endpoint
-from sidecar.tools.fleet.access import NoDiscovery, chosen_namespace, in_child, where, with_sidecars
+from sidecar.tools.fleet import NoDiscovery, chosen_namespace, in_child, where, with_sidecars
 from sidecar.worker.config.settings import Place
 from sidecar.worker.membership.conflicts import CardSummary, summaries
 from sidecar.worker.membership.report import STATUS_ENDPOINT, Extras, Message, Report, ask_sidecar

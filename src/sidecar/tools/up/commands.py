@@ -12,13 +12,11 @@ from pathlib import Path
 import yaml
 
 from sidecar.common import Role
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 from sidecar.dynamo_io.servers import ON_LOOPBACK, broker_variables
-from sidecar.tools.up.options import Launch
-from sidecar.tools.up.workers import Worker
-from sidecar.worker.config import Config
+from sidecar.tools.up import Launch, WorkerPlan
+from sidecar.worker.config import PARSER_SETTINGS, SETTINGS, Config, flag_of
 from sidecar.worker.config.engine_args import EVENTS
-from sidecar.worker.config.parser import PARSER_SETTINGS, SETTINGS, flag_of
 
 ENGINE_PROGRAM = "trtllm-serve"
 KV_BACKEND = "TLLM_KV_CACHE_MANAGER_V2_BACKEND"
@@ -74,7 +72,7 @@ def _switch(config: Config, name: str) -> object:
     return getattr(config, name) or (config.is_given(name) and "false")
 
 
-def _mpi_switches(worker: Worker) -> Iterator[str]:
+def _mpi_switches(worker: WorkerPlan) -> Iterator[str]:
     """The engine spawns its ranks with MPI, which refuses root, and fails inside a pod."""
     if os.geteuid() == 0:
         yield from ("PRTE_ALLOW_RUN_AS_ROOT", "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM")
@@ -85,7 +83,7 @@ def _mpi_switches(worker: Worker) -> Iterator[str]:
 @dataclass(frozen=True)
 class StackPlan:
     launch: Launch
-    workers: list[Worker]
+    workers: list[WorkerPlan]
     # Those of RECENT_FLAGS that the engine has.
     engine_flags: frozenset[str]
     folder: Path
@@ -152,15 +150,15 @@ class StackPlan:
         own = self._has_own_toy_model
         return str(self.folder / "toy") if own else self.launch.config.model_path
 
-    def _config_file(self, worker: Worker) -> Path:
+    def _config_file(self, worker: WorkerPlan) -> Path:
         return self.folder / f"{worker.name}.yaml"
 
-    def _serves_metrics(self, worker: Worker) -> bool:
+    def _serves_metrics(self, worker: WorkerPlan) -> bool:
         return (
             METRICS_FLAG in self.engine_flags and worker.settings.get("return_perf_metrics") is True
         )
 
-    def _reports_load(self, worker: Worker) -> bool:
+    def _reports_load(self, worker: WorkerPlan) -> bool:
         wanted = worker.settings.events_asked_by or self.launch.config.publish_metrics
         return LOAD_FLAG in self.engine_flags and bool(wanted)
 
@@ -180,7 +178,7 @@ class StackPlan:
             variables[switch] = os.environ.get(switch, "1")
         return Command("frontend", Stage.FRONTEND, arguments, variables)
 
-    def _engine(self, worker: Worker) -> Command:
+    def _engine(self, worker: WorkerPlan) -> Command:
         settings = worker.settings
         flags = {
             "--grpc": True,
@@ -201,7 +199,7 @@ class StackPlan:
         arguments = (*self.launch.launcher, ENGINE_PROGRAM, self.model_path, *_flags(flags))
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
 
-    def _fake_engine(self, worker: Worker) -> Command:
+    def _fake_engine(self, worker: WorkerPlan) -> Command:
         get = worker.settings.get
         events = worker.settings.events_asked_by
         backend = get("guided_decoding_backend")
@@ -235,7 +233,7 @@ class StackPlan:
         variables = {"TRANSFORMERS_VERBOSITY": "error"}
         return Command(f"{worker.name} engine", Stage.ENGINE, arguments, variables)
 
-    def _sidecar(self, worker: Worker) -> Command:
+    def _sidecar(self, worker: WorkerPlan) -> Command:
         launch = self.launch
         config = self.launch.config
         metrics_url = f"http://{_LOOPBACK}:{worker.metrics_port}/prometheus/metrics"

@@ -13,11 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common import printable
-from sidecar.common.address import reserve_port, reusing_socket
+from sidecar.common.network import reserve_port, reusing_socket
 from sidecar.dynamo_io.servers import any_reachable
+from sidecar.tools.up import Launch, WorkerPlan, gpus_needed, lay_out, ports_needed
 from sidecar.tools.up.commands import ENGINE_PROGRAM, KV_BACKEND, RECENT_FLAGS, StackPlan
-from sidecar.tools.up.options import Launch
-from sidecar.tools.up.workers import Worker, gpus_needed, lay_out, ports_needed
 from sidecar.worker.config import ConfigError
 
 DEFAULT_HTTP_PORT = 8000
@@ -144,7 +143,7 @@ class Preflight:
         if not asyncio.run(any_reachable("ETCD_ENDPOINTS", endpoints)):
             self._problems.append("etcd cannot be reached; check that it runs, and --etcd")
 
-    def _check_http_port(self, workers: list[Worker], http_port: int) -> None:
+    def _check_http_port(self, workers: list[WorkerPlan], http_port: int) -> None:
         if any(http_port in worker.ports() for worker in workers):
             self._problems.append(f"port {http_port} is a worker's; choose another --http-port")
         if self._dry_run:
@@ -155,7 +154,7 @@ class Preflight:
                 "choose another --http-port or --http-host"
             )
 
-    def _check_ports(self, workers: list[Worker]) -> None:
+    def _check_ports(self, workers: list[WorkerPlan]) -> None:
         ports = [port for worker in workers for port in worker.ports()]
         if self._dry_run:
             return

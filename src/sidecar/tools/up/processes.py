@@ -18,12 +18,12 @@ from sidecar.tools.up.reaper import kill_sessions
 # For a process to end by itself, before SIGKILL.
 _STOP_SECS = 15
 _MAX_LINE = 65536
-# Marks the URL of our trial request, whose first tries may fail. We report its outcome ourselves.
-TRIAL_MARK = "trial-of-up"
+# Marks the URL of our first request, whose first tries may fail. We report its outcome ourselves.
+FIRST_REQUEST_MARK = "first-request-of-up"
 _NOISE = re.compile(
     "|".join(
         (
-            TRIAL_MARK,
+            FIRST_REQUEST_MARK,
             # Dynamo logs this for every request, whatever DYN_LOG says,
             "route request completed",
             # these at every stop,

@@ -1,4 +1,7 @@
-"""Every setting of the sidecar. A field's flag is its name, with dashes."""
+"""Every setting of the sidecar. A field's flag is its name, with dashes.
+
+Its variable is spelled out, or is one of the three prefixes below and its name in capitals.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.common import Role
-from sidecar.common.address import Address, ZmqAddress
+from sidecar.common.network import Address, ZmqAddress
 from sidecar.dynamo_io.servers import Planes
 from sidecar.worker.config import values
 from sidecar.worker.config.engine_args import EngineArgs, from_file, from_text
 from sidecar.worker.config.values import Secret
 
+OURS = "DYN_SIDECAR_*"
+TRTLLM = "DYN_TRTLLM_*"
+DYNAMO = "DYN_*"
 DEFAULT = "default"
 ENGINE_CONFIG = "engine config"
 TRANSPORTS = ("builtin", "grpcio")
@@ -61,33 +67,31 @@ def variable_only(
 class Place:
     """Where in Dynamo a worker is. `status` needs only this."""
 
-    namespace: str = setting(values.path_segment, "dynamo", "DYN_NAMESPACE", "Dynamo namespace")
+    namespace: str = setting(values.path_segment, "dynamo", DYNAMO, "Dynamo namespace")
     namespace_suffix: str | None = variable_only(
         values.path_segment, None, "DYN_NAMESPACE_WORKER_SUFFIX", "appended to the namespace"
     )
     component: str = setting(
-        values.path_segment, "backend", "DYN_COMPONENT", "component of an aggregated worker"
+        values.path_segment, "backend", DYNAMO, "component of an aggregated worker"
     )
     endpoint: str = setting(
-        values.endpoint, "generate", "DYN_ENDPOINT", "a name, or dyn://NAMESPACE.COMPONENT.NAME"
+        values.endpoint, "generate", DYNAMO, "a name, or dyn://NAMESPACE.COMPONENT.NAME"
     )
     discovery_backend: str = setting(
         values.one_of("kubernetes", "etcd", "file", "mem"),
         "etcd",
-        "DYN_DISCOVERY_BACKEND",
+        DYNAMO,
         "kubernetes, etcd, file or mem",
     )
-    request_plane: str = setting(
-        values.one_of("tcp", "nats"), "tcp", "DYN_REQUEST_PLANE", "tcp or nats"
-    )
+    request_plane: str = setting(values.one_of("tcp", "nats"), "tcp", DYNAMO, "tcp or nats")
     response_plane: str | None = setting(
         values.one_of("tcp", "quic", "velo"),
         None,
-        "DYN_RESPONSE_PLANE",
+        DYNAMO,
         "tcp or quic, or velo where the runtime has it, as on the frontend",
     )
     event_plane: str | None = setting(
-        values.one_of("nats", "zmq"), None, "DYN_EVENT_PLANE", "nats or zmq, as on the frontend"
+        values.one_of("nats", "zmq"), None, DYNAMO, "nats or zmq, as on the frontend"
     )
     # For each setting: its flag, its variable, DEFAULT or ENGINE_CONFIG.
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -123,44 +127,35 @@ class Config(Place):
     grpc_endpoint: Address = setting(
         values.grpc_endpoint,
         None,
-        "DYN_SIDECAR_GRPC_ENDPOINT",
+        OURS,
         "the engine: HOST:PORT, [IPV6]:PORT, a plaintext URL or unix:PATH",
         required=True,
     )
     grpc_connections: int = setting(
         values.integer(1, 1024),
         "8",
-        "DYN_SIDECAR_GRPC_CONNECTIONS",
+        OURS,
         "the most connections to the engine; each takes 128 streams before the next is used",
     )
     pace_reads: bool = switch(
-        "DYN_SIDECAR_PACE_READS",
+        OURS,
         "let a busy connection's messages gather for up to 2 ms, which saves CPU",
         default="true",
     )
     grpc_transport: str = setting(
         values.one_of(*TRANSPORTS),
         "builtin",
-        "DYN_SIDECAR_GRPC_TRANSPORT",
+        OURS,
         "the client for Generate: builtin, or grpcio, which takes more CPU",
     )
     grpc_connect_attempt_timeout_secs: float = setting(
-        values.positive_seconds,
-        "30",
-        "DYN_SIDECAR_GRPC_CONNECT_ATTEMPT_TIMEOUT_SECS",
-        "longest single attempt to reach the engine",
+        values.positive_seconds, "30", OURS, "longest single attempt to reach the engine"
     )
     grpc_retry_interval_secs: float = setting(
-        values.positive_seconds,
-        "1",
-        "DYN_SIDECAR_GRPC_RETRY_INTERVAL_SECS",
-        "pause between attempts at start-up",
+        values.positive_seconds, "1", OURS, "pause between attempts at start-up"
     )
     grpc_startup_deadline_secs: float = setting(
-        values.positive_seconds,
-        "1800",
-        "DYN_SIDECAR_GRPC_STARTUP_DEADLINE_SECS",
-        "how long start-up waits for the engine",
+        values.positive_seconds, "1800", OURS, "how long start-up waits for the engine"
     )
 
     # The model
@@ -172,19 +167,19 @@ class Config(Place):
         required=True,
     )
     revision: str | None = setting(
-        values.revision, None, "DYN_TRTLLM_REVISION", "branch, tag or commit of a Hugging Face id"
+        values.revision, None, TRTLLM, "branch, tag or commit of a Hugging Face id"
     )
     tokenizer: str | None = setting(
         values.model_path,
         None,
-        "DYN_SIDECAR_TOKENIZER",
+        OURS,
         "Hugging Face id or folder to take the tokenizer from instead",
     )
     served_model_name: str | None = setting(
-        values.name, None, "DYN_SERVED_MODEL_NAME", "name that clients ask for; else --model-path"
+        values.name, None, DYNAMO, "name that clients ask for; else --model-path"
     )
     model_aliases: tuple[str, ...] | None = setting(
-        values.names, None, "DYN_SIDECAR_MODEL_ALIASES", "further names, separated by commas"
+        values.names, None, OURS, "further names, separated by commas"
     )
     context_length: int | None = setting(
         values.integer(1, 2**32 - 1),
@@ -193,18 +188,13 @@ class Config(Place):
         "prompt plus output tokens; else the engine's --max_seq_len",
     )
     endpoint_types: tuple[str, ...] = setting(
-        values.endpoint_types,
-        "chat,completions",
-        "DYN_ENDPOINT_TYPES",
-        "OpenAI routes to serve, or none",
+        values.endpoint_types, "chat,completions", DYNAMO, "OpenAI routes to serve, or none"
     )
     custom_jinja_template: str | None = setting(
-        values.existing_file, None, "DYN_CUSTOM_JINJA_TEMPLATE", "chat template file to use instead"
+        values.existing_file, None, DYNAMO, "chat template file to use instead"
     )
     verify_model: bool = switch(
-        "DYN_SIDECAR_VERIFY_MODEL",
-        "check at start-up that Dynamo's frontend can load the model's files",
-        default="true",
+        OURS, "check at start-up that Dynamo's frontend can load the model's files", default="true"
     )
     dyn_tool_call_parser: str | None = setting(
         values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
@@ -228,33 +218,28 @@ class Config(Place):
     max_compile_secs: float = setting(
         values.positive_seconds,
         "5",
-        "DYN_SIDECAR_MAX_COMPILE_SECS",
+        OURS,
         "refuse a constraint that the engine could take longer than this to compile",
     )
     exclude_tools_when_tool_choice_none: bool = setting(
-        values.boolean,
-        "true",
-        "DYN_EXCLUDE_TOOLS_WHEN_TOOL_CHOICE_NONE",
-        "leave tools out of the prompt when tool_choice is none",
+        values.boolean, "true", DYNAMO, "leave tools out of the prompt when tool_choice is none"
     )
     enable_multimodal: bool = switch(
-        "DYN_TRTLLM_ENABLE_MULTIMODAL", "pass media URLs on; the engine fetches what clients name"
+        TRTLLM, "pass media URLs on; the engine fetches what clients name"
     )
     allow_remote_media: bool = variable_only(
         values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows media only as data URLs"
     )
 
     # The worker's role
-    disaggregation_mode: Role = setting(
-        values.role, "agg", "DYN_DISAGGREGATION_MODE", "agg, prefill or decode"
-    )
+    disaggregation_mode: Role = setting(values.role, "agg", DYNAMO, "agg, prefill or decode")
     route_to_encoder: bool = switch(
-        "DYN_ROUTE_TO_ENCODER",
+        DYNAMO,
         "refused: OpenEngine cannot carry an encoder's output",
         values.refused("OpenEngine cannot carry an encoder's output; use --enable-multimodal"),
     )
     enable_rl: bool = switch(
-        "DYN_ENABLE_RL",
+        DYNAMO,
         "refused: OpenEngine has no calls that update weights",
         values.refused("OpenEngine has no calls that update weights; leave it off"),
     )
@@ -286,38 +271,28 @@ class Config(Place):
         "the prefill engine's internal_request_auth_key",
     )
     subagent_affinity_auth_key_file: Secret | None = setting(
-        values.secret_file,
-        None,
-        "DYN_SIDECAR_SUBAGENT_AFFINITY_AUTH_KEY_FILE",
-        "a file with that key",
+        values.secret_file, None, OURS, "a file with that key"
     )
 
     # Disaggregation
     kv_transfer_timeout_secs: float = setting(
         values.positive_seconds,
         "60",
-        "DYN_SIDECAR_KV_TRANSFER_TIMEOUT_SECS",
+        OURS,
         "how long the prefill engine holds blocks; else the engine config's kv_transfer_timeout_ms",
     )
     release_handoffs: bool = switch(
-        "DYN_SIDECAR_RELEASE_HANDOFFS",
-        "free the prefill's blocks when decode refuses a request",
-        default="true",
+        OURS, "free the prefill's blocks when decode refuses a request", default="true"
     )
 
     # KV events
-    publish_kv_events: bool = switch(
-        "DYN_TRTLLM_PUBLISH_KV_EVENTS", "refuse to serve without KV events"
-    )
-    disable_kv_events: bool = switch("DYN_SIDECAR_DISABLE_KV_EVENTS", "relay no KV events")
+    publish_kv_events: bool = switch(TRTLLM, "refuse to serve without KV events")
+    disable_kv_events: bool = switch(OURS, "relay no KV events")
     extra_engine_args: EngineArgs | None = setting(
-        from_file, None, "DYN_TRTLLM_EXTRA_ENGINE_ARGS", "the engine's --config file"
+        from_file, None, TRTLLM, "the engine's --config file"
     )
     override_engine_args: EngineArgs | None = setting(
-        from_text,
-        None,
-        "DYN_TRTLLM_OVERRIDE_ENGINE_ARGS",
-        "settings that replace those of that file: JSON, or @FILE",
+        from_text, None, TRTLLM, "settings that replace those of that file: JSON, or @FILE"
     )
     write_engine_args: Path | None = flag_only(
         Path, "write the engine's complete config to this file"
@@ -325,48 +300,36 @@ class Config(Place):
     kv_events_endpoint: ZmqAddress | None = setting(
         ZmqAddress.parse,
         None,
-        "DYN_SIDECAR_KV_EVENTS_ENDPOINT",
+        OURS,
         "where rank 0 publishes KV events; else the engine or its config says",
     )
     kv_events_replay_endpoint: ZmqAddress | None = setting(
-        ZmqAddress.parse, None, "DYN_SIDECAR_KV_EVENTS_REPLAY_ENDPOINT", "where rank 0 replays them"
+        ZmqAddress.parse, None, OURS, "where rank 0 replays them"
     )
     kv_event_hosts: tuple[str, ...] | None = setting(
-        values.host_list, None, "DYN_TRTLLM_KV_EVENT_HOSTS", "the engine's nodes, in rank order"
+        values.host_list, None, TRTLLM, "the engine's nodes, in rank order"
     )
     slurm_nodes: str | None = variable_only(
         str, None, "SLURM_STEP_NODELIST", "the engine's nodes, when no list is given"
     )
-    gpus_per_node: int | None = setting(
-        values.integer(1, 1024), None, "DYN_TRTLLM_GPUS_PER_NODE", "ranks on each node"
-    )
+    gpus_per_node: int | None = setting(values.integer(1, 1024), None, TRTLLM, "ranks on each node")
     engine_nodes: int = setting(
-        values.integer(1, 1024), "1", "DYN_SIDECAR_ENGINE_NODES", "the number of the engine's nodes"
+        values.integer(1, 1024), "1", OURS, "the number of the engine's nodes"
     )
     kv_block_size: int | None = setting(
-        values.integer(1, 2**20),
-        None,
-        "DYN_TRTLLM_KV_BLOCK_SIZE",
-        "tokens in a block; else the engine's",
+        values.integer(1, 2**20), None, TRTLLM, "tokens in a block; else the engine's"
     )
-    kv_events_local_only: bool = switch(
-        "DYN_SIDECAR_KV_EVENTS_LOCAL_ONLY", "leave other nodes' ranks to their own sidecars"
-    )
-    relay_only: bool = switch(
-        "DYN_SIDECAR_RELAY_ONLY", "only relay this node's KV events, and serve no requests"
-    )
+    kv_events_local_only: bool = switch(OURS, "leave other nodes' ranks to their own sidecars")
+    relay_only: bool = switch(OURS, "only relay this node's KV events, and serve no requests")
 
     # Metrics
     publish_metrics: bool = switch(
-        "DYN_TRTLLM_PUBLISH_METRICS", "pass on the engine's metrics, and publish forward passes"
+        TRTLLM, "pass on the engine's metrics, and publish forward passes"
     )
     engine_metrics_url: str | None = setting(
-        values.http_url,
-        None,
-        "DYN_SIDECAR_ENGINE_METRICS_URL",
-        "the engine's metrics; else port 8001 of its host",
+        values.http_url, None, OURS, "the engine's metrics; else port 8001 of its host"
     )
-    fpm_trace: bool = switch("DYN_FPM_TRACE", "publish forward passes, and write them to files")
+    fpm_trace: bool = switch(DYNAMO, "publish forward passes, and write them to files")
     forward_pass_port: str | None = variable_only(
         str, None, "DYN_FORWARDPASS_METRIC_PORT", "any value publishes forward passes"
     )
@@ -379,43 +342,32 @@ class Config(Place):
 
     # Health
     probe_port: int | None = setting(
-        values.integer(1, 65535), None, "DYN_SIDECAR_PROBE_PORT", "port for probes and the drain"
+        values.integer(1, 65535), None, OURS, "port for probes and the drain"
     )
     probe_host: str = setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
     engine_freeze_timeout_secs: float = setting(
-        values.positive_seconds,
-        "10",
-        "DYN_SIDECAR_ENGINE_FREEZE_TIMEOUT_SECS",
-        "withdraw after this long with no reply and no token",
+        values.positive_seconds, "10", OURS, "withdraw after this long with no reply and no token"
     )
     engine_progress_timeout_secs: float = setting(
         values.seconds,
         "60",
-        "DYN_SIDECAR_ENGINE_PROGRESS_TIMEOUT_SECS",
+        OURS,
         "withdraw after this long with no token, plus time for a prefill; 0 is off",
     )
     engine_min_prefill_rate: int = setting(
-        values.integer(1, 10**9),
-        "1000",
-        "DYN_SIDECAR_ENGINE_MIN_PREFILL_RATE",
-        "slowest healthy prefill, in tokens a second",
+        values.integer(1, 10**9), "1000", OURS, "slowest healthy prefill, in tokens a second"
     )
     engine_stuck_timeout_secs: float = setting(
         values.positive_seconds,
         "60",
-        "DYN_SIDECAR_ENGINE_STUCK_TIMEOUT_SECS",
+        OURS,
         "fail /engine/live once the engine has been frozen, hanging or not ready for this long",
     )
     ejection: bool = switch(
-        "DYN_SIDECAR_EJECTION",
-        "leave routing while this worker fails requests that its peers answer",
-        default="true",
+        OURS, "leave routing while this worker fails requests that its peers answer", default="true"
     )
     slow_request_secs: float = setting(
-        values.seconds,
-        "5",
-        "DYN_SIDECAR_SLOW_REQUEST_SECS",
-        "log a request that has had no token for this long; 0 is off",
+        values.seconds, "5", OURS, "log a request that has had no token for this long; 0 is off"
     )
     canary_enabled: bool = variable_only(
         values.boolean,
@@ -424,10 +376,7 @@ class Config(Place):
         "turns on the canary, Dynamo's own periodic request",
     )
     health_check_payload: dict[str, Any] | None = setting(
-        values.json_object,
-        None,
-        "DYN_HEALTH_CHECK_PAYLOAD",
-        "the canary's request, as JSON or @FILE",
+        values.json_object, None, DYNAMO, "the canary's request, as JSON or @FILE"
     )
     endpoint_health_status: str | None = variable_only(
         str,
@@ -460,23 +409,20 @@ class Config(Place):
     topology_enabled: bool = variable_only(
         values.boolean,
         "false",
-        "DYN_TOPOLOGY_ENABLED",
+        DYNAMO,
         "tell the router this node's zone or rack; Dynamo's operator sets these",
     )
     topology_folder: str = variable_only(
         values.name, "/etc/dynamo/topology", "DYN_TOPOLOGY_MOUNT_PATH", "one file for each domain"
     )
     kv_transfer_domain: str | None = variable_only(
-        values.name, None, "DYN_KV_TRANSFER_DOMAIN", "domain within which KV transfers stay"
+        values.name, None, DYNAMO, "domain within which KV transfers stay"
     )
     kv_transfer_enforcement: str = variable_only(
-        values.one_of("required", "preferred"),
-        "required",
-        "DYN_KV_TRANSFER_ENFORCEMENT",
-        "required or preferred",
+        values.one_of("required", "preferred"), "required", DYNAMO, "required or preferred"
     )
     kv_transfer_preferred_weight: float | None = variable_only(
-        values.fraction, None, "DYN_KV_TRANSFER_PREFERRED_WEIGHT", "weight of preferred, 0 to 1"
+        values.fraction, None, DYNAMO, "weight of preferred, 0 to 1"
     )
 
     # --extra-engine-args under --override-engine-args.

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from sidecar.common import Role, printable
-from sidecar.common.address import Address
+from sidecar.common.network import Address
 from sidecar.dynamo_io import offers
 
 T = TypeVar("T")

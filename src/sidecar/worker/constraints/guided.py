@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from sidecar.openengine.info import EngineInfo, denies
+from sidecar.openengine.handshake import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
 from sidecar.worker.constraints import formats as f

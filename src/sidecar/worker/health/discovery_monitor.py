@@ -18,7 +18,7 @@ from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.worker.health.engine_monitor import TICK_SECS, EngineMonitor
 from sidecar.worker.health.states import NEEDED_TO_REGISTER, TAKEN_OUT, Check, Health
 from sidecar.worker.membership.registration import CardConflict, Registration
-from sidecar.worker.model.files import ModelFiles
+from sidecar.worker.model import ModelFiles
 
 logger = logging.getLogger(__name__)
 

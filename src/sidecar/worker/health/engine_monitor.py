@@ -15,8 +15,7 @@ from sidecar.openengine.handshake import (
 )
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings, effective_settings
-from sidecar.worker.health.engine_health import EngineHealth
-from sidecar.worker.health.states import Check, Health, State
+from sidecar.worker.health.states import Check, EngineHealth, Health, State
 from sidecar.worker.requests.engine_checks import make_test_token
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.translate.errors import ErrorKind, RequestError

@@ -1,4 +1,4 @@
-"""Opens Dynamo's runtime, and watches what it needs: threads, descriptors, memory and readers."""
+"""Opens Dynamo's runtime, and watches what it needs: threads, descriptors, servers and readers."""
 
 import asyncio
 import ctypes
@@ -6,16 +6,23 @@ import itertools
 import logging
 import os
 import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError, descriptors
+from sidecar.common.tasks import spawn
 from sidecar.dynamo_io.cards import ask_etcd
-from sidecar.dynamo_io.connections import reset_silent
+from sidecar.dynamo_io.connections import StalledAnswers, reset_silent
 from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
 from sidecar.dynamo_io.logs import log_is_blocked
 from sidecar.dynamo_io.runtime import REQUEST_LIMIT, Endpoint, Runtime, limit_requests, round_trip
-from sidecar.dynamo_io.send_queues import StalledAnswers
-from sidecar.dynamo_io.servers import CONNECT_TIMEOUT_VARIABLES, ports_in, unreachable_server
+from sidecar.dynamo_io.servers import (
+    CONNECT_TIMEOUT_VARIABLES,
+    NatsCheck,
+    ports_in,
+    unreachable_server,
+)
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Check, Health
 from sidecar.worker.requests.handler import Handler
@@ -30,6 +37,13 @@ _SPARE_DESCRIPTORS = 8
 _DESCRIPTORS_MEND_SECS = 2
 # A trim takes about 15 ms after a burst, and next to nothing otherwise.
 TRIM_SECS = 10
+_NATS_POLL_SECS = 2
+# Dynamo's client may wait this long before it connects again.
+_RECONNECT_SECS = 4
+# Dynamo logs three lines for each, so they are rare.
+_PING_AFTER_SECS = 12
+# After a failed call, Dynamo's own client avoids the instance for 5 s.
+_SECOND_PING_AFTER_SECS = 6
 
 
 def _limit_requests(config: Config) -> None:
@@ -145,3 +159,72 @@ async def watch_stalled_clients(handler: Handler) -> None:
                     "%d clients have stopped reading, so the %d that stopped first are cut off",
                     *(stalled, cut),
                 )
+
+
+async def _answer_ping(request: object) -> AsyncIterator[bool]:
+    yield True
+
+
+@dataclass
+class NatsMonitor:
+    """Owns the request plane's part of the health, on the event loop.
+
+    Dynamo's client would wait minutes before it noticed a fault. A request that arrives proves the
+    plane, so a busy worker never has to ask.
+    """
+
+    endpoint: Endpoint
+    health: Health
+    handler: Handler
+    restart: Callable[[str], None]
+    _servers: NatsCheck = field(default_factory=NatsCheck)
+    _ping_due: float = 0
+    _lost_pings: int = 0
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        # It outlasts us, and ends with the runtime.
+        self._serving = spawn(self._serve_pings())
+        # Learns how the server greets, and who else is in its cluster.
+        await self._servers.problem()
+        self._note_success()
+        while True:
+            received = self.handler.received_requests
+            await asyncio.sleep(_NATS_POLL_SECS)
+            if received != self.handler.received_requests:
+                self._note_success()
+            elif await self._servers.problem() and (problem := await self._servers.problem()):
+                if received == self.handler.received_requests:
+                    await self._wait_out(problem)
+            elif time.monotonic() >= self._ping_due:
+                await self._check_own_connection()
+
+    async def _serve_pings(self) -> None:
+        while True:
+            with suppress(DynamoError):  # the discovery monitor reports it
+                return await self.endpoint.serve(_answer_ping)
+            await asyncio.sleep(_NATS_POLL_SECS)
+
+    def _note_success(self) -> None:
+        self._lost_pings = 0
+        self._ping_due = time.monotonic() + _PING_AFTER_SECS
+
+    async def _wait_out(self, problem: str) -> None:
+        self.health.report(Check.REQUEST_PLANE, problem)
+        while await self._servers.problem():
+            await asyncio.sleep(_NATS_POLL_SECS / 4)
+        await asyncio.sleep(_RECONNECT_SECS)
+        self.health.report(Check.REQUEST_PLANE, None)
+        self._note_success()
+
+    async def _check_own_connection(self) -> None:
+        try:
+            await self.endpoint.ask(self.endpoint.worker_id, REPLY_SECS)
+        except DynamoError:
+            # Dynamo calls only what discovery lists, which on Kubernetes an unready pod is not.
+            self._lost_pings += self.endpoint.lists_us
+            self._ping_due = time.monotonic() + _SECOND_PING_AFTER_SECS
+        else:
+            self._note_success()
+        if self._lost_pings >= 2:
+            self.restart("no request gets through NATS, although a server is there")

@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 from sidecar.common import FAST_POLL_SECS
 from sidecar.common.tasks import spawn, wait_until
+from sidecar.dynamo_io.connections import SendQueues
 from sidecar.dynamo_io.errors import DynamoError
-from sidecar.dynamo_io.send_queues import SendQueues
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Health
 from sidecar.worker.membership.registration import Registration

@@ -8,9 +8,137 @@ any state --drain--> DRAINING
 from collections.abc import Callable
 from enum import Enum, auto
 
-from sidecar.worker.health.engine_health import NO_ANSWER_YET, EngineHealth
-
+NO_ANSWER_YET = "the engine has not answered yet"
+_CHECK_ENGINE = "check the engine's log"
+# One bad reply proves nothing, and the monitor asks again at once.
+_UNAVAILABLE_REPLIES = 3
 _REGISTERING = "registering with Dynamo's discovery"
+
+
+class EngineHealth:
+    """Judges the engine on two things: whether it answers, and whether it makes tokens.
+
+    A token proves both, so a busy engine is never faulted for a slow health reply.
+    """
+
+    def __init__(self, freeze_secs: float, progress_secs: float, prefill_rate: float) -> None:
+        """A `progress_secs` of 0 turns that check off. The rate is in tokens a second."""
+        # How long the engine has been there and of no use. Only a restart is likely to help.
+        # One that is not running at all is not stuck.
+        self.stuck_secs = 0.0
+        self._freeze_secs = freeze_secs
+        self._progress_secs = progress_secs
+        self._prefill_rate = prefill_rate
+        self._not_ready_reason: str | None = NO_ANSWER_YET
+        self._reachable = False
+        self._made_token = False
+        self._test_token_error = ""
+        self._unanswered_secs: float | None = None
+        self._silent_secs = 0.0
+        self._longest_prompt = 0
+        self._unavailable_replies = 0
+        self._disconnected = False
+
+    def asked(self) -> None:
+        self._unanswered_secs = self._unanswered_secs or 0.0
+
+    def replied(self) -> None:
+        """To one call of several, each of which has the whole timeout."""
+        self._unanswered_secs = 0.0
+
+    def answered(self, not_ready_reason: str | None = None) -> None:
+        if not self._reachable:
+            self._silent_secs = 0.0
+        self._reachable = True
+        self._not_ready_reason = not_ready_reason
+        self._unanswered_secs = None
+        self._made_token &= not_ready_reason is None
+        self._unavailable_replies = 0
+
+    def unavailable(self, reason: str, *, connected: bool) -> None:
+        """A call ended with UNAVAILABLE, from a peer or for want of a connection."""
+        self._unavailable_replies += 1
+        self._disconnected = not connected
+        if self._unavailable_replies >= _UNAVAILABLE_REPLIES or not self._reachable:
+            self.absent(reason)
+
+    def call_failed(self, reason: str) -> None:
+        """A call was shed, or failed in some other way. That counts as no answer yet."""
+        if not self._reachable:
+            self.absent(reason)
+
+    def absent(self, reason: str) -> None:
+        """Nothing usable is at the address: no engine, or one that needs a new handshake."""
+        self._reachable = False
+        self._not_ready_reason = reason
+        self._unanswered_secs = None
+        self._made_token = False
+        self._test_token_error = ""
+        self.stuck_secs = 0.0
+
+    def test_token_failed(self, error: str) -> None:
+        self._test_token_error = f" (the last test token failed: {error})"
+
+    def progressed(self) -> None:
+        self._made_token = True
+        self._test_token_error = ""
+        self._silent_secs = 0.0
+        self._longest_prompt = 0
+        self._unanswered_secs = self._unanswered_secs and 0.0
+        # An engine that is stopping makes tokens too, but takes no new connection.
+        if not self._disconnected:
+            self._unavailable_replies = 0
+
+    def elapsed(self, seconds: float, longest_waiting_prompt: int = 0) -> None:
+        self._silent_secs += seconds
+        if self._unanswered_secs is not None:
+            self._unanswered_secs += seconds
+        # A prefill that has begun runs to its end, even if its client leaves.
+        self._longest_prompt = max(self._longest_prompt, longest_waiting_prompt)
+        stuck = self._frozen or self._wedged or (self._reachable and self._not_ready_reason)
+        self.stuck_secs = self.stuck_secs + seconds if stuck else 0.0
+
+    @property
+    def unhealthy_reason(self) -> str | None:
+        if self._frozen:
+            return (
+                f"the engine has not answered for {self._freeze_secs:g} s; "
+                f"{_CHECK_ENGINE} and restart it, or raise --engine-freeze-timeout-secs"
+            )
+        if self._wedged:
+            return (
+                f"the engine says ready but has made no token for {self._token_timeout:.3g} s"
+                f"{self._test_token_error}; "
+                f"{_CHECK_ENGINE} and restart it, or raise --engine-progress-timeout-secs"
+            )
+        if not self._not_ready_reason and not self._made_token and self._progress_secs:
+            return f"the engine has not made its first token yet{self._test_token_error}"
+        return self._not_ready_reason
+
+    @property
+    def wants_test_token(self) -> bool:
+        if not self._progress_secs or self._not_ready_reason:
+            return False
+        return not self._made_token or self._silent_secs >= min(self._progress_secs / 4, 10)
+
+    @property
+    def streams_are_lost(self) -> bool:
+        """An engine that is shutting down refuses new calls, but may still finish open ones."""
+        gone_quiet = self._not_ready_reason and self._silent_secs >= self._freeze_secs
+        return bool(self._frozen or self._wedged or gone_quiet)
+
+    @property
+    def _frozen(self) -> bool:
+        return (self._unanswered_secs or 0) >= self._freeze_secs
+
+    @property
+    def _token_timeout(self) -> float:
+        return self._progress_secs + self._longest_prompt / self._prefill_rate
+
+    @property
+    def _wedged(self) -> bool:
+        checking = self._progress_secs > 0 and not self._not_ready_reason
+        return checking and self._silent_secs >= self._token_timeout
 
 
 class State(Enum):

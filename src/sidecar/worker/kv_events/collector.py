@@ -14,14 +14,12 @@ import zmq.asyncio
 from sidecar.common import POLL_SECS, REPLY_SECS, descriptors, printable
 from sidecar.common.tasks import cancel_all, spawn
 from sidecar.dynamo_io.errors import DynamoError
-from sidecar.dynamo_io.publishers import KvPublisher
-from sidecar.dynamo_io.runtime import Endpoint
+from sidecar.dynamo_io.runtime import Endpoint, KvPublisher
 from sidecar.openengine.control import Control, ControlError
-from sidecar.worker.kv_events.backlog import Backlog
+from sidecar.worker.kv_events.batch import Clear
 from sidecar.worker.kv_events.prompts import Prompts
 from sidecar.worker.kv_events.relay import Relay
-from sidecar.worker.kv_events.sequence import Clear
-from sidecar.worker.kv_events.sockets import Disconnected, Link
+from sidecar.worker.kv_events.sockets import Backlog, Disconnected, SourceSockets
 from sidecar.worker.kv_events.sources import Feed, Source
 from sidecar.worker.kv_events.view import View
 from sidecar.worker.metrics import Metrics
@@ -118,7 +116,9 @@ class Collector:
         # ZMQ tries only a name's first address, and the engine may listen on either family.
         for ipv6 in itertools.cycle((False, True)):
             try:
-                link = Link(self._context, self._backlog, source, metrics.malformed.inc, ipv6=ipv6)
+                link = SourceSockets(
+                    self._context, self._backlog, source, metrics.malformed.inc, ipv6=ipv6
+                )
                 with closing(link):
                     await link.connect()
                     await relay.set_engine(await self._engine_id())

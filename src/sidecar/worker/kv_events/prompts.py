@@ -1,31 +1,32 @@
 """The latest prompts, kept as proof of what the engine has cached.
 
-If the hash chain of a prompt arrives at a block that the engine has, then the engine has every
-earlier block of that prompt too, and under that prompt's salt.
+TensorRT-LLM's block hashes form a chain, so anyone with the tokens can compute them. If the chain
+of a prompt arrives at a block that the engine has, then the engine has every earlier block of that
+prompt too, and under that prompt's salt.
+
+The events show which of two layouts an engine's hashes have. With any other, nothing is healed.
+Until the layout is known, salted blocks pass for unsalted ones. That can send a request to the
+wrong worker, but never shares a cache between tenants.
 """
 
 import asyncio
+import hashlib
 import logging
+import struct
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import islice, takewhile
 
 from sidecar.common import Recent
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.kv_events.batch import BlockStored
-from sidecar.worker.kv_events.hashes import (
-    HASH_BYTES,
-    Layout,
-    block_hashes,
-    hash_bytes,
-    hash_numbers,
-    layout_of_first_block,
-)
 
 logger = logging.getLogger(__name__)
 
+HASH_BYTES = 8
 MAX_BYTES = 32 << 20
 # While nothing is missing, enough for the requests that are under way when a loss comes to light.
 STANDBY_BYTES = 1 << 20
@@ -37,6 +38,49 @@ _BLOCKS_PER_TURN = 256
 _PROMPTS_PER_TURN = 128
 _MISMATCHES_FOR_WARNING = 8
 _REMEMBERED_ORPHANS = 16384
+
+
+class Layout(Enum):
+    """The cache managers differ in how wide a token is. The value is its `struct` code."""
+
+    PYTHON = "Q"
+    CPP = "I"
+
+
+def root_key(salt: str | None) -> bytes:
+    """A byte says which fields the scope has. Bit 1 is the salt, whose number is made as in
+    TensorRT-LLM's `_derive_reuse_salt`."""
+    scope = b"\x02" + hashlib.sha256(salt.encode()).digest()[:8] if salt else b"\x00"
+    return hashlib.sha256(scope).digest()
+
+
+def block_hashes(
+    tokens: Sequence[int], block_size: int, salt: str | None, layout: Layout
+) -> Iterator[bytes]:
+    """For each full block, the bytes of the hash that events give it."""
+    pack = struct.Struct(f"<{block_size}{layout.value}").pack
+    key = root_key(salt)
+    for end in range(block_size, len(tokens) + 1, block_size):
+        key = hashlib.sha256(key + pack(*tokens[end - block_size : end])).digest()
+        yield key[:HASH_BYTES]
+
+
+def hash_bytes(block_hash: int) -> bytes:
+    return block_hash.to_bytes(HASH_BYTES, "big", signed=True)
+
+
+def hash_numbers(packed: bytes | bytearray) -> list[int]:
+    return list(struct.unpack(f">{len(packed) // HASH_BYTES}q", packed))
+
+
+def layout_of_first_block(
+    block_hash: int, tokens: Sequence[int], salt: str | None
+) -> Layout | None:
+    """The layout in which a prompt that starts with the block `tokens` gets that hash."""
+    for layout in Layout:
+        if next(block_hashes(tokens, len(tokens), salt, layout)) == hash_bytes(block_hash):
+            return layout
+    return None
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from collections.abc import Iterable
 from contextlib import aclosing
 
 from sidecar.common import printable
-from sidecar.worker.kv_events.batch import Unreadable, read_batch
-from sidecar.worker.kv_events.sequence import Batch, Clear, Sequence
-from sidecar.worker.kv_events.sockets import Link
+from sidecar.worker.kv_events.batch import Batch, BatchOrder, Clear, Unreadable, read_batch
+from sidecar.worker.kv_events.sockets import SourceSockets
 from sidecar.worker.kv_events.view import View
 from sidecar.worker.metrics import RelayMetrics
 
@@ -50,7 +49,7 @@ class Relay:
         self._block_size = block_size
         self._view = view
         self._metrics = metrics
-        self._sequence = Sequence()
+        self._sequence = BatchOrder()
         # A step leaves only once it is sent, so that a cancelled task loses none.
         self._unsent: deque[Clear | Batch] = deque()
 
@@ -61,7 +60,7 @@ class Relay:
         self._unsent.clear()
         await self._carry_out(self._sequence.start_over(cause))
 
-    async def follow(self, link: Link) -> None:
+    async def follow(self, link: SourceSockets) -> None:
         """Runs until `link` raises."""
         await self._catch_up(link)
         while True:
@@ -71,7 +70,7 @@ class Relay:
             else:
                 await self._catch_up(link)
 
-    async def _take(self, batch: Batch, link: Link) -> None:
+    async def _take(self, batch: Batch, link: SourceSockets) -> None:
         sequence = self._sequence
         await self._carry_out(sequence.notice_rewind(batch))
         if sequence.is_ahead(batch):
@@ -80,7 +79,7 @@ class Relay:
             await self._catch_up(link, until=batch)
         await self._carry_out(sequence.accept(batch))
 
-    async def _catch_up(self, link: Link, until: Batch | None = None) -> None:
+    async def _catch_up(self, link: SourceSockets, until: Batch | None = None) -> None:
         """A reply can lose its middle or its end, so ask again while that brings anything."""
         sequence = self._sequence
         first_missing = self._sequence.expected

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from sidecar.common import SidecarError, printable
-from sidecar.common.address import ZmqAddress
-from sidecar.openengine.info import EngineInfo
+from sidecar.common.network import ZmqAddress
+from sidecar.openengine.handshake import EngineInfo
 from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.config import Config
 from sidecar.worker.config.engine_args import EVENTS, EngineArgs

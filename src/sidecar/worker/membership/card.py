@@ -9,7 +9,7 @@ from sidecar.common import POLL_SECS, SidecarError
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.model.files import ModelFiles
+from sidecar.worker.model import ModelFiles
 
 logger = logging.getLogger(__name__)
 

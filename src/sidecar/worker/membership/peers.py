@@ -15,7 +15,7 @@ from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary, summaries
-from sidecar.worker.model.files import ModelFiles
+from sidecar.worker.model import ModelFiles
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
 
 # The two legs are often started together, and one is always first.

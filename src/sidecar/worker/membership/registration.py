@@ -28,7 +28,7 @@ from sidecar.worker.membership.conflicts import (
     summaries,
 )
 from sidecar.worker.membership.peers import propose_card
-from sidecar.worker.model.files import ModelFiles
+from sidecar.worker.model import ModelFiles
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 from sidecar.common import printable
 from sidecar.dynamo_io.logs import request_ids
 from sidecar.dynamo_io.runtime import Context
-from sidecar.openengine.call import Call
+from sidecar.openengine import Call
 from sidecar.openengine.pool import Pool
 from sidecar.worker.constraints.thinking import MarkerFilter
 from sidecar.worker.engine_settings import EngineSettings

@@ -180,47 +180,29 @@ def is_chat(request: DynamoRequest, prompt: Sequence[int], settings: EngineSetti
 
 
 MAX_REPORTED = 64
-_ROUTER = "the router has applied it"
-_FRONTEND = "the frontend applies it to the answer"
-_TRACING = "it is for tracing"
-_LORA = "it comes with lora_name, which decides"
-_OTHER_ENGINES = "it is for other engines"
 
 # The fields that do not reach the engine, and why that does no harm.
-IGNORED = {
-    "model": "a worker has one model",
-    "mdc_sum": "model cards are compared at registration",
-    "annotations": _FRONTEND,
-    "router": _ROUTER,
-    "router_config_override": _ROUTER,
-    "mm_routing_info": _ROUTER,
-    "image_cache_scope": "it is for a worker that fetches images itself",
-    "kv_hint": "it is advice, and OpenEngine cannot carry it",
-    "bootstrap_info": _OTHER_ENGINES,
-    "migration_link": _TRACING,
-    "request_timestamp_ms": _TRACING,
-    "elapsed_since_arrival_ms": _TRACING,
-    "output_options.formatted_prompt": _FRONTEND,
-    "output_options.return_tokens_as_token_ids": _FRONTEND,
-    "routing.allowed_worker_ids": _ROUTER,
-    "routing.backend_instance_id": _ROUTER,
-    "routing.base_model_name": _LORA,
-    "routing.lora_resolution_version": _LORA,
-    "routing.lora_source_uri": _LORA,
-    "routing.decode_worker_id": _ROUTER,
-    "routing.expected_output_tokens": _ROUTER,
-    "routing.prefill_worker_id": _ROUTER,
-    "routing.priority_jump": _ROUTER,
-    "routing.routing_constraints": _ROUTER,
-    "routing.strict_priority": _ROUTER,
-    "agent_context.agent_headers": _TRACING,
-    "agent_context.input_trigger": _TRACING,
-    "agent_context.session_final": _ROUTER,
-    "extra_args.formatted_prompt": "the engine gets token ids",
-    "extra_args.mm_hashes": _ROUTER,
-    "extra_args.mm_hashes_by_modality": _ROUTER,
-    "extra_args.reasoning_ended": "the prompt's own end says the same",
+_IGNORED_BECAUSE = {
+    "the router has applied it": """router router_config_override mm_routing_info
+        routing.allowed_worker_ids routing.backend_instance_id routing.decode_worker_id
+        routing.expected_output_tokens routing.prefill_worker_id routing.priority_jump
+        routing.routing_constraints routing.strict_priority agent_context.session_final
+        extra_args.mm_hashes extra_args.mm_hashes_by_modality""",
+    "the frontend applies it to the answer": """annotations output_options.formatted_prompt
+        output_options.return_tokens_as_token_ids""",
+    "it is for tracing": """migration_link request_timestamp_ms elapsed_since_arrival_ms
+        agent_context.agent_headers agent_context.input_trigger""",
+    "it comes with lora_name, which decides": """routing.base_model_name routing.lora_source_uri
+        routing.lora_resolution_version""",
+    "a worker has one model": "model",
+    "model cards are compared at registration": "mdc_sum",
+    "it is for a worker that fetches images itself": "image_cache_scope",
+    "it is advice, and OpenEngine cannot carry it": "kv_hint",
+    "it is for other engines": "bootstrap_info",
+    "the engine gets token ids": "extra_args.formatted_prompt",
+    "the prompt's own end says the same": "extra_args.reasoning_ended",
 }
+IGNORED = frozenset(" ".join(_IGNORED_BECAUSE.values()).split())
 # Each part of the request, by the prefix of its fields.
 _PARTS: dict[str, type[msgspec.Struct]] = {
     "": DynamoRequest,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sidecar.common import printable
-from sidecar.openengine.info import EngineInfo, denies
+from sidecar.openengine.handshake import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest

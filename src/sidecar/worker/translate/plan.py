@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from sidecar.common import printable
-from sidecar.openengine.call import MAX_MESSAGE_BYTES, Metadata
-from sidecar.openengine.info import EngineInfo, denies
+from sidecar.openengine import MAX_MESSAGE_BYTES, Metadata
+from sidecar.openengine.handshake import EngineInfo, denies
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2, model_pb2
 from sidecar.worker.config.values import Secret

@@ -1,25 +1,71 @@
-"""Waits until a started stack serves, tries it as a client would, and says how to reach it."""
+"""What `up` tells its user: the plan, what it waits for, and how to reach the stack that serves."""
 
 import json
 import os
 import shlex
 import threading
 import time
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from sidecar.common import REMINDER_SECS, printable
-from sidecar.common.fetching import FetchFailed, fetch_json
-from sidecar.tools.up.commands import StackPlan
-from sidecar.tools.up.processes import TRIAL_MARK, ProcessGroup, say
-from sidecar.tools.up.workers import Worker
+from sidecar.common import REMINDER_SECS, Role, printable
+from sidecar.common.network import FetchFailed, fetch_json
+from sidecar.tools.up import WorkerPlan
+from sidecar.tools.up.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
+from sidecar.tools.up.processes import FIRST_REQUEST_MARK, ProcessGroup, say
 from sidecar.worker.config.engine_defaults import DEFAULT_CONTEXT_LENGTH
 
 POLL_SECS = 0.2
 # An engine may compile kernels for its first request.
 _ANSWER_SECS = 300
-_TRIAL_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)
+_FIRST_REQUEST_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)
 _NOT_YET = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _unlike_legs(plan: StackPlan) -> Iterator[str]:
+    prefill = plan.workers[0]
+    backends = {str(worker.settings.get("guided_decoding_backend")) for worker in plan.workers}
+    if len(backends) > 1:
+        yield (
+            "prefill and decode differ in guided_decoding_backend, so constraints get a 400, and "
+            "strict tools are not held to their schemas; give both the same"
+        )
+    elif prefill.role is Role.PREFILL and prefill.settings.args.hides_broken_constraints:
+        yield (
+            "a speculative prefill engine lets a broken constraint through. These decode workers "
+            "try each first; behind the Rust sidecar, an engine would die"
+        )
+
+
+def summary(plan: StackPlan) -> Iterator[str]:
+    first, *others = (list(worker.settings.describe()) for worker in plan.workers)
+    shared = [line for line in first if all(line in other for other in others)]
+    yield from (f"engine config: {line}" for line in shared)
+    for worker in plan.workers:
+        own = (line for line in worker.settings.describe() if line not in shared)
+        yield from (f"engine config of {worker.name}: {line}" for line in own)
+        gpus = f"GPU {','.join(worker.gpus)}, " if worker.gpus else ""
+        ports = f"gRPC {worker.grpc_port}, metrics {worker.system_port}, probes {worker.probe_port}"
+        yield f"{worker.name}: {gpus}{ports}"
+    warnings = (warning for worker in plan.workers for warning in worker.settings.warnings())
+    yield from (f"warning: {warning}" for warning in dict.fromkeys(warnings))
+    lengths = {worker.role: worker.settings.get("max_seq_len") for worker in plan.workers}
+    if lengths.get(Role.DECODE, 0) < lengths.get(Role.PREFILL, 0):
+        yield (
+            f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
+            f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"
+        )
+    yield from (f"warning: {warning}" for warning in _unlike_legs(plan))
+    has_events = any(worker.settings.events_asked_by for worker in plan.workers)
+    if plan.launch.config.router_mode == "kv" and not has_events:
+        yield "warning: with --router-mode kv alone, the router gets no KV events; use --kv-routing"
+    gpus_taken = [gpu for worker in plan.workers for gpu in worker.gpus]
+    if len(set(gpus_taken)) < len(gpus_taken):
+        yield "engines share a GPU; give each a low kv_cache_config.free_gpu_memory_fraction"
+    for flag, figures in ((LOAD_FLAG, "KV load"), (METRICS_FLAG, "metrics")):
+        if flag not in plan.engine_flags:
+            yield f"this engine has no {flag}, so it reports no {figures}"
 
 
 def _get(url: str) -> dict[str, Any]:
@@ -29,7 +75,7 @@ def _get(url: str) -> dict[str, Any]:
         return {}
 
 
-def _status_of(worker: Worker) -> dict[str, Any]:
+def _status_of(worker: WorkerPlan) -> dict[str, Any]:
     return _get(f"http://127.0.0.1:{worker.probe_port}/status")
 
 
@@ -106,22 +152,22 @@ def _request(plan: StackPlan, text: str, max_tokens: int = 64) -> tuple[str, dic
     return f"{plan.url}/v1/completions", {**body, "prompt": text}
 
 
-def _send_trial(plan: StackPlan, stopping: threading.Event) -> None:
+def _send_first_request(plan: StackPlan, stopping: threading.Event) -> None:
     """The frontend lists a model, and calls it ready, while its prefill router still gives 503."""
-    say("waiting for the answer to a trial request")
+    say("waiting for the answer to a first request")
     url, body = _request(plan, "Hello", max_tokens=1)
-    for pause in _TRIAL_PAUSES_SECS:
+    for pause in _FIRST_REQUEST_PAUSES_SECS:
         if stopping.wait(pause):
             return
         try:
-            fetch_json(f"{url}?{TRIAL_MARK}", body, _ANSWER_SECS)
+            fetch_json(f"{url}?{FIRST_REQUEST_MARK}", body, _ANSWER_SECS)
             return
         except FetchFailed as error:
             failure = error
         if failure.status not in _NOT_YET:
             break
     if not stopping.is_set():
-        say(f"warning: the trial request failed, and others may too: {failure}")
+        say(f"warning: the first request failed, and others may too: {failure}")
 
 
 def _ask(plan: StackPlan, question: str) -> None:
@@ -169,7 +215,7 @@ def announce(plan: StackPlan, stopping: threading.Event) -> None:
         _print_next_steps(plan)
         print("\nServing through the frontends of that etcd. Press Ctrl-C to stop.", flush=True)
         return
-    _send_trial(plan, stopping)
+    _send_first_request(plan, stopping)
     question = plan.launch.ask
     if question and not stopping.is_set():
         _ask(plan, question)
