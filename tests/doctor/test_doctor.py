@@ -16,9 +16,9 @@ from sidecar.fake_engine import (
     server,
     validation,
 )
-from sidecar.fake_engine.grammar import Compiler
 from sidecar.fake_engine.job import Job, Output
 from sidecar.fake_engine.scripted import ScriptedSource
+from sidecar.fake_engine.spec import Compiler
 from sidecar.fake_engine.transceiver import Transceiver
 from sidecar.openengine import PING_INTERVAL_SECS
 from sidecar.tools.doctor import DoctorRun, basics, client, conformance, handoffs, kv_sources

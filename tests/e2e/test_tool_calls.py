@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.worker.constraints.schemas import repaired_schema
+from sidecar.worker.constraints.formats import repaired_schema
 from tests.support import every_parser, tool_families
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows, verdicts

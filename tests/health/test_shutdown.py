@@ -144,7 +144,7 @@ async def test_a_step_that_fails_or_hangs_keeps_no_other_from_running(sim, monke
 BUGS = [
     "health.discovery_monitor.Listing.elapsed",
     "membership.registration.Registration.verify",
-    "membership.peers.ListedWorkers.read",
+    "membership.peers.ListedWorkers.reading",
     "metrics.Metrics.set_blocks",
     "requests.open_requests.OpenRequests.sample_waits",
 ]

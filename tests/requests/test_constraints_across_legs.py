@@ -15,7 +15,7 @@ CONSTRAINED = {"sampling_options": {"guided_decoding": {"json": SCHEMA}}, "requi
 @pytest.fixture(autouse=True)
 def _without_xgrammar(monkeypatch):
     """It would compile on a thread, in real time."""
-    monkeypatch.setattr("sidecar.fake_engine.grammar.is_installed", lambda: False)
+    monkeypatch.setattr("sidecar.fake_engine.validation.has_xgrammar", lambda: False)
 
 
 def last_constraint(worker):

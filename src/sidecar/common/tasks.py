@@ -44,17 +44,34 @@ def pulse(changed: asyncio.Event) -> None:
 
 
 async def wait_until(
-    condition: Callable[[], object], seconds: float | None, changed: asyncio.Event | None = None
+    condition: Callable[[], object],
+    seconds: float | None = None,
+    changed: asyncio.Event | float = FAST_POLL_SECS,
 ) -> bool:
-    """Without `changed`, it polls. That is for what cannot tell us of a change, as Dynamo."""
+    """Looks again whenever `changed` is pulsed. For what cannot tell us of a change, as Dynamo
+    cannot, that is the time between two looks. The condition may be a coroutine function."""
 
-    async def wait() -> None:
-        while not condition():
-            await (changed.wait() if changed else asyncio.sleep(FAST_POLL_SECS))
+    async def wait() -> bool:
+        while not await _result_of(condition):
+            await (changed.wait() if isinstance(changed, asyncio.Event) else asyncio.sleep(changed))
+        return True
 
     with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(wait(), seconds)
-    return bool(condition())
+        return await asyncio.wait_for(wait(), seconds)
+    return False
+
+
+async def every(seconds: float, *steps: Callable[[], object]) -> None:
+    """Runs the steps now and after each pause, until cancelled. They may be coroutine functions."""
+    while True:
+        for step in steps:
+            await _result_of(step)
+        await asyncio.sleep(seconds)
+
+
+async def _result_of(function: Callable[[], object]) -> object:
+    result = function()
+    return await result if isinstance(result, Awaitable) else result
 
 
 async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 from dynamo import llm
 
-from sidecar.common import FAST_POLL_SECS, REPLY_SECS, Role
+from sidecar.common import REPLY_SECS, Role
+from sidecar.common.tasks import wait_until
 from sidecar.dynamo_io.errors import NoSuchCard, bounded, typed_errors
 from sidecar.dynamo_io.frontend import router_config
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
@@ -30,8 +31,8 @@ _WORKER_TYPES = {
     Role.DECODE: (llm.WorkerType.Decode, [[llm.WorkerType.Prefill]]),
 }
 # For Dynamo's threads to pass on a listing that has come. On Kubernetes, they wait 0.5 s first.
-_SETTLE_SECS = {"kubernetes": 1.0}
-_USUAL_SETTLE_SECS = 0.1
+_SETTLE_SECS = 0.1
+KUBERNETES_LISTING_SECS = 1
 # A watch that has ended, with the lease for one, would show its last cards for ever.
 _REOPEN_AFTER_SECS = 15
 
@@ -124,7 +125,7 @@ class CardWatch:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._backend = endpoint.runtime.planes.discovery_backend
+        self._is_on_kubernetes = endpoint.runtime.planes.discovery_backend == "kubernetes"
         self._subscriber: llm.FpmEventSubscriber | None = None
         self._listed_at = -math.inf
 
@@ -145,16 +146,14 @@ class CardWatch:
             subscriber.start_tracking()
         for _ in range(2):
             await ask_etcd(self._endpoint)
-        await asyncio.sleep(_SETTLE_SECS.get(self._backend, _USUAL_SETTLE_SECS))
-        # One that drains has taken its card out first.
-        deadline = time.monotonic() + REPLY_SECS / 2
-        while self._has_peers and not subscriber.get_model_cards() and time.monotonic() < deadline:
-            await asyncio.sleep(FAST_POLL_SECS)
+        await asyncio.sleep(KUBERNETES_LISTING_SECS if self._is_on_kubernetes else _SETTLE_SECS)
+        # The wait is bounded, since a worker that drains has taken its card out first.
+        await wait_until(lambda: subscriber.get_model_cards() or self._is_alone, REPLY_SECS / 2)
         self._listed_at = time.monotonic()
 
     @property
-    def _has_peers(self) -> bool:
-        return any(worker != self._endpoint.worker_id for worker in self._endpoint.instances)
+    def _is_alone(self) -> bool:
+        return set(self._endpoint.instances) <= {self._endpoint.worker_id}
 
     def close(self) -> None:
         self._listed_at = -math.inf

@@ -146,7 +146,7 @@ class KvPublisher:
                 worker_id=leader,
                 kv_block_size=block_size,
                 dp_rank=rank,
-                # It gives the cache's contents to a new frontend, or to one that missed an event.
+                # The indexer gives the cache's contents to a frontend that is new, or has a gap.
                 enable_local_indexer=True,
             )
         self.close = self._native.shutdown

@@ -17,7 +17,7 @@ from sidecar.common.network import Address
 _TIMEOUT_SECS = REPLY_SECS / 2
 _DEFAULT_LEASE_SECS = 30
 _FAILURES = (OSError, ValueError, asyncio.TimeoutError)
-# They bound the runtime's wait.
+# The variables that bound the runtime's wait for its servers.
 CONNECT_TIMEOUT_VARIABLES = (
     "ETCD_STARTUP_CONNECT_TIMEOUT_SECONDS",
     "NATS_STARTUP_CONNECT_TIMEOUT_SECONDS",

@@ -7,8 +7,7 @@ import tokenizers.decoders
 import torch
 import transformers
 
-from sidecar.fake_engine.grammar import Compiler, Matcher
-from sidecar.fake_engine.spec import Sample, Spec
+from sidecar.fake_engine.spec import Compiler, Matcher, Sample, Spec
 from sidecar.openengine.v1 import generation_pb2 as pb
 
 

@@ -67,7 +67,7 @@ class Fault:
     retryable: bool = False
     shape: str = "no_event"
     value: str = "-inf"
-    # It lets other requests by, and waits for the next that fits.
+    # With these, the fault lets other requests by, and waits for the next that fits.
     min_prompt_tokens: int = 0
     prompt_has: int | None = None
     share: float = 1.0

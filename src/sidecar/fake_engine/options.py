@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from sidecar.fake_engine import grammar
+from sidecar.fake_engine.spec import has_xgrammar
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class EngineOptions:
             raise ValueError(f"modalities are image, video and audio, not {self.modalities!r}")
         if self.source == "cpu" and (self.guided_backend == "llguidance" or self.modalities):
             raise ValueError("the cpu source guides only with xgrammar, and reads no media")
-        if self.source == "cpu" and self.guided_backend and not grammar.is_installed():
+        if self.source == "cpu" and self.guided_backend and not has_xgrammar():
             raise ValueError("guided decoding needs `pip install 'trtllm-sidecar[guided]'`")
         if self.conversation_affinity and self.generation == "1.3":
             raise ValueError("TensorRT-LLM 1.3 takes no conversation id; use --generation 1.4")

@@ -9,10 +9,9 @@ from collections.abc import Collection, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from sidecar.fake_engine.blocks import BlockPool, KvStream, Lease
-from sidecar.fake_engine.grammar import GuideBroken
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.spec import Sample, Spec, TokenSource
+from sidecar.fake_engine.spec import GuideBroken, Sample, Spec, TokenSource
 from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
 from sidecar.fake_engine.validation import executor_refusal
 from sidecar.openengine.v1 import generation_pb2 as pb

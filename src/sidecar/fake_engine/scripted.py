@@ -8,8 +8,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sidecar.fake_engine.grammar import Compiler
-from sidecar.fake_engine.spec import Sample, Spec
+from sidecar.fake_engine.spec import Compiler, Sample, Spec
 
 SPECIAL_WORDS = ("<unk>", "<s>", "</s>", "<eot>")
 _FIXED_WORDS = (*SPECIAL_WORDS, "system", "user", "assistant", "tool", "developer", ":")

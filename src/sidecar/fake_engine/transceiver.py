@@ -88,7 +88,7 @@ class Transceiver:
         self.held: dict[str, _Held] = {}
         self.counts = Counter(issued=0, sent=0, expired=0, bad_claims=0)
         self._options = options
-        # It then neither sends nor receives.
+        # A broken transceiver neither sends nor receives.
         self.broken = False
         self._timeout = options.kv_transfer_timeout_ms / 1000
 

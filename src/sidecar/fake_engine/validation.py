@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import grpc
 
-from sidecar.fake_engine import grammar
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.spec import Spec, TokenSource
+from sidecar.fake_engine.spec import Spec, TokenSource, has_xgrammar
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 
@@ -65,7 +64,7 @@ def validate(
         grpc.StatusCode.INTERNAL,
     )
     mode = request.guided.WhichOneof("guide")
-    if mode and options.guided_backend == "xgrammar" and grammar.is_installed():
+    if mode and options.guided_backend == "xgrammar" and has_xgrammar():
         spec.guide = (mode, str(getattr(request.guided, mode)))
     return spec
 

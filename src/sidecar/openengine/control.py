@@ -21,7 +21,7 @@ from sidecar.openengine.v1 import kv_pb2, lifecycle_pb2, model_pb2, server_pb2
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Reply = TypeVar("Reply", bound=Message)
+M = TypeVar("M", bound=Message)
 _TIMED_OUT = re.compile("timed out|timeout", re.IGNORECASE)
 # Trying a second connection does no harm, so it need not wait for long.
 _SECOND_TRY_AFTER_SECS = 1
@@ -119,10 +119,10 @@ class Control:
         self,
         method: str,
         request: Message,
-        reply_type: type[Reply],
+        reply_type: type[M],
         timeout: float,
         service: str = "openengine.v1.Control",
-    ) -> Reply:
+    ) -> M:
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         channel = self._channel
         send = channel.unary_unary(f"/{service}/{method}")

@@ -1,6 +1,5 @@
 """The sidecar's own metrics, which appear on Dynamo's /metrics and, summed up, in `status`."""
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +16,8 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+
+from sidecar.common.tasks import every
 
 OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
 CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable", "descriptors")
@@ -152,9 +153,6 @@ class Metrics:
             connected=self.kv_connected.labels(rank),
         )
 
-    def forget_relay(self, rank: int) -> None:
-        self.kv_connected.remove(rank)
-
     def set_blocks(self, rank: int, used: int | None, total: int | None) -> None:
         """An unknown value has no sample."""
         labels = rank, *self._dynamo_labels.values()
@@ -212,10 +210,7 @@ class Activity:
         self._history = deque([self._totals()], _HISTORY_SECS)
 
     async def run(self) -> None:
-        """Runs until cancelled."""
-        while True:
-            await asyncio.sleep(1)
-            self._history.append(self._totals())
+        await every(1, lambda: self._history.append(self._totals()))
 
     def of_requests(self) -> dict[str, Any]:
         moment = self._during(_TOKEN_RATE_SECS)

@@ -1,6 +1,5 @@
 """A relay-only sidecar, which publishes one follower node's ranks under the leader's id."""
 
-import asyncio
 import hashlib
 import math
 import socket
@@ -8,7 +7,7 @@ import time
 from contextlib import suppress
 
 from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError, worker_name
-from sidecar.common.tasks import run_together
+from sidecar.common.tasks import every, run_together, wait_until
 from sidecar.dynamo_io.errors import DynamoError, LeaseLost
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.dynamo_io.servers import least_lease_left
@@ -20,7 +19,7 @@ from sidecar.worker.health.states import Check
 from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed
 from sidecar.worker.membership.card import SHARED_ENGINE_KEY
-from sidecar.worker.membership.report import Extras, Message, Report, new_report
+from sidecar.worker.membership.report import Extras, Message, Reply, new_report
 from sidecar.worker.metrics import Activity, Metrics
 
 
@@ -45,13 +44,13 @@ class RelayOnly:
 
     async def run(self) -> None:
         await self._shutdown.until_requested(
-            run_together(self._follow(), self._watch_lease(), self._activity.run())
+            run_together(every(POLL_SECS, self._follow), self._watch_lease(), self._activity.run())
         )
 
     async def drain(self) -> None:
-        """It has no requests."""
+        """A relay has no requests."""
 
-    async def answer(self, message: Message) -> tuple[Report, Extras]:
+    async def answer(self, message: Message) -> Reply:
         health = self._health
         leader = worker_name(self._collecting[1]) if self._collecting else None
         fields = {"leader_id_hex": leader, **self._activity.of_kv_events()}
@@ -64,35 +63,35 @@ class RelayOnly:
         if self._config.discovery_backend == "kubernetes":  # it has no leases
             return
         marker = self._endpoint.sibling("kv_relay")
-        while not marker.lists_us:
+
+        async def add_marker() -> bool:
             with suppress(DynamoError):  # `_follow` reports it
                 await marker.add_instance()
                 await marker.watch()
-            await asyncio.sleep(POLL_SECS)
-        while marker.lists_us:
-            await asyncio.sleep(POLL_SECS)
+            return await wait_until(lambda: marker.lists_us, POLL_SECS)
+
+        await wait_until(add_marker)
+        await wait_until(lambda: not marker.lists_us, None, POLL_SECS)
         self._shutdown.request_restart("discovery has dropped this relay")
 
     async def _follow(self) -> None:
-        while True:
-            try:
-                await self._attach()
-            except (ControlError, EngineNotReady) as error:
-                self._health.report(Check.REGISTRATION, str(error))
-            except LeaseLost:
-                self._shutdown.request_restart("Dynamo's runtime has shut down")
-            except DynamoError as error:
-                # Events go on reaching the routers meanwhile.
-                if time.monotonic() > self._leader_seen_at + least_lease_left():
-                    problem = f"discovery does not answer ({error}); check its backend"
-                    self._health.report(Check.REGISTRATION, problem)
-            except (NoEvents, BadEvents) as error:
-                raise SidecarError(
-                    f"--relay-only has nothing to relay: {error.cause}", error.remedy
-                ) from None
-            else:
-                self._health.report(Check.REGISTRATION, None)
-            await asyncio.sleep(POLL_SECS)
+        try:
+            await self._attach()
+        except (ControlError, EngineNotReady) as error:
+            self._health.report(Check.REGISTRATION, str(error))
+        except LeaseLost:
+            self._shutdown.request_restart("Dynamo's runtime has shut down")
+        except DynamoError as error:
+            # Events go on reaching the routers meanwhile.
+            if time.monotonic() > self._leader_seen_at + least_lease_left():
+                problem = f"discovery does not answer ({error}); check its backend"
+                self._health.report(Check.REGISTRATION, problem)
+        except (NoEvents, BadEvents) as error:
+            raise SidecarError(
+                f"--relay-only has nothing to relay: {error.cause}", error.remedy
+            ) from None
+        else:
+            self._health.report(Check.REGISTRATION, None)
 
     async def _close_runtime(self) -> None:
         self._endpoint.runtime.shutdown()

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from sidecar.common import POLL_SECS, REMINDER_SECS, Role, printable, worker_name
-from sidecar.common.tasks import run_together
+from sidecar.common.tasks import every, run_together
+from sidecar.dynamo_io.connections import StalledAnswers
 from sidecar.dynamo_io.errors import LeaseLost
 from sidecar.dynamo_io.offers import runtime_version
 from sidecar.dynamo_io.runtime import Endpoint, FirstTokenSource
@@ -27,7 +28,7 @@ from sidecar.worker.engine_settings import (
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
 from sidecar.worker.health.ejection import Cordon, Ejection
 from sidecar.worker.health.engine_monitor import EngineMonitor
-from sidecar.worker.health.runtime_monitor import NatsMonitor, watch_stalled_clients
+from sidecar.worker.health.runtime_monitor import NatsMonitor, cut_stalled_clients
 from sidecar.worker.health.shutdown import Shutdown, Step, drain
 from sidecar.worker.health.states import Check, State
 from sidecar.worker.health.trials import Trials
@@ -40,6 +41,7 @@ from sidecar.worker.membership.report import (
     VERSION,
     Extras,
     Message,
+    Reply,
     Report,
     answer_locally,
     new_report,
@@ -185,8 +187,8 @@ class Worker:
         await run_together(
             self._keep_sampling(),
             self._activity.run(),
-            watch_stalled_clients(self._handler),
-            self._absences.run(),
+            every(POLL_SECS, partial(cut_stalled_clients, self._handler, StalledAnswers())),
+            every(POLL_SECS, self._absences.keep_up),
             answer_locally(self._endpoint.worker_id, self.answer),
             self._start_monitors(),
         )
@@ -275,7 +277,7 @@ class Worker:
             warnings += unmet_settings(config, settings.engine)
         return warnings
 
-    async def answer(self, message: Message) -> tuple[Report, Extras]:
+    async def answer(self, message: Message) -> Reply:
         refusal = None
         if message.cordon:
             refusal = await self._cordon.cordon(force=message.force)

@@ -19,7 +19,7 @@ from sidecar.worker.model.chats import Json
 from sidecar.worker.model.sources import ModelUnusable
 from sidecar.worker.model.templates import JSON_REMEDY, ChatTemplate
 
-# These only mark the assistant's tokens for training. A `with` block writes the same.
+# Generation tags only mark the assistant's tokens for training. A `with` block writes the same.
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})")
 
 

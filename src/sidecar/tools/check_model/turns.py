@@ -179,7 +179,7 @@ class TurnWriter:
             if is_open != bool(thought) and (is_open or is_closed):
                 return None
             if thought and thought not in text:
-                # It may have written an empty block.
+                # The template may have written an empty block.
                 rest = text.partition(end.strip())[2] if end.strip() in text else text
                 text = f"{'' if is_open else start}{thought}{end}{rest}"
         parts = [part for tool, given in calls for part in (tool, given.get("harbour", ""))]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sidecar.common import REPLY_SECS
+from sidecar.common import POLL_SECS, REPLY_SECS
 from sidecar.openengine import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
 from sidecar.openengine.http2.link import Link
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -33,7 +33,6 @@ _STOP = pb.FINISH_REASON_STOP
 _LENGTH = pb.FINISH_REASON_LENGTH
 # A gRPC server forgives two pings that come too soon after the one before.
 _PINGS = 4
-_GOAWAY_SECS = 0.2
 _BURST = 1500
 _TOOL = {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}, "required": ["a"]}
 _SCORING: dict[str, Any] = {
@@ -223,7 +222,7 @@ async def keepalive(engine: EngineClient) -> str:
             await asyncio.sleep(PING_INTERVAL_SECS if number else 0)
             link.ping()
         # A server first answers the ping that is one too many.
-        await asyncio.sleep(_GOAWAY_SECS)
+        await asyncio.sleep(POLL_SECS)
         if reason := link.multiplexer.closing_reason:
             raise CheckWarning(
                 f"pings every {PING_INTERVAL_SECS} s ended the connection ({reason})",

@@ -16,6 +16,7 @@ import msgspec
 import uvloop
 
 from sidecar.common import SidecarError, printable, worker_name
+from sidecar.dynamo_io.cards import KUBERNETES_LISTING_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import addresses_in, unreachable_server
@@ -32,12 +33,9 @@ from sidecar.worker.membership.report import (
 
 T = TypeVar("T")
 
-# On Kubernetes, a new watch returns before it has its first listing.
-_LISTING_SECS = 1
 # In a worker's pod, these are the sidecar's ports and its identity.
 _NOT_OURS = ("DYN_SYSTEM_PORT", "DYN_TCP_RPC_PORT", "DYN_TCP_RESPONSE_STREAM_PORT")
 _OUR_POD = {"POD_NAME": "trtllm-sidecar-status", "POD_UID": "trtllm-sidecar-status"}
-_WorkerReply = tuple[int, Report, Extras]
 
 
 class NoDiscovery(SidecarError):
@@ -46,7 +44,7 @@ class NoDiscovery(SidecarError):
 
 def in_child(timeout_secs: float, work: Callable[..., T], *arguments: object) -> T:
     """Dynamo waits for a frozen server with the interpreter locked, so only a kill ends that."""
-    limit = timeout_secs + 2 * _LISTING_SECS
+    limit = timeout_secs + 2 * KUBERNETES_LISTING_SECS
     with multiprocessing.get_context("spawn").Pool(1, _prepare_process, (limit,)) as pool:
         try:
             return pool.apply_async(work, arguments).get(limit)
@@ -78,7 +76,7 @@ def with_sidecars(place: Place, work: Callable[[Endpoint], Awaitable[T]]) -> T |
             return None
         sidecars = Endpoint(Runtime(place.planes), STATUS_ENDPOINT)
         await sidecars.watch()
-        await asyncio.sleep(_LISTING_SECS)
+        await asyncio.sleep(KUBERNETES_LISTING_SECS)
         return await work(sidecars)
 
     # Dynamo would wait for a NATS server that is named, even when no plane uses it.
@@ -121,7 +119,7 @@ def send(
     beside_us = _local_workers()
     if worker_ids is None:
         worker_ids = _only_one(beside_us)
-    reply: _WorkerReply | None
+    reply: tuple[int, Report, Extras] | None
     if local := worker_ids & beside_us:
         reply = _send_locally(message, min(local), timeout_secs)
     else:
@@ -162,7 +160,9 @@ def _not_found(place: Place) -> str:
     return f"no sidecar of ours has that id in {where(place)}. {remedy}"
 
 
-def _send_locally(message: Message, worker_id: int, timeout_secs: float) -> _WorkerReply:
+def _send_locally(
+    message: Message, worker_id: int, timeout_secs: float
+) -> tuple[int, Report, Extras]:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout_secs)
@@ -176,7 +176,7 @@ def _send_locally(message: Message, worker_id: int, timeout_secs: float) -> _Wor
 
 async def _send_through_discovery(
     message: Message, worker_ids: set[int], timeout_secs: float, sidecars: Endpoint
-) -> _WorkerReply | None:
+) -> tuple[int, Report, Extras] | None:
     for worker_id in worker_ids.intersection(sidecars.instances):
         try:
             # A little less than the child has, so that this error is the one that is shown.

@@ -82,7 +82,7 @@ async def read_members(place: Place, paths: set[str], sidecars: Endpoint) -> lis
     answers = [member for member, _ in asked]
     members = {member.worker_id: member for member in answers}
     if place.discovery_backend == "kubernetes":
-        # It hides an ejected or cordoned worker, whose peers have its report.
+        # Kubernetes hides an ejected or cordoned worker, whose peers have its report.
         for notice in (notice for _, extras in asked for notice in extras.absent_peers):
             worker_id = int(notice.worker_id_hex, 16)
             members.setdefault(worker_id, Member(worker_id, notice.report))

@@ -265,7 +265,7 @@ class StackPlan:
             **self.dynamo_variables(),
             "DYN_SYSTEM_PORT": str(worker.system_port),
         }
-        # These may say auto, where no parser was found.
+        # The user's variables may say auto, where no parser was found.
         variables |= {
             source: ""
             for name in PARSER_SETTINGS

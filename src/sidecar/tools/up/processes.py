@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.common import SidecarError
+from sidecar.common import FAST_POLL_SECS, SidecarError
 from sidecar.tools.up.commands import Command, Stage
 from sidecar.tools.up.reaper import kill_sessions
 
@@ -38,7 +38,7 @@ _NO_KV_EVENTS = (
     "--kv-routing and kv_events_config"
 )
 _QUIET_DEFAULTS = {
-    # That it cannot load a model is only a warning to the frontend.
+    # The frontend logs only a warning when it cannot load a model.
     "DYN_LOG": "error,sidecar=info,dynamo_llm::discovery::controller=warn",
     "PYTHONUNBUFFERED": "1",
 }
@@ -149,7 +149,7 @@ class ProcessGroup:
         deadline = time.monotonic() + _STOP_SECS + self._drain_secs * (stage <= Stage.SIDECAR)
         for process in members.values():
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
-                time.sleep(0.02)
+                time.sleep(FAST_POLL_SECS)
         kill_sessions([process.pid for process in members.values()])
         for process in members.values():
             with suppress(subprocess.TimeoutExpired):

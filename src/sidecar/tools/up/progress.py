@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from sidecar.common import REMINDER_SECS, Role, printable
+from sidecar.common import POLL_SECS, REMINDER_SECS, Role, printable
 from sidecar.common.network import FetchFailed, fetch_json
 from sidecar.tools.up import WorkerPlan
 from sidecar.tools.up.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.tools.up.processes import FIRST_REQUEST_MARK, ProcessGroup, say
 from sidecar.worker.config.engine_defaults import DEFAULT_CONTEXT_LENGTH
 
-POLL_SECS = 0.2
 # An engine may compile kernels for its first request.
 _ANSWER_SECS = 300
 _FIRST_REQUEST_PAUSES_SECS = (0, 0.2, 0.5, 1, 2, 4, 8)

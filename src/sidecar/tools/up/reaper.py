@@ -13,8 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# A process inside a GPU driver call can outlast SIGKILL.
-_GIVE_UP_SECS = 10
+from sidecar.common import FAST_POLL_SECS, REPLY_SECS
 
 
 def _members(leaders: Collection[int]) -> Iterator[int]:
@@ -26,12 +25,13 @@ def _members(leaders: Collection[int]) -> Iterator[int]:
 
 
 def kill_sessions(leaders: Collection[int]) -> None:
-    deadline = time.monotonic() + _GIVE_UP_SECS
+    # A process inside a GPU driver call can outlast SIGKILL.
+    deadline = time.monotonic() + REPLY_SECS
     while (members := list(_members(leaders))) and time.monotonic() < deadline:
         for member in members:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(member, signal.SIGKILL)
-        time.sleep(0.02)
+        time.sleep(FAST_POLL_SECS)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sidecar.common import printable
+from sidecar.common import POLL_SECS, printable
 from sidecar.tools.up.commands import Command, StackPlan, Stage
 from sidecar.tools.up.processes import ProcessDied, ProcessGroup, say
-from sidecar.tools.up.progress import POLL_SECS, announce, wait_until_listed
+from sidecar.tools.up.progress import announce, wait_until_listed
 from sidecar.worker.config import flag_of
 
 _FIRST_PAUSE_SECS = 1

@@ -17,9 +17,9 @@ from typing import Any
 import msgspec
 
 from sidecar.worker.constraints import formats as f
-from sidecar.worker.constraints.formats import Format
-from sidecar.worker.constraints.schemas import (
+from sidecar.worker.constraints.formats import (
     JSON_CHARACTER,
+    Format,
     branches,
     kinds_of,
     repaired_schema,

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.worker.constraints.schemas import JSON_CHARACTER, REGEX_PIECE
+from sidecar.worker.constraints.formats import JSON_CHARACTER, REGEX_PIECE
 from sidecar.worker.translate.errors import rejection
 
 # The frontend's own limit for a whole request.

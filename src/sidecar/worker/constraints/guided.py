@@ -13,8 +13,7 @@ from sidecar.openengine.v1 import model_pb2
 from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints import tool_tags
 from sidecar.worker.constraints.compile_time import MAX_DEPTH, CompileTime
-from sidecar.worker.constraints.formats import Format
-from sidecar.worker.constraints.schemas import repaired_schema
+from sidecar.worker.constraints.formats import Format, repaired_schema
 from sidecar.worker.constraints.thinking import (
     PARSERS,
     PASS_ALL,

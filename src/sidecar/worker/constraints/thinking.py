@@ -32,9 +32,9 @@ class Parser:
     start: str = "<think>"
     end: str = "</think>"
     runs: Runs = Runs.ALWAYS
-    # It takes text for thinking even if nothing has opened the block.
+    # Whether the parser takes text for thinking even if nothing has opened the block.
     starts_inside: bool = False
-    # It notices that the prompt has opened the block.
+    # Whether the parser notices that the prompt has opened the block.
     reads_prompt: bool = True
 
     @property

@@ -10,8 +10,7 @@ from typing import Any
 
 from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints.arguments import spelled_arguments
-from sidecar.worker.constraints.formats import Format
-from sidecar.worker.constraints.schemas import repaired_schema
+from sidecar.worker.constraints.formats import Format, repaired_schema
 
 # Templates have one before a call, or after the thinking.
 BLANK_LINE = f.regex(r"\n{0,2}")

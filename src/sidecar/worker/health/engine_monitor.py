@@ -23,8 +23,10 @@ from sidecar.worker.translate.errors import ErrorKind, RequestError
 logger = logging.getLogger(__name__)
 
 TICK_SECS = 0.25
+# Between the calls that confirm a failed one.
 _CONFIRM_SECS = 0.2
-# It queues behind real requests. The progress timeout judges the engine, and this only a lost call.
+# A test token queues behind real requests. The progress timeout judges the engine, and this only
+# ends a call that was lost.
 _TEST_TOKEN_TIMEOUT_SECS = 35
 
 

@@ -9,9 +9,10 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from sidecar.common import POLL_SECS, REPLY_SECS, SidecarError, descriptors
-from sidecar.common.tasks import spawn
+from sidecar.common.tasks import every, spawn
 from sidecar.dynamo_io.cards import ask_etcd
 from sidecar.dynamo_io.connections import StalledAnswers, reset_silent
 from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
@@ -98,10 +99,7 @@ async def open_runtime(config: Config, health: Health) -> Runtime:
 async def return_free_memory() -> None:
     """Runs until cancelled. The C library keeps what a burst has freed, and a little more with
     each, since Dynamo's threads all have heaps of their own."""
-    trim = ctypes.CDLL(None).malloc_trim
-    while True:
-        await asyncio.sleep(TRIM_SECS)
-        await asyncio.to_thread(trim, 0)
+    await every(TRIM_SECS, partial(asyncio.to_thread, ctypes.CDLL(None).malloc_trim, 0))
 
 
 async def watch_process(health: Health) -> None:
@@ -144,14 +142,10 @@ async def watch_etcd_connections(endpoint: Endpoint) -> None:
         await asyncio.sleep(2 * POLL_SECS)
 
 
-async def watch_stalled_clients(handler: Handler) -> None:
-    """Runs until cancelled."""
-    answers = StalledAnswers()
-    while True:
-        await asyncio.sleep(POLL_SECS)
-        handler.requests.stalled_clients = stalled = handler.egress.parked_threads
-        if stalled <= MAX_STALLED_CLIENTS // 2:
-            continue
+async def cut_stalled_clients(handler: Handler, answers: StalledAnswers) -> None:
+    """Call this often, since `answers` learns from each look which has been stalled longest."""
+    handler.requests.stalled_clients = stalled = handler.egress.parked_threads
+    if stalled > MAX_STALLED_CLIENTS // 2:
         excess = max(stalled - MAX_STALLED_CLIENTS, 0)
         with suppress(OSError):  # no descriptor is left, which is reported elsewhere
             if cut := await asyncio.to_thread(answers.cut_longest, excess):
@@ -183,7 +177,7 @@ class NatsMonitor:
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        # It outlasts us, and ends with the runtime.
+        # This task outlasts the monitor, and ends with the runtime.
         self._serving = spawn(self._serve_pings())
         # Learns how the server greets, and who else is in its cluster.
         await self._servers.problem()

@@ -171,7 +171,7 @@ class Check(Enum):
     LISTING = auto()
 
 
-# These take a worker out of routing while it can still finish its requests.
+# These checks take a worker out of routing while it can still finish its requests.
 TAKEN_OUT = {Check.CORDON: State.CORDONED, Check.EJECTION: State.EJECTED}
 # Without these, a worker takes its instance out of discovery, and must register again afterwards.
 NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS, *TAKEN_OUT)

@@ -12,7 +12,7 @@ import zmq
 import zmq.asyncio
 
 from sidecar.common import POLL_SECS, REPLY_SECS, descriptors, printable
-from sidecar.common.tasks import cancel_all, spawn
+from sidecar.common.tasks import cancel_all, every, spawn
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, KvPublisher
 from sidecar.openengine.control import Control, ControlError
@@ -64,7 +64,7 @@ class Collector:
         if engine_id != self._last_engine_id:
             self._last_engine_id = engine_id
             self.prompts.forget_layout()
-        self._tasks.append(spawn(self._tick(self.prompts)))
+        self._tasks.append(spawn(every(POLL_SECS, self.prompts.trim, self._send_heartbeats)))
         for source in feed.sources:
             if source.rank not in self._relays:
                 self._add_relay(source.rank, feed.block_size, leader, self.prompts)
@@ -87,14 +87,11 @@ class Collector:
         self._views[view] = publisher
         self._relays[rank] = Relay(rank, block_size, view, metrics)
 
-    async def _tick(self, prompts: Prompts) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECS)
-            prompts.trim()
-            # A publisher ends with Dynamo's runtime, which others report.
-            with suppress(DynamoError):
-                for view in self._views:
-                    view.send_heartbeat_if_due()
+    def _send_heartbeats(self) -> None:
+        # A publisher ends with Dynamo's runtime, which others report.
+        with suppress(DynamoError):
+            for view in self._views:
+                view.send_heartbeat_if_due()
 
     async def _stop_reading(self) -> None:
         await cancel_all(self._tasks)
@@ -104,7 +101,7 @@ class Collector:
         for publisher in self._views.values():
             publisher.close()
         for rank in self._relays:
-            self._metrics.forget_relay(rank)
+            self._metrics.kv_connected.remove(rank)
         self._views.clear()
         self.prompts = None
         self._relays.clear()

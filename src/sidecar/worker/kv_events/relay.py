@@ -13,6 +13,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from sidecar.common import printable
 from sidecar.worker.kv_events.batch import Batch, BatchOrder, Clear, Unreadable, read_batch
@@ -37,21 +38,15 @@ _CLEAR_CAUSES = {
 }
 
 
+@dataclass(eq=False)
 class Relay:
-    def __init__(
-        self,
-        rank: int,
-        block_size: int,
-        view: View,
-        metrics: RelayMetrics,
-    ) -> None:
-        self._rank = rank
-        self._block_size = block_size
-        self._view = view
-        self._metrics = metrics
-        self._sequence = BatchOrder()
-        # A step leaves only once it is sent, so that a cancelled task loses none.
-        self._unsent: deque[Clear | Batch] = deque()
+    rank: int
+    block_size: int
+    view: View
+    metrics: RelayMetrics
+    _sequence: BatchOrder = field(default_factory=BatchOrder)
+    # A step leaves only once it is sent, so that a cancelled task loses none.
+    _unsent: deque[Clear | Batch] = field(default_factory=deque)
 
     async def set_engine(self, engine_id: str) -> None:
         await self._carry_out(self._sequence.set_engine(engine_id))
@@ -64,7 +59,7 @@ class Relay:
         """Runs until `link` raises."""
         await self._catch_up(link)
         while True:
-            await self._view.withdraw_guesses()
+            await self.view.withdraw_guesses()
             if batch := await link.next_batch(_QUIET_SECS):
                 await self._take(batch, link)
             else:
@@ -75,7 +70,7 @@ class Relay:
         await self._carry_out(sequence.notice_rewind(batch))
         if sequence.is_ahead(batch):
             if sequence.expected:
-                self._metrics.gaps.inc()
+                self.metrics.gaps.inc()
             await self._catch_up(link, until=batch)
         await self._carry_out(sequence.accept(batch))
 
@@ -93,14 +88,14 @@ class Relay:
                     if until and batch.number > until.number:
                         break
                     if sequence.expected == first_missing > 0 and until is None:
-                        self._metrics.gaps.inc()
+                        self.metrics.gaps.inc()
                     await self._carry_out(sequence.accept(batch))
                     if until and not sequence.is_ahead(until):
                         break
             if sequence.expected == asked or (until and not sequence.is_ahead(until)):
                 break
         if sequence.expected > first_missing:
-            self._metrics.replays.inc()
+            self.metrics.replays.inc()
 
     async def _carry_out(self, steps: Iterable[Clear | Batch]) -> None:
         self._unsent.extend(steps)
@@ -110,28 +105,28 @@ class Relay:
             self._unsent.popleft()
 
     async def _clear(self, cause: Clear, detail: str = "") -> None:
-        await self._view.clear()
-        self._metrics.clears[cause.value].inc()
+        await self.view.clear()
+        self.metrics.clears[cause.value].inc()
         level = logging.INFO if cause in (Clear.LATE_START, Clear.RESTART) else logging.WARNING
         text = _CLEAR_CAUSES[cause] + detail
-        logger.log(level, "rank %d is cleared at the router: %s", self._rank, text)
+        logger.log(level, "rank %d is cleared at the router: %s", self.rank, text)
 
     async def _forward(self, batch: Batch) -> None:
         if batch.number == 0:
-            self._view.mark_whole()
+            self.view.mark_whole()
         try:
-            events = read_batch(batch.payload, self._rank, self._block_size)
+            events = read_batch(batch.payload, self.rank, self.block_size)
         except Unreadable as error:
-            self._metrics.malformed.inc()
+            self.metrics.malformed.inc()
             await self._clear(Clear.UNREADABLE, f" ({printable(error, 200)})")
             return
         for event in events.usable:
-            await self._view.apply(event)
-        self._metrics.batches.inc()
+            await self.view.apply(event)
+        self.metrics.batches.inc()
         if (size := events.other_block_size) is not None:
-            self._metrics.mismatches.inc()
+            self.metrics.mismatches.inc()
             logger.error(
                 "rank %d stores blocks of %d tokens, but %d is registered, so KV routing cannot "
                 "use them; restart the sidecar with --kv-block-size %d",
-                *(self._rank, size, self._block_size, size),
+                *(self.rank, size, self.block_size, size),
             )

@@ -13,13 +13,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 
-from sidecar.common import POLL_SECS, REPLY_SECS, worker_name
+from sidecar.common import REPLY_SECS, worker_name
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.membership.conflicts import sort_peers
 from sidecar.worker.membership.peers import ListedWorkers
 from sidecar.worker.membership.registration import Registration
-from sidecar.worker.membership.report import Extras, Message, Notice, Report, ask_sidecar
+from sidecar.worker.membership.report import Message, Notice, Reply, Report, ask_sidecar
 
 _ABSENT_STATES = ("ejected", "cordoned")
 # Dynamo logs a few lines for each call, so they are rare. A change is told at once.
@@ -40,30 +40,24 @@ class Standing:
     ejected: set[str]
 
 
+@dataclass(eq=False)
 class Absences:
     """Owns the notices in both directions, on the event loop."""
 
-    def __init__(
-        self,
-        registration: Registration,
-        peers: ListedWorkers,
-        sidecars: Endpoint,
-        state: Callable[[], str],
-        report: Callable[[], Report],
-        answers: Callable[[int], Awaitable[bool]],
-    ) -> None:
-        """`answers` sends a request to a peer that is not ours, and so cannot be asked."""
-        self._answers = answers
+    registration: Registration
+    peers: ListedWorkers
+    sidecars: Endpoint
+    state: Callable[[], str]
+    report: Callable[[], Report]
+    # Sends a request to a peer that is not ours, and so cannot be asked.
+    answers: Callable[[int], Awaitable[bool]]
+
+    def __post_init__(self) -> None:
         self._answered_at: dict[int, float] = {}
-        self._registration = registration
-        self._name = worker_name(registration.worker_id)
-        self._peers = peers
-        self._sidecars = sidecars
-        self._state = state
-        self._report = report
+        self._name = worker_name(self.registration.worker_id)
         self._heard: dict[str, tuple[Notice, float]] = {}
         # To our latest notice. None is for a sidecar that gave no reply.
-        self._replies: dict[int, tuple[Report, Extras] | None] = {}
+        self._replies: dict[int, Reply | None] = {}
         # The states in those replies. Two hidden workers know of each other only through a third.
         self._second_hand: dict[str, str] = {}
         self._told_absent_as: str | None = None
@@ -86,8 +80,8 @@ class Absences:
 
     async def standing(self, unwell: Collection[int] = (), *, cautious: bool = False) -> Standing:
         """A listed peer's notice may come to nothing, so only the `cautious` count it as out."""
-        cards = await self._peers.read()
-        own = self._registration.own_card
+        cards = await self.peers.read()
+        own = self.registration.own_card
         absent = {notice.worker_id_hex: notice.report.state for notice in self.notices}
         alike = sort_peers(own, cards)[0] if own else ()
         left_out = {self._name, *absent} if cautious else {self._name}
@@ -95,7 +89,7 @@ class Absences:
         states = self._second_hand | absent
         ejected = {name for name, state in states.items() if state == "ejected"}
         ejected -= {self._name, *map(worker_name, present)}
-        others = present.difference(self._sidecars.instances)
+        others = present.difference(self.sidecars.instances)
         serving = present.difference(others, unwell)
         if (lacking := len(ejected) + 1 - len(serving)) > 0:
             serving |= await self._that_answer(sorted(others)[: lacking + _SPARE_PEERS])
@@ -104,7 +98,7 @@ class Absences:
     async def _that_answer(self, peers: list[int]) -> set[int]:
         oldest = time.monotonic() - _ANSWER_LASTS_SECS
         if not self._answered_at.keys() & set(peers) or min(self._answered_at.values()) < oldest:
-            answered = await asyncio.gather(*map(self._answers, peers))
+            answered = await asyncio.gather(*map(self.answers, peers))
             self._answered_at = dict.fromkeys(compress(peers, answered), time.monotonic())
         return self._answered_at.keys() & set(peers)
 
@@ -112,7 +106,7 @@ class Absences:
     async def about_to_be(self, state: str) -> AsyncIterator[Standing]:
         """Enter that state within the block, or else the peers are told that nothing came of it."""
         async with self._telling:
-            await self._tell(replace(self._report(), state=state))
+            await self._tell(replace(self.report(), state=state))
             # The notice that follows has the reason.
             self._told_at = -math.inf
             self._answered_at.clear()
@@ -120,20 +114,18 @@ class Absences:
             unwell = [peer for peer, reply in replies if not reply or reply[0].state != "serving"]
             yield await self.standing(unwell, cautious=True)
 
-    async def run(self) -> None:
-        """Runs until cancelled."""
-        while True:
-            with suppress(DynamoError):  # the discovery monitor reports it
-                await self._sidecars.watch()
-                await self.tell_news()
-            await asyncio.sleep(POLL_SECS)
+    async def keep_up(self) -> None:
+        """Call this often, since Dynamo does not say when a peer has come."""
+        with suppress(DynamoError):  # the discovery monitor reports it
+            await self.sidecars.watch()
+            await self.tell_news()
 
     async def tell_news(self) -> None:
         async with self._telling:
-            absent_as = state if (state := self._state()) in _ABSENT_STATES else None
+            absent_as = state if (state := self.state()) in _ABSENT_STATES else None
             if absent_as != self._told_absent_as or (absent_as and self._is_repeat_due):
-                await self._peers.endpoint.watch()
-                await self._tell(self._report())
+                await self.peers.endpoint.watch()
+                await self._tell(self.report())
 
     @property
     def _is_repeat_due(self) -> bool:
@@ -143,16 +135,16 @@ class Absences:
     @property
     def _listeners(self) -> set[int]:
         absent = {notice.worker_id_hex for notice in self.notices}
-        listed = set(self._peers.endpoint.instances)
-        others = set(self._sidecars.instances) - {self._registration.worker_id}
+        listed = set(self.peers.endpoint.instances)
+        others = set(self.sidecars.instances) - {self.registration.worker_id}
         return {worker for worker in others if worker in listed or worker_name(worker) in absent}
 
     async def _tell(self, report: Report) -> None:
         message = Message(notice=Notice(self._name, report))
 
-        async def reply_of(worker_id: int) -> tuple[Report, Extras] | None:
+        async def reply_of(worker_id: int) -> Reply | None:
             with suppress(DynamoError):
-                return await ask_sidecar(self._sidecars, worker_id, message, REPLY_SECS / 2)
+                return await ask_sidecar(self.sidecars, worker_id, message, REPLY_SECS / 2)
             return None
 
         self._told_absent_as = report.state if report.state in _ABSENT_STATES else None

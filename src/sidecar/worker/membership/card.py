@@ -1,11 +1,10 @@
 """Our model card: what a worker tells the frontend of its model, its limits and its place."""
 
-import asyncio
 import logging
-import time
 from pathlib import Path
 
 from sidecar.common import POLL_SECS, SidecarError
+from sidecar.common.tasks import wait_until
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
@@ -98,12 +97,11 @@ async def wait_for_topology(config: Config) -> dict[str, str]:
     folder = Path(config.topology_folder)
     wanted = config.kv_transfer_domain
     logger.info("reading topology domain %s from %s", wanted, folder)
-    deadline = time.monotonic() + _TOPOLOGY_WAIT_SECS
-    while wanted not in (domains := _read_domains(folder)):
-        if time.monotonic() > deadline:
-            raise SidecarError(
-                f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s",
-                "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH",
-            )
-        await asyncio.sleep(POLL_SECS)
-    return domains
+    if not await wait_until(
+        lambda: wanted in _read_domains(folder), _TOPOLOGY_WAIT_SECS, POLL_SECS
+    ):
+        raise SidecarError(
+            f"{folder} has no value for the domain {wanted} after {_TOPOLOGY_WAIT_SECS} s",
+            "check the node's labels, DYN_KV_TRANSFER_DOMAIN and DYN_TOPOLOGY_MOUNT_PATH",
+        )
+    return _read_domains(folder)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sidecar.common import Role
-from sidecar.common.tasks import spawn
+from sidecar.common.tasks import every, spawn
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
@@ -95,10 +95,10 @@ class OtherLeg:
             )
 
     async def watch(self, is_serving: Callable[[], bool]) -> None:
-        while True:
-            await self.listed.read()
+        def count() -> None:
             self._alone_secs = 0 if self.cards else self._alone_secs + is_serving()
-            await asyncio.sleep(1)
+
+        await every(1, self.listed.read, count)
 
 
 async def propose_card(

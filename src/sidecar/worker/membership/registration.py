@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any
 
-from sidecar.common import FAST_POLL_SECS, REPLY_SECS, SidecarError, printable
+from sidecar.common import REPLY_SECS, SidecarError, printable
 from sidecar.common.tasks import spawn, wait_until
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.cards import Card, CardWatch, Json
@@ -54,16 +54,16 @@ class CardConflict(SidecarError):
 
 class CardState(Enum):
     ABSENT = auto()
-    # It is in discovery, but we have yet to see it there without a rival.
+    # Our card is in discovery, but we have yet to see it there without a rival.
     PROPOSED = auto()
     # A rival has registered at the same moment.
     TIED = auto()
     ACCEPTED = auto()
-    # It is out again. Unlike after YIELDED, we may come back as soon as the rival has gone.
+    # Our card is out again. Unlike after YIELDED, we may come back as soon as the rival has gone.
     LOST_TIE = auto()
     # Rivals came first.
     YIELDED = auto()
-    # They have gone, but may only be restarting.
+    # Those rivals have gone, but may only be restarting.
     AWAITING_RIVALS = auto()
 
 
@@ -179,9 +179,9 @@ class Registration:
         if self.listed_only_when_ready:
             await self._publish_instance()
             return
-        await bounded(self._until_accepted())
+        await bounded(wait_until(self.settle_tie))
         await self._publish_instance()
-        await bounded(wait_until(lambda: self.listed, None))
+        await bounded(wait_until(lambda: self.listed))
 
     async def register_again(self) -> None:
         """On Kubernetes this writes all our entries anew, and other cards may have come first."""
@@ -228,11 +228,11 @@ class Registration:
                 cause = "discovery has dropped this worker, as it does when a lease ends"
                 raise LeaseLost(cause) from None
 
-    async def settle_tie(self) -> None:
+    async def settle_tie(self) -> bool:
         """Workers that register at the same moment do not see each other's cards beforehand.
-        All but the one with the lowest id give way."""
+        All but the one with the lowest id give way. Returns whether our card is accepted."""
         if not self._card or self._state not in (CardState.PROPOSED, CardState.TIED):
-            return
+            return self._state is CardState.ACCEPTED
         found = await self._cards.read()
         own = found.pop(self.worker_id, None)
         self.preview = self.preview or own or {}
@@ -248,6 +248,7 @@ class Registration:
             self._cards.close()
             # The frontend keeps a peer's settings after that peer has gone, so these never expire.
             self.warnings = list(dict.fromkeys([*self.warnings, *find_warnings(ours, peers)]))
+        return bool(own and not conflicts)
 
     async def _propose(
         self, settings: EngineSettings, model: ModelFiles, topology: dict[str, str]
@@ -285,12 +286,6 @@ class Registration:
         self._fire(event)
         await self.remove_instance()
         raise CardConflict(conflicts[min(conflicts)])
-
-    async def _until_accepted(self) -> None:
-        await self.settle_tie()
-        while self._state is not CardState.ACCEPTED:
-            await asyncio.sleep(FAST_POLL_SECS)
-            await self.settle_tie()
 
     async def _publish_card(self, card: Card, model: ModelFiles) -> None:
         if card != self._card:

@@ -49,7 +49,7 @@ class Report:
     context_length: int | None = None
     open_requests: int | None = None
     tokens_per_second: float | None = None
-    # These seven are of the last minute.
+    # The next seven figures are of the last minute.
     recent_requests: int | None = None
     requests_per_second: float | None = None
     error_share: float | None = None
@@ -105,7 +105,8 @@ class Extras:
     absent_peers: list[Notice] = field(default_factory=list)
 
 
-Answer = Callable[[Message], Awaitable[tuple[Report, Extras]]]
+Reply = tuple[Report, Extras]
+Answer = Callable[[Message], Awaitable[Reply]]
 
 
 def new_report(config: Config, state: str, reason: str, **fields: Any) -> Report:
@@ -122,14 +123,14 @@ def new_report(config: Config, state: str, reason: str, **fields: Any) -> Report
     )
 
 
-def read_reply(fields: object) -> tuple[Report, Extras]:
+def read_reply(fields: object) -> Reply:
     """Raises msgspec.ValidationError."""
     return msgspec.convert(fields, Report), msgspec.convert(fields, Extras)
 
 
 async def ask_sidecar(
     sidecars: Endpoint, worker_id: int, message: Message, timeout_secs: float
-) -> tuple[Report, Extras]:
+) -> Reply:
     replies = await sidecars.ask(worker_id, timeout_secs, msgspec.to_builtins(message))
     try:
         return read_reply(replies[0] if replies else None)

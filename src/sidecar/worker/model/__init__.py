@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sidecar.common import FAST_POLL_SECS, Role, printable
+from sidecar.common import Role, printable
+from sidecar.common.tasks import wait_until
 from sidecar.dynamo_io.cards import Card, CardWatch
 from sidecar.worker.config import Config
 from sidecar.worker.model import chats
@@ -54,12 +54,11 @@ async def load_in_child(job: Json) -> None:
     frontend = PrivateFrontend()
     endpoint = await frontend.add(card)
     watch = CardWatch(endpoint)
-    while not (cards := await watch.read()):
-        await asyncio.sleep(FAST_POLL_SECS)
-    tell_parent(card=cards[endpoint.worker_id])
+    await wait_until(watch.read)
+    tell_parent(card=(await watch.read())[endpoint.worker_id])
     if job["loads"]:
         frontend.start()
-        await frontend.loaded([card.model_name], math.inf)
+        await frontend.loaded([card.model_name], None)
         is_chat = "chat" in card.endpoint_types
         failing = await _failing_chat(frontend, card.model_name) if is_chat else None
         tell_parent(result={"failing_chat": failing})

@@ -20,13 +20,13 @@ from typing import Any
 
 from sidecar.common import FAST_POLL_SECS, REPLY_SECS, SidecarError, printable
 from sidecar.common.network import FetchFailed, fetch, reserve_port
-from sidecar.common.tasks import run_together, run_until_one_ends, spawn, watch_spawned
+from sidecar.common.tasks import run_together, run_until_one_ends, spawn, wait_until, watch_spawned
 from sidecar.dynamo_io.cards import Card, add_card
 from sidecar.dynamo_io.frontend import listed_models, serve_frontend
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.dynamo_io.servers import ON_LOOPBACK, Planes
 
-# It takes about a second, and far longer from a cold network disk.
+# A child takes about a second, and far longer from a cold network disk.
 _CHILD_TIMEOUT_SECS = 120
 _CHILD_PROGRAM = f"import {__name__} as module; module.run_as_child()"
 _MAX_LINE_BYTES = 1 << 24
@@ -154,15 +154,15 @@ class PrivateFrontend:
         spawn(endpoint.serve(worker.generate))
         return endpoint
 
-    async def loaded(self, names: Sequence[str], timeout_secs: float) -> list[str]:
-        """Those that it has loaded by then. Only its log says why it cannot load one."""
-        deadline = time.monotonic() + timeout_secs
-        listed: list[str] = []
-        while not set(names) <= set(listed) and time.monotonic() < deadline:
-            await asyncio.sleep(FAST_POLL_SECS)
+    async def loaded(self, names: Sequence[str], timeout_secs: float | None) -> bool:
+        """Whether the frontend has them all by then. Only its log says why it cannot load one."""
+
+        async def lists_all() -> bool:
             with suppress(FetchFailed):
-                listed = await asyncio.to_thread(listed_models, self._url)
-        return [name for name in names if name in listed]
+                return set(names) <= set(await asyncio.to_thread(listed_models, self._url))
+            return False
+
+        return await wait_until(lists_all, timeout_secs)
 
     async def chat(self, name: str, body: Json, answer: Sequence[list[int]] = ()) -> Exchange:
         """One at a time for each model. `answer` has the tokens of each of the worker's chunks."""
@@ -176,7 +176,7 @@ class PrivateFrontend:
                 content = await asyncio.to_thread(fetch, url, {"model": name, **body}, REPLY_SECS)
                 break
             except FetchFailed as error:
-                # It lists a model a moment before it knows the worker.
+                # The frontend lists a model a moment before it knows the worker.
                 if error.status not in (404, 503) or time.monotonic() > deadline:
                     return Exchange(worker.request, error=str(error))
                 await asyncio.sleep(FAST_POLL_SECS)

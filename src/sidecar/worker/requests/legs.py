@@ -43,7 +43,7 @@ def _count(requests: OpenRequests, request: Request, outcome: str) -> None:
 
 
 class PrefillRole(AggregatedRole):
-    """It serves a probe whole."""
+    """Computes prompts for decode workers. A probe is served whole."""
 
     def __init__(self, requests: OpenRequests, decodes: OtherLeg) -> None:
         super().__init__(requests)
@@ -90,7 +90,7 @@ class PrefillRole(AggregatedRole):
 
 
 class DecodeRole(AggregatedRole):
-    """It serves a request without a handoff whole."""
+    """Goes on from a handoff. A request without one is served whole."""
 
     def __init__(self, requests: OpenRequests) -> None:
         super().__init__(requests)

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The engine sends the terminal message right behind a stop token, and the status behind that.
 HOLD_SECS = 0.25
-# It answers an Abort in its next step, which can be another request's long prefill.
+# The engine answers an Abort in its next step, which can be another request's long prefill.
 USAGE_SECS = 5
 # Chunks that may wait for a slow client before we stop reading its stream.
 MAX_BACKLOG = 256
@@ -348,7 +348,7 @@ class Request:
             self._paused = True
             self._call.pause()
             self.sink.after_backlog(self._resume)
-            # These hold a share of a budget, which others wait for.
+            # Prompt logprobs hold a share of a budget, which other requests wait for.
             if self.stream.plan.prompt_logprobs is not None:
                 error = RequestError(ErrorKind.STALLED, "the client has stopped reading")
                 self._stall_timer = self._loop.call_later(STALL_SECS, self.fail, error)

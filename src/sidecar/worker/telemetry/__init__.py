@@ -7,10 +7,11 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 
-from sidecar.common import REPLY_SECS, printable
+from sidecar.common import POLL_SECS, REPLY_SECS, printable
 from sidecar.common.network import FetchFailed, fetch
-from sidecar.common.tasks import cancel_all, spawn
+from sidecar.common.tasks import cancel_all, every, spawn
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, LoadPublisher, StepPublisher
 from sidecar.openengine.control import ControlError
@@ -24,7 +25,6 @@ from sidecar.worker.telemetry.steps import Capacity, Step, StepEstimator
 
 logger = logging.getLogger(__name__)
 
-_SCRAPE_SECS = 1
 _NAME = r"trtllm_[A-Za-z0-9_:]*"
 _LABEL = r'[A-Za-z_]\w*="(?:[^"\\\n]|\\[\\"n])*"'
 _NUMBER = r"(?:[+-]?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][+-]?[0-9]+)?|Inf)|NaN)"
@@ -41,8 +41,6 @@ _SLOWEST_POLL_SECS = 2
 # An older sample could keep requests from an engine that is no longer busy.
 STALE_SECS = 5
 _SAMPLE_SECS = 0.1
-# After 1 s of silence Dynamo reports an idle engine, which a long prefill is not.
-_KEEP_BUSY_SECS = 0.5
 
 
 def engine_lines(exposition: bytes, ours: str | None = None) -> str:
@@ -61,10 +59,6 @@ def add_labels(lines: str, labels: Mapping[str, str]) -> str:
     return lines
 
 
-def _fetch(url: str, ours: str | None, labels: Mapping[str, str]) -> str:
-    return add_labels(engine_lines(fetch(url, timeout=REPLY_SECS), ours), labels)
-
-
 class EngineMetrics:
     """Keeps a recent copy of the engine's `trtllm_*` metrics, so that a scrape never waits."""
 
@@ -74,27 +68,28 @@ class EngineMetrics:
         self._ours = ours
         self._text = ""
         self._fetched_at = 0.0
+        self._is_failing = False
 
     def render(self) -> str:
         return self._text if time.monotonic() - self._fetched_at < REPLY_SECS else ""
 
-    async def report(self, _engine: object) -> None:
-        """Runs until cancelled."""
-        failing = False
-        while True:
-            try:
-                self._text = await asyncio.to_thread(_fetch, self._url, self._ours, self._labels)
-                self._fetched_at = time.monotonic()
-                failing = False
-            except FetchFailed as error:
-                if not failing:
-                    logger.warning(
-                        "no engine metrics at %s (%s); they need TensorRT-LLM 1.4 with "
-                        "return_perf_metrics: true, and the right --engine-metrics-url",
-                        *(self._url, printable(error, 200)),
-                    )
-                failing = True
-            await asyncio.sleep(_SCRAPE_SECS)
+    async def scrape(self) -> None:
+        try:
+            self._text = await asyncio.to_thread(self._fetch)
+            self._fetched_at = time.monotonic()
+            self._is_failing = False
+        except FetchFailed as error:
+            if not self._is_failing:
+                logger.warning(
+                    "no engine metrics at %s (%s); they need TensorRT-LLM 1.4 with "
+                    "return_perf_metrics: true, and the right --engine-metrics-url",
+                    *(self._url, printable(error, 200)),
+                )
+            self._is_failing = True
+
+    def _fetch(self) -> str:
+        lines = engine_lines(fetch(self._url, timeout=REPLY_SECS), self._ours)
+        return add_labels(lines, self._labels)
 
 
 def _used_blocks(load: server_pb2.LoadInfo, ranks: int) -> Iterator[tuple[int, int, int]]:
@@ -139,11 +134,17 @@ class Reporters:
             ours = ACCEPTANCE_LENGTH if config.engine_args.speculation else None
             engine_metrics = EngineMetrics(config.metrics_url, metrics.worker_labels, ours)
             endpoint.add_metrics(engine_metrics.render)
-            self._reports.append(engine_metrics.report)
+            self._reports.append(lambda _: every(1, engine_metrics.scrape))
 
     async def start(self, settings: EngineSettings) -> None:
+        async def run(report: Callable[[EngineSettings], Awaitable[None]]) -> None:
+            try:
+                await report(settings)
+            except DynamoError as error:
+                logger.warning("cannot publish metrics, and will try again: %s", error)
+
         await self.stop()
-        self._tasks = [spawn(_restart_on_error(report, settings)) for report in self._reports]
+        self._tasks = [spawn(every(STALE_SECS, partial(run, report))) for report in self._reports]
 
     async def stop(self) -> None:
         await cancel_all(self._tasks)
@@ -214,19 +215,9 @@ class Reporters:
                     # The planner divides the step time by this.
                     if interval and steps and estimator.acceptance_length:
                         self._metrics.set_acceptance_length(rank, estimator.acceptance_length)
-                    if estimator.load != Step() and now - published_at[rank] > _KEEP_BUSY_SECS:
+                    # After 1 s of silence Dynamo reports an idle engine, which a prefill is not.
+                    if estimator.load != Step() and now - published_at[rank] > POLL_SECS:
                         steps = steps or [estimator.load]
                     for step in steps:
                         publisher.publish(rank, vars(step))
                         published_at[rank] = now
-
-
-async def _restart_on_error(
-    report: Callable[[EngineSettings], Awaitable[None]], settings: EngineSettings
-) -> None:
-    while True:
-        try:
-            await report(settings)
-        except DynamoError as error:
-            logger.warning("cannot publish metrics, and will try again: %s", error)
-        await asyncio.sleep(STALE_SECS)

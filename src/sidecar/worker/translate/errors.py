@@ -38,7 +38,7 @@ class KnownError:
     before_transfer: bool
     remedy: str = ""
     code: str = "INTERNAL"
-    # It does not compile. The same text after a token is a fault of the engine.
+    # The constraint does not compile. The same text after a token is a fault of the engine.
     is_bad_constraint: bool = False
 
     @cached_property

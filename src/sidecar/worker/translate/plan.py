@@ -99,7 +99,7 @@ class Plan:
     stop_strings: tuple[str, ...] = ()
     # Makes one for each choice. Without any, stop strings are sought in the engine's own text.
     detokenizer: Callable[[], Detokenizer | None] = lambda: None
-    # It takes the place of the salt in the request.
+    # A salt of our own, in place of the request's.
     own_salt: str | None = None
     is_prefill: bool = False
     # Set on a decode leg.
