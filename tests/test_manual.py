@@ -45,4 +45,4 @@ def test_the_manifests_the_dockerfile_and_the_manual_name_this_version():
     named = {(file, found) for file in files for found in re.findall(tag, file.read_text())}
     assert len(named) >= 5
     assert [file for file, found in named if found != VERSION] == []
-    assert re.search(r"## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == VERSION
+    assert re.search(r"## (\d\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == VERSION

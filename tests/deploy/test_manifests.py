@@ -30,7 +30,7 @@ from tests.support.manifests import (
     workers_of,
     write_overlay,
 )
-from tests.support.releases import RELEASES, VERSION
+from tests.support.releases import VERSION
 from tests.support.services import program
 from tests.support.stack import Stack
 
@@ -230,13 +230,13 @@ def test_every_config_map_that_a_pod_names_is_there(variant):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"example"}))
-def test_an_installation_of_a_release_takes_the_new_manifests(cluster, tmp_path, variant, release):
+def test_an_installation_of_the_release_takes_the_new_manifests(cluster, tmp_path, variant):
     namespace = f"--namespace={cluster.new_namespace()}"
-    released = released_manifests(tmp_path, release)
+    released = released_manifests(tmp_path)
     cluster.kubectl("apply", namespace, "--kustomize", released / variant)
-    assert "configured" in cluster.kubectl("apply", namespace, "--kustomize", KUBERNETES / variant)
+    applied = cluster.kubectl("apply", namespace, "--kustomize", KUBERNETES / variant)
+    assert re.search("configured|unchanged", applied)
 
 
 @pytest.mark.exhaustive
@@ -278,7 +278,7 @@ def test_a_server_side_apply_leaves_the_planners_counts_alone(cluster, tmp_path,
 
     name = cluster.new_namespace()
     route = f"apis/nvidia.com/v1beta1/namespaces/{name}/dynamographdeployments/trtllm"
-    # Without the flag, as an earlier release's manual has it.
+    # The first apply may have been made without the flag.
     assert apply(1000) == {1}
     # As the planner does it.
     scaling = [
@@ -334,12 +334,14 @@ def test_only_a_single_worker_is_found_by_its_container_and_only_several_nodes_u
         ("Deployment", "trtllm-worker", "/spec/template/spec/initContainers/0/env/1/value", "77"),
     ],
 )
-def test_a_json_patch_for_b591289_has_the_same_effect(cluster, tmp_path, kind, name, path, value):
+def test_a_json_patch_for_the_release_has_the_same_effect(
+    cluster, tmp_path, kind, name, path, value
+):
     patch = json.dumps([{"op": "add", "path": path, "value": value}])
     patches = [{"target": {"kind": kind, "name": name}, "patch": patch}]
     old, new = (
         render(write_overlay(tmp_path / "overlay", "bases/operator", root=root, patches=patches))
-        for root in (released_manifests(tmp_path, "b591289"), KUBERNETES)
+        for root in (released_manifests(tmp_path), KUBERNETES)
     )
     submit(cluster, new)
     effect = r"'a': 'b'|'name': '\w+', 'value': '77'"
@@ -422,11 +424,8 @@ def test_every_selector_matches_its_pods_also_under_grove(tmp_path, variant):
         for spread in pod["spec"].get("topologySpreadConstraints", ()):
             assert name in selected(spread["labelSelector"]) | followers
 
-    peers = [
-        peer["podSelector"]
-        for peer in by_name("NetworkPolicy", "ingress")["trtllm-sidecar"][0]["from"]
-    ]
-    assert selected(peers[0]) == set(pods)
+    (peer,) = by_name("NetworkPolicy", "ingress")["trtllm-sidecar"][0]["from"]
+    assert selected(peer["podSelector"]) == set(pods)
     if variant != "example":
         for labels in labels_of(render(released_manifests(tmp_path) / variant)).values():
-            assert any(selects(peer, labels) for peer in peers)
+            assert selects(peer["podSelector"], labels)

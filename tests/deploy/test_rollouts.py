@@ -1,6 +1,8 @@
 """`kubectl apply` under load, with real Deployment controllers and NVIDIA's own frontend."""
 
+import json
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -136,16 +138,12 @@ def test_no_old_leg_ends_before_both_new_legs_serve(open_namespace, tmp_path, sl
 def test_under_grove_a_rollout_is_an_outage_and_a_second_namespace_is_none(
     open_namespace, tmp_path
 ):
-    """With the manifests and the sidecar of b591289, which is also the way to upgrade them."""
-
-    def apply_release(**variables):
-        variables["MODEL"] = old.machine.stack.model
-        old.apply(write_overlay(tmp_path / "old", "bases/operator", (), variables, root=released))
-
-    released = released_manifests(tmp_path, "b591289")
-    _, path, *_ = install_release("b591289", tmp_path)
-    old = open_namespace(PYTHONPATH=path.partition("=")[2])
-    apply_release()
+    path = "/metadata/annotations"
+    wish = json.dumps([{"op": "add", "path": path, "value": {"nvidia.com/enable-grove": "true"}}])
+    patch = {"target": {"kind": "DynamoGraphDeployment"}, "patch": wish}
+    old = open_namespace()
+    apply_old = applier(old, tmp_path / "old", patches=[patch])
+    apply_old()
     assert Operator(old).run().uses_grove
     old.wait_for_rollout()
 
@@ -160,7 +158,7 @@ def test_under_grove_a_rollout_is_an_outage_and_a_second_namespace_is_none(
         wait_until(lambda: len(done) > finished + 6, "answers from the new namespace")
         wait_until(lambda: not any(p.status["open_requests"] for p in old.pods("worker")), "", 60)
         old.loading.add("worker")
-        apply_release(CONTEXT_LENGTH=8192)
+        apply_old({"CONTEXT_LENGTH": 8192})
         old.wait_until(lambda: not old.service.answers(), "the outage")
 
 
@@ -176,23 +174,22 @@ def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_names
 
     namespace = open_namespace()
     model = namespace.machine.stack.model
-    released = released_manifests(tmp_path)
-    settings = released / "parts/base/kustomization.yaml"
-    settings.write_text(settings.read_text().replace("Qwen/Qwen3-0.6B", model))
-    # Its etcd would bind a fixed port for peers.
-    etcd = released / "plain/etcd.yaml"
-    peers = "- etcd\n            - --listen-peer-urls=http://127.0.0.1:2380\n"
-    etcd.write_text(etcd.read_text().replace("- etcd\n", peers))
-    namespace.apply(released / "plain")
+    sooner = [deployment_patch("worker", {"minReadySeconds": 3})]
+    install_release(tmp_path)
+    # The variable stands for the release's image.
+    apply({"PYTHONPATH": tmp_path / "installed"}, root=released_manifests(tmp_path), patches=sooner)
     namespace.wait_for_rollout()
     wait_until(namespace.service.answers, "the released manifests to serve")
 
+    (old,) = namespace.pods("worker")
+    environment = Path(f"/proc/{old.processes['runtime'].popen.pid}/environ").read_text()
+    assert f"PYTHONPATH={tmp_path}/installed" in environment
     with steady_load(namespace.service, tokens=50, clients=3):
-        apply()
+        apply(patches=sooner)
+        namespace.wait_until(lambda: old not in namespace.pods(), "the old worker to end")
         namespace.wait_for_rollout()
     assert [len(namespace.pods(part)) for part in ("frontend", "worker", "etcd")] == [2, 1, 3]
 
-    sooner = [deployment_patch("worker", {"minReadySeconds": 3})]
     roll_out_the_change(namespace, lambda *change: apply(*change, patches=sooner))
 
     (worker,) = namespace.pods("worker")

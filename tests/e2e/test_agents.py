@@ -300,6 +300,16 @@ def test_beside_a_leg_that_cannot_think_first_both_use_the_bare_constraint(stack
         assert fleet.message("25", guided_regex="[0-9]+")["content"] == "25"
 
 
+def test_for_a_rust_decode_our_prefill_repairs_no_schema(stack):
+    fleet = Fleet(stack, {"role": "prefill"}, {"role": "decode", "program": RUST})
+    # Between two of ours, the pattern would be rewritten to match anywhere.
+    schema = PARAMETERS | {"properties": {"city": {"type": "string", "pattern": "Rome"}}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
+    answer = '{"city": "Rome"}'
+    assert fleet.message(answer, response_format=wanted)["content"] == answer
+    assert json.loads(fleet.engines[0].last_request["guided"]["json_schema"]) == schema
+
+
 def test_a_prefill_engine_without_guided_decoding_still_serves_optional_tools(stack):
     decode = {"role": "decode", "sidecar": PARSERS | {"model_aliases": "only-here"}}
     fleet = Fleet(stack, {"role": "prefill", "guided_backend": ""}, decode)

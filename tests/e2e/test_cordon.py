@@ -65,12 +65,12 @@ def test_under_each_router_it_gets_no_request_and_none_is_lost(stack, mode):
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_leg_is_cordoned_through_etcd_beside_other_kinds(stack, tmp_path_factory, role):
     stack.variables |= start_etcd(stack)
-    released = install_release("b591289", tmp_path_factory.mktemp("release"))
+    released = install_release(tmp_path_factory.mktemp("release"))
     worker = stack.worker(role, sidecar={"drain_grace_secs": 2})
     old = stack.worker("decode" if role == "prefill" else "prefill", released)
     frontend = stack.frontend().wait_ready()
     assert "last worker of its role" in refused(stack, "cordon", worker.name, **AFAR)
-    assert "has no cordon" in refused(stack, "cordon", old.name, **AFAR)
+    assert "last worker of its role" in refused(stack, "cordon", old.name, **AFAR)
     frontend.wait_for_workers([stack.worker(role, RUST, **SAME_BLOCKS).engine])
     with steady_load(frontend, clients=2) as answers:
         done(stack, "cordon", worker.status["worker_id_decimal"], **AFAR)

@@ -36,11 +36,11 @@ def test_a_rust_peer_is_evidence_and_with_a_dead_engine_does_not_count(stack):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["b591289", "rust"])
+@pytest.mark.parametrize("kind", ["last release", "rust"])
 @pytest.mark.parametrize(("role", "other_leg"), [("prefill", "decode"), ("decode", "prefill")])
 def test_a_sick_leg_leaves_and_returns_beside_other_kinds(stack, role, other_leg, kind):
     stack.variables |= start_etcd(stack)
-    program = RUST if kind == "rust" else install_release(kind, stack.folder)
+    program = RUST if kind == "rust" else install_release(stack.folder)
     sick = stack.worker(role)
     others = [stack.worker(role, program, **SAME_BLOCKS), stack.worker(other_leg, program)]
     frontend = stack.frontend().wait_for_workers([worker.engine for worker in (sick, *others)])

@@ -1,4 +1,4 @@
-"""The promise to users, held against each release as the repository's history has it."""
+"""The promise to users, held against the last release as the repository's history has it."""
 
 import re
 import subprocess
@@ -6,21 +6,16 @@ import subprocess
 import pytest
 
 from tests.support.kv import event_options
-from tests.support.releases import RELEASES, install_release
+from tests.support.releases import install_release
 from tests.support.stack import OURS, VERIFIED, http
 from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer, steady_load
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module", params=exhaustive_but(RELEASES, RELEASES[-1]))
-def release(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def released(tmp_path_factory, release):
-    return install_release(release, tmp_path_factory.mktemp("release"))
+def released(tmp_path_factory):
+    return install_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("events", exhaustive_but([False, True], True), ids=["no events", "events"])
@@ -50,7 +45,7 @@ def test_the_release_joins_a_fleet_that_we_began(stack, released):
 
 
 @pytest.mark.parametrize("old_role", exhaustive_but(["prefill", "decode"], "decode"))
-def test_handoffs_pass_both_ways(stack, release, released, old_role):
+def test_handoffs_pass_both_ways(stack, released, old_role):
     options = {"guided_backend": "xgrammar", "sidecar": {"dyn_reasoning_parser": "qwen3"}}
     prefill, decode = (
         stack.worker(role, released if role == old_role else OURS, **options)
@@ -61,8 +56,6 @@ def test_handoffs_pass_both_ways(stack, release, released, old_role):
     assert "session" in decode.engine.last_request["kv"]
     frontend.chat("w20", max_tokens=2, response_format={"type": "json_object"})
     assert prefill.engine.last_request["guided"] == decode.engine.last_request["guided"]
-    if release == RELEASES[0]:  # it cannot let the model think first
-        assert list(decode.engine.last_request["guided"]) == ["json_schema"]
     wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
 
 
@@ -81,41 +74,22 @@ def offer(frontend, pattern="^a$", **options):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("release", ["b591289"], indirect=True)
-def test_a_frontend_comes_to_the_new_default_for_tools_when_it_restarts(stack, released):
-    old = stack.worker(program=released, **TOOLS)
-    frontend = stack.frontend().wait_ready()
-    new = stack.worker(**TOOLS)
-    frontend.wait_for_workers([old.engine, new.engine])
-    assert "restart it once all agree" in new.status["warnings"][0]
-    old.sidecar.signal()
-    assert old.sidecar.exit_code() == 0
-    assert (offer(frontend).status_code, "guided" in new.engine.last_request) == (200, True)
-    assert offer(frontend, r"\p{L}").status_code == 200
-    frontend = stack.frontend().wait_ready()
-    assert (offer(frontend).status_code, "guided" in new.engine.last_request) == (200, False)
-
-
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("old_role", ["prefill", "decode"])
-def test_a_tag_that_only_we_can_repair_ends_no_decode_engine(stack, released, old_role):
-    # As it comes, the tag does not compile on decode's xgrammar. The other prefill has a later one.
-    lines = {"prefill": "1.4" if old_role == "prefill" else "1.3", "decode": "1.3"}
+def test_both_legs_repair_a_tag_alike(stack, released, old_role):
+    # As it comes, the tag does not compile on the xgrammar of 1.3.
     prefill, decode = (
-        stack.worker(role, released if role == old_role else OURS, generation=line, **TOOLS)
-        for role, line in lines.items()
+        stack.worker(role, released if role == old_role else OURS, generation="1.3", **TOOLS)
+        for role in ("prefill", "decode")
     )
     frontend = stack.frontend().wait_ready()
-    reply = offer(frontend, tool_choice="required")
-    if "json_schema" in prefill.engine.last_request["guided"] or old_role == "prefill":
-        assert reply.status_code == 200
-    else:
-        assert (reply.status_code, "needs TensorRT-LLM 1.4" in reply.text) == (400, True)
-    assert_whole_answer(frontend)
+    assert offer(frontend, tool_choice="required").status_code == 200
+    assert prefill.engine.last_request["guided"] == decode.engine.last_request["guided"]
     assert decode.state_changes == ["serving"]
 
 
-@pytest.mark.parametrize("command", ["serve", "up", "doctor", "fake-engine"])
+@pytest.mark.parametrize(
+    "command", ["serve", "status", "cordon", "check-model", "up", "doctor", "fake-engine"]
+)
 def test_every_flag_and_variable_is_still_there(released, command):
     def names(program):
         wide = ["env", "COLUMNS=1000", *program, command, "--help"]
@@ -153,9 +127,6 @@ def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released
     before, after = (worker.wait_for_state("serving") for worker in (old, new))
     assert set(key_paths(before)) - set(key_paths(after)) == set()
     defaults = {k: v for k, v in before["settings"].items() if v["source"] == "default"}
-    if tags := defaults.get("dyn_structural_tag"):
-        # That default steered models away from valid calls.
-        tags["value"]["scope"] = "auto"
     assert {name: after["settings"][name] for name in defaults} == defaults
     for path in ("/live", "/ready", "/engine/live", "/drain"):
         theirs, ours = (http.get(worker.probe_url + path) for worker in (old, new))

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support.host import ROOT
-from tests.support.releases import RELEASES
+from tests.support.releases import LAST_RELEASE
 from tests.support.services import program
 
 KUBERNETES = ROOT / "deploy/kubernetes"
@@ -84,11 +84,12 @@ def settling_patch(seconds):
     }
 
 
-def released_manifests(folder, release=RELEASES[0]):
-    """deploy/kubernetes as a release has it."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", release, "deploy"], capture_output=True)
+def released_manifests(folder):
+    """deploy/kubernetes as the last release has it."""
+    command = ["git", "-C", ROOT, "archive", LAST_RELEASE, "deploy"]
+    archive = subprocess.run(command, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
+        pytest.skip(f"this checkout lacks the commit {LAST_RELEASE}; fetch the whole history")
     subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
     return folder / "deploy/kubernetes"
 

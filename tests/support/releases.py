@@ -1,4 +1,4 @@
-"""This version, and the earlier releases from the repository's history."""
+"""This version, and the last release from the repository's history."""
 
 import re
 import subprocess
@@ -8,15 +8,15 @@ import pytest
 
 from tests.support.host import ROOT
 
-RELEASES = ("3f0667a", "b591289")
+LAST_RELEASE = "16991ac"
 VERSION = re.search(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 
 
-def install_release(release, folder):
-    """Gives its command. It shares our dependencies, and nothing else."""
-    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", release]
+def install_release(folder):
+    """Gives the last release's command. It shares our dependencies, and nothing else."""
+    archive = ["git", "-C", ROOT, "archive", f"--output={folder}/source.tar", LAST_RELEASE]
     if subprocess.run(archive).returncode:
-        pytest.skip(f"this checkout lacks the commit {release}; fetch the whole history")
+        pytest.skip(f"this checkout lacks the commit {LAST_RELEASE}; fetch the whole history")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     install = [sys.executable, "-m", "pip", "install", *options, f"--target={folder}/installed"]
     subprocess.run([*install, folder / "source.tar"], check=True)

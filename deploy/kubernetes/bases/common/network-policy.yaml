@@ -13,11 +13,6 @@ spec:
         - podSelector:
             matchExpressions:
               - {key: trtllm-sidecar/part, operator: Exists}
-        # Pods of release 3f0667a, during an upgrade. Under Grove they have only the second.
-        - podSelector:
-            matchLabels: {app.kubernetes.io/part-of: trtllm-sidecar}
-        - podSelector:
-            matchLabels: {nvidia.com/dynamo-graph-deployment-name: trtllm}
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
