@@ -16,6 +16,7 @@ import uvloop
 from benchmarks import outside_client, report
 from benchmarks.workloads import ON_FREE_ENGINE, WORKLOADS, Bench, warm_up
 from tests.support.ports import free_port
+from tests.support.releases import install_release
 from tests.support.stack import OURS, RUST, Stack
 from tests.support.waiting import wait_until
 
@@ -25,6 +26,8 @@ CONTESTANTS = {
     # Its cheapest count. Two connections measure about the same.
     "rust, 1 connection": (RUST, {"grpc_connections": 1}),
     "ours, grpcio": (OURS, {"grpc_transport": "grpcio"}),
+    # It is installed when it is asked for.
+    "last release": (None, {}),
 }
 ENGINE = {
     "max_seq_len": 131072,
@@ -61,6 +64,8 @@ def measure(stack, arguments):
     core = max(cores) if arguments.own_core else None
     os.sched_setaffinity(0, cores - {core})
     engine = stack.engine(**ENGINE, stream_interval=arguments.stream_interval).wait_ready()
+    if "last release" in arguments.contestants:
+        CONTESTANTS["last release"] = install_release(stack.folder), {}
     port = free_port()
     stack.run(
         "free-engine",

@@ -87,6 +87,7 @@ def _row(key, figure, runs):
     best = (max if figure.more_is_better else min)(rusts, key=middles.get)
     against = _against(figure, runs["ours"], runs[best])
     default = _against(figure, runs["ours"], runs["rust"])
+    further = [name for name in runs if name != "ours" and name not in rusts]
     met = None
     if figure.at_most is not None:
         met = max(runs["ours"]) <= figure.at_most
@@ -99,6 +100,7 @@ def _row(key, figure, runs):
         "best": best,
         "against_default": default,
         "against_best": against,
+        "against_others": {name: _against(figure, runs["ours"], runs[name]) for name in further},
         "met": met,
     }
 
@@ -118,24 +120,29 @@ def _cell(row, name):
     return _number(row["medians"][name]) + (f" ({low} to {high})" if low != high else "")
 
 
-def _cells(row):
+def _cells(row, further):
     figure, best = FIGURES[row["key"]], row["best"]
     form = "{:+.2f}" if figure.by_difference else "{:.2f}x"
     ratios = (row["against_default"], row["against_best"])
     target = form.format(figure.target) if figure.target else figure.at_most
-    return {
+    cells = {
         "Median (range)": figure.title,
         "Ours": _cell(row, "ours"),
         "Rust": _cell(row, "rust"),
         "Rust's best": "same" if best == "rust" else _cell(row, best) + best.removeprefix("rust"),
         "Ours to Rust, to its best": ", ".join(form.format(r) for r in ratios if r is not None),
         "Target": "" if target is None else f"{target}: {'met' if row['met'] else 'missed'}",
-        "Ours on grpcio": _cell(row, "ours, grpcio"),
     }
+    for name in further:
+        ratio = row["against_others"].get(name)
+        cells[name.capitalize()] = _cell(row, name)
+        cells[f"Ours to {name}"] = "" if ratio is None else form.format(ratio)
+    return cells
 
 
 def table(rows):
-    cells = [_cells(row) for row in rows]
+    further = sorted({name for row in rows for name in row["against_others"]})
+    cells = [_cells(row, further) for row in rows]
     lines = [cells[0], ["---"] * len(cells[0]), *(row.values() for row in cells)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
