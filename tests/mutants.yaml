@@ -6,7 +6,7 @@ engine-leaves-at-first-unavailable:
   wrong: "self._unavailable_replies >= 1"
 
 long-prefill-counts-as-a-hang:
-  right: "self._engine.elapsed(seconds, self._inflight.longest_waiting_prompt)"
+  right: "self._engine.elapsed(seconds, self._requests.longest_waiting_prompt)"
   wrong: "self._engine.elapsed(seconds)"
 
 streams-of-a-hung-engine-stay-open:
@@ -14,8 +14,8 @@ streams-of-a-hung-engine-stay-open:
   wrong: "if False:"
 
 replaced-engine-goes-unnoticed:
-  right: "if not same and settings is self.settings:"
-  wrong: "if False:"
+  right: "return server.instance_id == known.engine.server.instance_id"
+  wrong: "return True"
 
 unusable-engine-ends-a-worker-that-has-served:
   right: "if not self._was_healthy:\n                    raise"
@@ -54,20 +54,20 @@ one-lost-ping-restarts:
   wrong: "if self._lost_pings >= 1:"
 
 drain-ignores-unclaimed-handoffs:
-  right: "return self._idle() and not at_risk"
-  wrong: "return self._idle()"
+  right: "return requests.is_idle and not at_risk"
+  wrong: "return requests.is_idle"
 
 drain-skips-its-grace:
-  right: "self._config.drain_grace_secs / 2 if registration.has_instance else 0"
+  right: "config.drain_grace_secs / 2 if registration.has_instance else 0"
   wrong: "0"
 
 tie-goes-to-the-higher-id:
-  right: "if min(conflicts) < self.worker_id or"
-  wrong: "if min(conflicts) > self.worker_id or"
+  right: "(min(conflicts) < self.worker_id or"
+  wrong: "(min(conflicts) > self.worker_id or"
 
 takeover-does-not-wait:
-  right: "if now < self._alone_since + wait:"
-  wrong: "if now < self._alone_since:"
+  right: "self._secs_in_state < wait:"
+  wrong: "self._secs_in_state < 0:"
 
 block-sizes-may-differ:
   right: "if ours.block_size != peer.block_size:"
@@ -78,19 +78,19 @@ absence-notices-never-expire:
   wrong: "if heard[1] > oldest - 1e9}"
 
 stale-handoff-is-released:
-  right: "self._limit_secs * RELEASE_WITHIN"
-  wrong: "self._limit_secs / RELEASE_WITHIN"
+  right: "held_secs * CLAIM_WITHIN"
+  wrong: "held_secs / CLAIM_WITHIN"
 
 session-is-released-twice:
-  right: "unused = key not in self._used_sessions"
-  wrong: "unused = True"
+  right: "was_used = key in self._used_sessions and not is_release"
+  wrong: "was_used = False"
 
 cancel-cuts-a-transfer:
-  right: "if self.state is State.WAITING and self._transfer_secs:"
+  right: "if self.phase is Phase.WAITING and self.handoff:"
   wrong: "if False:"
 
 repeated-id-aborts-another-request:
-  right: "if wanted in self.requests or wanted in self._aborts:"
+  right: "if wanted in self._unended or wanted in self._aborts:"
   wrong: "if wanted in self._aborts:"
 
 slow-client-gets-no-backpressure:
@@ -130,5 +130,5 @@ restart-lifts-a-cordon:
   wrong: "KEPT_VARIABLES = ("
 
 rollout-is-held-back-again:
-  right: "if self._usable_since is None:\n            if awaited"
-  wrong: "if self._usable_since is None or self.awaited():\n            if awaited"
+  right: "if self._usable_since is None:\n            if worker"
+  wrong: "if self._usable_since is None or worker.awaited():\n            if worker"

@@ -4,15 +4,8 @@ Discovery and the request and event planes are Dynamo's own. The sidecar never i
 `tensorrt_llm` or `torch`. A package imports only those below it, which `lint-imports` holds:
 
     cli                       one file for each command
-    model_check, evaluation   the tools
-    launch, fleet, doctor
-    app                       wiring
-    lifecycle                 whether requests can arrive
-    membership                our place among peers
-    model                     the model's small files
-    serving, kv_events        open requests; the router's view of the cache
-    translate, telemetry
-    config
+    tools, evaluation         what an operator runs: up, doctor, status, cordon and check-model
+    worker                    the serving process, and nothing else
     dynamo_io, openengine     all that knows Dynamo's API; all that knows gRPC
     common
 
@@ -30,6 +23,6 @@ The code keeps these rules:
 - A token costs a few plain calls: no task, timer or log line of its own.
 - An error that we expect is caught by name. Any other is a bug, and gives a traceback.
 - Every task has an owner. One that dies ends the sidecar.
-- A wait for a neighbour ends on its reply. Its deadline is that of `REPLY_SECS`, or has a
-  reason beside it.
+- A wait for a neighbour ends on its reply. Its deadline is `REPLY_SECS`, or has a reason
+  beside it.
 """

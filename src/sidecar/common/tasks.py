@@ -37,23 +37,21 @@ def spawn(work: Awaitable[T]) -> "asyncio.Future[T]":
     return task
 
 
-def pulse(changed: asyncio.Event) -> None:
-    """Has those who `wait_until` look again."""
-    changed.set()
-    changed.clear()
-
-
 async def wait_until(
     condition: Callable[[], object],
     seconds: float | None = None,
     changed: asyncio.Event | float = FAST_POLL_SECS,
 ) -> bool:
-    """Looks again whenever `changed` is pulsed. For what cannot tell us of a change, as Dynamo
+    """Looks again whenever `changed` is set. For what cannot tell us of a change, as Dynamo
     cannot, that is the time between two looks. The condition may be a coroutine function."""
 
     async def wait() -> bool:
         while not await _result_of(condition):
-            await (changed.wait() if isinstance(changed, asyncio.Event) else asyncio.sleep(changed))
+            if isinstance(changed, asyncio.Event):
+                await changed.wait()
+                changed.clear()
+            else:
+                await asyncio.sleep(changed)
         return True
 
     with suppress(asyncio.TimeoutError):

@@ -103,6 +103,7 @@ class DiscoveryMonitor:
                 # At random, so that two workers that refused each other do not do so again.
                 await asyncio.sleep(random.uniform(0.5, 1.5))
             await self.engine.updated.wait()
+            self.engine.updated.clear()
 
     def _report_failure(self, cause: DynamoError) -> None:
         if self.health.passes(*NEEDED_TO_REGISTER):

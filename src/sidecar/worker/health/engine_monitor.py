@@ -5,7 +5,7 @@ import logging
 import time
 
 from sidecar.common import POLL_SECS, REMINDER_SECS, REPLY_SECS
-from sidecar.common.tasks import pulse, run_together
+from sidecar.common.tasks import run_together
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import (
     EngineNotReady,
@@ -38,7 +38,7 @@ class EngineMonitor:
         assert health.engine
         # From the latest handshake.
         self.settings: EngineSettings | None = None
-        # Pulsed at each tick, and when the engine comes or goes.
+        # Set at each tick, and when the engine comes or goes.
         self.updated = asyncio.Event()
         self._config = config
         self._health = health
@@ -59,13 +59,13 @@ class EngineMonitor:
             # The engine that comes back may be another one.
             self.settings = None
         if (reason is None) != self._health.passes(Check.ENGINE):
-            pulse(self.updated)
+            self.updated.set()
         self._was_healthy |= reason is None
         self._health.report(Check.ENGINE, reason)
         # Discovery takes a moment to spread, and requests that still arrive must move on.
         refusal = RequestError(ErrorKind.ENGINE_DOWN, reason) if reason else None
         self._requests.refusal = refusal
-        pulse(self._requests.changed)
+        self._requests.changed.set()
         if refusal and self._engine.streams_are_lost:
             self._requests.fail_all(refusal)
         if self._engine.wants_test_token and self.settings:
@@ -161,7 +161,7 @@ class EngineMonitor:
                 seconds = 0.0
             self._engine.elapsed(seconds, self._requests.longest_waiting_prompt)
             self._update()
-            pulse(self.updated)
+            self.updated.set()
             if not self._was_healthy:
                 self._limit_start_up(now - started_at, reminds=now >= remind_at)
                 remind_at += REMINDER_SECS * (now >= remind_at)
@@ -171,8 +171,8 @@ class EngineMonitor:
         reason = self._engine.unhealthy_reason
         if waited_secs >= (limit := self._config.grpc_startup_deadline_secs):
             raise EngineUnusable(
-                f"no ready engine at {address} after {limit:g} s: {reason}. If it is only "
-                "slow to start, raise --grpc-startup-deadline-secs"
+                f"no ready engine at {address} after {limit:g} s: {reason}",
+                "if the engine is only slow to start, raise --grpc-startup-deadline-secs",
             )
         if reminds:
             logger.info("waiting for the engine at %s: %s", address, reason)

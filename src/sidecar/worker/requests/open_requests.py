@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from sidecar.common import REPLY_SECS, descriptors
-from sidecar.common.tasks import pulse, spawn
+from sidecar.common.tasks import spawn
 from sidecar.dynamo_io.logs import request_ids
 from sidecar.dynamo_io.runtime import Context
 from sidecar.openengine.control import Control, ControlError
@@ -73,7 +73,7 @@ class OpenRequests:
         self.with_clients: dict[Request, None] = {}
         # The latest calls that are over, until telemetry takes them.
         self.past_calls: deque[Request] = deque(maxlen=kept_calls)
-        # Pulsed whenever work ends.
+        # Set whenever work ends, for the drain.
         self.changed = asyncio.Event()
         self._kv = kv
         # Those whose engine call is to come or under way, and the Aborts, by their call's id.
@@ -155,7 +155,7 @@ class OpenRequests:
     def close(self, request: Request) -> None:
         del self.with_clients[request]
         request.cancel()
-        pulse(self.changed)
+        self.changed.set()
         now = time.monotonic()
         first_token_secs = (request.first_token_at or now) - request.arrived_at
         request.longest_wait_secs = wait = max(request.longest_wait_secs, first_token_secs)
@@ -254,7 +254,7 @@ class OpenRequests:
             self._count(request)
         if request.needs_abort:
             self._send_abort(request.call_id)
-        pulse(self.changed)
+        self.changed.set()
 
     def _count(self, call: Request) -> None:
         metrics = self.metrics
@@ -284,7 +284,7 @@ class OpenRequests:
             logger.debug("request %s: %s", call_id, error)
         finally:
             del self._aborts[call_id]
-            pulse(self.changed)
+            self.changed.set()
 
 
 def _described(request: Request, now: float, *, is_past: bool = False) -> dict[str, Any]:
