@@ -98,10 +98,6 @@ STALLING = {
     "nested counts": (_REPEATED, Constraint("regex", "((a{99}){99}){99}")),
     "400 tools as XML": ("tools and properties", tools(400, "qwen_xml")),
     "1,000 patterns without anchors": (_REPEATED, Constraint("json", patterns(1000))),
-    "60 strings of at least 8 characters": (
-        _REPEATED,
-        tools(1, "json", lambda: keys(60, 60, TEXT | {"minLength": 8})),
-    ),
     "20 references to a long enum": (
         "enum values",
         tools(1, "json", lambda: referring(20, {"enum": words(1000)})),

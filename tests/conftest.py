@@ -23,7 +23,7 @@ from tests.support.stack import Stack  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and so would every program that a test sends one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The model's trial at start takes a further process. Tests of it pass VERIFIED.
+# The model's check at start takes a further process. Tests of it pass VERIFIED.
 Stack.defaults = {"DYN_SIDECAR_VERIFY_MODEL": "false"}
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=30)

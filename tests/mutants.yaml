@@ -78,8 +78,8 @@ absence-notices-never-expire:
   wrong: "if heard[1] > oldest - 1e9}"
 
 stale-handoff-is-released:
-  right: "held_secs * CLAIM_WITHIN"
-  wrong: "held_secs / CLAIM_WITHIN"
+  right: "held_secs * RELEASE_WITHIN"
+  wrong: "held_secs / RELEASE_WITHIN"
 
 session-is-released-twice:
   right: "was_used = key in self._used_sessions and not is_release"

@@ -298,8 +298,12 @@ async def test_a_transfer_that_fails_after_a_cancellation(monkeypatch):
     assert list(found) == ["handoff after cancel"]
 
 
+SLOW_CHECKS = conformance.keepalive, conformance.burst
+QUICK_CHECKS = [check for check in conformance.CHECKS if check not in SLOW_CHECKS]
+
+
 async def test_speculative_decoding_draws_warnings_and_strands_nothing(monkeypatch):
-    monkeypatch.setattr(conformance, "CHECKS", conformance.CHECKS[:-2])
+    monkeypatch.setattr(conformance, "CHECKS", QUICK_CHECKS)
     prefills = []
     found, _ = await examine(
         complete(), complete(draft_tokens=3), prepare=prefills.append, with_conformance=True
@@ -325,7 +329,7 @@ async def test_a_setting_that_breaks_serving_is_named(prefill, overrides, check,
 
 
 async def test_every_call_is_salted(monkeypatch):
-    monkeypatch.setattr(conformance, "CHECKS", conformance.CHECKS[:-2])
+    monkeypatch.setattr(conformance, "CHECKS", QUICK_CHECKS)
     engines = []
     await examine(complete(dp_size=2), complete(), prepare=engines.append, with_conformance=True)
     inference = engines[0].inference

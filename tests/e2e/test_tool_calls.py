@@ -416,6 +416,28 @@ def test_no_repair_of_a_lower_bound_breaks_a_schema_or_forbids_a_number():
             assert allows(guided, "0.25"), rule
 
 
+@pytest.mark.parametrize("sign", [1, -1], ids=["lower", "upper"])
+@pytest.mark.parametrize(("inclusive", "exclusive"), [(0, -5), (5, 0), (0, 5), (5, 5)])
+def test_the_tighter_of_two_bounds_holds(sign, inclusive, exclusive):
+    keys = ("minimum", "exclusiveMinimum") if sign == 1 else ("maximum", "exclusiveMaximum")
+    rule = {"type": "integer", keys[0]: sign * inclusive, keys[1]: sign * exclusive}
+    # With one side open, xgrammar 0.1.32 is not exact even for a single bound.
+    rule["maximum" if sign == 1 else "minimum"] = sign * 99
+    guided = {"json_schema": json.dumps(repaired_schema(rule))}
+    for value in (-3, 0, 3, 5, 6):
+        is_valid = value >= inclusive and value > exclusive
+        assert set(verdicts(guided, str(sign * value)).values()) == {is_valid}, value
+
+
+def test_many_least_lengths_are_served_and_forbid_no_valid_call(fleet):
+    long = TEXT | {"minLength": 10}
+    tools = [tool(closed(a=long, b=long, c=long, d=long), f"f{number}") for number in range(10)]
+    guided = fleet.constraint("hermes", tools, tool_choice="required")
+    call = FAMILIES["hermes"]
+    assert allows(guided, call([("f3", dict.fromkeys("abcd", 'a "long"\none'))]))
+    assert not allows(guided, call([("f3", dict.fromkeys("abcd", ""))]))
+
+
 @pytest.mark.parametrize(
     ("style", "parameters", "text"),
     [

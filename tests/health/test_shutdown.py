@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sidecar.common import SidecarError
 from sidecar.worker.health.shutdown import Shutdown
 from sidecar.worker.health.states import Health
 from sidecar.worker.kv_events.collector import Collector
@@ -158,3 +159,13 @@ async def test_a_bug_in_any_task_drains_the_sidecar_and_ends_it(sim, monkeypatch
     assert (await worker.exits(), worker.states) == (1, ["serving", "draining"])
     assert ZeroDivisionError in [record.exc_info[0] for record in caplog.records if record.exc_info]
     caplog.clear()
+
+
+async def test_a_prefill_whose_monitor_has_ended_waits_only_for_its_handoffs(sim):
+    def fail(*_):
+        raise SidecarError("the monitor ends")
+
+    prefill, _ = await sim.start("prefill", "decode", sidecar={"drain_timeout_secs": 600})
+    assert (await sim.ask()).is_whole
+    prefill.process.health.engine.elapsed = fail
+    assert await prefill.exits(40) == 1

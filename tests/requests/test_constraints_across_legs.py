@@ -83,7 +83,7 @@ async def test_it_ends_as_soon_as_its_client_leaves_and_its_handoff_is_released(
     assert prefill.engine.held_sessions == 0
 
 
-@pytest.mark.parametrize(("busy_secs", "is_served"), [(19, True), (21, False)])
+@pytest.mark.parametrize(("busy_secs", "is_served"), [(29, True), (31, False)])
 async def test_it_never_claims_a_handoff_that_may_have_expired(sim, busy_secs, is_served):
     _, decode, leg = await waiting_for_its_check(sim)
     answer = sim.ask(**leg)
@@ -92,3 +92,44 @@ async def test_it_never_claims_a_handoff_that_may_have_expired(sim, busy_secs, i
     await asyncio.sleep(1)
     assert (answer.result().is_whole, len(decode.engine.requests)) == (is_served, is_served)
     assert is_served or isinstance(answer.result().error, Overloaded)
+
+
+async def test_the_prefills_timeout_counts_and_not_the_decodes(sim):
+    short = {
+        "override_engine_args": '{"cache_transceiver_config": {"kv_transfer_timeout_ms": 3000}}'
+    }
+    await sim.worker("prefill", sidecar=short, guided_backend="xgrammar")
+    decode = await sim.worker("decode", guided_backend="xgrammar")
+    leg = await sim.prefill({"token_ids": [10, 11], **CONSTRAINED})
+    decode.engine.scheduler.wedged = True
+    answer = sim.ask(**leg)
+    await asyncio.sleep(1.4)
+    assert not answer.done()
+    await asyncio.sleep(0.2)
+    assert isinstance(answer.result().error, Overloaded)
+
+
+async def test_a_check_counts_in_no_metric_of_clients(sim):
+    _, decode = await sim.start("prefill", "decode", guided_backend="xgrammar")
+    assert (await sim.ask(tokens=4, **CONSTRAINED)).is_whole
+    await asyncio.sleep(1)
+    assert decode.metric("sidecar_output_tokens_total") == 4
+
+
+ALL_TOOLS = {"dyn_tool_call_parser": "hermes", "dyn_structural_tag": '{"scope": "always"}'}
+CALL = {"type": "tag", "begin": "<call>", "content": {"type": "any_text"}, "end": "</call>"}
+CALLS = {"type": "triggered_tags", "triggers": ["<call>"], "tags": [CALL]}
+TAG = {"structural_tag": {"type": "structural_tag", "format": CALLS}}
+
+
+@pytest.mark.parametrize("roles", [["agg"], ["prefill", "decode"]], ids=str)
+@pytest.mark.parametrize("compiles", [True, False])
+async def test_an_optional_constraint_costs_a_second_call_only_if_it_fails(sim, roles, compiles):
+    first, *_ = await sim.start(*roles, sidecar=ALL_TOOLS, guided_backend="xgrammar")
+    calls = len(first.engine.requests)
+    if not compiles:
+        text = "Guided decoding error: Invalid structural tag error"
+        first.engine.inject("status", message=text)
+    assert (await sim.ask(sampling_options={"guided_decoding": TAG})).is_whole
+    assert len(first.engine.requests) - calls == 2 - compiles
+    assert bool(last_constraint(first)) == compiles

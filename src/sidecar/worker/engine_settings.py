@@ -127,7 +127,7 @@ def _log_feed(settings: EngineSettings, feed: Feed) -> None:
 
 
 def config_warnings(config: Config) -> Iterator[str]:
-    """Those that need no engine."""
+    """The warnings that the settings alone give, before any engine has answered."""
     if warning := offers.version_warning():
         yield str(warning)
     if config.disaggregation_mode is Role.DECODE and offers.has_admission_gate():

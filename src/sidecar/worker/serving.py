@@ -48,7 +48,7 @@ from sidecar.worker.membership.report import (
 )
 from sidecar.worker.metrics import Activity, Metrics
 from sidecar.worker.model import ModelFiles, prepare_model
-from sidecar.worker.requests.engine_checks import PROBE_REQUEST
+from sidecar.worker.requests.engine_checks import HEALTH_CHECK_REQUEST
 from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
@@ -238,7 +238,10 @@ class Worker:
         canary = None
         # With a payload, Dynamo's /live would follow the endpoint even when the canary is off.
         if config.canary_enabled:
-            canary = {**(config.health_check_payload or PROBE_REQUEST), "_HEALTH_CHECK": True}
+            canary = {
+                **(config.health_check_payload or HEALTH_CHECK_REQUEST),
+                "_HEALTH_CHECK": True,
+            }
         logger.info("serving '%s' as %s", model_name, config.endpoint_path)
         with suppress(LeaseLost):  # `Registration.verify` reports it
             await self._endpoint.serve(self._handler.generate, health_check_payload=canary)

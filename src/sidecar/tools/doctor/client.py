@@ -117,7 +117,7 @@ def new_prompt(length: int = 16) -> list[int]:
 def dynamo_request(
     prompt: list[int] | None = None, max_tokens: int = 4, **parts: Any
 ) -> DynamoRequest:
-    """Greedy, of a fixed length and salted as a probe, unless `parts` says otherwise."""
+    """Greedy, of a fixed length and salted as a health check, unless `parts` says otherwise."""
     stopping = {"max_tokens": max_tokens, "ignore_eos": True, **parts.pop("stop_conditions", {})}
     usual = {"token_ids": prompt or new_prompt(), "sampling_options": {"temperature": 0.0}}
     return read_request({**usual, "stop_conditions": stopping, "_HEALTH_CHECK": True, **parts})

@@ -1,6 +1,6 @@
 """Engine behaviour that the sidecar relies on, and that we know only from TensorRT-LLM's source.
 
-To add a check, write a function here and list it in CHECKS, at the end. It returns what it saw, or
+To add a check, write a function here and list it in CHECKS. It returns what it saw, or
 None if it does not apply to this engine. It fails through `expect`, or raises CheckWarning.
 """
 

@@ -37,11 +37,11 @@ class Pair:
         self.decode.cancel_calls()
 
     async def hand_off(self, request: DynamoRequest) -> tuple[Handoff, EngineCall]:
-        plan_prefill(plan := self.prefill.plan(request, is_prefill=True))
+        plan_prefill(plan := self.prefill.plan(request, is_prefill=True), self.prefill.settings)
         (chunk,) = await (call := self.prefill.send(plan)).chunks()
         expect("disaggregated_params" in chunk, "the prefill ended without a handoff")
         travelled = json.loads(json.dumps(chunk["disaggregated_params"]))
-        return read_handoff(PrefillResult(travelled)), call
+        return read_handoff(PrefillResult(travelled), self.timeout_secs), call
 
     def claim(self, request: DynamoRequest, received: Handoff, **sampling: Any) -> EngineCall:
         plan_decode(plan := self.decode.plan(request), received)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.worker.constraints.formats import JSON_CHARACTER, REGEX_PIECE
+from sidecar.worker.constraints.formats import JSON_CHARACTER, REGEX_PIECE, SHARED_CHARACTERS
 from sidecar.worker.translate.errors import rejection
 
 # The frontend's own limit for a whole request.
@@ -111,8 +111,8 @@ class CompileTime:
             self._patterns.add(pattern)
             self._add("length", len(pattern) * _CHARACTER_SECS)
             self._add_pieces(pattern)
-        elif (unshared := pattern.count(JSON_CHARACTER) - 2) > 0:
-            # A rewritten minLength. xgrammar 0.1.32 shares the work for two characters only.
+        elif (unshared := pattern.count(JSON_CHARACTER) - SHARED_CHARACTERS) > 0:
+            # A rewritten minLength.
             self._add("repeated or optional parts", unshared * 2 * _WIDE_CLASS_SECS)
 
     def _add_properties(self, properties: dict[str, Any], required: Any) -> None:

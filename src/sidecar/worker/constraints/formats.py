@@ -4,7 +4,9 @@ Those are the formats of a structural tag, and JSON schemas. A schema is rewritt
 would forbid values that it allows.
 """
 
+import operator
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Format = dict[str, Any]
@@ -14,6 +16,8 @@ ANY_TEXT: Format = {"type": "any_text"}
 # One escape, class, count or other character of a regex.
 REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\{\d*,?\d*\}|.", re.DOTALL)
 JSON_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})'
+# xgrammar 0.1.32 compiles a run of so many of them once for all strings.
+SHARED_CHARACTERS = 2
 # The keywords under which schemas stand, alone or in a list, and those that give them names.
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
@@ -107,6 +111,8 @@ def repaired_schema(schema: Any) -> Any:
             result[key] = {name: repaired_schema(inner) for name, inner in result[key].items()}
     if isinstance(result.get("pattern"), str):
         result["pattern"] = _searched(result["pattern"])
+    _keep_tighter(result, "minimum", "exclusiveMinimum", operator.gt)
+    _keep_tighter(result, "maximum", "exclusiveMaximum", operator.lt)
     if _lacks_fractions(result):
         return {**result, "anyOf": [result, {**result, "maximum": 1}]}
     return result
@@ -134,6 +140,15 @@ def _searched(pattern: str) -> str:
     whole = [any_text * before + inner + any_text * after for before, inner, after in parts]
     # xgrammar 0.1.32 misreads an empty alternative.
     return f"^({'|'.join(filter(None, whole))}){'' if all(whole) else '?'}$"
+
+
+def _keep_tighter(
+    schema: dict[str, Any], inclusive: str, exclusive: str, is_tighter: Callable[[Any, Any], bool]
+) -> None:
+    """Of two bounds on one side, xgrammar 0.1.32 reads only the exclusive one."""
+    bounds = schema.get(inclusive), schema.get(exclusive)
+    if all(type(bound) in (int, float) for bound in bounds):
+        del schema[exclusive if is_tighter(*bounds) else inclusive]
 
 
 def _lacks_fractions(schema: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Guided decoding: a request's constraint, with room for the model to think before it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,8 @@ from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate.dynamo_request import DynamoRequest, Guided, is_chat
 from sidecar.worker.translate.errors import RequestError, rejection
 from sidecar.worker.translate.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 # An agent's hundred tools take about 200 kB.
 MAX_CONSTRAINT_BYTES = 4 << 20
@@ -104,10 +107,18 @@ class Constraint:
         return self
 
     def within(self, limit_secs: float, *, repairs: bool = True) -> "Constraint":
-        """As it goes to the engine. The first check also bounds the work of repairing it."""
+        """The constraint as it goes to the engine. The first check bounds the repair's work."""
         self.check_compile_time(limit_secs)
-        if (result := self.repaired() if repairs else self) is not self:
-            remedy = "anchor its patterns with ^ and $, use fewer of them and of $ref and minLength"
+        if (result := self.repaired() if repairs else self) is self:
+            return self
+        remedy = "use fewer of $ref, and of patterns that lack ^ and $"
+        try:
+            result.check_compile_time(limit_secs, remedy)
+        except RequestError:
+            if not result.tag_format:
+                raise
+            # No valid call is forbidden that way, as some would be by xgrammar's own rule.
+            result = Constraint.of_format(tool_tags.with_cheap_lengths(result.tag_format))
             result.check_compile_time(limit_secs, remedy)
         return result
 
@@ -179,7 +190,7 @@ def constrain(
         return
     is_free = tool_tags.allows_free_text(outer := constraint.tag_format)
     if outer and is_free and rewrites:
-        # Without tags here, it was a peer's card that asked for this one.
+        # Our engine has no tags, so the frontend made this one for a peer's card.
         if not settings.engine.has_structural_tags:
             plan.drop_constraint()
             return
@@ -189,9 +200,10 @@ def constrain(
             constraint = Constraint.of_format(tool_tags.only_strict_tools(outer))
     try:
         constraint = constraint.within(settings.config.max_compile_secs, repairs=rewrites)
-    except RequestError:
+    except RequestError as error:
         if not plan.constraint_is_optional:
             raise
+        logger.warning("a request's tool calls are not constrained: %s", error)
         plan.drop_constraint()
         return
     if parser and not is_free:

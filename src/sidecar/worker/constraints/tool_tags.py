@@ -66,6 +66,17 @@ def repaired_format(outer: Format) -> Format:
     return _rewritten(f.sequence(*thought, *lead, calls), repair)
 
 
+def with_cheap_lengths(outer: Format) -> Format:
+    """Holds a JSON string's `minLength` only as far as xgrammar shares the work among strings."""
+    kept = f.JSON_CHARACTER * f.SHARED_CHARACTERS
+
+    def shortened(element: Format) -> Format:
+        is_length = element.get("pattern", "").startswith(f'"{kept}')
+        return f.regex(f'"{kept}+"') if is_length else element
+
+    return _rewritten(outer, shortened)
+
+
 def _count_arguments(element: Any) -> int:
     match element:
         case {"json_schema": {"properties": dict(properties)}}:

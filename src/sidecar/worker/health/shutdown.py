@@ -64,7 +64,8 @@ async def drain(
         at_risk = claimable and requests.refusal is None and not shutdown.restarts
         return requests.is_idle and not at_risk
 
-    await wait_until(is_finished, config.drain_timeout_secs, requests.changed)
+    await wait_until(lambda: requests.is_idle, config.drain_timeout_secs, requests.changed)
+    await wait_until(is_finished, deadline - time.monotonic())
     if requests.is_idle:
         await _wait_for_readers(SendQueues(config.grpc_endpoint.port), deadline)
         return

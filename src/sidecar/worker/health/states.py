@@ -153,8 +153,9 @@ class State(Enum):
 class Check(Enum):
     """What must hold for a request to arrive. The first that fails gives the reason.
 
-    For a new reason to be unready, add one here, and have a monitor call `Health.report` with it.
-    That fails /ready. To leave discovery as well, list it in NEEDED_TO_REGISTER.
+    For a new reason to be unready, add one above REGISTRATION, and have a monitor call
+    `Health.report` with it. That fails /ready. To leave discovery too, list it in
+    NEEDED_TO_REGISTER.
     """
 
     # An operator who has cordoned a worker may well stop its engine next.

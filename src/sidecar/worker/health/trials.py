@@ -26,7 +26,7 @@ from sidecar.worker.membership.conflicts import CardSummary, sort_peers
 from sidecar.worker.membership.peers import ListedWorkers, OtherLeg
 from sidecar.worker.membership.registration import Registration
 from sidecar.worker.membership.report import FailedRequest, Message, ask_sidecar
-from sidecar.worker.requests.engine_checks import PROBE_REQUEST
+from sidecar.worker.requests.engine_checks import HEALTH_CHECK_REQUEST
 from sidecar.worker.requests.handler import TRIAL_PREFIX, Handler
 from sidecar.worker.translate.dynamo_request import prompt_ids
 from sidecar.worker.translate.errors import ErrorKind, RequestError
@@ -43,7 +43,7 @@ _FURTHER_TOKENS = 8
 # A run waits in the engine's queue, and a transfer may fail only at its timeout.
 _RUN_SECS = 180
 # The Rust sidecar insists on these keys.
-_ONE_TOKEN = PROBE_REQUEST | {"model": "", "output_options": {}, "_HEALTH_CHECK": False}
+_ONE_TOKEN = HEALTH_CHECK_REQUEST | {"model": "", "output_options": {}, "_HEALTH_CHECK": False}
 
 
 @dataclass(frozen=True)

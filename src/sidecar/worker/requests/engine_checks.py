@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import secrets
 
 from sidecar.common import REPLY_SECS, Recent
@@ -21,7 +20,7 @@ from sidecar.worker.translate.plan import Plan, translate
 
 _HEALTH_ATTEMPTS = 3
 # One greedy token, which every role runs whole, so that no KV session is made.
-PROBE_REQUEST = {
+HEALTH_CHECK_REQUEST = {
     "token_ids": [10],
     "stop_conditions": {"max_tokens": 1},
     "sampling_options": {"temperature": 0},
@@ -29,14 +28,16 @@ PROBE_REQUEST = {
 }
 
 
-def _probe_plan(settings: EngineSettings) -> Plan:
-    return translate(read_request(PROBE_REQUEST), f"health-{secrets.token_hex(8)}", settings, {})
+def _one_token_plan(settings: EngineSettings) -> Plan:
+    return translate(
+        read_request(HEALTH_CHECK_REQUEST), f"health-{secrets.token_hex(8)}", settings, {}
+    )
 
 
 async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: float) -> None:
     """Shows that an idle engine works, or raises RequestError. It counts in no metric and holds no
     drain. The engine's own probe has an unsalted prompt, which can kill an attention-DP rank."""
-    plan = _probe_plan(settings)
+    plan = _one_token_plan(settings)
     request = Request(plan.request_id, settings, ResponseSink())
     request.expect(plan)
     request.send(pool, plan.take_payload())
@@ -51,7 +52,7 @@ async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: fl
 
 
 class EngineChecks:
-    """It runs on the event loop. Requests with the same question share one call."""
+    """Asks on the event loop. Requests with the same question share one call."""
 
     def __init__(self, requests: OpenRequests) -> None:
         self._requests = requests
@@ -61,34 +62,32 @@ class EngineChecks:
         self._compiling: dict[bytes, Request] = {}
 
     async def check_constraint(self, request: Request, plan: Plan) -> None:
-        """Compiles a new constraint in a one-token request, which fails alone if that does not
-        work. The engine keeps what it has compiled, so this costs a step."""
+        """Compiles a decode leg's new constraint in a one-token request, which fails alone if that
+        does not work. The engine keeps what it has compiled, so this costs a step."""
         guided = plan.message.guided
         engine_id = request.settings.engine.server.instance_id.encode()
         key = hashlib.sha256(engine_id + guided.SerializeToString()).digest()
         if key in self._compiled:
             self._compiled[key] = True
             return
-        probe = self._compiling.get(key) or self._compile(key, guided, request.settings)
-        if await self._requests.hold(request, plan, probe.ended) and (error := probe.error):
-            if not (plan.constraint_is_optional and error.is_bad_constraint):
+        check = self._compiling.get(key) or self._compile(key, guided, request.settings)
+        if await self._requests.hold(request, plan, check.ended) and (error := check.error):
+            if not request.drops_constraint_for(error):
                 raise error.copy()
-            # Agents pass on tools whose schemas they cannot correct.
-            request.log(logging.WARNING, f"its tool calls are not constrained: {error}")
             plan.drop_constraint()
 
     def _compile(self, key: bytes, guided: pb.GuidedDecoding, settings: EngineSettings) -> Request:
-        plan = _probe_plan(settings)
+        plan = _one_token_plan(settings)
         plan.message.guided.CopyFrom(guided)
-        self._compiling[key] = probe = self._requests.add(plan.request_id, ResponseSink())
+        self._compiling[key] = check = self._requests.add(plan.request_id, ResponseSink())
 
         def note_result(_: object) -> None:
             if not self._compiling.pop(key).error:
                 self._compiled[key] = True
 
-        probe.ended.add_done_callback(note_result)
-        self._requests.send(probe, plan)
-        return probe
+        check.ended.add_done_callback(note_result)
+        self._requests.send(check, plan)
+        return check
 
     async def engine_is_down(self) -> bool:
         earlier = self._health_check

@@ -44,8 +44,6 @@ class AggregatedRole:
         parser = request.settings.config.dyn_reasoning_parser
         if parser or request.fields.sampling_options.guided_decoding:
             constrain(plan, request.fields, request.settings, thinks_first=parser)
-        if plan.constraint_is_optional:
-            await self.checks.check_constraint(request, plan)
 
 
 class Handler:
@@ -63,7 +61,7 @@ class Handler:
         self.failures = failures
         self.egress = Egress()
         self.received_requests = 0
-        # Of the latest request.
+        # Whether the KV router sent the latest request.
         self.is_kv_routed = True
         self._role = role
         self._first_tokens = first_tokens
@@ -73,10 +71,17 @@ class Handler:
     async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> Request:
         async with self._open(context, sink) as request:
             self._read(request, raw)
-            plan = self._role.translate(request)
-            await self._role.prepare(request, plan)
-            await self.requests.run(request, plan)
+            await self._run(request)
+            if request.error and request.drops_constraint_for(request.error):
+                self.requests.reopen(request)
+                await self._run(request, drops_constraint=True)
         return request
+
+    async def _run(self, request: Request, *, drops_constraint: bool = False) -> None:
+        plan = self._role.translate(request)
+        plan.constraint_is_dropped = drops_constraint
+        await self._role.prepare(request, plan)
+        await self.requests.run(request, plan)
 
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
@@ -133,7 +138,7 @@ class Handler:
                 self.failures.copy(request, raw)
             # Only the KV router names a rank, and only it keeps count of prompts in progress.
             rank = request.fields.routing.dp_rank
-            if not request.fields.is_probe:
+            if not request.fields.is_health_check:
                 self.is_kv_routed = rank is not None
             if self._first_tokens and request.context and rank is not None:
                 self._first_tokens.bind(request.context, rank)

@@ -33,7 +33,9 @@ from sidecar.worker.translate.plan import Plan
 
 # A call may queue in the engine for as long as its request has waited already. So a handoff is
 # sent only in this share of the time for which its blocks are held.
-CLAIM_WITHIN = 1 / 3
+CLAIM_WITHIN = 1 / 2
+# No client waits for a release, so it keeps a wider margin.
+RELEASE_WITHIN = 1 / 3
 MAX_OPEN_RELEASES = 256
 
 
@@ -43,20 +45,20 @@ def _count(requests: OpenRequests, request: Request, outcome: str) -> None:
 
 
 class PrefillRole(AggregatedRole):
-    """Computes prompts for decode workers. A probe is served whole."""
+    """Computes prompts for decode workers. A health check is served whole."""
 
     def __init__(self, requests: OpenRequests, decodes: OtherLeg) -> None:
         super().__init__(requests)
         self._decodes = decodes
 
     def translate(self, request: Request, *, is_prefill: bool = True) -> Plan:
-        return super().translate(request, is_prefill=not request.fields.is_probe)
+        return super().translate(request, is_prefill=not request.fields.is_health_check)
 
     async def prepare(self, request: Request, plan: Plan) -> None:
         if not plan.is_prefill:
             await super().prepare(request, plan)
             return
-        plan_prefill(plan)
+        plan_prefill(plan, request.settings)
         request.ended.add_done_callback(lambda _: self._settle(request))
         if request.fields.sampling_options.guided_decoding:
             await self._constrain(request, plan)
@@ -74,8 +76,6 @@ class PrefillRole(AggregatedRole):
         rewrites = bool(cards) and all(card.is_ours for card in cards)
         thinks_first = parsers.pop() if len(parsers) == 1 else None
         constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)
-        if plan.constraint_is_optional:
-            await self.checks.check_constraint(request, plan)
 
     def _settle(self, request: Request) -> None:
         if not (isinstance(request.stream, PrefillStream) and request.stream.handoff_received):
@@ -102,13 +102,14 @@ class DecodeRole(AggregatedRole):
             request.fields = read_request(raw)
             if not (result := request.fields.prefill_result):
                 return
-            request.handoff = read_handoff(result)
+            held_secs = request.settings.config.kv_transfer_timeout_secs
+            request.handoff = handoff = read_handoff(result, held_secs)
         except RequestError as error:
             if isinstance(raw, dict) and raw.get("prefill_result") is not None:
                 self._abandon(request, error)
             raise
-        held_secs = request.settings.config.kv_transfer_timeout_secs
-        request.claim_by = request.arrived_at + held_secs * CLAIM_WITHIN
+        request.claim_by = request.arrived_at + handoff.held_secs * CLAIM_WITHIN
+        handoff.release_by = request.arrived_at + handoff.held_secs * RELEASE_WITHIN
         request.ended.add_done_callback(lambda _: self._settle(request))
 
     async def prepare(self, request: Request, plan: Plan) -> None:
@@ -116,7 +117,7 @@ class DecodeRole(AggregatedRole):
             await super().prepare(request, plan)
             return
         plan_decode(plan, handoff)
-        plan.constraint_is_dropped = handoff.constraint_is_dropped
+        plan.constraint_is_dropped |= handoff.constraint_is_dropped
         constrain(plan, request.fields, request.settings, handoff.thinks_first)
         # A constraint that does not compile would end the engine on this leg. And the prefill
         # proves nothing: it may have another xgrammar, or speculation that hides the failure.
@@ -148,7 +149,7 @@ class DecodeRole(AggregatedRole):
         """What stands against releasing its handoff."""
         if not request.settings.config.release_handoffs:
             return "--release-handoffs is off"
-        if time.monotonic() >= request.claim_by:
+        if request.handoff and time.monotonic() >= request.handoff.release_by:
             return "it is too old to be released safely"
         if len(self._releases) >= MAX_OPEN_RELEASES:
             return f"{MAX_OPEN_RELEASES} releases are open already"
@@ -158,11 +159,12 @@ class DecodeRole(AggregatedRole):
         return None
 
     def _release(self, failed: Request, pause_secs: float) -> None:
+        assert failed.handoff
         call_id = f"release-{secrets.token_hex(16)}"
         release = self.requests.add(failed.id, ResponseSink(), None, failed.trace_headers, call_id)
         release.fields = failed.fields
         release.handoff = failed.handoff
-        release.claim_by = failed.claim_by
+        release.claim_by = failed.handoff.release_by
         release.ended.add_done_callback(lambda _: self._settle(release))
         self._releases.add(release)
         spawn(self._send_release(release, pause_secs))

@@ -55,7 +55,7 @@ class _Past(NamedTuple):
 
 
 class OpenRequests:
-    """It runs on the event loop."""
+    """Admits requests, sends them to the engine and counts them, on the event loop."""
 
     def __init__(
         self, pool: Pool, control: Control, metrics: Metrics, kv: Collector, kept_calls: int = 0
@@ -116,13 +116,20 @@ class OpenRequests:
         assert self.settings
         call_id = call_id or self._unused_id(request_id)
         request = Request(request_id, self.settings, sink, context, trace_headers, call_id)
-        self._unended[call_id] = request
-        request.ended.add_done_callback(lambda _: self._on_end(request))
+        self._track(request)
         if context:
             self.with_clients[request] = None
             if not self._is_polling:
                 self._poll_soon()
         return request
+
+    def reopen(self, request: Request) -> None:
+        request.reopen(self._unused_id(request.id))
+        self._track(request)
+
+    def _track(self, request: Request) -> None:
+        self._unended[request.call_id] = request
+        request.ended.add_done_callback(lambda _: self._on_end(request))
 
     async def hold(self, request: Request, plan: Plan, work: "asyncio.Future[Any]") -> bool:
         """Keeps a request back until `work` is done. Returns whether it can still be sent."""
@@ -210,8 +217,7 @@ class OpenRequests:
         """Refuses what the sidecar has no room for, with a 529, so that open work goes on."""
         request.expect(plan)
         size = payload_bytes
-        # A decode leg keeps Dynamo's request too, for a release.
-        if request.handoff:
+        if request.keeps_fields:
             size += payload_bytes + _BYTES_PER_PARSED_TOKEN * plan.prompt_tokens
         size = size if size > _SMALL_PROMPT_BYTES else 0
         entries = plan.prompt_logprob_entries
@@ -224,7 +230,7 @@ class OpenRequests:
         request.logprob_entries = min(entries, MAX_PROMPT_LOGPROBS * 3 // 4)
 
     def _lack_of_room(self, size: int, entries: int) -> tuple[str, str] | None:
-        """Its cause and its remedy."""
+        """The cause and the remedy, if there is a lack."""
         if self._has_few_descriptors and descriptors.are_running_low():
             return "its file descriptors are nearly used up", "raise its hard limit"
         if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
@@ -260,6 +266,9 @@ class OpenRequests:
         metrics = self.metrics
         self.past_calls.append(call)
         self._tokens_of_past_calls += (tokens := call.tokens)
+        # The check of a constraint is no client's work.
+        if not (call.context or call.handoff):
+            return
         if not tokens:
             metrics.secs_without_token += time.monotonic() - call.sent_at
             return

@@ -94,7 +94,7 @@ class Request:
         self.logprob_entries = 0
         self.tells_router_of_first_token = False
 
-        # A decode leg's, and the last moment at which the engine may be sent it.
+        # A decode leg's handoff, and the last moment at which the engine may be sent that.
         self.handoff: Handoff | None = None
         self.claim_by = math.inf
         # Issued, claimed, released or abandoned.
@@ -135,6 +135,11 @@ class Request:
     def waits_for(self) -> str:
         return "client" if self._paused or self.phase is Phase.DELIVERING else "engine"
 
+    @property
+    def keeps_fields(self) -> bool:
+        """Until its first token: for a release, or for a second call without the constraint."""
+        return bool(self.handoff) or self.stream.plan.constraint_is_optional
+
     def rank(self, ranks: int) -> int:
         """The engine balances what is not targeted, so an even spread is the best guess."""
         return (self.serial if self.stream.plan.rank is None else self.stream.plan.rank) % ranks
@@ -154,12 +159,30 @@ class Request:
         if plan.prompt_logprobs is not None:
             self.sink.expect_slow_chunks()
 
+    def drops_constraint_for(self, error: RequestError) -> bool:
+        """Agents pass on tools whose schemas they cannot correct. A handoff goes out only once."""
+        is_dropped = self.stream.plan.constraint_is_optional and error.is_bad_constraint
+        if not is_dropped or self.cancelled or (self.handoff and self.sent_at):
+            return False
+        self.log(logging.INFO, f"its tool calls are not constrained: {error}")
+        return True
+
+    def reopen(self, call_id: str) -> None:
+        """For another call, after one that has failed before its first token."""
+        self.call_id = call_id
+        self.phase = Phase.PREPARING
+        self.error = None
+        self.sent_at = self.answered_at = 0.0
+        self.needs_abort = False
+        self.answered.clear()
+        self.ended = self._loop.create_future()
+
     async def wait_for(self, work: "asyncio.Future[Any]") -> bool:
-        """While it is PREPARING. Returns whether it still is, when `work` is done."""
+        """Waits for `work` in the phase PREPARING. Returns whether the request is still in it."""
         secs_left = self.claim_by - time.monotonic() if self.handoff else None
         await asyncio.wait([work, self.ended], timeout=secs_left, return_when="FIRST_COMPLETED")
         if not work.done() or time.monotonic() > self.claim_by:
-            cause = "the decode engine was busy for so long that the handoff could expire"
+            cause = "the decode engine took so long over a constraint that the handoff could expire"
             remedy = "add decode workers, or raise the engines' kv_transfer_timeout_ms"
             self.fail(RequestError(ErrorKind.OVERLOADED, cause, remedy))
         return self.phase is Phase.PREPARING
@@ -168,7 +191,7 @@ class Request:
         self.phase = Phase.WAITING
         self.sent_at = time.monotonic()
         self.needs_abort = True
-        if not self.handoff:
+        if not self.keeps_fields:
             self.fields = _NO_FIELDS
         self._abort = abort
         self.sink.on_broken = self.cancel
@@ -265,8 +288,7 @@ class Request:
             self.cancelled = True
             if self.phase is Phase.WAITING and self.handoff:
                 self._mark_answered()
-                limit_secs = self.settings.config.kv_transfer_timeout_secs
-                self._enter(Phase.MUST_ABORT, limit_secs, self._exit)
+                self._enter(Phase.MUST_ABORT, self.handoff.held_secs, self._exit)
             else:
                 self._exit()
 

@@ -127,7 +127,7 @@ class DynamoRequest(msgspec.Struct, frozen=True):
     media_io_kwargs: Any = None
     prompt_embeds: Any = None
     encoder_result: Any = None
-    is_probe: bool = msgspec.field(default=False, name="_HEALTH_CHECK")
+    is_health_check: bool = msgspec.field(default=False, name="_HEALTH_CHECK")
 
 
 def read_request(raw: object) -> DynamoRequest:

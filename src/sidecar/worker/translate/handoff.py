@@ -14,6 +14,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from sidecar.common import SidecarError, printable
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
+from sidecar.worker.config.settings import DEFAULT
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import logprobs
 from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
@@ -36,6 +37,7 @@ _CARRIED_KEY = "prompt_logprobs"
 _SALT_KEY = "cache_salt"
 _THINKS_FIRST_KEY = "thinks_first"
 _UNCONSTRAINED_KEY = "unconstrained"
+_HELD_KEY = "held_secs"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
 
@@ -143,7 +145,8 @@ def from_json(handoff: object) -> kv_pb2.KvSessionRef:
     return kv_pb2.KvSessionRef(**fields, attributes_struct=attributes)
 
 
-def read_handoff(result: PrefillResult) -> Handoff:
+def read_handoff(result: PrefillResult, held_secs: float) -> Handoff:
+    """`held_secs` is for a prefill that does not say."""
     params = result.disaggregated_params
     try:
         handoff = Handoff(from_json(params))
@@ -158,6 +161,8 @@ def read_handoff(result: PrefillResult) -> Handoff:
     if isinstance(parser := params.get(_THINKS_FIRST_KEY), str):
         handoff.thinks_first = parser
     handoff.constraint_is_dropped = params.get(_UNCONSTRAINED_KEY) is True
+    said = params.get(_HELD_KEY)
+    handoff.held_secs = said if type(said) in (int, float) and 0 < said < math.inf else held_secs
     return handoff
 
 
@@ -166,7 +171,7 @@ def _refuse_several_choices(plan: Plan) -> None:
         raise rejection("n above 1 does not work across prefill and decode", "send n requests")
 
 
-def plan_prefill(plan: Plan) -> None:
+def plan_prefill(plan: Plan, settings: EngineSettings) -> None:
     """Refuses all that decode is sure to refuse, since by then blocks would be held."""
     _refuse_several_choices(plan)
     if plan.prompt_logprob_entries > MAX_CARRIED_LOGPROBS:
@@ -177,6 +182,8 @@ def plan_prefill(plan: Plan) -> None:
         )
     plan.max_tokens = plan.message.stopping.max_tokens = 1
     plan.message.extra["request_type"] = "context_only"
+    if settings.config.sources["kv_transfer_timeout_secs"] != DEFAULT:
+        plan.held_secs = settings.config.kv_transfer_timeout_secs
 
 
 def plan_decode(plan: Plan, handoff: Handoff) -> None:
@@ -267,4 +274,6 @@ class PrefillStream(AnswerStream):
             params[_THINKS_FIRST_KEY] = parser
         if self.plan.constraint_is_dropped:
             params[_UNCONSTRAINED_KEY] = True
+        if self.plan.held_secs:
+            params[_HELD_KEY] = self.plan.held_secs
         return {**chunk, "disaggregated_params": params}

@@ -38,7 +38,7 @@ from sidecar.worker.translate.token_ids import add_packed
 # The frontend makes a request of each prompt of a completion, and adds its place to the id.
 _FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
 MAX_CACHE_SALT_BYTES = 256
-_PROBE_SALT = "sidecar-health-check"
+_HEALTH_CHECK_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
 _PADDING_PROMPT = [1]
 _SAME_NAMED = (
@@ -70,6 +70,9 @@ class Handoff:
     # As in the prefill's Plan. The first token was made under that constraint.
     thinks_first: str | None = None
     constraint_is_dropped: bool = False
+    # How long the prefill engine holds the blocks, and the last moment at which we may free them.
+    held_secs: float = 0
+    release_by: float = 0
 
 
 @dataclass(eq=False)
@@ -102,6 +105,8 @@ class Plan:
     # A salt of our own, in place of the request's.
     own_salt: str | None = None
     is_prefill: bool = False
+    # For a prefill's handoff, if we have been told how long our engine holds the blocks.
+    held_secs: float | None = None
     # Set on a decode leg.
     handoff: Handoff | None = None
 
@@ -195,8 +200,8 @@ def prompt_message(
         if len(salt.encode()) > MAX_CACHE_SALT_BYTES:
             raise rejection(f"cache_salt is over {MAX_CACHE_SALT_BYTES} bytes", "shorten it")
         message.kv.cache_salt = salt
-    elif (request.is_probe or list(ids[:2]) == _PADDING_PROMPT) and engine.takes_salt:
-        message.kv.cache_salt = _PROBE_SALT
+    elif (request.is_health_check or list(ids[:2]) == _PADDING_PROMPT) and engine.takes_salt:
+        message.kv.cache_salt = _HEALTH_CHECK_SALT
     if request.routing.lora_name:
         if denies(engine.model, "supports_lora"):
             raise rejection(
