@@ -28,8 +28,8 @@ def test_a_plain_request_crosses_the_files_that_the_guide_names(stack):
     take_counts()
     for _ in range(REQUESTS):
         assert_whole_answer(frontend, 3)
-    # What runs on a timer is called far less often.
-    crossed = {name for name, count in take_counts().items() if count >= REQUESTS}
+    # What runs on a timer meets only a few of them.
+    crossed = {name for name, count in take_counts().items() if count >= 0.9 * REQUESTS}
     walk = (ROOT / "CONTRIBUTING.md").read_text().split("## A request's path")[1].split("\n## ")[0]
     assert crossed == set(re.findall(r"\]\(src/sidecar/(\S+\.py)\)", walk))
     assert len(crossed) <= 12

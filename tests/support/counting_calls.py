@@ -1,4 +1,4 @@
-"""Runs the sidecar, and writes how often each of its files was called into: FILE ARGUMENTS."""
+"""Runs the sidecar, and writes during how many requests each of its files ran: FILE ARGUMENTS."""
 
 import json
 import signal
@@ -12,12 +12,18 @@ from sidecar.cli import main
 
 SOURCE = f"{Path(sidecar.__file__).parent}/"
 calls = Counter()
+# The files that have run since the latest request arrived.
+seen = set()
 
 
 def count(frame, event, _):
     code = frame.f_code
-    # Each item of a generator expression would count as a call.
-    if event == "call" and code.co_filename.startswith(SOURCE) and code.co_name != "<genexpr>":
+    if event != "call" or not code.co_filename.startswith(SOURCE):
+        return
+    if code.co_name == "read_request":
+        seen.clear()
+    if code.co_filename not in seen:
+        seen.add(code.co_filename)
         calls[code.co_filename.removeprefix(SOURCE)] += 1
 
 
