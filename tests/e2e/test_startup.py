@@ -117,9 +117,9 @@ def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack
     assert ["required topology" in warning for warning in warned(plain)] == [True, True]
     http.post(f"{legs[0].system_url}/engine/update/model_taints", json={"taints": ["slow"]})
     assert ["taints" in warning for warning in warned(plain)] == [True, False]
+    legs[0].sidecar.wait_for_log(line := "a router that ignores this worker's taints")
     assert warned(kv) == ["", ""]
-    legs[0].sidecar.wait_for_log("a router that ignores")
-    assert legs[0].sidecar.log.count("a router that ignores") == 1
+    assert legs[0].sidecar.log.count(line) == 1
 
 
 @pytest.mark.parametrize("number", exhaustive_but([signal.SIGTERM, signal.SIGINT], signal.SIGINT))
