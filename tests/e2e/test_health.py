@@ -5,9 +5,9 @@ import os
 import signal
 from contextlib import suppress
 
-import httpx
 import pytest
 
+from tests.support.metrics import metric_in
 from tests.support.ports import free_port
 from tests.support.stack import OURS, http, status_of
 from tests.support.tiers import exhaustive_but
@@ -38,33 +38,51 @@ def test_the_streams_of_a_frozen_engine_migrate_and_its_worker_leaves_and_return
     victim.engine.wait_idle()
 
 
-def test_a_hung_runtime_fails_liveness_until_its_log_is_read(stack):
-    # Dynamo logs each request, and its threads hang once the pipe is full.
+@pytest.mark.parametrize("as_json", exhaustive_but(["0", "1"], "0"), ids=["text", "JSON"])
+def test_a_log_that_nobody_reads_loses_lines_and_no_request(stack, as_json):
     os.mkfifo(pipe := stack.folder / "pipe")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
     into_pipe = ("sh", "-c", f'exec "$@" > {pipe} 2>&1', "-", *OURS)
-    worker = stack.worker(program=into_pipe, variables={"DYN_LOG": "info"})
+    # Dynamo logs each request.
+    variables = {"DYN_LOG": "info,sidecar=debug", "DYN_LOGGING_JSONL": as_json}
+    worker = stack.worker(program=into_pipe, variables=variables)
     frontend = stack.frontend().wait_ready()
-    body = {"model": frontend.model, "prompt": [10], "max_tokens": 1}
+    writer = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writer, b"x" * 1023 + b"\n")
+    for _ in range(50):
+        assert_whole_answer(frontend)
+    assert frontend.post(prompt=[10], prompt_logprobs=101).status_code == 400
+    assert worker.probe("/ready") == 200
 
-    def hangs():
-        try:
-            http.post(f"{frontend.url}/v1/completions", json=body, timeout=2)
-        except httpx.TimeoutException:
-            return True
-        return False
+    def tells_of_the_loss():
+        frontend.post(prompt=[10], prompt_logprobs=101)
+        return b"were lost while nothing read this log" in os.read(reader, 1 << 21)
 
-    wait_until(hangs, "the pipe to fill", 90)
-    wait_until(lambda: worker.probe("/live") != 200, "liveness to fail", 15)
-    assert worker.probe("/ready") != 200
-
-    def read_and_check():
-        with suppress(BlockingIOError):
-            os.read(reader, 1 << 20)
-        return worker.probe("/ready") == 200 and frontend.answers()
-
-    wait_until(read_and_check, "the worker to recover")
+    wait_until(tells_of_the_loss, "a line about the lost ones")
     os.close(reader)
+    os.close(writer)
+
+
+def test_requests_whose_clients_left_while_the_sidecar_was_frozen_never_start(stack):
+    worker = stack.worker()
+    frontend = stack.frontend().wait_ready()
+    calls = worker.engine.state["calls"]
+    worker.sidecar.freeze()
+
+    def gauge(name):
+        return metric_in(http.get(f"{frontend.url}/metrics").text, f"dynamo_frontend_{name}")
+
+    clients = [frontend.raw_chat(max_tokens=1000) for _ in range(40)]
+    wait_until(lambda: gauge("inflight_requests") == 40, "the requests to be on their way")
+    for client in clients:
+        client.close()
+    wait_until(lambda: gauge("disconnected_clients") == 40, "the frontend to notice")
+    worker.sidecar.signal(signal.SIGCONT)
+    assert_whole_answer(frontend)
+    wait_until(lambda: not gauge("inflight_requests"), "the requests to end")
+    assert worker.engine.state["calls"] == calls + 1
 
 
 def test_the_frontend_takes_the_new_window_of_an_engine_that_has_restarted(stack):

@@ -228,15 +228,15 @@ def test_a_second_ctrl_c_stops_at_once(host):
     assert_all_gone(host, up, 0)
 
 
-def test_one_death_stops_all_and_is_named(host):
-    up = host.serve("--workers=2")
+def test_without_restarts_one_death_stops_all_and_is_named(host):
+    up = host.serve("--workers=2", "--no-restart-engines")
     os.kill(host.engines()[1]["pid"], signal.SIGKILL)
     assert_all_gone(host, up, 1)
     assert "stopped, because agg-1 engine was killed by signal 9" in up.log
 
 
 def test_a_dead_engine_starts_again_with_backoff_while_the_other_serves(host):
-    up = host.serve("--workers=2", "--restart-engines")
+    up = host.serve("--workers=2")
     for deaths, pause in enumerate((1, 2), start=1):
         before = host.processes()
         os.kill(host.engines()[1]["pid"], signal.SIGKILL)

@@ -19,7 +19,8 @@ def test_the_manual_shows_the_table(row):
             code=f"ERROR_CODE_{code}", message=message, retryable=retryable
         )
         failure = errors.from_event(event)
-    assert failure.kind.value == (row.dynamo_error, row.http_status, row.migrates)
+    for name in ("dynamo_error", "http_status", "migrates"):
+        assert getattr(failure.kind, name) == getattr(row, name)
 
 
 def test_every_code_has_a_row():

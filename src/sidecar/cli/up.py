@@ -123,7 +123,8 @@ def parser() -> argparse.ArgumentParser:
     add("--base-port", type=checked(values.integer(1, 65535)), help=base)
     moves = "times that a cut request may move to another worker (3)"
     add("--migration-limit", type=checked(values.integer(0, 1000)), default=3, help=moves)
-    add("--restart-engines", action="store_true", help="start a dead engine again, and serve on")
+    restarts = "start a dead engine again, and serve on; that is the default"
+    add("--restart-engines", action=argparse.BooleanOptionalAction, default=True, help=restarts)
     etcd = "join the fleet in this etcd, such as http://etcd:2379"
     add("--etcd", type=checked(values.name), metavar="URLS", help=etcd)
     add("--no-frontend", action="store_true", help="start only workers; it needs --etcd")

@@ -1,10 +1,12 @@
 """Sends our log lines through Dynamo's logging, so that DYN_LOG and JSONL output apply."""
 
+import fcntl
 import json
 import logging
 import os
 import re
 import select
+import stat
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,8 +23,8 @@ _DYNAMO_LEVELS = ("trace", "debug", "info", "warn", "error", "off")
 _LINES_PER_WINDOW = 5
 _WINDOW_SECS = 10
 _MAX_CAUSES = 4
-# Only a hint. The worker is withdrawn once that has lasted for REPLY_SECS.
-_BLOCKED_AFTER_SECS = 1
+# Room for a burst of lines while the reader is busy. Linux grants this much to any user.
+_PIPE_BYTES = 1 << 20
 
 
 def request_ids(request_id: str, trace_headers: Mapping[str, str]) -> dict[str, str]:
@@ -65,14 +67,26 @@ def _write_json(
         os.write(2, json.dumps(line, separators=(",", ":")).encode() + b"\n")
 
 
-def log_is_blocked(wait_secs: float = 0) -> bool:
-    """Whether a write would wait, as it does on a full pipe. Dynamo's threads would hang in it."""
-    for descriptor in (1, 2):
-        poller = select.poll()
-        poller.register(descriptor, select.POLLOUT)
-        if not poller.poll(wait_secs * 1000):
-            return True
-    return False
+def _log_is_full() -> bool:
+    poller = select.poll()
+    poller.register(2, select.POLLOUT)
+    return not poller.poll(0)
+
+
+def _never_wait_for_reader(descriptor: int) -> None:
+    """Dynamo's threads log as they serve, so a write to a full pipe must fail rather than wait."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISFIFO(mode):
+        # Opened anew, since the other writers of a pipe would share the flag. Another user's pipe,
+        # as a container's can be, allows neither that nor more room.
+        with suppress(OSError):
+            writer = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK)
+            os.dup2(writer, descriptor)
+            os.close(writer)
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        os.set_blocking(descriptor, False)
 
 
 @dataclass
@@ -132,8 +146,7 @@ class _DynamoHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (note := self._limit.admit(record)) is None:
             return
-        # The event loop must stay free to tell the probes what is wrong.
-        if log_is_blocked(0 if self._lost_lines else _BLOCKED_AFTER_SECS):
+        if _log_is_full():
             self._lost_lines += 1
             return
         if self._lost_lines:
@@ -149,6 +162,8 @@ class _DynamoHandler(logging.Handler):
 
 
 def configure_logging() -> None:
+    for descriptor in (1, 2):
+        _never_wait_for_reader(descriptor)
     handler = _DynamoHandler()
     handler.setFormatter(SafeFormatter())
     logging.basicConfig(handlers=[handler], force=True)

@@ -1,7 +1,7 @@
 """A loopback HTTP port through which a test in another process steers the fake engine.
 
-- `GET /state`: Counts of requests, generated tokens, blocks, sessions and waiting `health_status`
-  faults, and the aborted ids.
+- `GET /state`: Counts of requests, generated tokens, failed batches, blocks, sessions and waiting
+  `health_status` faults, and the aborted ids.
 - `GET /requests`: The record: each request, its metadata and its outcome.
 - `GET /steps`: The true figures of the latest steps, with `--iteration-stats`.
 - `POST /pace`: Sets `step_ms`.
@@ -11,7 +11,8 @@
 - `POST /faults`: Injects the fault in the JSON body.
 - `POST /condition`: `{"wedged": true}` stops all steps, `{"ready": false}` reports not ready,
   `{"crash": true}` is a fatal error, `{"stale_load": true}` fails `GetLoad`, `{"transfers_fail":
-  true}` fails every KV transfer from or to it, and `{}` ends all but the crash.
+  true}` fails every KV transfer from or to it, and `{"pool_poisoned": true}` every one to it. `{}`
+  ends all but the crash and the poison.
 - `POST /reset`: Forgets the record and the waiting faults.
 """
 
@@ -38,6 +39,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "calls": engine.inference.calls,
         "open_requests": engine.open_requests,
         "generated_tokens": scheduler.generated_tokens,
+        "failed_batches": scheduler.failed_batches,
         "queued": len(scheduler.queued),
         "running": len(scheduler.running),
         "used_blocks": sum(pool.used for pool in scheduler.pools),
@@ -69,10 +71,12 @@ def _set_condition(
     crash: bool = False,
     stale_load: bool = False,
     transfers_fail: bool = False,
+    pool_poisoned: bool = False,
 ) -> None:
     engine.control.load_is_stale = stale_load
     scheduler = engine.scheduler
     scheduler.transceiver.broken = transfers_fail
+    scheduler.transceiver.pool_is_poisoned |= pool_poisoned
     scheduler.wedged = wedged
     scheduler.ready = ready and not scheduler.crashed.is_set()
     scheduler.wake()

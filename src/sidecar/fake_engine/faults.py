@@ -12,6 +12,10 @@ to a random `share` of them. A sidecar's test tokens take none. The kinds:
 - `status`: The gRPC status `code`, with `message`.
 - `error`: An error event with `code`, `message` and `retryable`.
 - `abort`: A `CANCELLED` finish that nobody asked for.
+- `crash`: The engine ends with `message`, in the step that runs the request.
+- `batch_error`: That step fails every running request with `message`. Too many such errors end the
+  engine, as in TensorRT-LLM.
+- `hang`: That step never ends, and the engine still reports ready.
 - `health_status`: The next `times` Health calls, up to 1,024, end with the gRPC status `code`.
 - `oversized`: A message above 64 MiB.
 - `malformed`: A message of `shape`: `no_event`, `missing_index`, `bad_index`, `missing_logprob`,
@@ -28,7 +32,10 @@ import grpc
 from sidecar.openengine.v1 import error_pb2
 from sidecar.openengine.v1 import generation_pb2 as pb
 
+# These strike the whole engine.
+STEP_KINDS = ("crash", "batch_error", "hang")
 KINDS = (
+    *STEP_KINDS,
     "tokens",
     "logprob",
     "stall",

@@ -65,6 +65,8 @@ class Inference:
         try:
             if request.request_id in self.streams:
                 raise Refusal(grpc.StatusCode.ALREADY_EXISTS, "this request_id is still active")
+            if 0 < self._scheduler.options.max_queued <= len(self._scheduler.queued):
+                raise Refusal(grpc.StatusCode.UNAVAILABLE, "the submission queue is full")
             spec = validate(request, metadata, self._scheduler.options, self._scheduler.source)
         except Refusal as refusal:
             asked.outcome = "refused"

@@ -6,7 +6,7 @@ from collections import deque
 from itertools import zip_longest
 
 from sidecar.fake_engine.blocks import Lease
-from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.faults import STEP_KINDS, Fault
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.scripted import scripted_sample
 from sidecar.fake_engine.spec import Sample, Spec, TokenSource
@@ -15,6 +15,8 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 
 _LOGPROB_FLOOR = -9999.0
 _MAX_PROMPT_LOGPROBS = 1_000_000
+_LARGE_LOGIT = 30
+_LARGEST_FLOAT32 = 3.4e38
 
 
 def describe_token(info: pb.TokenInfo, sample: Sample, source: TokenSource) -> None:
@@ -145,6 +147,18 @@ class Job:
         self._drawn: list[tuple[Output, Sample]] = []
         self._unreported = list(self.outputs)
         self._prompt_scores: list[Sample] | None = None
+
+    def take_step_fault(self) -> Fault | None:
+        """The fault that this job brings on the engine's next step."""
+        fault = self._fault
+        if fault and fault.kind in STEP_KINDS and self.steps >= fault.after_tokens:
+            self._fault = None
+            return fault
+        sampling = self.spec.sampling
+        divisor = (sampling.temperature or 1) * min(sampling.repetition_penalty or 1, 1)
+        if not self.spec.greedy and _LARGEST_FLOAT32 * divisor < _LARGE_LOGIT:
+            return Fault("crash", message="Sampling failed: the probabilities contain inf or nan")
+        return None
 
     def draw(self) -> None:
         """The model's share of a step. It runs off the event loop when the source blocks."""

@@ -30,6 +30,7 @@ class EngineOptions:
     max_num_tokens: int = _positive(8192, "prompt tokens that fit in one step")
     chunked_prefill: bool = _option(False, "accept prompts longer than --max-num-tokens")
     max_batch_size: int = _positive(2048, "requests that run at once; the rest queue")
+    max_queued: int = _option(0, "refuse a request while so many queue; 0 is no limit")
     tokens_per_block: int = _positive(32, "KV block size")
     configured_block_size: int = _option(0, "report this size in the capacity, not the true one")
     kv_blocks: int = _positive(65536, "KV blocks for each rank")

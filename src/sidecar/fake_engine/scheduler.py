@@ -1,6 +1,7 @@
 """The step loop: admits queued jobs while slots and blocks last, and advances them together."""
 
 import asyncio
+import re
 import time
 import uuid
 from collections import OrderedDict, deque
@@ -9,6 +10,7 @@ from collections.abc import Collection, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from sidecar.fake_engine.blocks import BlockPool, KvStream, Lease
+from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.options import EngineOptions
 from sidecar.fake_engine.spec import GuideBroken, Sample, Spec, TokenSource
@@ -20,6 +22,9 @@ from sidecar.openengine.v1 import kv_pb2
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_used_blocks")
 _TOTALS = ("prompt_tokens", "generation_tokens", "prompt_cached_tokens")
 _REMEMBERED_CONVERSATIONS = 65536
+# What a failed step takes of the engine's error budget, which is 1, by its text.
+_ERROR_COSTS = {"device-side assert|illegal memory access": 1, "CUDA|NCCL|memory": 0.5, "": 0.1}
+_BUDGET_REFILL_PER_SEC = 0.1
 
 
 class Statistics:
@@ -104,6 +109,8 @@ class Scheduler:
         self.wedged = False
         self.crashed = asyncio.Event()
         self._work = asyncio.Event()
+        self._budget_full_at = 0.0
+        self.failed_batches = 0
         self._conversation_ranks: OrderedDict[str, int] = OrderedDict()
 
     def submit(self, job: Job) -> None:
@@ -146,6 +153,21 @@ class Scheduler:
             job.fail(message)
             self.remove(job)
         self.crashed.set()
+
+    def _strike(self, fault: Fault, batch: list[Job]) -> None:
+        if fault.kind == "hang":
+            self.wedged = True
+            return
+        now = time.monotonic()
+        cost = next(cost for text, cost in _ERROR_COSTS.items() if re.search(text, fault.message))
+        self._budget_full_at = max(self._budget_full_at, now) + cost / _BUDGET_REFILL_PER_SEC
+        if fault.kind == "crash" or self._budget_full_at - now >= 1 / _BUDGET_REFILL_PER_SEC:
+            self.crash(fault.message)
+            return
+        self.failed_batches += len(batch) > 1
+        for job in batch:
+            job.fail(fault.message)
+            self.remove(job)
 
     def wake(self) -> None:
         self._work.set()
@@ -190,7 +212,8 @@ class Scheduler:
         budget = self.options.max_num_tokens
         for job in list(self.queued):
             spec = job.spec
-            if len(self.running) >= self.options.max_batch_size:
+            # One with more outputs than a batch holds blocks the queue for good.
+            if max(len(self.running) + 1, spec.outputs) > self.options.max_batch_size:
                 break
             if admitted and len(spec.prompt) > budget:
                 break
@@ -243,6 +266,10 @@ class Scheduler:
         job.hand_off(session, send_finished=self.options.generation == "1.3")
 
     async def _step(self, batch: list[Job]) -> None:
+        for job in batch:
+            if job in self.running and (fault := job.take_step_fault()):
+                self._strike(fault, batch)
+                return
         for job in batch:
             if job.orphan_steps:
                 job.orphan_steps -= 1

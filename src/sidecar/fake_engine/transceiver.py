@@ -90,6 +90,8 @@ class Transceiver:
         self._options = options
         # A broken transceiver neither sends nor receives.
         self.broken = False
+        # Only a restart ends this.
+        self.pool_is_poisoned = False
         self._timeout = options.kv_transfer_timeout_ms / 1000
 
     def note_cancellation(self, spec: Spec) -> None:
@@ -127,6 +129,8 @@ class Transceiver:
         return first
 
     async def _ask(self, session: kv_pb2.KvSessionRef, spec: Spec) -> str:
+        if self.pool_is_poisoned:
+            return "buffer pool poisoned"
         if self.broken:
             return "the transceiver is in a bad state"
         reader, writer = await asyncio.open_connection("127.0.0.1", prefill_port(session))

@@ -47,6 +47,11 @@ class EngineInfo:
         return self.server.parallelism.data_parallel_size or 1
 
     @cached_property
+    def batch_size(self) -> int:
+        """0 if the engine does not say."""
+        return self.server.capacity.max_running_requests
+
+    @cached_property
     def block_size(self) -> int | None:
         """The capacity may hold the configured size, which the engine is free to change."""
         if node := self.server.extra.fields.get("trtllm_node"):

@@ -16,7 +16,6 @@ from sidecar.common.tasks import every, spawn
 from sidecar.dynamo_io.cards import ask_etcd
 from sidecar.dynamo_io.connections import StalledAnswers, reset_silent
 from sidecar.dynamo_io.errors import DynamoError, NoAnswer, bounded
-from sidecar.dynamo_io.logs import log_is_blocked
 from sidecar.dynamo_io.runtime import REQUEST_LIMIT, Endpoint, Runtime, limit_requests, round_trip
 from sidecar.dynamo_io.servers import (
     CONNECT_TIMEOUT_VARIABLES,
@@ -117,11 +116,6 @@ async def watch_process(health: Health) -> None:
             trip = round_trip()
         else:
             problem = "Dynamo's runtime has stopped running its tasks; restart the sidecar"
-        if log_is_blocked():
-            problem = (
-                "nothing reads the sidecar's output, so Dynamo's runtime hangs when it logs; "
-                "read it, or send it to a file"
-            )
         hung_secs = hung_secs + POLL_SECS if problem else 0.0
         health.report(Check.RUNTIME, problem if hung_secs >= REPLY_SECS else None)
 

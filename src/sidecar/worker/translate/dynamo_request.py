@@ -15,6 +15,8 @@ from sidecar.worker.translate.errors import rejection
 logger = logging.getLogger(__name__)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
+# The engine keeps these in signed 32-bit tensors, which it fills for a whole batch at once.
+Int32 = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 # The frontend's own limit is 128.
 Choices = Annotated[int, msgspec.Meta(ge=1, le=255)]
@@ -52,11 +54,11 @@ class Sampling(msgspec.Struct, frozen=True):
 
 class Stopping(msgspec.Struct, frozen=True):
     max_tokens: Count | None = None
-    min_tokens: Count | None = None
+    min_tokens: Int32 | None = None
     stop: list[str] | None = None
-    stop_token_ids: list[Count] | None = None
-    stop_token_ids_hidden: list[Count] | None = None
-    stop_token_ids_visible: list[Count] | None = None
+    stop_token_ids: list[Int32] | None = None
+    stop_token_ids_hidden: list[Int32] | None = None
+    stop_token_ids_visible: list[Int32] | None = None
     ignore_eos: bool | None = None
     max_thinking_tokens: int | None = None
 
@@ -117,7 +119,7 @@ class DynamoRequest(msgspec.Struct, frozen=True):
     routing: Routing = Routing()
     agent_context: AgentContext = AgentContext()
     extra_args: ExtraArgs = ExtraArgs()
-    eos_token_ids: list[Count] | None = None
+    eos_token_ids: list[Int32] | None = None
     prefill_result: PrefillResult | None = None
     multi_modal_data: dict[str, list[dict[str, Any]]] | None = None
     multi_modal_uuids: dict[str, list[str | None]] | None = None

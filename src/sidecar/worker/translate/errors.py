@@ -170,25 +170,36 @@ def known_error(code: str, text: str, *, after_tokens: bool) -> KnownError | Non
     return None
 
 
+# Dynamo's class of errors for each HTTP status.
+_CLASSES = {
+    400: "InvalidRequest",
+    500: "Internal",
+    503: "Unavailable",
+    504: "DeadlineExceeded",
+    529: "CapacityExhausted",
+}
+
+
 class ErrorKind(Enum):
-    """Dynamo's type for an error, its HTTP status, and whether the frontend migrates it."""
+    """Dynamo's type for an error, the reason that 1.7 reads in its place, and its HTTP status."""
 
-    REJECTED = ("Backend.InvalidArgument", 400, False)
+    REJECTED = ("Backend.InvalidArgument", "backend.invalid_argument", 400)
     # StreamIncomplete would also migrate, but the frontend then avoids the worker for 5 s.
-    INCOMPLETE = ("Backend.Disconnected", 503, True)
-    UNREACHABLE = ("Backend.CannotConnect", 503, True)
+    INCOMPLETE = ("Backend.Disconnected", "backend.disconnected", 503)
+    UNREACHABLE = ("Backend.CannotConnect", "backend.cannot_connect", 503)
     # The frontend avoids the worker after these two, so that no retry comes back to it.
-    ENGINE_DOWN = ("CannotConnect", 503, True)
-    SHUTTING_DOWN = ("Backend.EngineShutdown", 503, True)
-    TIMED_OUT = ("Backend.ConnectionTimeout", 504, True)
-    OVERLOADED = ("WorkerOverloaded", 529, True)
-    STALLED = ("ResourceExhausted", 529, False)
-    FAILED = ("Backend.Unknown", 500, False)
+    ENGINE_DOWN = ("CannotConnect", "transport.cannot_connect", 503)
+    SHUTTING_DOWN = ("Backend.EngineShutdown", "backend.engine_shutdown", 503)
+    TIMED_OUT = ("Backend.ConnectionTimeout", "backend.connection_timeout", 504)
+    OVERLOADED = ("WorkerOverloaded", "capacity.worker_overloaded", 529)
+    STALLED = ("ResourceExhausted", "capacity.pool_exhausted", 529)
+    FAILED = ("Backend.Unknown", "backend.unknown", 500)
 
-    def __init__(self, dynamo_error: str, http_status: int, migrates: bool) -> None:
+    def __init__(self, dynamo_error: str, reason: str, http_status: int) -> None:
         self.dynamo_error = dynamo_error
+        self.reason = reason
         self.http_status = http_status
-        self.migrates = migrates
+        self.migrates = http_status in (503, 504) or dynamo_error == "WorkerOverloaded"
 
 
 class RequestError(SidecarError):
@@ -228,7 +239,12 @@ class RequestError(SidecarError):
         """The stream's last item. Raising instead would make Dynamo print a traceback outside
         its log, and no exception class gives both the overload status and a migration."""
         family, _, name = self.kind.dynamo_error.rpartition(".")
-        error = {"error_type": {family: name} if family else name, "message": str(self)}
+        error = {
+            "error_type": {family: name} if family else name,
+            "class": _CLASSES[self.kind.http_status],
+            "reason": self.kind.reason,
+            "message": str(self),
+        }
         if self.kind is ErrorKind.REJECTED:
             error["public"] = {"type": "message", "message": str(self)}
         return {"_dynamo_annotated": True, "event": "error", "error": error}

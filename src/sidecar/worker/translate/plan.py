@@ -41,14 +41,20 @@ MAX_CACHE_SALT_BYTES = 256
 _HEALTH_CHECK_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
 _PADDING_PROMPT = [1]
-_SAME_NAMED = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-)
+# The engine divides its logits by some of these, and an overflow to NaN ends it. Each range is far
+# wider than what anyone uses.
+_RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-1000, 1000),
+    "frequency_penalty": (-1000, 1000),
+    "repetition_penalty": (0.001, 1000),
+}
+# A lower temperature is served as 0, as vLLM does.
+LEAST_TEMPERATURE = 1e-5
+# Any top_p up to this keeps one token only. A far lower one is 0 in the engine's 32 bits.
+_LEAST_TOP_P = 1e-7
 RANK_KEY = "openengine-target-dp-rank"
 _PARENT_KEY = "x-trtllm-subagent-affinity-id"
 _SIGNATURE_KEY = "x-trtllm-subagent-affinity-auth"
@@ -234,9 +240,15 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
 
 
 def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineInfo) -> None:
-    for name in _SAME_NAMED:
+    for name, (least, most) in _RANGES.items():
         if (value := getattr(sampling, name)) is not None:
+            if not least <= value <= most:
+                raise rejection(f"{name} is {value:g}", f"use one from {least} to {most}")
             setattr(params, name, value)
+    if 0 < params.temperature < LEAST_TEMPERATURE:
+        params.temperature = 0
+    if 0 < params.top_p < _LEAST_TOP_P:
+        params.top_p = _LEAST_TOP_P
     if sampling.top_k is not None:
         if sampling.top_k < -1:
             raise rejection(f"top_k is {sampling.top_k}", "use -1 or 0 for all tokens, or a count")
@@ -245,8 +257,10 @@ def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: Engine
         # OpenEngine's seed has no sign. Any fixed mapping keeps a seed repeatable.
         params.seed = sampling.seed % 2**63
     params.num_sequences = sampling.n or 1
-    if 0 < (most := engine.model.generation.max_num_sequences) < params.num_sequences:
-        raise rejection(f"n is {params.num_sequences}", f"the engine allows at most {most}")
+    # A request that no batch can hold would block the engine's queue for good.
+    for most in (engine.model.generation.max_num_sequences, engine.batch_size):
+        if 0 < most < params.num_sequences:
+            raise rejection(f"n is {params.num_sequences}", f"the engine allows at most {most}")
 
 
 def _fill_length(
