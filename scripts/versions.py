@@ -60,7 +60,7 @@ def _install(folder: Path, python: str | None, extras: str = "", pins: Sequence[
     _pytest([*chosen, "tests/e2e/test_installed.py"], TEST_PYTHON=str(installed))
 
 
-def _runtime_folder(version: str) -> str:
+def runtime_folder(version: str) -> str:
     """To put first on a process's path. The pinned runtime is there already."""
     if version == runtime_version():
         return ""
@@ -82,8 +82,8 @@ def _pairing(_: Path, frontend: str, worker: str) -> None:
             "tests/simulation",
             *left_out,
         ],
-        PYTHONPATH=_runtime_folder(worker),
-        TEST_FRONTEND_PATH=_runtime_folder(frontend),
+        PYTHONPATH=runtime_folder(worker),
+        TEST_FRONTEND_PATH=runtime_folder(frontend),
     )
 
 

@@ -1,12 +1,13 @@
 """Ejection among real peers, behind the real frontend. tests/health has its decisions."""
 
+import itertools
 import json
 
 import pytest
 
 from tests.support.releases import install_release
 from tests.support.services import start_etcd
-from tests.support.stack import RUST, SAME_BLOCKS, http
+from tests.support.stack import RUST, SAME_BLOCKS
 from tests.support.waiting import wait_until
 
 CUDA = {"kind": "error", "message": "CUDA error: an illegal memory access", "times": 10**6}
@@ -14,9 +15,10 @@ CUDA = {"kind": "error", "message": "CUDA error: an illegal memory access", "tim
 
 def eject(frontend, worker, **options):
     def is_ejected():
-        frontend.post(prompt=[10, 11], max_tokens=4, **options)
+        frontend.post(prompt=[10, next(tokens)], max_tokens=4, **options)
         return worker.status["state"] == "ejected"
 
+    tokens = itertools.cycle(range(10, 1000))
     worker.engine.inject(**CUDA)
     wait_until(is_ejected, "the ejection", 40)
     wait_until(lambda: all(frontend.answers() for _ in range(10)), "ten answers in a row")
@@ -43,22 +45,11 @@ def test_a_sick_leg_leaves_and_returns_beside_other_kinds(stack, role, other_leg
     program = RUST if kind == "rust" else install_release(stack.folder)
     sick = stack.worker(role)
     others = [stack.worker(role, program, **SAME_BLOCKS), stack.worker(other_leg, program)]
+    # No decode leg is passed on, so only a peer's own figures are evidence, and only ours has any.
+    others += [stack.worker(role)] if role == "decode" else []
     frontend = stack.frontend().wait_for_workers([worker.engine for worker in (sick, *others)])
     eject(frontend, sick)
     sick.engine.post("reset")
     sick.wait_for_state("serving")
     frontend.wait_for_workers([sick.engine])
     assert sick.state_changes == ["serving", "ejected", "serving"]
-
-
-def test_the_taints_that_a_client_requires_reach_the_trial(stack):
-    sick, allowed, _ = workers = [stack.worker() for _ in range(3)]
-    frontend = stack.frontend(router_mode="kv").wait_for_workers([w.engine for w in workers])
-    for worker in (sick, allowed):
-        url = f"{worker.system_url}/engine/update/model_taints"
-        assert http.post(url, json={"taints": ["eu"]}).json() == {"status": "ok", "taints": ["eu"]}
-    needs = {"routing_constraints": {"required_taints": ["eu"]}}
-    wait_until(lambda: frontend.post(prompt=[10], max_tokens=1, nvext=needs).is_success)
-    eject(frontend, sick, nvext=needs)
-    tried = [any("trial-" in str(call) for call in worker.engine.calls) for worker in workers]
-    assert tried == [True, True, False]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from contextlib import suppress
 
 import pytest
@@ -65,6 +66,7 @@ def test_a_log_that_nobody_reads_loses_lines_and_no_request(stack, as_json):
     os.close(writer)
 
 
+@pytest.mark.exhaustive
 def test_requests_whose_clients_left_while_the_sidecar_was_frozen_never_start(stack):
     worker = stack.worker()
     frontend = stack.frontend().wait_ready()
@@ -79,6 +81,8 @@ def test_requests_whose_clients_left_while_the_sidecar_was_frozen_never_start(st
     for client in clients:
         client.close()
     wait_until(lambda: gauge("disconnected_clients") == 40, "the frontend to notice")
+    # The length of the pause is part of the fault.
+    time.sleep(2)
     worker.sidecar.signal(signal.SIGCONT)
     assert_whole_answer(frontend)
     wait_until(lambda: not gauge("inflight_requests"), "the requests to end")

@@ -1,4 +1,4 @@
-"""A worker that fails what its peers answer leaves routing, and no other worker ever does."""
+"""A worker that fails or stalls where its peers do not leaves routing, and no other ever does."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ from tests.support.waiting import eventually, seconds_until
 CUDA = {"kind": "error", "message": "CUDA error: an illegal memory access", "times": 10**6}
 OVERLOAD = {"kind": "error", "code": "OVERLOADED", "times": 10**6}
 POISON = 777
+MANY = [[token] for token in range(10, 500)]
 
 
 def ejected(*workers):
@@ -19,13 +20,14 @@ def ejections(*workers):
     return [worker.metric("sidecar_ejections_total") for worker in workers]
 
 
-def trial_runs(worker):
-    return [call for call in worker.engine.requests if call.request.request_id.startswith("trial-")]
+def blocks(*workers):
+    return [worker.metric("sidecar_blocks") for worker in workers]
 
 
-async def ask_until_ejected(sim, worker, *prompts, **options):
-    async with sim.traffic(*prompts, **options):
+async def ask_until_ejected(sim, worker, *prompts, per_sec=10, **options):
+    async with sim.traffic(*prompts or MANY, per_sec=per_sec, **options) as answers:
         await worker.reaches("ejected", within=60)
+    return answers
 
 
 @pytest.mark.parametrize("role", ["agg", "prefill", "decode"])
@@ -33,8 +35,9 @@ async def test_a_sick_worker_leaves_and_returns_once_it_is_mended(sim, role):
     other_leg = {"agg": [], "prefill": ["decode"], "decode": ["prefill"]}[role]
     sick, good, *_ = await sim.start(role, role, *other_leg)
     sick.engine.inject(**CUDA)
-    await ask_until_ejected(sim, sick)
-    await asyncio.sleep(25)
+    answers = await ask_until_ejected(sim, sick)
+    assert all(answer.is_whole or (role == "decode" and answer.can_migrate) for answer in answers)
+    await asyncio.sleep(3)
     assert await sim.answers()
     assert "illegal memory access" in sick.reason
     assert await sick.probes("/ready", "/engine/live") == [503, 200]
@@ -42,10 +45,9 @@ async def test_a_sick_worker_leaves_and_returns_once_it_is_mended(sim, role):
 
     sick.engine.mend()
     await sick.reaches("serving", within=12)
+    assert await sim.answers(30)
     assert sick.id in sim.routable(sick.config.endpoint_path)
     assert (sick.states, ejections(sick, good)) == (["serving", "ejected", "serving"], [1, 0])
-    # No client waits for a trial's runs, so they have no outcome.
-    assert good.metric("sidecar_requests_total", outcome="failed") == 0
 
 
 async def test_its_pause_doubles_with_each_relapse_until_it_has_served_for_ten_minutes(sim):
@@ -60,39 +62,87 @@ async def test_its_pause_doubles_with_each_relapse_until_it_has_served_for_ten_m
     assert pauses == pytest.approx([10, 20, 40, 10], abs=1)
 
 
+async def test_it_comes_back_by_a_trickle_and_one_failure_then_ejects_it_again(sim):
+    sick, _ = await sim.start("agg", "agg")
+    sick.engine.inject(**CUDA)
+    await ask_until_ejected(sim, sick)
+    await sick.reaches("serving")
+    calls = sick.engine.inference.calls
+    assert (await sim.ask(to=sick)).is_whole
+    await sick.reaches("ejected", within=1)
+    assert sick.engine.inference.calls == calls + 1
+
+    sick.engine.mend()
+    await sick.reaches("serving")
+    await asyncio.sleep(1)
+    taken = []
+    for _ in range(5):
+        calls = sick.engine.inference.calls
+        answers = await asyncio.gather(*(sim.ask(to=sick) for _ in range(20)))
+        assert all(answer.is_whole for answer in answers)
+        taken.append(sick.engine.inference.calls - calls)
+        await asyncio.sleep(0.5)
+    assert taken == [1, 2, 4, 8, 20]
+
+
+async def test_it_stays_out_while_its_own_known_good_request_fails(sim):
+    sick, _ = await sim.start("agg", "agg", sidecar={"engine_progress_timeout_secs": 0})
+    sick.engine.inject(**CUDA)
+    await ask_until_ejected(sim, sick)
+    sick.engine.scheduler.wedged = True
+    await asyncio.sleep(40)
+    assert ejected(sick)
+    sick.engine.mend()
+    await sick.reaches("serving")
+
+
 @pytest.mark.parametrize(
     "fault",
-    [{"min_prompt_tokens": 1000}, {"share": 0.5}, {"after_tokens": 20}],
+    [{"min_prompt_tokens": 1000}, {"share": 0.5}, {"after_tokens": 5}],
     ids=["long prompts", "every other", "late tokens"],
 )
-async def test_a_fault_that_no_short_probe_shows_is_found_and_keeps_it_out(sim, fault):
+async def test_a_fault_that_no_short_test_shows_is_found(sim, fault):
     sick, _ = await sim.start("agg", "agg")
     sick.engine.inject(**CUDA, **fault)
-    await ask_until_ejected(sim, sick, [10], [11], [12] * 1000, tokens=30)
-    runs = len(trial_runs(sick))
-    await asyncio.sleep(25)
-    assert (len(trial_runs(sick)) > runs, sick.states) == (True, ["serving", "ejected"])
+    sim.migration_limit = 3
+    prompts = [prompt * (1000 if number % 3 else 1) for number, prompt in enumerate(MANY)]
+    answers = await ask_until_ejected(sim, sick, *prompts, tokens=8)
+    assert all(answer.is_whole for answer in answers)
 
 
+@pytest.mark.parametrize("after_tokens", [0, 2])
 @pytest.mark.parametrize("lands_on", ["one", "all"])
-async def test_a_poison_prompt_ejects_nobody(sim, lands_on):
+async def test_a_prompt_that_fails_everywhere_ejects_nobody(sim, lands_on, after_tokens):
     workers = await sim.start("agg", "agg")
     for worker in workers:
-        worker.engine.inject(**CUDA, prompt_has=POISON)
+        worker.engine.inject(**CUDA, prompt_has=POISON, after_tokens=after_tokens)
     # The KV router sends every prompt with one prefix to one worker.
-    async with sim.traffic([POISON], to=workers[0] if lands_on == "one" else None):
-        await asyncio.sleep(25)
-    assert (ejections(*workers), bool(trial_runs(workers[1]))) == ([0, 0], True)
+    async with sim.traffic([POISON], to=workers[0] if lands_on == "one" else None), sim.traffic():
+        await asyncio.sleep(20)
+    assert (ejections(*workers), blocks(*workers)) == ([0, 0], [0, 0])
 
 
-@pytest.mark.parametrize("share", [1, 0.5])
-async def test_a_fault_of_all_engines_ejects_nobody(sim, share):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {},
+        {"share": 0.5},
+        {"after_tokens": 2},
+        {"retryable": True},
+        {"kind": "batch_error", "message": "an assertion has failed", "share": 0.1},
+    ],
+    ids=str,
+)
+async def test_a_fault_of_all_engines_is_not_multiplied_and_ejects_and_blocks_nothing(sim, fault):
     workers = await sim.start("agg", "agg", "agg")
-    for worker in workers:
-        worker.engine.inject(**CUDA, share=share)
-    async with sim.traffic(per_sec=8):
+    sim.migration_limit = 3
+    async with sim.traffic(*MANY, per_sec=20, tokens=10) as answers:
+        await asyncio.sleep(2)
+        for worker in workers:
+            worker.engine.inject(**CUDA | fault)
         await asyncio.sleep(15)
-    assert (ejections(*workers), all(map(trial_runs, workers))) == ([0, 0, 0], True)
+    assert (ejections(*workers), blocks(*workers)) == ([0, 0, 0], [0, 0, 0])
+    assert sum(worker.engine.inference.calls for worker in workers) < 1.5 * len(answers)
 
 
 @pytest.mark.parametrize(
@@ -105,27 +155,47 @@ async def test_a_fault_of_all_engines_ejects_nobody(sim, share):
     ],
     ids=["refusals", "overload", "switched off"],
 )
-async def test_these_failures_start_no_trial(sim, fault, sidecar):
-    failing, good = await sim.worker(sidecar=sidecar), await sim.worker()
+async def test_these_failures_eject_nobody(sim, fault, sidecar):
+    failing, _ = await sim.worker(sidecar=sidecar), await sim.worker()
     failing.engine.inject(**fault)
-    async with sim.traffic(per_sec=10) as answers:
-        await asyncio.sleep(6)
-    assert sum(not answer.is_whole for answer in answers) > 25
-    assert (trial_runs(failing), trial_runs(good)) == ([], [])
+    async with sim.traffic(*MANY, per_sec=10):
+        await asyncio.sleep(8)
+    assert (failing.engine.inference.calls > 30, ejections(failing)) == (True, [0])
     assert not sidecar or ("failing", failing.name) in await sim.findings()
 
 
+async def test_a_worker_that_runs_out_of_memory_under_its_load_stays(sim):
+    busy, _ = await sim.start("agg", "agg")
+    async with sim.traffic(per_sec=10, to=sim.workers[1]):
+        for prompts in zip(*[iter(MANY[:120])] * 10, strict=True):
+            busy.engine.inject("batch_error", message="CUDA out of memory")
+            answers = await asyncio.gather(*(sim.ask(prompt, to=busy) for prompt in prompts))
+            assert all(answer.is_whole for answer in answers)
+            sim.clock.jump(6)
+            await asyncio.sleep(2)
+    assert (busy.engine.scheduler.failed_batches, ejections(busy)) == (12, [0])
+
+
+async def test_a_failed_batch_counts_once(sim):
+    unlucky, good = await sim.start("agg", "agg")
+    unlucky.engine.inject("batch_error")
+    async with sim.traffic(per_sec=20, to=good):
+        answers = await asyncio.gather(*(sim.ask(prompt, to=unlucky) for prompt in MANY[:50]))
+        await asyncio.sleep(5)
+    assert (all(answer.is_whole for answer in answers), ejections(unlucky)) == (True, [0])
+
+
 @pytest.mark.parametrize("backend", ["etcd", "kubernetes"])
-async def test_at_most_half_are_out_and_one_returns_when_it_is_needed(sim, backend):
+async def test_at_most_half_are_out_and_one_returns_when_it_is_needed(sim, backend, monkeypatch):
+    monkeypatch.setattr("sidecar.worker.health.ejection.FIRST_PAUSE_SECS", 300)
     sim.backend = backend
     *sick, good = await sim.start(*["agg"] * 4)
-    # One for each, since a worker also returns when no peer is left that answers its request.
-    for poison, worker in enumerate(sick, POISON):
-        worker.engine.inject(**CUDA, prompt_has=poison)
-    for poison, worker in enumerate(sick[:2], POISON):
-        await ask_until_ejected(sim, worker, [poison], to=worker)
-    async with sim.traffic([POISON + 2], to=sick[2]):
-        await asyncio.sleep(25)
+    for worker in sick[:2]:
+        worker.engine.inject(**CUDA)
+        await ask_until_ejected(sim, worker, to=worker)
+    sick[2].engine.inject(**CUDA)
+    async with sim.traffic(*MANY, to=sick[2]):
+        await asyncio.sleep(15)
     # The third one's attempts to leave brought neither of the two back.
     assert (ejections(*sick), ejected(*sick)) == ([1, 1, 0], sick[:2])
 
@@ -141,9 +211,12 @@ async def test_of_two_that_fall_sick_together_beside_one_peer_one_stays(sim):
     *sick, _ = await sim.start(*["agg"] * 3)
     for worker in sick:
         worker.engine.inject(**CUDA)
-    async with sim.traffic(to=sick[0]), sim.traffic(to=sick[1]):
-        await asyncio.sleep(40)
-    assert sorted(ejections(*sick)) == [0, 1]
+    most = 0
+    async with sim.traffic(*MANY, per_sec=12):
+        for _ in range(300):
+            await asyncio.sleep(0.1)
+            most = max(most, len(ejected(*sick)))
+    assert most == 1
 
 
 async def test_a_hidden_worker_that_has_died_is_counted_as_out_for_a_minute_at_most(sim):
@@ -163,7 +236,7 @@ async def test_the_last_worker_of_a_role_stays_although_others_share_its_endpoin
     decode, _ = await sim.start("decode", "prefill")
     other = await sim.worker(sidecar={"served_model_name": "other"})
     decode.engine.inject(**CUDA)
-    async with sim.traffic(to=decode):
+    async with sim.traffic(*MANY, to=decode):
         await asyncio.sleep(20)
     assert (ejections(decode), other.engine.requests) == ([0], [])
 
@@ -172,6 +245,7 @@ async def test_the_last_worker_of_a_role_stays_although_others_share_its_endpoin
 async def test_a_failed_transfer_is_blamed_on_the_right_leg(sim, role):
     roles = [role, "prefill", "decode", "decode" if role == "prefill" else "prefill"]
     sick, *others = workers = await sim.start(*roles, kv_transfer_timeout_ms=2000)
+    sim.at_random = True
     sick.engine.scheduler.transceiver.broken = True
     await ask_until_ejected(sim, sick)
     await asyncio.sleep(1)
@@ -180,20 +254,6 @@ async def test_a_failed_transfer_is_blamed_on_the_right_leg(sim, role):
     await sick.reaches("serving")
     assert ejections(*others) == [0, 0, 0]
     await eventually(lambda: not any(worker.engine.held_sessions for worker in workers))
-
-
-@pytest.mark.parametrize("limit", ["taints", "ids"])
-async def test_a_request_goes_on_trial_only_where_the_router_could_have_sent_it(sim, limit):
-    sick, allowed, barred = await sim.start(*["agg"] * 3)
-    for worker in (sick, allowed):
-        await worker.set_taints("eu")
-    routing = {
-        "taints": {"routing_constraints": {"required_taints": ["eu"]}},
-        "ids": {"allowed_worker_ids": [sick.id, allowed.id]},
-    }
-    sick.engine.inject(**CUDA)
-    await ask_until_ejected(sim, sick, to=sick, routing=routing[limit])
-    assert (bool(trial_runs(allowed)), barred.engine.requests) == (True, [])
 
 
 async def test_a_restarted_engine_is_given_its_place_back_at_once(sim):
@@ -205,31 +265,67 @@ async def test_a_restarted_engine_is_given_its_place_back_at_once(sim):
     await sick.reaches("serving", within=6)
 
 
-async def test_a_stalled_peer_does_not_hold_up_a_trial(sim):
-    sick, stalled, _ = await sim.start(*["agg"] * 3)
-    stalled.engine.inject("stall", times=10**6)
-    sick.engine.inject(**CUDA)
-    async with sim.traffic(to=sick):
-        await sick.reaches("ejected", within=5)
-    assert trial_runs(stalled)
+async def test_a_poisoned_buffer_pool_keeps_a_worker_out_until_its_engine_restarts(sim):
+    _, decode = await sim.start("prefill", "decode")
+    decode.engine.scheduler.transceiver.pool_is_poisoned = True
+    assert (await sim.ask()).can_migrate
+    await decode.reaches("withdrawn", within=2)
+    await asyncio.sleep(70)
+    assert ("buffer pool poisoned" in decode.reason, await decode.probes("/engine/live")) == (
+        True,
+        [503],
+    )
+    decode.engine.kill()
+    await decode.engine.start()
+    await decode.reaches("serving")
+    assert await sim.answers()
 
 
-async def test_it_returns_although_the_other_leg_is_overloaded_but_not_while_it_is_itself(sim):
-    sick, _, decode = await sim.start("prefill", "prefill", "decode")
-    sick.engine.inject(**CUDA)
-    await ask_until_ejected(sim, sick)
-    sick.engine.mend()
-    sick.engine.inject(**OVERLOAD)
-    await asyncio.sleep(25)
-    assert ejected(sick)
-    decode.engine.inject(**OVERLOAD, share=0.5)
-    sick.engine.mend()
-    await sick.reaches("serving")
+@pytest.mark.parametrize("backend", ["etcd", "kubernetes"])
+@pytest.mark.parametrize("role", ["agg", "prefill"])
+async def test_a_stalled_engine_takes_no_new_requests_and_its_queue_is_passed_on(
+    sim, role, backend
+):
+    sim.backend = backend
+    hung, *_ = await sim.start(role, role, *["decode"] * (role == "prefill"))
+    hung.engine.scheduler.wedged = True
+    async with sim.traffic(*MANY) as answers:
+        assert 3 <= await seconds_until(lambda: ejected(hung)) < 5
+        calls = hung.engine.inference.calls
+        await asyncio.sleep(3)
+    assert (hung.engine.inference.calls, hung.engine.open_requests) == (calls, 0)
+    assert (len(answers) > 20, all(answer.is_whole for answer in answers)) == (True, True)
+    hung.engine.mend()
+    await hung.reaches("serving", within=3)
 
 
-async def test_it_returns_when_its_request_has_come_to_fail_everywhere(sim):
-    sick, good = await sim.start("agg", "agg")
-    sick.engine.inject(**CUDA, prompt_has=POISON)
-    await ask_until_ejected(sim, sick, [POISON])
-    good.engine.inject(**CUDA, prompt_has=POISON)
-    await sick.reaches("serving")
+async def test_a_stall_is_found_beside_an_idle_peer_but_not_beside_a_stalled_one(sim):
+    first, second = await sim.start("agg", "agg")
+    for worker in (first, second):
+        worker.engine.scheduler.wedged = True
+    answer = sim.ask(to=first)
+    await asyncio.sleep(20)
+    assert (ejections(first, second), answer.done()) == ([0, 0], False)
+    second.engine.mend()
+    assert (await answer).is_whole
+    assert ejections(first, second) == [1, 0]
+
+
+@pytest.mark.parametrize("is_abandoned", [False, True])
+async def test_a_long_prefill_is_no_stall_and_is_computed_once(sim, is_abandoned):
+    slow, peer = await sim.start("agg", "agg", prefill_ms_per_token=0.9, max_seq_len=9000)
+    async with sim.traffic(to=peer):
+        long = sim.ask([12] * 8000, to=slow)
+        await asyncio.sleep(0.05)
+        if is_abandoned:
+            long.cancel()
+        await asyncio.sleep(0.5)
+        assert (await sim.ask(to=slow)).is_whole
+    assert (ejections(slow), slow.engine.inference.calls) == ([0], 2)
+
+
+async def test_a_slow_transfer_is_no_stall(sim):
+    await sim.worker("prefill", transfer_ms=15000)
+    decode, _ = await sim.start("decode", "decode")
+    assert (await sim.ask(to=decode)).is_whole
+    assert ejections(decode) == [0]

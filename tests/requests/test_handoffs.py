@@ -270,7 +270,7 @@ async def test_every_other_request_cancels_at_once(who):
 async def test_the_fake_engine_refuses_a_claim_for_other_content(change):
     cpp = {"transceiver": "cpp"}
     async with pair(prefill_options=cpp, **cpp) as (prefill, decode):
-        (chunk,) = await decode.ask(**{**await prefilled(prefill), **change})
+        *_, chunk = await decode.ask(**{**await prefilled(prefill), **change})
         assert ("differ from the prefill's" in chunk["error"]["message"], held(prefill)) == (
             True,
             1,
@@ -284,7 +284,7 @@ async def test_the_fake_engine_refuses_a_second_claim_and_expires_sessions():
         assert await seconds_until(lambda: not held(prefill)) == pytest.approx(60, abs=0.2)
         assert prefill.engine.scheduler.pools[0].used == 0
         for fields in (used, unclaimed):
-            (chunk,) = await decode.ask(**fields)
+            *_, chunk = await decode.ask(**fields)
             assert "unknown, used or expired" in chunk["error"]["message"]
 
 

@@ -13,6 +13,7 @@ from sidecar.common import Role
 from sidecar.dynamo_io import cards
 from sidecar.dynamo_io.errors import (
     DynamoError,
+    Failed,
     LeaseLost,
     NoAnswer,
     NoSuchCard,
@@ -22,7 +23,7 @@ from sidecar.dynamo_io.errors import (
     bounded,
     typed_errors,
 )
-from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.dynamo_io.runtime import Context, Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
 from sidecar.tools.up.commands import loopback_variables
 from sidecar.worker.membership.conflicts import CardSummary
@@ -101,7 +102,7 @@ class Contract:
             "REJECTED": (Refused, "why"),
             "OVERLOADED": (Overloaded, "CapacityExhausted: why"),
             "STALLED": (Overloaded, "CapacityExhausted: why"),
-            "FAILED": (DynamoError, "Internal: why"),
+            "FAILED": (Failed, "Internal: why"),
             "TIMED_OUT": (DynamoError, "DeadlineExceeded: why"),
             "INCOMPLETE": (DynamoError, "Unavailable: why"),
             "UNREACHABLE": (DynamoError, "Unavailable: why"),
@@ -119,6 +120,20 @@ class Contract:
         with pytest.raises(NoAnswer):
             await caller.ask(worker.worker_id, 0.2)
         assert len(self.contexts) == 1
+
+    async def test_a_stream_keeps_its_requests_id_and_is_stopped_by_its_own_context(self, pair):
+        worker, caller = pair
+        outer = Context("outer")
+        chunks = await caller.stream(worker.worker_id, {"a": 1}, outer.detached("outer"))
+        assert [chunk async for chunk in chunks] == [{"id": "outer", "request": {"a": 1}}]
+        waiting = await caller.stream(
+            worker.worker_id, {"waits": True}, inner := outer.detached("b")
+        )
+        await eventually(lambda: len(self.contexts) == 2)
+        inner.stop_generating()
+        await eventually(self.contexts[1].is_stopped)
+        assert not outer.is_stopped()
+        await waiting.aclose()
 
     async def test_a_caller_that_leaves_stops_the_workers_context(self, pair):
         worker, caller = pair

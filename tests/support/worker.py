@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from dynamo.runtime import Context
 
@@ -13,11 +14,14 @@ from sidecar.openengine.handshake import handshake
 from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
+from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.metrics import Metrics
-from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
 from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.passing import Passing
+from sidecar.worker.requests.quarantine import Quarantine
+from sidecar.worker.requests.recovery import Recovery
 from tests.support.command_lines import chosen_transport
 from tests.support.waiting import eventually
 
@@ -84,7 +88,7 @@ class Worker:
 
 
 def handler_for(settings, pool, control):
-    """A prefill's sees no decode worker."""
+    """It has no peer, and a prefill's sees no decode worker."""
     requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
     requests.settings = settings
     no_decodes = SimpleNamespace(listed=SimpleNamespace(knows_all=True), cards=[])
@@ -93,7 +97,11 @@ def handler_for(settings, pool, control):
         "prefill": PrefillRole(requests, no_decodes),
         "decode": DecodeRole(requests),
     }
-    return Handler(roles[settings.config.disaggregation_mode], Failures())
+    role = roles[settings.config.disaggregation_mode]
+    nobody = SimpleNamespace(instances=[], worker_id=1)
+    quarantine = Quarantine(Suspects("", nobody, nobody, {}), requests, role.checks, 3600)
+    passing = Passing(SimpleNamespace(allowed=AsyncMock(return_value={})), quarantine.suspects)
+    return Handler(role, Recovery(1, requests, role.checks, passing, quarantine))
 
 
 @asynccontextmanager

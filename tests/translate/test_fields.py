@@ -22,14 +22,14 @@ from tests.support.engine_settings import settings_of
 SERVED = {
     "": "token_ids eos_token_ids prefill_result require_reasoning _HEALTH_CHECK multi_modal_data "
     "multi_modal_uuids multi_modal_order sampling_options stop_conditions output_options routing "
-    "agent_context extra_args",
+    "agent_context extra_args migration_link",
     "sampling_options.": "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "
     "repetition_penalty include_stop_str_in_output guided_decoding",
     "sampling_options.guided_decoding.": "json regex grammar choice structural_tag backend",
     "stop_conditions.": "max_tokens min_tokens ignore_eos stop stop_token_ids "
     "stop_token_ids_hidden stop_token_ids_visible",
     "output_options.": "logprobs prompt_logprobs no_stop_trim skip_special_tokens",
-    "routing.": "dp_rank prefill_dp_rank cache_salt priority",
+    "routing.": "dp_rank prefill_dp_rank cache_salt priority prefill_worker_id",
     "agent_context.": "session_id parent_session_id",
     "extra_args.": "messages nvext reasoning_parser_kwargs",
     "prefill_result.": "disaggregated_params prompt_tokens_details",

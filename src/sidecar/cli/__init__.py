@@ -15,6 +15,7 @@ COMMANDS = {
     "status": "show the workers of a fleet, and what is wrong with it",
     "cordon": "take a worker out of routing, and leave it running",
     "uncordon": "bring it back",
+    "unblock": "serve a request again that was blocked for hurting engines",
     "check-model": "check a model's chat template, and find its parsers",
     "lm-eval": "run lm-eval against a frontend",
     "doctor": "check a live engine",

@@ -37,6 +37,10 @@ class Refused(DynamoError):
     """A worker has found fault with a request."""
 
 
+class Failed(DynamoError):
+    """A worker has failed a request with an error that the frontend would not migrate."""
+
+
 class Overloaded(DynamoError):
     pass
 
@@ -49,6 +53,7 @@ class LeaseLost(DynamoError):
 _BY_TEXT = {
     "^InvalidRequest:": Refused,
     r"^CapacityExhausted:|\(ResourceExhausted\)$": Overloaded,
+    "^Internal:": Failed,
     r"config\.json": BadModelConfig,
     "Could not find key|bucket is not registered": NoSuchCard,
     # The last is from a new watch, once the runtime has shut itself down for want of a lease.

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ from dynamo._core import FirstTokenSource
 from dynamo.llm import FpmDirectPublisher, KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Client, Context, DistributedRuntime
 
-from sidecar.common import POLL_SECS
+from sidecar.common import POLL_SECS, REPLY_SECS
 from sidecar.dynamo_io.errors import NoAnswer, NotRegistered, bounded, typed_errors
 from sidecar.dynamo_io.servers import Planes
 
@@ -127,6 +127,22 @@ class Endpoint:
         except (NoAnswer, asyncio.CancelledError):
             context.stop_generating()
             raise
+
+    async def stream(
+        self, worker_id: int, request: object, context: Context
+    ) -> AsyncGenerator[Any, None]:
+        """Returns once the worker has the request."""
+        client = await self.watch()
+        with typed_errors(ValueError):
+            call = client.direct(request, worker_id, False, context)
+            stream = await asyncio.wait_for(call, REPLY_SECS)
+
+        async def replies() -> AsyncGenerator[Any, None]:
+            with typed_errors(ValueError):
+                async for reply in stream:
+                    yield reply
+
+        return replies()
 
     async def serve(self, handler: Callable[..., AsyncIterator[Any]], **options: Any) -> None:
         """Adds our instance as soon as discovery takes it. Returns when the runtime has ended."""

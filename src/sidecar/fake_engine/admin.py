@@ -37,6 +37,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
     return {
         "instance_id": scheduler.instance_id,
         "calls": engine.inference.calls,
+        "test_tokens": len(engine.inference.probes),
         "open_requests": engine.open_requests,
         "generated_tokens": scheduler.generated_tokens,
         "failed_batches": scheduler.failed_batches,

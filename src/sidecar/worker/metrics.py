@@ -19,7 +19,7 @@ from prometheus_client import (
 
 from sidecar.common.tasks import every
 
-OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed")
+OUTCOMES = ("completed", "cancelled", "refused", "interrupted", "failed", "passed_on")
 CLEAR_CAUSES = ("gap", "late_start", "restart", "unreachable", "unreadable", "descriptors")
 ACCEPTANCE_LENGTH = "trtllm_spec_decode_acceptance_length"
 _HANDOFF_OUTCOMES = ("issued", "claimed", "released", "abandoned")
@@ -75,10 +75,15 @@ class Metrics:
         self._acceptance_length: Gauge | None = None
         requests = self._counter(
             "sidecar_requests",
-            "Requests that were completed, cancelled, refused (400), interrupted or failed",
+            "Requests: completed, cancelled, refused (400), interrupted, failed or passed_on",
             ["outcome"],
         )
         self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        passed = self._counter(
+            "sidecar_passed_on", "Requests given to a peer, for a failure or overload", ["cause"]
+        )
+        self.passed_on = {cause: passed.labels(cause) for cause in ("failure", "overload")}
+        self.blocks = self._gauge("sidecar_blocks", "Requests that the fleet blocks now")
         handoffs = self._counter(
             "sidecar_handoffs",
             "Handoffs that were issued, claimed, released or abandoned",
@@ -249,7 +254,9 @@ class Activity:
         return _Totals(
             secs=time.monotonic(),
             requests=sum(ended.values()),
-            errors=ended["failed"] + ended["interrupted"],
+            errors=ended["failed"]
+            + ended["interrupted"]
+            + sum(values_of(metrics.passed_on["failure"])),
             streamed_tokens=self._streamed_tokens(),
             output_tokens=sum(values_of(metrics.output_tokens)),
             prompt_tokens=sum(values_of(metrics.prompt_tokens)),

@@ -25,17 +25,17 @@ from sidecar.worker.engine_settings import (
     log_settings,
     unmet_settings,
 )
+from sidecar.worker.health.cordon import Cordon
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
-from sidecar.worker.health.ejection import Cordon, Ejection
+from sidecar.worker.health.ejection import Ejection
 from sidecar.worker.health.engine_monitor import EngineMonitor
 from sidecar.worker.health.runtime_monitor import NatsMonitor, cut_stalled_clients
 from sidecar.worker.health.shutdown import Shutdown, Step, drain
 from sidecar.worker.health.states import Check, State
-from sidecar.worker.health.trials import Trials
 from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.membership.absences import Absences
 from sidecar.worker.membership.card import wait_for_topology
-from sidecar.worker.membership.peers import ListedWorkers, OtherLeg
+from sidecar.worker.membership.peers import ListedWorkers, OtherLeg, Peers
 from sidecar.worker.membership.registration import Registration
 from sidecar.worker.membership.report import (
     VERSION,
@@ -46,20 +46,25 @@ from sidecar.worker.membership.report import (
     answer_locally,
     new_report,
 )
+from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.metrics import Activity, Metrics
 from sidecar.worker.model import ModelFiles, prepare_model
-from sidecar.worker.requests.engine_checks import HEALTH_CHECK_REQUEST
-from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
 from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.passing import Passing
+from sidecar.worker.requests.quarantine import Quarantine
+from sidecar.worker.requests.recovery import Recovery
 from sidecar.worker.requests.tracing import NoTracing, Tracer
 from sidecar.worker.telemetry import Reporters
+from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 
 logger = logging.getLogger(__name__)
 
 # Of the calls that end between two samples of the forward passes.
 _KEPT_CALLS = 16384
+# A timer that is this late shows that the process was paused.
+_PAUSE_SECS = 1
 
 
 def initial_status(config: Config, worker_id: int | None = None) -> dict[str, Any]:
@@ -129,24 +134,37 @@ class Worker:
         )
         is_leg = config.disaggregation_mode is not Role.AGGREGATED
         self._other_leg = OtherLeg(endpoint.runtime, config) if is_leg else None
-        failures = Failures(keeps_copies=config.ejection)
-        tracer = self._open_tracer()
-        self._handler = handler = Handler(self._role(), failures, first_tokens, tracer)
         self._activity = Activity(metrics, lambda: requests.tokens_seen)
         self._reporters = Reporters(config, endpoint, requests)
 
         self._engine_monitor = engine = EngineMonitor(config, health, requests)
         registration = Registration(config, endpoint, self._serve, self._use_engine, kept)
         self._registration = registration
-        peers = ListedWorkers(endpoint)
-        trials = Trials(registration, handler, peers, self._other_leg, sidecars)
-        self._absences = absences = Absences(
-            registration, peers, sidecars, lambda: health.state.value, self._report, trials.answers
+        listed = ListedWorkers(endpoint)
+        peers = Peers(
+            listed,
+            self._other_leg,
+            sidecars,
+            lambda: registration.own_card,
+            lambda: absences.names(),
         )
+        absences: Absences = Absences(
+            registration, listed, sidecars, lambda: health.state.value, self._report, peers.answers
+        )
+        self._absences = absences
         self._cordon = Cordon(health, registration, absences, kept)
+
+        role = self._role()
+        fleet = f"{endpoint.path.partition('.')[0]}/{config.model_name}"
+        self._suspects = Suspects(fleet, sidecars, endpoint, kept)
+        quarantine = Quarantine(self._suspects, requests, role.checks, config.block_secs)
+        passing = Passing(peers, self._suspects)
+        recovery = Recovery(endpoint.worker_id, requests, role.checks, passing, quarantine)
+        tracer = self._open_tracer()
+        self._handler = Handler(role, recovery, first_tokens, tracer)
         name = worker_name(endpoint.worker_id)
-        count = metrics.ejections.inc
-        self._ejection = Ejection(name, health, engine, failures, trials, absences, count)
+        parts = requests, role.checks, recovery, peers, absences
+        self._ejection = Ejection(name, health, engine, *parts)
 
         self._add_gauges(metrics)
         self.drain = partial(drain, config, registration, requests, shutdown)
@@ -180,6 +198,7 @@ class Worker:
             gauge.set_function(partial(lambda own: own is self._health.state, state))
         metrics.card_conflict.set_function(lambda: self._registration.in_conflict)
         metrics.open_requests.set_function(lambda: len(self.requests.with_clients))
+        metrics.blocks.set_function(lambda: len(self._suspects.blocks))
         metrics.pool_calls.set_function(lambda: sum(self.requests.pool.loads))
         metrics.pool_busiest.set_function(lambda: max(self.requests.pool.loads))
 
@@ -187,6 +206,8 @@ class Worker:
         await run_together(
             self._keep_sampling(),
             self._activity.run(),
+            self._suspects.run(),
+            self._ejection.keep_history(),
             every(POLL_SECS, partial(cut_stalled_clients, self._handler, StalledAnswers())),
             every(POLL_SECS, self._absences.keep_up),
             answer_locally(self._endpoint.worker_id, self.answer),
@@ -222,6 +243,7 @@ class Worker:
         return self._model, topology
 
     async def _use_engine(self, settings: EngineSettings) -> None:
+        await self._suspects.catch_up()
         known = self.requests.settings
         is_same = known and known.engine.is_same_engine(settings.engine)
         if known and is_same and known.card_block_size == settings.card_block_size:
@@ -256,6 +278,8 @@ class Worker:
             due = time.monotonic() + POLL_SECS
             await asyncio.sleep(POLL_SECS)
             self.requests.metrics.loop_lag.observe(max(0.0, (now := time.monotonic()) - due))
+            if now < due + _PAUSE_SECS:
+                self.requests.awake_until = now + POLL_SECS + _PAUSE_SECS
             self.requests.sample_waits(self._config.slow_request_secs)
             # Each is logged when it appears, unless it has only been away for a moment.
             for warning in self._warnings():
@@ -286,12 +310,17 @@ class Worker:
             refusal = await self._cordon.cordon(force=message.force)
         elif message.cordon is not None:
             refusal = await self._cordon.uncordon()
-        if message.suspect and self._config.ejection:
-            self._handler.failures.suspect(message.suspect)
+        if has_unblocked := self._suspects.unblock(message.unblock):
+            logger.info("an operator has lifted the block %s", message.unblock)
+            await self._suspects.tell()
+        if message.accusation:
+            self._ejection.accusation = printable(message.accusation, 1500)
         report = self._report()
         if message.notice:
             self._absences.hear(message.notice, report)
-        return report, Extras(refusal, self._absences.notices)
+        suspicions = self._suspects.hear(message.suspicions) if message.suspicions else None
+        tally = None if message.tally_secs is None else self._ejection.tally(message.tally_secs)
+        return report, Extras(refusal, self._absences.notices, suspicions, tally, has_unblocked)
 
     def awaited(self) -> str | None:
         """What a frontend still lacks to use this worker, beyond what its state says."""
@@ -314,6 +343,7 @@ class Worker:
             open_requests=status["open_requests"],
             card_conflict=self._registration.in_conflict,
             warnings=status["warnings"],
+            blocks=self._suspects.shown_blocks(),
             **self._activity.of_requests(),
             **self._activity.of_kv_events(),
         )

@@ -226,8 +226,11 @@ class _Client:
             self._seen = self._runtime.dynamo.instances(self._path)
         return self._seen
 
+    def avoids(self, worker_id):
+        return time.monotonic() < self._avoided_until[worker_id]
+
     async def wait_for_instances(self):
-        while all(time.monotonic() < self._avoided_until[w] for w in self.instance_ids()):
+        while all(map(self.avoids, self.instance_ids())):
             await asyncio.sleep(_LOOK_SECS)
 
     async def wait_for_instance_by_runtime_data(self, key, value, timeout_secs):

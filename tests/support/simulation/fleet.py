@@ -7,14 +7,15 @@ cannot relay KV events, which need ZMQ.
 
 import asyncio
 import itertools
+import random
 import signal
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from sidecar.common import worker_name
-from sidecar.dynamo_io.errors import DynamoError
-from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.dynamo_io.errors import DynamoError, Overloaded
+from sidecar.dynamo_io.runtime import Context, Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
 from sidecar.fake_engine import EngineOptions, FakeEngine, Fault, scripted_tokens
 from sidecar.tools.fleet.findings import find_problems
@@ -265,6 +266,10 @@ class Simulation:
         self.clock = asyncio.get_running_loop()
         self.model = model
         self.backend = "etcd"
+        self.migration_limit = 0
+        # In place of round robin, which would pair each prefill worker with one decode worker.
+        self.at_random = False
+        self._dice = random.Random(0)
         self.workers = []
         self._turns = {BACKEND: itertools.count(), PREFILL: itertools.count()}
         self._own = Process()
@@ -338,30 +343,67 @@ class Simulation:
         cards = self.dynamo.cards(path)
         return [worker for worker in self.dynamo.instances(path) if worker in cards]
 
-    async def _send(self, path, request, worker):
-        if not (worker or (listed := self.routable(path))):
+    def _choose(self, path):
+        client = self._endpoints[path]._client
+        listed = [w for w in self.routable(path) if not (client and client.avoids(w))]
+        if not (listed := listed or self.routable(path)):
             raise DynamoError("no worker is listed")
-        chosen = worker.id if worker else listed[next(self._turns[path]) % len(listed)]
-        return await self._endpoints[path].ask(chosen, _PATIENCE_SECS, request)
+        return (
+            self._dice.choice(listed)
+            if self.at_random
+            else listed[next(self._turns[path]) % len(listed)]
+        )
+
+    async def _send(self, path, request, worker):
+        chosen = worker.id if worker else self._choose(path)
+        return chosen, await self._endpoints[path].ask(chosen, _PATIENCE_SECS, request)
 
     async def prefill(self, request, worker=None):
         """The request for the decode leg."""
-        (chunk,) = await self._send(PREFILL, request, worker)
-        return request | {"prefill_result": {"disaggregated_params": chunk["disaggregated_params"]}}
+        chosen, (chunk,) = await self._send(PREFILL, request, worker)
+        return request | {
+            "prefill_result": {"disaggregated_params": chunk["disaggregated_params"]},
+            "routing": request.get("routing", {}) | {"prefill_worker_id": chosen},
+            "migration_link": chunk.get("worker_trace_link"),
+        }
+
+    async def _attempt(self, request, worker, ids):
+        """Adds the tokens to `ids`, and a note for the retry to `request`."""
+        leg = request
+        if "prefill_result" not in request and self.routable(PREFILL):
+            leg = await self.prefill(request)
+        endpoint = self._endpoints[BACKEND]
+        await endpoint.watch()
+        context = Context()
+        try:
+            chosen = worker.id if worker else self._choose(BACKEND)
+            async for chunk in await endpoint.stream(chosen, leg, context):
+                if (chunk.get("index") or 0) == 0:
+                    ids += chunk["token_ids"]
+                if link := chunk.get("worker_trace_link"):
+                    request["migration_link"] = link
+        except asyncio.CancelledError:
+            context.stop_generating()
+            raise
 
     def ask(self, prompt=(10, 11), tokens=4, to=None, **fields):
         """A task that gives the Answer."""
 
         async def answer():
             request = {"token_ids": prompt, "stop_conditions": {"max_tokens": tokens}, **fields}
-            try:
-                if "prefill_result" not in request and self.routable(PREFILL):
-                    request = await self.prefill(request)
-                chunks = await self._send(BACKEND, request, to)
-            except DynamoError as error:
-                return Answer([], error, False)
-            ids = [token for chunk in chunks for token in chunk["token_ids"]]
-            return Answer(ids, None, ids == scripted_tokens(prompt, tokens))
+            ids = []
+            for retries_left in range(self.migration_limit, -1, -1):
+                first = to if retries_left == self.migration_limit else None
+                try:
+                    await self._attempt(request, first, ids)
+                    return Answer(ids, None, ids == scripted_tokens(prompt, tokens))
+                except DynamoError as error:
+                    failed = Answer(ids, error, False)
+                if not (failed.can_migrate or isinstance(failed.error, Overloaded)):
+                    break
+                request["token_ids"] = [*prompt, *ids]
+                request["stop_conditions"] = {"max_tokens": tokens - len(ids)}
+            return failed
 
         return self._own.start(answer())
 

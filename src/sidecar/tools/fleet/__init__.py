@@ -1,4 +1,4 @@
-"""How `status`, `cordon` and `uncordon` reach running workers: through discovery, or beside us."""
+"""How `status`, `cordon` and `unblock` reach running workers: through discovery, or beside us."""
 
 import asyncio
 import multiprocessing
@@ -8,6 +8,7 @@ import signal
 import socket
 import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +16,7 @@ from typing import TypeVar
 import msgspec
 import uvloop
 
-from sidecar.common import SidecarError, printable, worker_name
+from sidecar.common import REPLY_SECS, SidecarError, printable, worker_name
 from sidecar.dynamo_io.cards import KUBERNETES_LISTING_SECS
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
@@ -192,3 +193,22 @@ def _no_reply(worker_id: int, error: Exception) -> NotDone:
         f"worker {worker_name(worker_id)} gives no reply ({printable(error)}), but may yet obey",
         "see `trtllm-sidecar status`",
     )
+
+
+def unblock(block_id: str, place: Place, timeout_secs: float) -> None:
+    if not in_child(timeout_secs, with_sidecars, place, partial(_unblock, block_id)):
+        cause = f"no sidecar in {where(place)} has the block {block_id}"
+        raise NotDone(cause, "it may have ended; `trtllm-sidecar status` lists the blocks")
+
+
+async def _unblock(block_id: str, sidecars: Endpoint) -> bool:
+    """A sidecar that has the block tells the rest of its fleet."""
+
+    async def has_lifted(worker_id: int) -> bool:
+        with suppress(DynamoError):
+            message = Message(unblock=block_id)
+            _, extras = await ask_sidecar(sidecars, worker_id, message, REPLY_SECS / 2)
+            return extras.has_unblocked
+        return False
+
+    return any(await asyncio.gather(*map(has_lifted, sidecars.instances)))

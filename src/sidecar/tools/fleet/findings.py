@@ -1,5 +1,6 @@
 """What is wrong with a fleet, each with its remedy. It has no I/O."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from statistics import median
@@ -75,6 +76,7 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
         yield from _rejected_cards(members)
     for members in by_model(survey.members):
         yield from _all_cordoned(members)
+        yield from _blocks(members)
     for members in by_model(member for member in survey.members if member.takes_requests):
         yield from _failing_or_slow(members)
         yield from (of_legs := list(_of_legs(members)))
@@ -110,6 +112,20 @@ def _all_cordoned(members: list[Member]) -> Iterator[Finding]:
         yield Finding("cordoned", _names(cordoned), problem, "Uncordon one, or start another.")
 
 
+def _blocks(members: list[Member]) -> Iterator[Finding]:
+    blocks = {block.id: block for member in members for block in member.report.blocks}
+    for block in blocks.values():
+        name = printable(block.id, 16)
+        yield Finding(
+            "blocked",
+            [],
+            f"{title_of(members[0])} refuses one request for {math.ceil(block.secs_left / 60)} "
+            f"more minutes, since engines have failed while they ran it (block {name})",
+            f"The sidecars' logs have its request id beside {name}, and the engines' logs the "
+            f"cause. Once that is mended, run `trtllm-sidecar unblock {name}`.",
+        )
+
+
 def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:
     busy = [member for member in members if (member.report.recent_requests or 0) >= _LEAST_REQUESTS]
     for member in busy:
@@ -118,7 +134,7 @@ def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:
             yield Finding(
                 "failing",
                 _names([member]),
-                f"{share:.0%} of its requests of the last minute have ended in an error",
+                f"{share:.0%} of its requests of the last minute have failed on it",
                 "Its log has each cause. It is not ejected if its peers fail them too, if it is "
                 "only overloaded, or if too few workers would be left.",
             )

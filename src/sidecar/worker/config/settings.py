@@ -364,7 +364,18 @@ class Config(Place):
         "fail /engine/live once the engine has been frozen, hanging or not ready for this long",
     )
     ejection: bool = switch(
-        OURS, "leave routing while this worker fails requests that its peers answer", default="true"
+        OURS,
+        "leave routing while this worker fails or stalls, and its peers do not",
+        default="true",
+    )
+    engine_stall_secs: float = setting(
+        values.seconds,
+        "3",
+        OURS,
+        "eject after this long with no token, plus time for the work in hand; 0 is off",
+    )
+    block_secs: float = setting(
+        values.positive_seconds, "3600", OURS, "how long a request that hurts engines is refused"
     )
     slow_request_secs: float = setting(
         values.seconds, "5", OURS, "log a request that has had no token for this long; 0 is off"

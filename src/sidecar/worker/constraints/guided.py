@@ -1,5 +1,6 @@
 """Guided decoding: a request's constraint, with room for the model to think before it."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,11 +49,13 @@ _REGEX_ESCAPES = str.maketrans(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Constraint:
     # One of _MODES.
     mode: str
     value: Any
+    # The estimate of the last check.
+    compile_secs: float = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def read(cls, guided: Guided) -> "Constraint | None":
@@ -97,6 +100,7 @@ class Constraint:
             add[self.mode](self.value)
         else:
             estimate.add_json(_parsed(self.value))
+        self.compile_secs = estimate.secs
         return estimate.secs
 
     def repaired(self) -> "Constraint":
@@ -206,6 +210,7 @@ def constrain(
         logger.warning("a request's tool calls are not constrained: %s", error)
         plan.drop_constraint()
         return
+    plan.compile_secs = constraint.compile_secs
     if parser and not is_free:
         constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)
     constraint.fill(plan.message.guided, settings.engine)

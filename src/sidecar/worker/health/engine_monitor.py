@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from sidecar.common import POLL_SECS, REMINDER_SECS, REPLY_SECS
@@ -15,10 +16,10 @@ from sidecar.openengine.handshake import (
 )
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings, effective_settings
-from sidecar.worker.health.states import Check, EngineHealth, Health, State
+from sidecar.worker.health.states import Check, EngineHealth, Health, Silence, State
 from sidecar.worker.requests.engine_checks import make_test_token
 from sidecar.worker.requests.open_requests import OpenRequests
-from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.errors import POISONED_POOL, ErrorKind, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ _CONFIRM_SECS = 0.2
 # A test token queues behind real requests. The progress timeout judges the engine, and this only
 # ends a call that was lost.
 _TEST_TOKEN_TIMEOUT_SECS = 35
+# To encode one image or video.
+_MEDIA_SECS = 10
 
 
 class EngineMonitor:
@@ -40,6 +43,7 @@ class EngineMonitor:
         self.settings: EngineSettings | None = None
         # Set at each tick, and when the engine comes or goes.
         self.updated = asyncio.Event()
+        self.silence = Silence(config.engine_stall_secs if config.ejection else 0)
         self._config = config
         self._health = health
         self._engine: EngineHealth = health.engine
@@ -68,7 +72,7 @@ class EngineMonitor:
         self._requests.changed.set()
         if refusal and self._engine.streams_are_lost:
             self._requests.fail_all(refusal)
-        if self._engine.wants_test_token and self.settings:
+        if (self._engine.wants_test_token or self.silence.wants_test_token) and self.settings:
             self._test_token_due.set()
 
     async def _poll(self) -> None:
@@ -124,6 +128,11 @@ class EngineMonitor:
                 raise EngineNotReady("the engine takes no connections for requests") from None
             self.settings = settings
         await check_health(self._control, timeout)
+        if (
+            self.settings
+            and self.settings.engine.server.instance_id == self._requests.poisoned_engine
+        ):
+            raise EngineNotReady(f"the engine has reported '{POISONED_POOL}', so restart it")
         # Behind a proxy, or between two polls, an engine can change without ever being absent.
         if not (known := self.settings) or time.monotonic() < self._identified_at + 2 * POLL_SECS:
             return True
@@ -139,7 +148,7 @@ class EngineMonitor:
             try:
                 if settings := self.settings:
                     await make_test_token(self._requests.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
-                    self._engine.progressed()
+                    self._progressed()
             except RequestError as error:
                 self._engine.test_token_failed(str(error))
                 await asyncio.sleep(POLL_SECS)
@@ -157,14 +166,32 @@ class EngineMonitor:
             seconds = min((now := time.monotonic()) - began, 2 * TICK_SECS)
             if (latest := self._requests.tokens_seen) != tokens:
                 tokens = latest
-                self._engine.progressed()
+                self._progressed()
                 seconds = 0.0
+            self.silence.elapsed(seconds, self._work_secs() if seconds else None)
             self._engine.elapsed(seconds, self._requests.longest_waiting_prompt)
             self._update()
             self.updated.set()
             if not self._was_healthy:
                 self._limit_start_up(now - started_at, reminds=now >= remind_at)
                 remind_at += REMINDER_SECS * (now >= remind_at)
+
+    def _progressed(self) -> None:
+        self._engine.progressed()
+        self.silence.progressed(time.monotonic())
+        self._requests.abandoned.clear()
+
+    def _work_secs(self) -> float | None:
+        """The most that the engine's next step can take. None if no token is owed."""
+        calls = [call for call in self._requests.calls if call.waits_for == "engine"]
+        if not (calls and self.settings):
+            return None
+        plans = [c.stream.plan for c in (*calls, *self._requests.abandoned) if not c.tokens]
+        prompts = [plan.prompt_tokens for plan in plans]
+        step_tokens = self.settings.engine.server.capacity.max_batched_tokens or math.inf
+        tokens = min(sum(prompts), max(prompts, default=0) + step_tokens)
+        others = (2 * plan.compile_secs + _MEDIA_SECS * plan.media_items for plan in plans)
+        return tokens / self._config.engine_min_prefill_rate + sum(others)
 
     def _limit_start_up(self, waited_secs: float, *, reminds: bool) -> None:
         address = self._control.address

@@ -75,7 +75,8 @@ async def drain(
     )
 
     def abort_and_check() -> bool:
-        requests.fail_all(RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down"))
+        error = RequestError(ErrorKind.SHUTTING_DOWN, "the worker is shutting down")
+        requests.fail_all(error, with_passed=True)
         return requests.is_idle
 
     # A client that does not read must not hold up the exit.

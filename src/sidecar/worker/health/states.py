@@ -5,6 +5,7 @@ any state --a cordon or an ejection--> CORDONED or EJECTED, until that is over
 any state --drain--> DRAINING
 """
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -12,6 +13,7 @@ NO_ANSWER_YET = "the engine has not answered yet"
 _CHECK_ENGINE = "check the engine's log"
 # One bad reply proves nothing, and the monitor asks again at once.
 _UNAVAILABLE_REPLIES = 3
+_TEST_AFTER_SECS = 1
 _REGISTERING = "registering with Dynamo's discovery"
 
 
@@ -139,6 +141,36 @@ class EngineHealth:
     def _wedged(self) -> bool:
         checking = self._progress_secs > 0 and not self._not_ready_reason
         return checking and self._silent_secs >= self._token_timeout
+
+
+class Silence:
+    """How long the engine has owed a token, and how much of that its work explains."""
+
+    def __init__(self, stall_secs: float) -> None:
+        self.secs = 0.0
+        self.progressed_at = -math.inf
+        self._stall_secs = stall_secs
+        self._work_secs = 0.0
+
+    def progressed(self, now: float) -> None:
+        self.progressed_at = now
+        self.secs = self._work_secs = 0.0
+
+    def elapsed(self, seconds: float, work_secs: float | None) -> None:
+        """`work_secs` is None while no token is owed."""
+        # Work that comes later only queues behind the step that is under way.
+        if work_secs is not None and self.secs <= 1.5 * _TEST_AFTER_SECS:
+            self._work_secs = max(self._work_secs, work_secs)
+        self.secs = 0.0 if work_secs is None else self.secs + seconds
+
+    @property
+    def wants_test_token(self) -> bool:
+        """Tokens may be late for a cause that holds up no other request, such as a transfer."""
+        return self._stall_secs > 0 and self.secs >= _TEST_AFTER_SECS
+
+    @property
+    def is_stall(self) -> bool:
+        return self.wants_test_token and self.secs >= self._stall_secs + self._work_secs
 
 
 class State(Enum):

@@ -70,6 +70,9 @@ class Absences:
         self._heard = {name: heard for name, heard in self._heard.items() if heard[1] > oldest}
         return [notice for notice, _ in self._heard.values()]
 
+    def names(self) -> list[str]:
+        return [notice.worker_id_hex for notice in self.notices]
+
     def hear(self, notice: Notice, own: Report) -> None:
         report = notice.report
         if report.state in _ABSENT_STATES and (report.model, report.role) == (own.model, own.role):

@@ -108,7 +108,7 @@ class CardSummary:
         return (self.model_name, self.worker_type) == (other.model_name, other.worker_type)
 
 
-Peers = Mapping[int, CardSummary]
+PeerCards = Mapping[int, CardSummary]
 
 
 def summaries(cards: Mapping[int, Json]) -> dict[int, CardSummary]:
@@ -205,14 +205,14 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     )
 
 
-def sort_peers(ours: CardSummary, peers: Peers) -> tuple[list[int], dict[int, str]]:
+def sort_peers(ours: CardSummary, peers: PeerCards) -> tuple[list[int], dict[int, str]]:
     """Those with our card, and those in conflict with it."""
     found = {worker: _find_conflict(ours, peer, worker) for worker, peer in peers.items()}
     alike = [worker for worker in peers if not found[worker] and ours.serves_with(peers[worker])]
     return alike, {worker: conflict for worker, conflict in found.items() if conflict}
 
 
-def find_conflicts(ours: CardSummary, peers: Peers) -> dict[int, str]:
+def find_conflicts(ours: CardSummary, peers: PeerCards) -> dict[int, str]:
     """The peers that keep us out, each with the reason.
 
     Where peers disagree, the frontend has rejected some, and does not say which. Not one of
@@ -229,7 +229,7 @@ def find_conflicts(ours: CardSummary, peers: Peers) -> dict[int, str]:
     return {worker: note + conflict for worker, conflict in conflicts.items()}
 
 
-def find_warnings(ours: CardSummary, peers: Peers) -> Iterator[str]:
+def find_warnings(ours: CardSummary, peers: PeerCards) -> Iterator[str]:
     """For a worker that has joined these peers."""
     _, conflicts = sort_peers(ours, peers)
     if conflicts:

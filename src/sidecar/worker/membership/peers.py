@@ -1,25 +1,31 @@
 """Our peers and the other leg's workers: who is listed, and with which card."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sidecar.common import Role
+from sidecar.common import POLL_SECS, REPLY_SECS, Role, worker_name
 from sidecar.common.tasks import every, spawn
-from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch, Json
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.runtime import Endpoint, Runtime
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
-from sidecar.worker.membership.conflicts import CardSummary, summaries
+from sidecar.worker.membership.conflicts import CardSummary, sort_peers, summaries
+from sidecar.worker.membership.report import Extras, Message, ask_sidecar
 from sidecar.worker.model import ModelFiles
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
+from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 
 # The two legs are often started together, and one is always first.
 _OTHER_LEG_WAIT_SECS = 5
+_PEERS_TRIED = 3
+# The Rust sidecar insists on these keys.
+_ONE_TOKEN = HEALTH_CHECK_REQUEST | {"model": "", "output_options": {}}
 
 
 class ListedWorkers:
@@ -99,6 +105,80 @@ class OtherLeg:
             self._alone_secs = 0 if self.cards else self._alone_secs + is_serving()
 
         await every(1, self.listed.read, count)
+
+
+@dataclass
+class Peers:
+    """The workers that can do this one's work, and the calls to them."""
+
+    listed: ListedWorkers
+    other_leg: OtherLeg | None
+    sidecars: Endpoint
+    own_card: Callable[[], CardSummary | None]
+    # The names of those that have said that they leave.
+    absent: Callable[[], Collection[str]]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.listed.endpoint
+
+    async def allowed(self, routing: Json) -> dict[int, CardSummary]:
+        """Those that the router could have chosen for a request with that `routing`."""
+        taints = set((routing.get("routing_constraints") or {}).get("required_taints") or ())
+        cards = await self.listed.read(anew=bool(taints))
+        if not (own := self.own_card()):
+            return {}
+        chosen = routing.get("allowed_worker_ids")
+        absent = self.absent()
+        return {
+            peer: cards[peer]
+            for peer in sort_peers(own, cards)[0]
+            if peer != self.endpoint.worker_id and worker_name(peer) not in absent
+            if taints <= cards[peer].taints and (chosen is None or peer in chosen)
+            if not self.other_leg or cards[peer].transfer_domain == own.transfer_domain
+        }
+
+    async def count_other_leg(self) -> int:
+        if not self.other_leg:
+            return 0
+        await self.other_leg.listed.read()
+        return len(self.other_leg.cards)
+
+    async def tell(self, worker_id: int, message: Message) -> Extras | None:
+        """None if that is no sidecar of ours, or gives no reply."""
+        if worker_id in self.sidecars.instances:
+            with suppress(DynamoError):
+                return (await ask_sidecar(self.sidecars, worker_id, message, 2 * POLL_SECS))[1]
+        return None
+
+    async def ask_some(self, message: Message, count: int) -> dict[int, Extras]:
+        peers = list(await self.allowed({}))
+        asked = random.sample(peers, min(count, len(peers)))
+        replies = await asyncio.gather(*(self.tell(peer, message) for peer in asked))
+        return {peer: reply for peer, reply in zip(asked, replies, strict=True) if reply}
+
+    async def any_answers(self, timeout_secs: float) -> bool:
+        peers = list(await self.allowed({}))
+        asked = random.sample(peers, min(_PEERS_TRIED, len(peers)))
+        for answer in asyncio.as_completed([spawn(self.answers(p, timeout_secs)) for p in asked]):
+            if await answer:
+                return True
+        return False
+
+    async def answers(self, peer: int, timeout_secs: float = REPLY_SECS) -> bool:
+        """Asks for one token. The Rust sidecar stays listed when its engine is dead."""
+        try:
+            chunks = await self.endpoint.ask(peer, timeout_secs, _ONE_TOKEN)
+        except DynamoError:
+            return False
+        # A Rust prefill worker holds blocks even for this, until a decode worker claims them.
+        if self.other_leg and chunks and (handoff := chunks[0].get("disaggregated_params")):
+            cards = await self.other_leg.listed.read()
+            leg = _ONE_TOKEN | {"prefill_result": {"disaggregated_params": handoff}}
+            for decode in [worker for worker in cards if cards[worker].worker_type == "decode"][:1]:
+                with suppress(DynamoError):
+                    await self.other_leg.listed.endpoint.ask(decode, timeout_secs, leg)
+        return any(chunk.get("finish_reason") in ("length", "stop", "eos") for chunk in chunks)
 
 
 async def propose_card(

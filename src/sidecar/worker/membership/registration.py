@@ -28,6 +28,7 @@ from sidecar.worker.membership.conflicts import (
     summaries,
 )
 from sidecar.worker.membership.peers import propose_card
+from sidecar.worker.membership.suspects import BLOCKS_VARIABLE
 from sidecar.worker.model import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 CORDON_VARIABLE = "_TRTLLM_SIDECAR_CORDONED"
 _TAINTS_VARIABLE = "_TRTLLM_SIDECAR_TAINTS"
 _YIELDED_VARIABLE = "_TRTLLM_SIDECAR_YIELDED"
-KEPT_VARIABLES = (CORDON_VARIABLE, _TAINTS_VARIABLE, _YIELDED_VARIABLE)
+KEPT_VARIABLES = (CORDON_VARIABLE, _TAINTS_VARIABLE, _YIELDED_VARIABLE, BLOCKS_VARIABLE)
 
 # A frontend refuses a card that changes in place, so it must see the old one go.
 _CARD_GAP_SECS = 1.5

@@ -11,7 +11,7 @@ import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -30,6 +30,12 @@ VERSION = version("trtllm-sidecar")
 STATUS_ENDPOINT = "trtllm-sidecar.fleet.status"
 # The process, user and group at the other end of a Unix socket.
 _CREDENTIALS = struct.Struct("iII")
+
+
+@dataclass(frozen=True)
+class Block:
+    id: str
+    secs_left: int
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Report:
     leader_id_hex: str | None = None
     card_conflict: bool = False
     warnings: list[str] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -79,11 +86,58 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class FailedRequest:
-    # As Dynamo sent it.
-    request: dict[str, Any]
+class Suspect:
+    """A request that was in an engine when that failed."""
+
+    key: str
+    fingerprint: str
+    # In how many failures it was. With 0 it has been cleared.
+    strikes: int = 0
     # How far its answer had come.
-    tokens: int
+    tokens: int = 0
+    on_prefill: bool = False
+    is_blocked: bool = False
+    version: int = 0
+    # When this entry ends, and when the next copy of the request may run. In a message these are
+    # seconds from now, since each host has a clock of its own.
+    until: float = 0
+    taken_until: float = 0
+    taken_by: str = ""
+
+    @property
+    def block_id(self) -> str:
+        return self.fingerprint[:8]
+
+    @property
+    def precedence(self) -> tuple[int, int, str]:
+        return self.version, self.strikes, self.taken_by
+
+    def shifted(self, secs: float) -> "Suspect":
+        return replace(self, until=self.until + secs, taken_until=self.taken_until + secs)
+
+
+@dataclass(frozen=True)
+class Suspicions:
+    fleet: str
+    suspects: list[Suspect]
+    wants_all: bool = False
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A worker's incidents and its whole answers, over some time."""
+
+    failed: int
+    served: int
+    makes_tokens: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.failed + self.served
+
+    @property
+    def share(self) -> float:
+        return self.failed / max(self.total, 1)
 
 
 @dataclass(frozen=True)
@@ -93,8 +147,12 @@ class Message:
     cordon: bool | None = None
     force: bool = False
     notice: Notice | None = None
-    # From a decode worker: this request fails after your prefill, whichever decode it goes to.
-    suspect: FailedRequest | None = None
+    unblock: str | None = None
+    suspicions: Suspicions | None = None
+    # Asks for the tally of so many seconds.
+    tally_secs: float | None = None
+    # From a decode worker to a prefill worker whose transfers fail.
+    accusation: str | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +161,9 @@ class Extras:
 
     refusal: str | None = None
     absent_peers: list[Notice] = field(default_factory=list)
+    suspicions: Suspicions | None = None
+    tally: Tally | None = None
+    has_unblocked: bool = False
 
 
 Reply = tuple[Report, Extras]

@@ -2,9 +2,11 @@
 
 import asyncio
 import hashlib
+import math
 import secrets
+import time
 
-from sidecar.common import REPLY_SECS, Recent
+from sidecar.common import POLL_SECS, REPLY_SECS, Recent
 from sidecar.common.tasks import spawn
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
@@ -14,18 +16,11 @@ from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.requests.request import Request
-from sidecar.worker.translate.dynamo_request import read_request
+from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.plan import Plan, translate
 
 _HEALTH_ATTEMPTS = 3
-# One greedy token, which every role runs whole, so that no KV session is made.
-HEALTH_CHECK_REQUEST = {
-    "token_ids": [10],
-    "stop_conditions": {"max_tokens": 1},
-    "sampling_options": {"temperature": 0},
-    "_HEALTH_CHECK": True,
-}
 
 
 def _one_token_plan(settings: EngineSettings) -> Plan:
@@ -57,6 +52,8 @@ class EngineChecks:
     def __init__(self, requests: OpenRequests) -> None:
         self._requests = requests
         self._health_check: asyncio.Future[bool] | None = None
+        self._test: asyncio.Future[bool] | None = None
+        self._worked_at = self._failed_at = -math.inf
         # Each by a hash of the engine's id and the constraint.
         self._compiled = Recent[bytes, bool](4096)
         self._compiling: dict[bytes, Request] = {}
@@ -73,6 +70,8 @@ class EngineChecks:
         check = self._compiling.get(key) or self._compile(key, guided, request.settings)
         if await self._requests.hold(request, plan, check.ended) and (error := check.error):
             if not request.drops_constraint_for(error):
+                # The engine has seen the constraint, which may be what it has failed on.
+                request.reached_engine = bool(check.sent_at) and error.may_be_engines_fault
                 raise error.copy()
             plan.drop_constraint()
 
@@ -88,6 +87,28 @@ class EngineChecks:
         check.ended.add_done_callback(note_result)
         self._requests.send(check, plan)
         return check
+
+    def test_token(self) -> "asyncio.Future[bool]":
+        """Whether the engine makes a token for a request that is known to be good."""
+        if self._test is None or self._test.done():
+            self._test = spawn(self._make_test_token())
+        return self._test
+
+    def works_since(self, moment: float) -> bool:
+        """Call this until it is true. It asks for a test token."""
+        if self._worked_at < moment and time.monotonic() > self._failed_at + 2 * POLL_SECS:
+            self.test_token()
+        return self._worked_at >= moment
+
+    async def _make_test_token(self) -> bool:
+        assert self._requests.settings
+        try:
+            await make_test_token(self._requests.pool, self._requests.settings, REPLY_SECS)
+        except RequestError:
+            self._failed_at = time.monotonic()
+            return False
+        self._worked_at = time.monotonic()
+        return True
 
     async def engine_is_down(self) -> bool:
         earlier = self._health_check

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,18 +11,20 @@ from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
 from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.requests.egress import Egress, KeepingSink, ResponseSink
 from sidecar.worker.requests.engine_checks import EngineChecks
-from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.open_requests import OpenRequests
-from sidecar.worker.requests.request import Request
+from sidecar.worker.requests.recovery import Recovery
+from sidecar.worker.requests.request import Phase, Request
 from sidecar.worker.requests.tracing import Tracer
-from sidecar.worker.translate.dynamo_request import UnknownFields, read_request
+from sidecar.worker.translate.dynamo_request import (
+    LINK_KEY,
+    NO_NOTE,
+    Note,
+    UnknownFields,
+    read_request,
+)
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection
 from sidecar.worker.translate.plan import Plan, translate
 from sidecar.worker.translate.stream import Chunk
-
-# Starts the id of a request that is sent for an ejection's trial. No client waits for it, so it has
-# no outcome, and its failure starts no trial here.
-TRIAL_PREFIX = "trial-"
 
 
 class AggregatedRole:
@@ -45,6 +48,9 @@ class AggregatedRole:
         if parser or request.fields.sampling_options.guided_decoding:
             constrain(plan, request.fields, request.settings, thinks_first=parser)
 
+    def settle(self, request: Request) -> None:
+        """At a request's end. Only a handoff leaves something to do."""
+
 
 class Handler:
     """Sees each request to its end, and counts its outcome once. It runs on the event loop."""
@@ -52,13 +58,15 @@ class Handler:
     def __init__(
         self,
         role: AggregatedRole,
-        failures: Failures,
+        recovery: Recovery,
         first_tokens: FirstTokenSource | None = None,
         tracer: Tracer | None = None,
     ) -> None:
         """`first_tokens` tells the routers when a prompt has been computed."""
         self.requests = role.requests
-        self.failures = failures
+        self._recovery = recovery
+        self._counts = recovery.counts
+        self._suspects = recovery.quarantine.suspects
         self.egress = Egress()
         self.received_requests = 0
         # Whether the KV router sent the latest request.
@@ -68,19 +76,24 @@ class Handler:
         self._tracer = tracer
         self._unknown_fields = UnknownFields()
 
-    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> Request:
+    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
         async with self._open(context, sink) as request:
             self._read(request, raw)
             await self._run(request)
             if request.error and request.drops_constraint_for(request.error):
                 self.requests.reopen(request)
                 await self._run(request, drops_constraint=True)
-        return request
 
     async def _run(self, request: Request, *, drops_constraint: bool = False) -> None:
         plan = self._role.translate(request)
         plan.constraint_is_dropped = drops_constraint
-        await self._role.prepare(request, plan)
+        if self._recovery.most_calls < math.inf:
+            request.expect(plan)
+            await self._recovery.divert(request)
+        if self._suspects.keys and request.phase is Phase.PREPARING:
+            await self._recovery.quarantine.admit(request, plan)
+        if request.phase is Phase.PREPARING:
+            await self._role.prepare(request, plan)
         await self.requests.run(request, plan)
 
     async def generate(
@@ -102,64 +115,68 @@ class Handler:
         finally:
             answering.cancel()
 
-    async def run_trial(self, raw: dict[str, Any], request_id: str) -> list[Chunk]:
-        """For a request of this worker's own. Raises RequestError."""
-        sink = KeepingSink()
-        if error := (await self._answer(dict(raw), Context(request_id), sink)).error:
-            raise error.copy()
-        return [sink.chunks.get_nowait() for _ in range(sink.chunks.qsize())]
-
     @asynccontextmanager
     async def _open(self, context: Context, sink: ResponseSink) -> AsyncIterator[Request]:
-        """An error in the block becomes the request's answer."""
+        """An error in the block becomes the request's answer, unless a peer has a better one."""
         headers = context.trace_headers() or {}
         span = self._tracer.start(headers) if self._tracer else None
         request = self.requests.add(context.id(), sink, context, span.headers if span else headers)
+        self._counts.arrived += 1
         try:
             try:
                 yield request
             except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
                 request.fail(request.as_error(raised))
+            if request.error and not request.cancelled:
+                await self._recovery.recover(request)
             await self._deliver_ending(request)
         finally:
             self.requests.close(request)
-            if self.failures.copies:
-                self.failures.forget(request)
-            if not request.id.startswith(TRIAL_PREFIX):
-                self.requests.metrics.requests[request.outcome].inc()
+            if request.note.fingerprint:
+                self._recovery.quarantine.leave(request)
+            if request.ended.done():
+                self._settle(request)
+            else:
+                request.ended.add_done_callback(lambda _: self._settle(request))
+            self.requests.metrics.requests[request.outcome].inc()
             if span:
                 span.end(request)
+
+    def _settle(self, request: Request) -> None:
+        self._role.settle(request)
+        # Telemetry keeps the request for a while.
+        request.forget_original()
 
     def _read(self, request: Request, raw: Any) -> None:
         self._unknown_fields.report(raw)
         self._role.read(request, raw)
-        if not request.id.startswith(TRIAL_PREFIX):
-            if self.failures.count:
-                self.failures.copy(request, raw)
-            # Only the KV router names a rank, and only it keeps count of prompts in progress.
-            rank = request.fields.routing.dp_rank
-            if not request.fields.is_health_check:
-                self.is_kv_routed = rank is not None
-            if self._first_tokens and request.context and rank is not None:
-                self._first_tokens.bind(request.context, rank)
-                request.tells_router_of_first_token = True
-        # Our callers hold this until the request's end, and its prompt takes 40 bytes a token.
+        fields = request.fields
+        request.note = (fields.migration_link and Note.of_link(fields.migration_link)) or NO_NOTE
+        # Only the KV router names a rank, and only it keeps count of prompts in progress.
+        rank = fields.routing.dp_rank
+        if not (fields.is_health_check or request.note.was_passed):
+            self.is_kv_routed = rank is not None
+        if self._first_tokens and request.context and rank is not None:
+            self._first_tokens.bind(request.context, rank)
+            request.tells_router_of_first_token = True
+        # Our callers hold `raw` until the request's end, and its prompt takes 40 bytes a token.
+        request.raw = dict(raw)
         raw.clear()
 
     async def _deliver_ending(self, request: Request) -> None:
         outcome = "cancelled" if request.cancelled else "completed"
-        failed = False
         if (error := request.error) and not request.cancelled:
-            if error.may_be_fatal and await self._role.checks.engine_is_down():
-                error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
             outcome = _outcome_of(error)
-            failed = error.may_be_engines_fault
             request.log(logging.DEBUG if outcome == "refused" else logging.WARNING, error)
+            takes_note = error.kind.migrates and not request.stream.plan.is_prefill
+            if takes_note and request.note is not NO_NOTE:
+                request.sink.put({"token_ids": [], "index": 0, LINK_KEY: request.note.as_link()})
             request.sink.put(error.as_chunk())
-        is_evidence = failed or (outcome == "completed" and self.failures.count)
-        if is_evidence and not request.id.startswith(TRIAL_PREFIX):
-            tokens = request.tokens // request.stream.plan.choices
-            self.failures.note(request, failed=failed, tokens=tokens)
+        elif request.is_passed and not request.cancelled:
+            outcome = "passed_on"
+        # The rest of a migrated answer is less work than a whole one, so it would flatter us.
+        is_rest = request.note.failed_on and not request.note.was_passed
+        self._counts.served += outcome == "completed" and not is_rest
         if outcome != "completed":
             # Its client may have stopped reading for good.
             request.logprob_entries = 0

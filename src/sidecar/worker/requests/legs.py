@@ -11,7 +11,7 @@ import secrets
 import time
 from dataclasses import replace
 
-from sidecar.common import POLL_SECS, Recent
+from sidecar.common import POLL_SECS, Recent, worker_name
 from sidecar.common.tasks import spawn
 from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.membership.peers import OtherLeg
@@ -20,7 +20,7 @@ from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.handler import AggregatedRole
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.requests.request import Request
-from sidecar.worker.translate.dynamo_request import read_request
+from sidecar.worker.translate.dynamo_request import NO_NOTE, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.handoff import (
     PrefillStream,
@@ -59,7 +59,8 @@ class PrefillRole(AggregatedRole):
             await super().prepare(request, plan)
             return
         plan_prefill(plan, request.settings)
-        request.ended.add_done_callback(lambda _: self._settle(request))
+        if request.note is not NO_NOTE:
+            plan.link = request.note.as_link()
         if request.fields.sampling_options.guided_decoding:
             await self._constrain(request, plan)
 
@@ -77,7 +78,7 @@ class PrefillRole(AggregatedRole):
         thinks_first = parsers.pop() if len(parsers) == 1 else None
         constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)
 
-    def _settle(self, request: Request) -> None:
+    def settle(self, request: Request) -> None:
         if not (isinstance(request.stream, PrefillStream) and request.stream.handoff_received):
             return
         if request.error or request.sink.broken:
@@ -110,7 +111,8 @@ class DecodeRole(AggregatedRole):
             raise
         request.claim_by = request.arrived_at + handoff.held_secs * CLAIM_WITHIN
         handoff.release_by = request.arrived_at + handoff.held_secs * RELEASE_WITHIN
-        request.ended.add_done_callback(lambda _: self._settle(request))
+        if not handoff.prefill and (prefill := request.fields.routing.prefill_worker_id):
+            handoff.prefill = worker_name(prefill % 2**64)
 
     async def prepare(self, request: Request, plan: Plan) -> None:
         if not (handoff := request.handoff):
@@ -124,9 +126,10 @@ class DecodeRole(AggregatedRole):
         if plan.message.HasField("guided"):
             await self.checks.check_constraint(request, plan)
 
-    def _settle(self, request: Request) -> None:
-        """At the end of each request with a handoff, be it a client's or a release."""
-        assert request.handoff
+    def settle(self, request: Request) -> None:
+        """At the end of each request, be it a client's or a release."""
+        if not request.handoff or request.is_passed:
+            return
         is_release = request in self._releases
         self._releases.discard(request)
         session = request.handoff.session.SerializeToString(deterministic=True)
@@ -138,6 +141,8 @@ class DecodeRole(AggregatedRole):
         # The first token follows the completed transfer.
         if request.tokens:
             _count(self.requests, request, "released" if is_release else "claimed")
+            if prefill := request.handoff.prefill:
+                self.requests.transfers.append((request.first_token_at, prefill))
         elif not is_untouched or (is_release and error and error.kind is not ErrorKind.OVERLOADED):
             self._abandon(request, error or "the transfer took too long")
         elif reason := "its session was used before" if was_used else self._obstacle(request):
@@ -147,6 +152,8 @@ class DecodeRole(AggregatedRole):
 
     def _obstacle(self, request: Request) -> str | None:
         """What stands against releasing its handoff."""
+        if request.is_suspect:
+            return "its request may hurt the engine"
         if not request.settings.config.release_handoffs:
             return "--release-handoffs is off"
         if request.handoff and time.monotonic() >= request.handoff.release_by:
@@ -162,10 +169,11 @@ class DecodeRole(AggregatedRole):
         assert failed.handoff
         call_id = f"release-{secrets.token_hex(16)}"
         release = self.requests.add(failed.id, ResponseSink(), None, failed.trace_headers, call_id)
-        release.fields = failed.fields
+        release.raw = failed.original()
+        release.fields = read_request(release.raw)
         release.handoff = failed.handoff
         release.claim_by = failed.handoff.release_by
-        release.ended.add_done_callback(lambda _: self._settle(release))
+        release.ended.add_done_callback(lambda _: self.settle(release))
         self._releases.add(release)
         spawn(self._send_release(release, pause_secs))
 

@@ -43,6 +43,10 @@ _AMPLE_DESCRIPTORS = 16384
 # Asking each request's context this often is much cheaper than a future for each.
 _CANCELLATION_POLL_SECS = 0.1
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
+_KEPT_ABANDONED = 16
+_KEPT_TRANSFERS = 1024
+# A call that comes this soon after a token can be in the step that follows it.
+_NEXT_STEP_SECS = 1
 MAX_LISTED = 500
 MAX_SLOWEST = 20
 RECENT_SECS = 600
@@ -68,6 +72,14 @@ class OpenRequests:
         # While set, no call is started, and each request ends with this instead.
         self.refusal: RequestError | None = None
         self.stalled_clients = 0
+        # If this time passes, the process has been paused.
+        self.awake_until = math.inf
+        # The id of an engine that has to be restarted, whatever it says of its health.
+        self.poisoned_engine: str | None = None
+        # The latest calls that their clients left before the first token. They may still run.
+        self.abandoned: deque[Request] = deque(maxlen=_KEPT_ABANDONED)
+        # When the latest transfers succeeded, and from which prefill worker.
+        self.transfers: deque[tuple[float, str]] = deque(maxlen=_KEPT_TRANSFERS)
         self.last_handoff_at = -math.inf
         # Those whose client has yet to get all, in the order of their arrival.
         self.with_clients: dict[Request, None] = {}
@@ -104,6 +116,15 @@ class OpenRequests:
     def prompt_bytes(self) -> int:
         return sum(request.prompt_bytes for request in self._unended.values())
 
+    def may_have_run(self, calls: list[Request]) -> list[Request]:
+        """Of those and the abandoned calls, the clients' that did not come only after the engine
+        had fallen silent."""
+        calls = [call for call in (*calls, *self.abandoned) if call.context and call.has_digest]
+        began = min((call.sent_at or call.arrived_at for call in calls), default=0)
+        silent_since = max([began, *(call.last_token_at for call in calls)])
+        is_silent = time.monotonic() > silent_since + 2 * _NEXT_STEP_SECS
+        return [c for c in calls if not is_silent or c.sent_at < silent_since + _NEXT_STEP_SECS]
+
     def add(
         self,
         request_id: str,
@@ -133,11 +154,14 @@ class OpenRequests:
 
     async def hold(self, request: Request, plan: Plan, work: "asyncio.Future[Any]") -> bool:
         """Keeps a request back until `work` is done. Returns whether it can still be sent."""
-        self._admit(request, plan, plan.message.ByteSize())
+        self._admit(request, plan, plan.message.ByteSize(), is_held=True)
         return await request.wait_for(work)
 
     async def run(self, request: Request, plan: Plan) -> None:
         """Until the client has been given its whole answer."""
+        if time.monotonic() > self.awake_until:
+            # Clients may have left while this process was paused, and Dynamo has yet to hear.
+            await self.hold(request, plan, spawn(asyncio.sleep(2 * _CANCELLATION_POLL_SECS)))
         if request.phase is Phase.PREPARING:
             self.send(request, plan)
         await request.answered.wait()
@@ -162,6 +186,10 @@ class OpenRequests:
     def close(self, request: Request) -> None:
         del self.with_clients[request]
         request.cancel()
+        is_abandoned = request.cancelled and request.sent_at and not request.tokens
+        if is_abandoned and request.raw and not request.note.was_passed:
+            request.forget_original(keeps_digest=True)
+            self.abandoned.append(request)
         self.changed.set()
         now = time.monotonic()
         first_token_secs = (request.first_token_at or now) - request.arrived_at
@@ -172,8 +200,8 @@ class OpenRequests:
             slowest.sort(key=lambda past: -past.wait_secs)
             del slowest[MAX_SLOWEST:]
 
-    def fail_all(self, error: RequestError) -> None:
-        for request in list(self._unended.values()):
+    def fail_all(self, error: RequestError, *, with_passed: bool = False) -> None:
+        for request in [*self._unended.values(), *(self.with_clients if with_passed else ())]:
             request.fail(error)
 
     def sample_waits(self, log_after_secs: float) -> None:
@@ -213,12 +241,17 @@ class OpenRequests:
             return f"{wanted}-{secrets.token_hex(4)}"
         return wanted
 
-    def _admit(self, request: Request, plan: Plan, payload_bytes: int) -> None:
+    def _admit(
+        self, request: Request, plan: Plan, payload_bytes: int, *, is_held: bool = False
+    ) -> None:
         """Refuses what the sidecar has no room for, with a 529, so that open work goes on."""
         request.expect(plan)
         size = payload_bytes
-        if request.keeps_fields:
-            size += payload_bytes + _BYTES_PER_PARSED_TOKEN * plan.prompt_tokens
+        # Dynamo's own form of the request is kept too, for a peer or a release.
+        if request.handoff or plan.media_items:
+            size += payload_bytes
+        if is_held:
+            size += _BYTES_PER_PARSED_TOKEN * plan.prompt_tokens
         size = size if size > _SMALL_PROMPT_BYTES else 0
         entries = plan.prompt_logprob_entries
         request.prompt_bytes = request.logprob_entries = 0
@@ -260,6 +293,8 @@ class OpenRequests:
             self._count(request)
         if request.needs_abort:
             self._send_abort(request.call_id)
+        if request.error and request.error.lasts_until_restart:
+            self.poisoned_engine = request.settings.engine.server.instance_id
         self.changed.set()
 
     def _count(self, call: Request) -> None:

@@ -14,10 +14,17 @@ from sidecar.dynamo_io.logs import request_ids
 from sidecar.dynamo_io.runtime import Context
 from sidecar.openengine import Call
 from sidecar.openengine.pool import Pool
+from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.constraints.thinking import MarkerFilter
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import ResponseSink
-from sidecar.worker.translate.dynamo_request import DynamoRequest
+from sidecar.worker.translate.dynamo_request import (
+    NO_NOTE,
+    DynamoRequest,
+    digest_of,
+    prompt_ids,
+    read_request,
+)
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.handoff import PrefillStream
 from sidecar.worker.translate.plan import Handoff, Plan
@@ -34,6 +41,7 @@ MAX_BACKLOG = 256
 # The same for long chunks, in the bytes that the engine sent.
 MAX_BACKLOG_BYTES = 256 << 10
 _BYTES_PER_TOKEN = 6
+_MAX_KEPT_BYTES = 32 << 10
 # The engine aborts a stream that is blocked this long, but we learn of it only when we read on.
 STALL_SECS = 30
 _NO_FIELDS = DynamoRequest()
@@ -56,13 +64,21 @@ class Phase(Enum):
     # A decode leg that nobody reads waits for its first event. Before that, a cancellation would
     # cut the transfer, and the prefill's blocks would stay held until its timeout.
     MUST_ABORT = auto()
+    # A peer has the request, and we relay its answer.
+    PASSED_ON = auto()
     # The engine's part is over. Chunks may still be on their way to the client.
     DELIVERING = auto()
 
 
 # Looking up a member of an enum is slow before Python 3.12.
 _STREAMING = Phase.STREAMING
-_OWES_TOKENS = (Phase.PREPARING, Phase.WAITING, Phase.STREAMING, Phase.HOLDING_STOP)
+_OWES_TOKENS = (
+    Phase.PREPARING,
+    Phase.WAITING,
+    Phase.STREAMING,
+    Phase.HOLDING_STOP,
+    Phase.PASSED_ON,
+)
 
 
 class Request:
@@ -85,8 +101,20 @@ class Request:
         self.sink = sink
         self.context = context
         self.trace_headers = trace_headers or {}
-        # What Dynamo sent, for as long as the prompt may have to be sent again.
+        # What Dynamo sent, as read, until the engine is sent it.
         self.fields = _NO_FIELDS
+        # The same as it came. Once the engine is sent it, the prompt is only in the payload, where
+        # it takes a tenth of the room.
+        self.raw: dict[str, Any] | None = None
+        self._payload: bytes | None = None
+        self._digest: bytes | None = None
+        self.note = NO_NOTE
+        self.reached_engine = False
+        self.is_passed = False
+        # Whether a failure on this worker has made it a suspect, or it has come blocked.
+        self.is_suspect = False
+        # Whether it was let into a working engine as the only suspect.
+        self.ran_alone = False
         self.stream = _NO_STREAM
         self.phase = Phase.PREPARING
         # Its shares of the budgets that all requests have.
@@ -132,13 +160,40 @@ class Request:
         return self.stream.tokens_seen
 
     @property
+    def computed_tokens(self) -> int:
+        """A decode leg's first token is the prefill's."""
+        return max(0, self.stream.tokens_seen - bool(self.handoff))
+
+    @property
     def waits_for(self) -> str:
+        if self.phase is Phase.PASSED_ON:
+            return "peer"
         return "client" if self._paused or self.phase is Phase.DELIVERING else "engine"
 
     @property
-    def keeps_fields(self) -> bool:
-        """Until its first token: for a release, or for a second call without the constraint."""
-        return bool(self.handoff) or self.stream.plan.constraint_is_optional
+    def has_digest(self) -> bool:
+        return self.raw is not None or self._digest is not None
+
+    @property
+    def digest(self) -> bytes:
+        if self._digest is None:
+            self._digest = digest_of(read_request(self.original() if self._payload else self.raw))
+        return self._digest
+
+    def original(self) -> dict[str, Any]:
+        """The request as Dynamo sent it, with its prompt as a list."""
+        assert self.raw is not None
+        if self._payload is None:
+            return self.raw | {"token_ids": list(prompt_ids(self.raw["token_ids"]))}
+        return self.raw | {
+            "token_ids": pb.GenerateRequest.FromString(self._payload).token_ids.ids[:]
+        }
+
+    def forget_original(self, *, keeps_digest: bool = False) -> None:
+        if keeps_digest:
+            self._digest = self.digest
+        self.raw = self._payload = None
+        self.fields = _NO_FIELDS
 
     def rank(self, ranks: int) -> int:
         """The engine balances what is not targeted, so an even spread is the best guess."""
@@ -170,12 +225,34 @@ class Request:
     def reopen(self, call_id: str) -> None:
         """For another call, after one that has failed before its first token."""
         self.call_id = call_id
+        self.fields = read_request(self.original())
         self.phase = Phase.PREPARING
         self.error = None
         self.sent_at = self.answered_at = 0.0
         self.needs_abort = False
         self.answered.clear()
         self.ended = self._loop.create_future()
+
+    def follow(self, call: Call) -> None:
+        """For a peer's answer, after our own call has failed before its first token."""
+        self.phase = Phase.PASSED_ON
+        self.is_passed = True
+        self.forget_original()
+        self.error = None
+        self.answered_at = 0.0
+        self.answered.clear()
+        self.sink.on_broken = self.cancel
+        self._call = call
+        self._output = self.sink
+
+    def relay(self, chunk: Chunk) -> int:
+        """Gives the client a chunk of that answer. Returns the length of the backlog."""
+        self.stream.note_relayed(chunk)
+        if chunk["token_ids"] or self.stream.complete:
+            self.last_token_at = time.monotonic()
+            if not self.first_token_at:
+                self._on_first_token()
+        return self.sink.put(chunk)
 
     async def wait_for(self, work: "asyncio.Future[Any]") -> bool:
         """Waits for `work` in the phase PREPARING. Returns whether the request is still in it."""
@@ -191,8 +268,11 @@ class Request:
         self.phase = Phase.WAITING
         self.sent_at = time.monotonic()
         self.needs_abort = True
-        if not self.keeps_fields:
-            self.fields = _NO_FIELDS
+        self.reached_engine = True
+        self.fields = _NO_FIELDS
+        if self.raw is not None:
+            self.raw["token_ids"] = None
+            self._payload = payload
         self._abort = abort
         self.sink.on_broken = self.cancel
         self._call = pool.generate(payload, self.stream.plan.metadata, self, self.claim_by)
@@ -250,8 +330,13 @@ class Request:
 
     def _on_first_token(self) -> None:
         self.first_token_at = self.last_token_at
-        self.fields = _NO_FIELDS
         self.prompt_bytes = 0
+        # It may yet become a suspect. Media or a large constraint are not kept for that.
+        if payload := self._payload:
+            if len(payload) - _BYTES_PER_TOKEN * self.stream.prompt_tokens > _MAX_KEPT_BYTES:
+                self.forget_original(keeps_digest=True)
+            elif self.handoff and self.raw:
+                self.raw["prefill_result"] = None
         if self.context and self.tells_router_of_first_token:
             self.context.notify_first_token()
 
@@ -312,7 +397,9 @@ class Request:
             return raised.detached()
         self.log(logging.ERROR, "it has met a bug in the sidecar", raised)
         # The bug's own text could hold a prompt.
-        return RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(raised).__name__}")
+        error = RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(raised).__name__}")
+        error.is_bug = True
+        return error
 
     def _follow_stream(self) -> None:
         stream = self.stream

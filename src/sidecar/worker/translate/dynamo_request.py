@@ -1,9 +1,12 @@
 """Every field of Dynamo's preprocessed request: its type if we read it, and else why we do not."""
 
+import hashlib
 import logging
+import re
 import sys
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +25,17 @@ Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 Choices = Annotated[int, msgspec.Meta(ge=1, le=255)]
 # A template puts a role and a marker or two behind its last token of its own.
 _TEMPLATE_TOKENS = 8
+# One greedy token, which every role runs whole, so that no KV session is made.
+HEALTH_CHECK_REQUEST = {
+    "token_ids": [10],
+    "stop_conditions": {"max_tokens": 1},
+    "sampling_options": {"temperature": 0},
+    "_HEALTH_CHECK": True,
+}
+# A chunk's key, which the frontend gives the request's retry as `migration_link`.
+LINK_KEY = "worker_trace_link"
+_NOTE_MARK = "trtllm-sidecar"
+_NOTE = re.compile(r"([01])-([0-9a-f]{0,16})-([0-9a-f]{0,32})")
 
 
 class Guided(msgspec.Struct, frozen=True):
@@ -76,6 +90,7 @@ class Routing(msgspec.Struct, frozen=True):
     lora_name: str | None = None
     cache_salt: str | None = None
     priority: Signed | None = None
+    prefill_worker_id: int | None = None
 
 
 class AgentContext(msgspec.Struct, frozen=True):
@@ -125,6 +140,7 @@ class DynamoRequest(msgspec.Struct, frozen=True):
     multi_modal_uuids: dict[str, list[str | None]] | None = None
     multi_modal_order: list[MediaPlace] | None = None
     require_reasoning: bool = False
+    migration_link: Any = None
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
     prompt_embeds: Any = None
@@ -139,6 +155,47 @@ def read_request(raw: object) -> DynamoRequest:
         return msgspec.convert(raw, DynamoRequest)
     except msgspec.ValidationError as error:
         raise rejection(f"the request is malformed: {error}") from None
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a worker tells the next one of a request. It travels in place of a link to a span."""
+
+    was_passed: bool = False
+    # The latest worker whose engine has failed it.
+    failed_on: str = ""
+    # Set once it is a suspect.
+    fingerprint: str = ""
+
+    @classmethod
+    def of_link(cls, link: object) -> "Note | None":
+        match link:
+            case {"trace_id": mark, "span_id": str(text)} if mark == _NOTE_MARK:
+                parts = _NOTE.fullmatch(text)
+                return cls(parts[1] == "1", parts[2], parts[3]) if parts else None
+        return None
+
+    def as_link(self) -> dict[str, str]:
+        text = f"{self.was_passed:d}-{self.failed_on}-{self.fingerprint}"
+        return {"trace_id": _NOTE_MARK, "span_id": text}
+
+
+NO_NOTE = Note()
+
+
+def digest_of(request: DynamoRequest) -> bytes:
+    """The same for each leg, and for each copy that a client sends. A prefill is sent other limits
+    on the answer's length, so those are left out."""
+    stopping = msgspec.structs.replace(request.stop_conditions, max_tokens=None, min_tokens=None)
+    options = (
+        (request.sampling_options, stopping, request.output_options),
+        (request.routing.cache_salt, request.routing.lora_name, request.multi_modal_data),
+    )
+    ids = request.token_ids
+    packed = ids if isinstance(ids, bytes) else array("I", ids)
+    digest = hashlib.sha256(msgspec.json.encode(options, order="deterministic"))
+    digest.update(packed)
+    return digest.digest()
 
 
 def prompt_ids(token_ids: object) -> Sequence[int]:
@@ -187,12 +244,12 @@ MAX_REPORTED = 64
 _IGNORED_BECAUSE = {
     "the router has applied it": """router router_config_override mm_routing_info
         routing.allowed_worker_ids routing.backend_instance_id routing.decode_worker_id
-        routing.expected_output_tokens routing.prefill_worker_id routing.priority_jump
+        routing.expected_output_tokens routing.priority_jump
         routing.routing_constraints routing.strict_priority agent_context.session_final
         extra_args.mm_hashes extra_args.mm_hashes_by_modality""",
     "the frontend applies it to the answer": """annotations output_options.formatted_prompt
         output_options.return_tokens_as_token_ids""",
-    "it is for tracing": """migration_link request_timestamp_ms elapsed_since_arrival_ms
+    "it is for tracing": """request_timestamp_ms elapsed_since_arrival_ms
         agent_context.agent_headers agent_context.input_trigger""",
     "it comes with lora_name, which decides": """routing.base_model_name routing.lora_source_uri
         routing.lora_resolution_version""",

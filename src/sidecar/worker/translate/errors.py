@@ -213,6 +213,7 @@ class RequestError(SidecarError):
         self.before_transfer = False
         self.known: KnownError | None = None
         self.kind = kind
+        self.is_bug = False
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
 
@@ -222,8 +223,21 @@ class RequestError(SidecarError):
 
     @property
     def may_be_engines_fault(self) -> bool:
-        """As opposed to the client's, a matter of load, or an engine that is known to be down."""
-        return self.kind is ErrorKind.FAILED or self.kind in _CUTS
+        """As opposed to the client's, ours, a matter of load, or an engine known to be down."""
+        return not self.is_bug and (self.kind is ErrorKind.FAILED or self.kind in _CUTS)
+
+    @property
+    def is_operators(self) -> bool:
+        return bool(self.known and self.known.culprit is Culprit.OPERATOR)
+
+    @property
+    def is_transfer(self) -> bool:
+        return "transfer" in self.cause.lower()
+
+    @property
+    def lasts_until_restart(self) -> bool:
+        """Other errors may quote a client, who could then take any worker out of routing."""
+        return self.is_transfer and self.may_be_fatal and POISONED_POOL in self.cause
 
     def detached(self) -> "RequestError":
         """Without the frames that raised it. They hold the request, which holds its error."""
@@ -294,6 +308,7 @@ _CULPRIT_KINDS = {
     Culprit.LOAD: ErrorKind.OVERLOADED,
     Culprit.NETWORK: ErrorKind.UNREACHABLE,
 }
+POISONED_POOL = "buffer pool poisoned"
 _STALLED = "response consumer stalled"
 # xgrammar starts its reasons with the time and a line of its own source.
 _COMPILER_LOCATION = re.compile(

@@ -5,6 +5,7 @@ unread, and exactly or not at all.
 """
 
 import math
+import re
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -17,7 +18,7 @@ from sidecar.openengine.v1 import kv_pb2
 from sidecar.worker.config.settings import DEFAULT
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import logprobs
-from sidecar.worker.translate.dynamo_request import DynamoRequest, PrefillResult
+from sidecar.worker.translate.dynamo_request import LINK_KEY, DynamoRequest, PrefillResult
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection, violation
 from sidecar.worker.translate.plan import MAX_CACHE_SALT_BYTES, Handoff, Plan, prompt_message
 from sidecar.worker.translate.stream import AnswerStream, Chunk
@@ -37,6 +38,8 @@ _CARRIED_KEY = "prompt_logprobs"
 _SALT_KEY = "cache_salt"
 _THINKS_FIRST_KEY = "thinks_first"
 _UNCONSTRAINED_KEY = "unconstrained"
+# Set by a worker that has passed a prefill on, since the router then names the wrong one.
+PREFILL_KEY = "prefill_worker"
 _HELD_KEY = "held_secs"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
@@ -161,6 +164,8 @@ def read_handoff(result: PrefillResult, held_secs: float) -> Handoff:
     if isinstance(parser := params.get(_THINKS_FIRST_KEY), str):
         handoff.thinks_first = parser
     handoff.constraint_is_dropped = params.get(_UNCONSTRAINED_KEY) is True
+    if isinstance(name := params.get(PREFILL_KEY), str) and re.fullmatch("[0-9a-f]{1,16}", name):
+        handoff.prefill = name
     said = params.get(_HELD_KEY)
     handoff.held_secs = said if type(said) in (int, float) and 0 < said < math.inf else held_secs
     return handoff
@@ -276,4 +281,6 @@ class PrefillStream(AnswerStream):
             params[_UNCONSTRAINED_KEY] = True
         if self.plan.held_secs:
             params[_HELD_KEY] = self.plan.held_secs
+        if self.plan.link:
+            chunk[LINK_KEY] = self.plan.link
         return {**chunk, "disaggregated_params": params}

@@ -79,6 +79,8 @@ class Handoff:
     # How long the prefill engine holds the blocks, and the last moment at which we may free them.
     held_secs: float = 0
     release_by: float = 0
+    # The prefill worker's name, if we know it.
+    prefill: str | None = None
 
 
 @dataclass(eq=False)
@@ -108,11 +110,14 @@ class Plan:
     stop_strings: tuple[str, ...] = ()
     # Makes one for each choice. Without any, stop strings are sought in the engine's own text.
     detokenizer: Callable[[], Detokenizer | None] = lambda: None
+    media_items: int = 0
     # A salt of our own, in place of the request's.
     own_salt: str | None = None
     is_prefill: bool = False
     # For a prefill's handoff, if we have been told how long our engine holds the blocks.
     held_secs: float | None = None
+    # For a prefill's handoff: what the decode worker is to get as `migration_link`.
+    link: dict[str, str] | None = None
     # Set on a decode leg.
     handoff: Handoff | None = None
 
@@ -124,6 +129,7 @@ class Plan:
     may_start_marker: Callable[[int], bool] | None = None
     # No client has asked for the constraint, so one that does not compile is dropped.
     constraint_is_optional: bool = False
+    compile_secs: float = 0
     constraint_is_dropped: bool = False
 
     @property
@@ -171,6 +177,7 @@ def translate(
         min_tokens=message.stopping.min_tokens,
         choices=message.sampling.num_sequences,
         is_prefill=is_prefill,
+        media_items=len(message.media),
     )
     _plan_stops(plan, request, settings)
     _plan_logprobs(plan, request, settings)

@@ -175,6 +175,15 @@ class AnswerStream:
             ErrorKind.INCOMPLETE, "the engine ended the stream before the answer's end"
         )
 
+    def note_relayed(self, chunk: Chunk) -> None:
+        """Of a peer's answer, which is in Dynamo's form already."""
+        self.tokens_seen += (count := len(chunk["token_ids"]))
+        if (index := chunk.get("index") or 0) in self._open:
+            self._open[index] += count
+            if chunk.get("finish_reason"):
+                del self._open[index]
+                self.complete = not self._open
+
     @property
     def engine_runs_on(self) -> bool:
         return bool(self._running)
