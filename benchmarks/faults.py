@@ -168,7 +168,7 @@ async def two_die(fleet):
     wait, share, blocks = (
         max(gaps, default=0),
         len(whole) / len(replies),
-        fleet.total("sidecar_blocks"),
+        fleet.total("sidecar_blocked_requests"),
     )
     is_met = not blocks and wait <= 10 and (share == 1 or not fleet.migrates)
     return f"{share:.1%} of streams whole, longest wait {wait:.1f} s, {blocks} blocked", is_met
@@ -184,7 +184,7 @@ async def all_fail(fleet):
     served = await fleet.load()
     requests = sum(len(served[kind]) for kind in KINDS if fleet.is_ours or kind != "n = 2")
     each = (calls() - before) / requests
-    ejections, blocks = map(fleet.total, ("sidecar_ejections_total", "sidecar_blocks"))
+    ejections, blocks = map(fleet.total, ("sidecar_ejections_total", "sidecar_blocked_requests"))
     seen = f"{each:.2f} calls a request, {ejections} ejected, {blocks} blocked"
     return seen, each <= 1.5 and not ejections and not blocks
 

@@ -1,10 +1,10 @@
 """A seeded mix of good requests, bad ones, disconnects and faults, with every answer checked.
 
 Three aggregated workers serve one model, and one prefill and two decode workers another. Faults
-strike the first aggregated and the first decode engine. The second aggregated worker has its
-connections go silent, and the third loses its lease. The second aggregated and the second decode
-worker reach their engines and etcd over paths with delay and loss. A lone worker of a third model
-takes bursts, and large requests whose clients leave.
+strike the first aggregated and the first decode engine, and one request fails batches on any. The
+second aggregated worker has its connections go silent, and the third loses its lease. The second
+aggregated and the second decode worker reach their engines and etcd over paths with delay and loss.
+A lone worker of a third model takes bursts, and large requests whose clients leave.
 
 It fails on any answer that is not the scripted one, on anything left in an engine, and on growth of
 memory, descriptors, threads or tasks after the warm-up. It also fails if a worker is ready and
@@ -53,6 +53,7 @@ ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
 MAX_GROWTH = {"MB": 8, "tasks": 2, "descriptors": 4, "threads": 2}
 BEHIND_PROXIES = ("agg 2", "decode 2")
 ABANDONED = 40
+POISON = 1010
 # The frontend avoids a worker for 5 s after its engine was down, and we sample twice a second.
 MAX_UNREACHABLE_SECS = 6.5
 STREAM_FAULTS = [
@@ -81,10 +82,18 @@ class Soak:
         self.to_engines = {}
         for name in WORKERS:
             kind = name.split()[0]
-            sidecar = {"namespace": MODELS[kind], "served_model_name": MODELS[kind]}
+            sidecar = {
+                "namespace": MODELS[kind],
+                "served_model_name": MODELS[kind],
+                "block_secs": 30,
+            }
             engine = {"step_ms": 2, "kv_blocks": 8192}
             if name == "agg 1":
-                sidecar |= {"engine_freeze_timeout_secs": 3, "engine_progress_timeout_secs": 3.5}
+                sidecar |= {
+                    "engine_freeze_timeout_secs": 3,
+                    "engine_progress_timeout_secs": 3.5,
+                    "engine_stall_secs": 1.5,
+                }
             variables = {}
             if name in BEHIND_PROXIES:
                 engine["port"] = free_port()
@@ -144,8 +153,30 @@ class Soak:
                 self.counts["stream faults"] += 1
                 time.sleep(0.25)
             self.degrade(paths, 0, 0)
+            self.send_poison(rng)
+            self.fill(whole, decode, self.workers["prefill 1"])
             self.counts["slow etcd" if self.to_etcd in paths else "slow engines"] += 1
             self.break_and_mend(whole, rng.choice(ENGINE_FAULTS))
+
+    def fill(self, *workers):
+        """Their engines refuse a few requests, which go to a peer or are migrated."""
+        for worker in workers:
+            worker.engine.inject("status", code="UNAVAILABLE", message="the queue is full", times=4)
+        self.counts["full queues"] += len(workers)
+
+    def send_poison(self, rng):
+        """One request fails every batch that it is in, until it is blocked."""
+        engines = [self.workers[f"agg {number}"].engine for number in (1, 2, 3)]
+        body = {"model": "whole", "prompt": [POISON, rng.randrange(10, 1000)], "max_tokens": 4}
+        for engine in engines:
+            engine.post("reset")
+            engine.inject("batch_error", prompt_has=POISON, times=100)
+        statuses = [uvloop.run(ask(self.frontend.port, body)).status for _ in range(5)]
+        for engine in engines:
+            engine.post("reset")
+        if statuses[-1] != 400:
+            self.wrong.append(f"a request that fails batches was not blocked: {statuses}")
+        self.counts["blocked requests"] += 1
 
     def degrade(self, proxies, round_trip_secs, loss):
         for proxy in proxies:
@@ -296,7 +327,8 @@ def report(soak, warm, end):
         leases = soak.counts["lost leases"] if name == "agg 3" else 0
         if changes["withdrawn"] > faults or changes["draining"] > leases:
             problems.append(f"{name} was withdrawn while it was healthy")
-        if changes["ejected"] and name not in ("agg 1", "decode 1"):
+        # A silent connection looks like a stall.
+        if changes["ejected"] and name not in ("agg 1", "agg 2", "decode 1"):
             problems.append(f"{name} was ejected while it was healthy")
         print(
             f"{name:10}",

@@ -34,20 +34,32 @@ last-worker-can-be-cordoned:
   wrong: "and others.serving and not force"
 
 more-than-half-are-ejected:
-  right: "if len(others.ejected) >= len(others.serving):"
-  wrong: "if len(others.ejected) > len(others.serving):"
+  right: "len(others.ejected) < len(others.serving):"
+  wrong: "len(others.ejected) <= len(others.serving):"
 
 ejection-pause-never-grows:
-  right: "doubled if is_relapse else FIRST_PAUSE_SECS"
-  wrong: "FIRST_PAUSE_SECS"
+  right: "if is_relapse else FIRST_PAUSE_SECS"
+  wrong: "if False else FIRST_PAUSE_SECS"
 
 common-fault-ejects:
-  right: "if any(results[1::2]) or len(failures) < round_number:"
-  wrong: "if len(failures) < round_number:"
+  right: "if not stands_out(own, await self._peers_tallies(now - faults[0].at)):"
+  wrong: "if False:"
 
-trial-ignores-taints:
-  right: "if taints <= card.taints and card.model_name == own.model_name"
-  wrong: "if card.model_name == own.model_name"
+passing-ignores-taints:
+  right: "if taints <= cards[peer].taints and (chosen"
+  wrong: "if (chosen"
+
+retries-have-no-budget:
+  right: "return self._budget > 0"
+  wrong: "return True"
+
+one-tenant-blocks-another:
+  right: "(request.routing.cache_salt, request"
+  wrong: "(None, request"
+
+long-prefill-counts-as-a-stall:
+  right: "self.secs >= self._stall_secs + self._work_secs"
+  wrong: "self.secs >= self._stall_secs"
 
 one-lost-ping-restarts:
   right: "if self._lost_pings >= 2:"

@@ -29,8 +29,14 @@ spec:
             or increase(sidecar_ejections_total{job="trtllm-sidecar"}[15m]) > 0
           labels: {severity: warning}
           annotations:
-            summary: The worker has failed requests that its peers answer, and has left routing. Check its engine and GPUs.
+            summary: The worker has failed or stalled while its peers did not, and has left routing. Check its engine and GPUs.
             runbook_url: docs/alerts.md#trtllmworkerejected
+        - alert: TrtllmRequestBlocked
+          expr: max by (namespace, model) (sidecar_blocked_requests{job="trtllm-sidecar"}) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: A request has made engines fail, and is refused. `trtllm-sidecar status` names it.
+            runbook_url: docs/alerts.md#trtllmrequestblocked
         - alert: TrtllmSidecarDown
           expr: up{job="trtllm-sidecar"} == 0
           for: 5m

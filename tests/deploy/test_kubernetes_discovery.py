@@ -108,11 +108,13 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
     for pod in (*others, *pods):
         wait_for_traffic(frontend, pod)
 
+    tokens = itertools.cycle(range(10, 1000))
     for pod in sick:
         http.post(f"{pod.url('admin')}/faults", json={"kind": "error", "times": 10**6})
         wait_until(
             lambda pod=pod: (
-                frontend.answers()
+                # One request that fails again and again would count once.
+                frontend.post(prompt=[next(tokens)], max_tokens=2)
                 and (pod.status["state"] == "ejected" or "too few" in pod.processes["runtime"].log)
             ),
             "the verdict",

@@ -25,6 +25,7 @@ CASES = {
     "TrtllmEngineDown": ("sidecar_state", {"state": "withdrawn"}, "1x30", "0x29 1"),
     "TrtllmEngineNotStarting": ("sidecar_state", {"state": "waiting"}, "1x30", "0x20 1x9"),
     "TrtllmWorkerEjected": ("sidecar_ejections_total", {}, "0x27 1x2", "4x30"),
+    "TrtllmRequestBlocked": ("sidecar_blocked_requests", {}, "0x28 1x1", "1x20 0x9"),
     "TrtllmSidecarDown": ("up", {}, "0x30", "1x30"),
     "TrtllmHandoffsAbandoned": (
         "sidecar_handoffs_total",

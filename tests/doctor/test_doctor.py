@@ -371,3 +371,14 @@ async def test_a_kv_cache_that_is_smaller_than_the_context_is_a_warning():
     problems, _ = await examine(complete(kv_blocks=64, max_seq_len=4096))
     result, text = problems["limits"]
     assert (result, "holds 2048 tokens" in text) == ("warn", True)
+
+
+async def test_an_engine_that_overflows_on_our_least_numbers_is_named(monkeypatch):
+    monkeypatch.setattr(conformance, "CHECKS", [conformance.least_numbers])
+    # The largest number of 16 bits.
+    monkeypatch.setattr("sidecar.fake_engine.job._LARGEST_FLOAT32", 65504)
+    found, _ = await examine(complete(), with_conformance=True)
+    assert (list(found), "Sampling failed" in found["least numbers"][1]) == (
+        ["least numbers"],
+        True,
+    )

@@ -245,7 +245,7 @@ def test_a_template_in_chat_template_json_is_read_and_a_broken_file_is_named(sta
     assert "special_tokens_map.json" in check(stack, folder)["problems"]["files"]["detail"]
 
 
-async def test_a_log_line_in_the_middle_of_a_trials_result_does_not_spoil_it(tmp_path, monkeypatch):
+async def test_a_log_line_in_the_middle_of_a_checks_result_does_not_spoil_it(tmp_path, monkeypatch):
     (tmp_path / "talkative.py").write_text(
         "import os\n"
         'os.write(1, b\'{"result": {"rows":\')\n'

@@ -197,4 +197,4 @@ def test_a_request_that_ends_engines_is_blocked_until_an_operator_lifts_that(
     survivor.engine.post("reset")
     assert stack.command("unblock", block.upper()).stdout == f"the block {block} is lifted\n"
     wait_until(lambda: ask().status_code == 200, "the request to be served")
-    assert survivor.metric("sidecar_blocks") == 0
+    assert survivor.metric("sidecar_blocked_requests") == 0

@@ -14,8 +14,7 @@ PROMPT = [100, 101, 102]
 def parts(shared_stack):
     engines = [shared_stack.engine(max_seq_len=2048, max_num_tokens=2044) for _ in range(2)]
     for engine in engines:
-        # A trial would add calls of its own, and take the next fault.
-        shared_stack.sidecar(engine, ejection="false")
+        shared_stack.sidecar(engine)
     frontends = shared_stack.frontend(), shared_stack.frontend(migration_limit=1)
     for frontend in frontends:
         frontend.wait_for_workers(engines)

@@ -48,7 +48,7 @@ def test_a_bug_in_a_task_of_the_relay_ends_the_sidecar_with_a_traceback(stack, p
 
 
 @pytest.mark.parametrize("role", ["agg", "prefill"])
-def test_a_tokenizer_that_cannot_be_read_stops_the_start_even_without_a_trial(stack, role):
+def test_a_tokenizer_that_cannot_be_read_stops_the_start_even_without_the_models_check(stack, role):
     path = Path(stack.model, "tokenizer.json")
     path.write_text(path.read_text().replace("WordLevel", "FromTheFuture"))
     sidecar = stack.worker(role, variables=VERIFIED if role == "prefill" else {}).sidecar
@@ -71,7 +71,7 @@ def test_without_a_tokenizer_file_the_status_says_what_is_lost(stack):
     assert "no tokenizer.json, so stop strings" in status["warnings"][0]
 
 
-def test_without_a_trial_no_process_starts_and_cards_are_still_compared(stack):
+def test_without_the_models_check_no_process_starts_and_cards_are_still_compared(stack):
     alone = patched("import asyncio", "asyncio.create_subprocess_exec = None")
     first = stack.worker(program=alone)
     assert first.wait_for_state("serving")["model_context_length"] == 131072

@@ -83,7 +83,6 @@ def test_answers_and_refusals(fleet):
     fleet.assert_nothing_is_held()
 
 
-# Before any fault, since after one a sidecar keeps copies for a trial.
 def test_a_request_that_streams_holds_no_prompt(fleet):
     worker = fleet.workers[-1]
     earlier = len(worker.engine.calls)

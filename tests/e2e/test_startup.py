@@ -126,6 +126,6 @@ def test_taints_and_a_required_topology_warn_while_the_router_ignores_them(stack
 def test_a_signal_during_start_up_leaves_nothing_behind(stack, number):
     (temporary := stack.folder / "temporary").mkdir()
     sidecar = stack.sidecar("127.0.0.1:1", variables={"TMPDIR": str(temporary), **VERIFIED})
-    wait_until(lambda: any(path.is_dir() for path in temporary.iterdir()), "the model's trial")
+    wait_until(lambda: any(path.is_dir() for path in temporary.iterdir()), "the model's check")
     sidecar.signal(number)
     assert (sidecar.exit_code(), list(temporary.iterdir())) == (0, [])

@@ -133,14 +133,14 @@ def test_a_listed_model_is_not_announced_while_it_answers_503(host):
     assert not re.search(r"\[frontend\].*ERROR.*status=503", up.log)
 
 
-def test_a_trial_request_that_is_refused_is_a_warning_with_the_reason(host):
+def test_a_first_request_that_is_refused_is_a_warning_with_the_reason(host):
     up = start_with_prefill_fault(host, kind="status", code="INVALID_ARGUMENT", message="no luck")
     up.wait_for_log("Serving at")
     assert re.search(r"warning: the first request failed.*HTTP 400: .*no luck", up.log)
 
 
 @pytest.mark.exhaustive
-def test_a_trial_request_that_hangs_does_not_hold_up_ctrl_c(host):
+def test_a_first_request_that_hangs_does_not_hold_up_ctrl_c(host):
     up = start_with_prefill_fault(host, kind="stall", seconds=3600)
     up.wait_for_log("waiting for the answer to a first request")
     wait_until(lambda: open_requests_of(up, "prefill-0"), "the first request")
@@ -151,7 +151,7 @@ def test_a_trial_request_that_hangs_does_not_hold_up_ctrl_c(host):
     assert "Serving at" not in up.log
 
 
-def test_the_trial_the_question_and_the_example_take_a_route_that_is_served(host):
+def test_the_first_request_the_question_and_the_example_take_a_route_that_is_served(host):
     up = host.serve("--endpoint-types=completions", "--ask=w10")
     assert f"> w10\n {ANSWER}" in up.log
     assert f"curl {host.url}/v1/completions" in up.log

@@ -21,7 +21,7 @@ def ejections(*workers):
 
 
 def blocks(*workers):
-    return [worker.metric("sidecar_blocks") for worker in workers]
+    return [worker.metric("sidecar_blocked_requests") for worker in workers]
 
 
 async def ask_until_ejected(sim, worker, *prompts, per_sec=10, **options):

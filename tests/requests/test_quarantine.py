@@ -27,7 +27,7 @@ def deaths(workers):
 
 
 def blocks(workers):
-    return [worker.metric("sidecar_blocks") for worker in workers]
+    return [worker.metric("sidecar_blocked_requests") for worker in workers]
 
 
 def is_blocked(answer):

@@ -83,7 +83,7 @@ class Metrics:
             "sidecar_passed_on", "Requests given to a peer, for a failure or overload", ["cause"]
         )
         self.passed_on = {cause: passed.labels(cause) for cause in ("failure", "overload")}
-        self.blocks = self._gauge("sidecar_blocks", "Requests that the fleet blocks now")
+        self.blocked = self._gauge("sidecar_blocked_requests", "Requests that the fleet blocks now")
         handoffs = self._counter(
             "sidecar_handoffs",
             "Handoffs that were issued, claimed, released or abandoned",

@@ -198,7 +198,7 @@ class Worker:
             gauge.set_function(partial(lambda own: own is self._health.state, state))
         metrics.card_conflict.set_function(lambda: self._registration.in_conflict)
         metrics.open_requests.set_function(lambda: len(self.requests.with_clients))
-        metrics.blocks.set_function(lambda: len(self._suspects.blocks))
+        metrics.blocked.set_function(lambda: len(self._suspects.blocks))
         metrics.pool_calls.set_function(lambda: sum(self.requests.pool.loads))
         metrics.pool_busiest.set_function(lambda: max(self.requests.pool.loads))
 
@@ -343,7 +343,7 @@ class Worker:
             open_requests=status["open_requests"],
             card_conflict=self._registration.in_conflict,
             warnings=status["warnings"],
-            blocks=self._suspects.shown_blocks(),
+            blocked_requests=self._suspects.shown_blocks(),
             **self._activity.of_requests(),
             **self._activity.of_kv_events(),
         )

@@ -27,7 +27,7 @@ from sidecar.worker.constraints.guided import Constraint
 from sidecar.worker.constraints.thinking import PARSERS, Block, Thinking
 from sidecar.worker.requests.engine_checks import make_test_token
 from sidecar.worker.translate.errors import ErrorKind
-from sidecar.worker.translate.plan import RANK_KEY
+from sidecar.worker.translate.plan import LEAST_REPETITION_PENALTY, LEAST_TEMPERATURE, RANK_KEY
 
 _STOP = pb.FINISH_REASON_STOP
 _LENGTH = pb.FINISH_REASON_LENGTH
@@ -88,6 +88,19 @@ async def sampling(engine: EngineClient) -> str:
     await (call := engine.ask(sampling_options=options)).chunks()
     expect(len(call.tokens) == 8, f"two choices of 4 tokens gave {len(call.tokens)}")
     return "top_k 0 and a large seed pass, and two choices finish one by one"
+
+
+async def least_numbers(engine: EngineClient) -> str:
+    """The engine divides by both, and an overflow would end it."""
+    least = {"temperature": LEAST_TEMPERATURE, "repetition_penalty": LEAST_REPETITION_PENALTY}
+    if (call := await engine.ask(sampling_options=least).ended()).failure:
+        # Speculative decoding takes no penalty.
+        expect(call.failure.kind is ErrorKind.REJECTED, f"the least numbers gave: {call.failure}")
+        await engine.ask(sampling_options={"temperature": LEAST_TEMPERATURE}).served()
+    if not engine.info.batch_size:
+        cause = "the engine reports no batch size, so a request with a large n can block its queue"
+        raise CheckWarning(cause, "pass it --max_batch_size, or limit n at your gateway")
+    return "the least temperature and repetition_penalty that the sidecar lets through are served"
 
 
 async def prompt_logprobs(engine: EngineClient) -> str | None:
@@ -257,6 +270,7 @@ CHECKS = (
     stop_tokens,
     stop_strings,
     sampling,
+    least_numbers,
     prompt_logprobs,
     guided_decoding,
     structural_tags,

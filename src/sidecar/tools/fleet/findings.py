@@ -113,7 +113,7 @@ def _all_cordoned(members: list[Member]) -> Iterator[Finding]:
 
 
 def _blocks(members: list[Member]) -> Iterator[Finding]:
-    blocks = {block.id: block for member in members for block in member.report.blocks}
+    blocks = {block.id: block for member in members for block in member.report.blocked_requests}
     for block in blocks.values():
         name = printable(block.id, 16)
         yield Finding(

@@ -1,1 +1,1 @@
-"""Our place among peers: the model card, conflicts, registration, and the report to `status`."""
+"""Our place among peers: the model card, conflicts, registration, and what we tell them."""

@@ -74,7 +74,7 @@ class Report:
     leader_id_hex: str | None = None
     card_conflict: bool = False
     warnings: list[str] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
+    blocked_requests: list[Block] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

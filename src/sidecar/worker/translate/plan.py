@@ -41,6 +41,7 @@ MAX_CACHE_SALT_BYTES = 256
 _HEALTH_CHECK_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
 _PADDING_PROMPT = [1]
+LEAST_REPETITION_PENALTY = 0.001
 # The engine divides its logits by some of these, and an overflow to NaN ends it. Each range is far
 # wider than what anyone uses.
 _RANGES = {
@@ -49,7 +50,7 @@ _RANGES = {
     "min_p": (0, 1),
     "presence_penalty": (-1000, 1000),
     "frequency_penalty": (-1000, 1000),
-    "repetition_penalty": (0.001, 1000),
+    "repetition_penalty": (LEAST_REPETITION_PENALTY, 1000),
 }
 # A lower temperature is served as 0, as vLLM does.
 LEAST_TEMPERATURE = 1e-5
