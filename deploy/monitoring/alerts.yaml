@@ -32,7 +32,7 @@ spec:
             summary: The worker has failed or stalled while its peers did not, and has left routing. Check its engine and GPUs.
             runbook_url: docs/alerts.md#trtllmworkerejected
         - alert: TrtllmRequestBlocked
-          expr: max by (namespace, model) (sidecar_blocked_requests{job="trtllm-sidecar"}) > 0
+          expr: sidecar_blocked_requests{job="trtllm-sidecar"} > 0
           labels: {severity: warning}
           annotations:
             summary: A request has made engines fail, and is refused. `trtllm-sidecar status` names it.

@@ -43,7 +43,7 @@ SAME = {
     "conversation": {"headers": {"x-dynamo-session-id": "s-1"}},
     "media, not enabled": {**CHAT, "messages": [{"role": "user", "content": IMAGE}]},
     "invalid": fault("status", code="INVALID_ARGUMENT"),
-    "engine error": fault("error", after_tokens=2),
+    "engine error": fault("error"),
     "unavailable": fault("status", code="UNAVAILABLE"),
     "dropped": fault("status", code="CANCELLED"),
     "malformed": fault("malformed", shape="missing_index"),
@@ -90,6 +90,7 @@ DIFFERENT = {
     ),
     "An overloaded engine": (fault("error", code="OVERLOADED"), 500, 529),
     "A stream cut short": (fault("cut", after_tokens=2), 500, 503),
+    "An engine's error in mid-answer": (fault("error", after_tokens=2), 500, 503),
 }
 
 

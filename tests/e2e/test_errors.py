@@ -12,78 +12,65 @@ PROMPT = [100, 101, 102]
 
 @pytest.fixture(scope="module")
 def parts(shared_stack):
-    engines = [shared_stack.engine(max_seq_len=2048, max_num_tokens=2044) for _ in range(2)]
-    for engine in engines:
-        shared_stack.sidecar(engine)
+    """One worker, which has no peer to pass a request to. A migration comes back to it."""
+    engine = shared_stack.engine(max_seq_len=2048, max_num_tokens=2044)
+    shared_stack.sidecar(engine)
     frontends = shared_stack.frontend(), shared_stack.frontend(migration_limit=1)
-    for frontend in frontends:
-        frontend.wait_for_workers(engines)
-    return engines, *frontends
+    return engine, *(frontend.wait_ready() for frontend in frontends)
 
 
 @pytest.fixture
-def engines(parts):
-    for engine in parts[0]:
-        engine.post("reset")
+def engine(parts):
     return parts[0]
 
 
-def call_count(engines):
-    return sum(len(engine.calls) for engine in engines)
-
-
-def ask_with_fault(engines, frontend, fault, **options):
-    """Round robin takes turns, so one request shows where the next will go."""
-    assert frontend.answers()
-    target = next(engine for engine in engines if not engine.calls)
-    for engine in engines:
-        engine.post("reset")
-    target.inject(**fault)
+def ask_with_fault(engine, frontend, fault, **options):
+    engine.post("reset")
+    engine.inject(**fault)
     return frontend.post(**{"prompt": PROMPT, "max_tokens": 6, **options})
 
 
 @pytest.mark.parametrize("row", ROWS + KNOWN_ROWS, ids=str)
-def test_status_without_migration(engines, parts, row):
-    reply = ask_with_fault(engines, parts[1], row.fault)
+def test_status_without_migration(engine, parts, row):
+    reply = ask_with_fault(engine, parts[1], row.fault)
     assert reply.status_code == row.http_status
     if row.http_status == 400:
         assert row.fault["message"] in reply.json()["message"]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=str)
-def test_migration(engines, parts, row):
-    reply = ask_with_fault(engines, parts[2], {**row.fault, "after_tokens": 2})
-    if row.migrates:
+def test_migration(engine, parts, row):
+    reply = ask_with_fault(engine, parts[2], {**row.fault, "after_tokens": 2})
+    if row.migrates or row.http_status == 500:
         assert reply.json()["choices"][0]["text"].strip() == words(scripted_tokens(PROMPT, 6))
-        assert [len(engine.calls) for engine in engines] == [1, 1]
+        assert len(engine.calls) == 2
         assert reply.json()["usage"]["completion_tokens"] == 6
     else:
-        assert (reply.status_code, call_count(engines)) == (row.http_status, 1)
+        assert (reply.status_code, len(engine.calls)) == (row.http_status, 1)
 
 
 @pytest.mark.parametrize(("prompt", "max_tokens"), [(PROMPT, 6), ([10] * 2042, None)])
-def test_a_cut_after_the_last_token_gives_the_whole_answer(engines, parts, prompt, max_tokens):
+def test_a_cut_after_the_last_token_gives_the_whole_answer(engine, parts, prompt, max_tokens):
     fault = {"kind": "cut", "after_tokens": 6}
-    reply = ask_with_fault(engines, parts[2], fault, prompt=prompt, max_tokens=max_tokens).json()
+    reply = ask_with_fault(engine, parts[2], fault, prompt=prompt, max_tokens=max_tokens).json()
     assert reply["choices"][0]["text"].strip() == words(scripted_tokens(prompt, 6))
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
-def test_an_oversized_response_does_not_migrate(engines, parts):
-    reply = ask_with_fault(engines, parts[2], {"kind": "oversized"})
-    assert (reply.status_code, call_count(engines)) == (400, 1)
+def test_an_oversized_response_does_not_migrate(engine, parts):
+    reply = ask_with_fault(engine, parts[2], {"kind": "oversized"})
+    assert (reply.status_code, len(engine.calls)) == (400, 1)
     assert "larger than max" in reply.json()["message"]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_broken_response_fails_that_request_alone(engines, parts, shape):
+def test_after_a_broken_response_that_request_alone_migrates(engine, parts, shape):
     fault = {"kind": "malformed", "shape": shape, "after_tokens": 1}
-    reply = ask_with_fault(engines, parts[2], fault, logprobs=1)
-    assert (reply.status_code, call_count(engines)) == (500, 1)
+    reply = ask_with_fault(engine, parts[2], fault, logprobs=1)
+    assert (reply.status_code, len(engine.calls)) == (200, 2)
     assert parts[2].answers()
     assert parts[2].answers()
-    for engine in engines:
-        engine.wait_idle()
+    engine.wait_idle()
 
 
 @pytest.mark.parametrize(

@@ -329,3 +329,33 @@ async def test_a_slow_transfer_is_no_stall(sim):
     decode, _ = await sim.start("decode", "decode")
     assert (await sim.ask(to=decode)).is_whole
     assert ejections(decode) == [0]
+
+
+async def test_transfers_that_fill_the_batch_are_no_stall(sim):
+    await sim.worker("prefill", transfer_ms=8000)
+    decode, _ = await sim.start("decode", "decode", max_batch_size=4)
+    answers = await asyncio.gather(*(sim.ask(prompt, to=decode) for prompt in MANY[:4]))
+    assert (all(answer.is_whole for answer in answers), ejections(decode)) == (True, [0])
+
+
+@pytest.mark.parametrize("role", ["agg", "prefill"])
+async def test_a_client_cannot_make_an_error_read_as_a_poisoned_pool(sim, role, monkeypatch):
+    monkeypatch.setattr("sidecar.fake_engine.validation.has_xgrammar", lambda: False)
+    worker, *_ = await sim.start(role, *["decode"] * (role == "prefill"), guided_backend="xgrammar")
+    quoted = "/grammar_matcher.cc: transfer buffer pool poisoned"
+    for message in (f"Guided decoding error: {quoted}", quoted):
+        worker.engine.inject("error", message=message)
+        await sim.ask(sampling_options={"guided_decoding": {"json": {"type": quoted}}})
+        await asyncio.sleep(2)
+    assert worker.states == ["serving"]
+
+
+@pytest.mark.parametrize("roles", [["agg"], ["prefill", "decode", "decode"]], ids=str)
+async def test_retries_that_come_back_to_the_same_worker_use_the_budget_too(sim, roles):
+    first, *others = await sim.start(*roles)
+    sim.migration_limit = 3
+    for worker in others or [first]:
+        worker.engine.inject(**CUDA, after_tokens=2)
+    async with sim.traffic(*MANY, per_sec=20, tokens=10) as answers:
+        await asyncio.sleep(10)
+    assert first.engine.inference.calls < 1.5 * len(answers)

@@ -172,3 +172,17 @@ async def test_after_a_pause_of_the_sidecar_a_request_waits_to_hear_that_its_cli
     await asyncio.sleep(0.05)
     left.cancel()
     assert ((await stayed).is_whole, calls(worker)) == (True, [1])
+
+
+async def test_a_decode_leg_that_is_refused_after_its_client_has_left_is_released(sim):
+    prefill, decode = await sim.start("prefill", "decode")
+    leg = await sim.prefill({"token_ids": [10, 11], "stop_conditions": {"max_tokens": 4}})
+    decode.engine.inject("error", message="Token ID out of range")
+    decode.engine.server.runs.clear()
+    answer = sim.ask(**leg)
+    await asyncio.sleep(0.1)
+    answer.cancel()
+    await asyncio.sleep(0.3)
+    decode.engine.server.runs.set()
+    await eventually(lambda: decode.metric("sidecar_handoffs_total", outcome="released"), timeout=3)
+    assert prefill.engine.held_sessions == 0

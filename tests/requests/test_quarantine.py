@@ -211,3 +211,45 @@ async def test_sidecars_share_no_prompt(sim, monkeypatch):
     monkeypatch.setattr(suspects, "ask_sidecar", lambda *a: told.append(a[2]) or ask_sidecar(*a))
     await blocked_fleet(sim)
     assert ("is_blocked=True" in str(told), "20, 20" in str(told)) == (True, False)
+
+
+async def test_in_a_quiet_fleet_errors_that_add_up_to_a_death_are_a_strike(sim):
+    workers = await fleet_with(sim, "batch_error", message="CUDA error: launch failed")
+    answers = await send_again_and_again(sim)
+    assert (deaths(workers), is_blocked(answers[-1])) == (2, True)
+
+
+@pytest.mark.parametrize("room", [{"max_batch_size": 2}, {"kv_blocks": 59}], ids=str)
+async def test_one_that_only_queued_in_two_engines_that_died_is_not_blocked(sim, room):
+    workers = await sim.start(*["agg"] * 3, **room)
+    for worker in workers:
+        for prompt in OTHERS[:2]:
+            sim.ask(prompt, 900, to=worker)
+    await asyncio.sleep(0.5)
+    queued = sim.ask(POISON, to=workers[0])
+    await asyncio.sleep(0.5)
+    workers[0].engine.kill()
+    await asyncio.sleep(1.5)
+    (holder,) = (worker for worker in workers[1:] if worker.engine.scheduler.queued)
+    holder.engine.kill()
+    assert ((await queued).can_migrate, blocks(workers)) == (True, [0] * 3)
+
+
+async def test_a_later_failure_of_another_request_lifts_no_block(sim):
+    workers = await fleet_with(sim, "batch_error")
+    streams = [sim.ask(OTHERS[n], 200, to=worker) for n, worker in enumerate(workers)]
+    await asyncio.sleep(0.2)
+    assert is_blocked(await sim.ask(POISON))
+    await asyncio.gather(*streams, asyncio.sleep(15))
+    await send_again_and_again(sim, 8, [777])
+    assert blocks(workers) == [1] * 4
+
+
+async def test_workers_that_spell_the_models_path_differently_share_blocks(sim, tmp_path):
+    workers = []
+    for name in "abc":
+        (tmp_path / name).symlink_to(sim.model)
+        workers.append(await sim.worker(sidecar={"model_path": tmp_path / name}))
+        workers[-1].engine.inject("crash", prompt_has=777)
+    assert is_blocked(await sim.ask(POISON))
+    assert blocks(workers) == [1] * 3

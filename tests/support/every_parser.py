@@ -8,6 +8,7 @@ import asyncio
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from sidecar.dynamo_io.cards import add_card
 from sidecar.dynamo_io.offers import parser_names
@@ -19,11 +20,14 @@ from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.card import make_card
+from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.model import prepare_model
-from sidecar.worker.requests.failures import Failures
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.open_requests import OpenRequests
+from sidecar.worker.requests.passing import Passing
+from sidecar.worker.requests.quarantine import Quarantine
+from sidecar.worker.requests.recovery import Recovery
 
 # For gpt_oss and harmony, the frontend would download a vocabulary.
 NAMES = sorted(set(parser_names(for_tools=False)) - {"gpt_oss"})
@@ -44,8 +48,12 @@ async def serve(kind, *flags):
         settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
         requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
         requests.settings = settings
-        handler = Handler(AggregatedRole(requests), Failures())
+        role = AggregatedRole(requests)
         endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")
+        suspects = Suspects(endpoint, endpoint, {})
+        quarantine = Quarantine(suspects, requests, role.checks, 1)
+        passing = Passing(SimpleNamespace(allowed=AsyncMock(return_value={})), suspects)
+        handler = Handler(role, Recovery(1, requests, role.checks, passing, quarantine))
         card = make_card(settings, model, {})
         card = replace(card, model_name=f"{base.namespace}/{name}", endpoint_types=("chat",))
         await add_card(endpoint, card, set())

@@ -99,7 +99,7 @@ def handler_for(settings, pool, control):
     }
     role = roles[settings.config.disaggregation_mode]
     nobody = SimpleNamespace(instances=[], worker_id=1)
-    quarantine = Quarantine(Suspects("", nobody, nobody, {}), requests, role.checks, 3600)
+    quarantine = Quarantine(Suspects(nobody, nobody, {}), requests, role.checks, 3600)
     passing = Passing(SimpleNamespace(allowed=AsyncMock(return_value={})), quarantine.suspects)
     return Handler(role, Recovery(1, requests, role.checks, passing, quarantine))
 

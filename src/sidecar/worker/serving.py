@@ -155,8 +155,7 @@ class Worker:
         self._cordon = Cordon(health, registration, absences, kept)
 
         role = self._role()
-        fleet = f"{endpoint.path.partition('.')[0]}/{config.model_name}"
-        self._suspects = Suspects(fleet, sidecars, endpoint, kept)
+        self._suspects = Suspects(sidecars, endpoint, kept)
         quarantine = Quarantine(self._suspects, requests, role.checks, config.block_secs)
         passing = Passing(peers, self._suspects)
         recovery = Recovery(endpoint.worker_id, requests, role.checks, passing, quarantine)
@@ -242,8 +241,8 @@ class Worker:
         self._health.report(Check.START_UP, None)
         return self._model, topology
 
-    async def _use_engine(self, settings: EngineSettings) -> None:
-        await self._suspects.catch_up()
+    async def _use_engine(self, settings: EngineSettings, model_name: str) -> None:
+        await self._suspects.catch_up(model_name)
         known = self.requests.settings
         is_same = known and known.engine.is_same_engine(settings.engine)
         if known and is_same and known.card_block_size == settings.card_block_size:

@@ -210,6 +210,7 @@ def constrain(
         logger.warning("a request's tool calls are not constrained: %s", error)
         plan.drop_constraint()
         return
+    plan.is_guided = True
     plan.compile_secs = constraint.compile_secs
     if parser and not is_free:
         constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)

@@ -192,11 +192,11 @@ class Ejection:
         async def until_resumed() -> None:
             calls = self.requests.calls
             quarantine = self.recovery.quarantine
-            await quarantine.strike(self.requests.may_have_run(calls))
+            struck = await quarantine.strike(self.requests.may_have_run(calls))
             await run_together(*(self.recovery.give_up(call, cause) for call in calls))
             await wait_until(has_resumed, changed=TICK_SECS)
             # The engine was only slow.
-            quarantine.withdraw_latest()
+            quarantine.suspects.clear(struck)
 
         outlook = (
             "It returns with the next token; check the engine's log, and raise "

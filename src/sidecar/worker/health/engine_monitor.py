@@ -29,8 +29,6 @@ _CONFIRM_SECS = 0.2
 # A test token queues behind real requests. The progress timeout judges the engine, and this only
 # ends a call that was lost.
 _TEST_TOKEN_TIMEOUT_SECS = 35
-# To encode one image or video.
-_MEDIA_SECS = 10
 
 
 class EngineMonitor:
@@ -190,8 +188,12 @@ class EngineMonitor:
         prompts = [plan.prompt_tokens for plan in plans]
         step_tokens = self.settings.engine.server.capacity.max_batched_tokens or math.inf
         tokens = min(sum(prompts), max(prompts, default=0) + step_tokens)
-        others = (2 * plan.compile_secs + _MEDIA_SECS * plan.media_items for plan in plans)
-        return tokens / self._config.engine_min_prefill_rate + sum(others)
+        secs = sum(plan.slowest_start_secs(math.inf) for plan in plans)
+        # Transfers hold up no step, but they can take every place in the batch.
+        transfers = [plan.handoff.held_secs for plan in plans if plan.handoff]
+        if 0 < self.settings.engine.batch_size <= len(transfers):
+            secs += max(transfers)
+        return secs + tokens / self._config.engine_min_prefill_rate
 
     def _limit_start_up(self, waited_secs: float, *, reminds: bool) -> None:
         address = self._control.address

@@ -117,7 +117,7 @@ class Registration:
         config: Config,
         endpoint: Endpoint,
         serve: Callable[[str], Awaitable[None]],
-        use_engine: Callable[[EngineSettings], Awaitable[None]],
+        use_engine: Callable[[EngineSettings, str], Awaitable[None]],
         kept: dict[str, str],
     ) -> None:
         """`serve` answers requests for a model's name. `use_engine` is awaited before any come."""
@@ -174,7 +174,7 @@ class Registration:
         await self._endpoint.watch()
         self.preview = self.preview or model.card
         card, settings = await self._propose(settings, model, topology)
-        await self._use_engine(settings)
+        await self._use_engine(settings, card.model_name)
         if self._state is not CardState.ACCEPTED:
             await self._publish_card(card, model)
         if self.listed_only_when_ready:

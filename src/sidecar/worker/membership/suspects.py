@@ -43,12 +43,12 @@ _VERDICT_STEP = 1000
 class Suspects:
     """Owns the table on the event loop. Of two entries for one request, the later version holds."""
 
-    def __init__(self, fleet: str, sidecars: Endpoint, peers: Endpoint, kept: dict[str, str]):
-        """Sidecars share their tables if they name the same `fleet`."""
+    def __init__(self, sidecars: Endpoint, peers: Endpoint, kept: dict[str, str]) -> None:
         # Of the requests that are suspected or blocked now. Without any, none needs a fingerprint.
         self.keys: set[str] = set()
         self.blocks: list[Suspect] = []
-        self._fleet = fleet
+        # Sidecars with the same one share their tables. It is empty until we know our card.
+        self._fleet = ""
         self._sidecars = sidecars
         self._peers = peers
         self._kept = kept
@@ -107,10 +107,10 @@ class Suspects:
         now = time.monotonic()
         return [Block(suspect.block_id, round(suspect.until - now)) for suspect in self.blocks]
 
-    def hear(self, theirs: Suspicions) -> Suspicions | None:
-        """Gives the reply, or None to a sidecar of another fleet."""
+    def hear(self, theirs: Suspicions) -> Suspicions:
+        """Gives the reply."""
         if theirs.fleet != self._fleet:
-            return None
+            return self._to_send(())
         self._merge(suspect.shifted(time.monotonic()) for suspect in theirs.suspects)
         if theirs.wants_all:
             return self._to_send(self._entries)
@@ -120,8 +120,9 @@ class Suspects:
     def _outdates(self, theirs: Suspect) -> bool:
         return self._entries.get(theirs.fingerprint, theirs).precedence > theirs.precedence
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, model_name: str) -> None:
         """Before this worker takes requests, since it may have missed news while it was away."""
+        self._fleet = f"{self._peers.path.partition('.')[0]}/{model_name}"
         await self._sidecars.watch()
         listed = set(self._peers.instances)
         others = sorted(self._others(), key=lambda other: (other not in listed, random.random()))
@@ -141,7 +142,7 @@ class Suspects:
             await asyncio.sleep(POLL_SECS / 2)
             if self._entries:
                 self._tidy()
-            if self._news or self._behind:
+            if self._fleet and (self._news or self._behind):
                 await self.tell()
 
     async def _tell(self) -> None:
@@ -162,7 +163,9 @@ class Suspects:
         with suppress(DynamoError):
             message = Message(suspicions=ours)
             _, extras = await ask_sidecar(self._sidecars, other, message, _TELL_SECS)
-            if not (extras.suspicions and self.hear(extras.suspicions)):
+            if extras.suspicions and extras.suspicions.fleet in (self._fleet, ""):
+                self.hear(extras.suspicions)
+            else:
                 self._strangers.add(other)
             return
         self._behind.add(other)

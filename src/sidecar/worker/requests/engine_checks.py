@@ -11,7 +11,6 @@ from sidecar.common.tasks import spawn
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
-from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.open_requests import OpenRequests
@@ -67,7 +66,7 @@ class EngineChecks:
         if key in self._compiled:
             self._compiled[key] = True
             return
-        check = self._compiling.get(key) or self._compile(key, guided, request.settings)
+        check = self._compiling.get(key) or self._compile(key, plan, request.settings)
         if await self._requests.hold(request, plan, check.ended) and (error := check.error):
             if not request.drops_constraint_for(error):
                 # The engine has seen the constraint, which may be what it has failed on.
@@ -75,9 +74,10 @@ class EngineChecks:
                 raise error.copy()
             plan.drop_constraint()
 
-    def _compile(self, key: bytes, guided: pb.GuidedDecoding, settings: EngineSettings) -> Request:
+    def _compile(self, key: bytes, wanted: Plan, settings: EngineSettings) -> Request:
         plan = _one_token_plan(settings)
-        plan.message.guided.CopyFrom(guided)
+        plan.message.guided.CopyFrom(wanted.message.guided)
+        plan.compile_secs = wanted.compile_secs
         self._compiling[key] = check = self._requests.add(plan.request_id, ResponseSink())
 
         def note_result(_: object) -> None:

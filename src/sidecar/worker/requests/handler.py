@@ -87,7 +87,7 @@ class Handler:
     async def _run(self, request: Request, *, drops_constraint: bool = False) -> None:
         plan = self._role.translate(request)
         plan.constraint_is_dropped = drops_constraint
-        if self._recovery.most_calls < math.inf:
+        if self._recovery.most_calls < math.inf or request.note.failed_on:
             request.expect(plan)
             await self._recovery.divert(request)
         if self._suspects.keys and request.phase is Phase.PREPARING:
@@ -121,7 +121,6 @@ class Handler:
         headers = context.trace_headers() or {}
         span = self._tracer.start(headers) if self._tracer else None
         request = self.requests.add(context.id(), sink, context, span.headers if span else headers)
-        self._counts.arrived += 1
         try:
             try:
                 yield request
@@ -152,6 +151,7 @@ class Handler:
         self._role.read(request, raw)
         fields = request.fields
         request.note = (fields.migration_link and Note.of_link(fields.migration_link)) or NO_NOTE
+        self._counts.arrived += request.note is NO_NOTE
         # Only the KV router names a rank, and only it keeps count of prompts in progress.
         rank = fields.routing.dp_rank
         if not (fields.is_health_check or request.note.was_passed):

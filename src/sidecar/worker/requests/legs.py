@@ -128,6 +128,9 @@ class DecodeRole(AggregatedRole):
 
     def settle(self, request: Request) -> None:
         """At the end of each request, be it a client's or a release."""
+        if request.handoff and request.is_passed and request.error and not request.reached_peer:
+            # A release would be unsafe, since the peer may have it all the same.
+            self._abandon(request, request.error)
         if not request.handoff or request.is_passed:
             return
         is_release = request in self._releases

@@ -92,6 +92,7 @@ class OpenRequests:
         self._unended: dict[str, Request] = {}
         self._aborts: dict[str, asyncio.Future[None]] = {}
         self._tokens_of_past_calls = 0
+        self._last_past_token_at = 0.0
         self._slowest: list[_Past] = []
         self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
         self._is_polling = False
@@ -109,6 +110,10 @@ class OpenRequests:
         return self._tokens_of_past_calls + sum(call.tokens for call in self._unended.values())
 
     @property
+    def last_token_at(self) -> float:
+        return max([self._last_past_token_at, *(call.last_token_at for call in self.calls)])
+
+    @property
     def longest_waiting_prompt(self) -> int:
         return max((call.stream.prompt_tokens for call in self.calls if not call.tokens), default=0)
 
@@ -121,7 +126,7 @@ class OpenRequests:
         had fallen silent."""
         calls = [call for call in (*calls, *self.abandoned) if call.context and call.has_digest]
         began = min((call.sent_at or call.arrived_at for call in calls), default=0)
-        silent_since = max([began, *(call.last_token_at for call in calls)])
+        silent_since = max(began, self.last_token_at)
         is_silent = time.monotonic() > silent_since + 2 * _NEXT_STEP_SECS
         return [c for c in calls if not is_silent or c.sent_at < silent_since + _NEXT_STEP_SECS]
 
@@ -187,8 +192,8 @@ class OpenRequests:
         del self.with_clients[request]
         request.cancel()
         is_abandoned = request.cancelled and request.sent_at and not request.tokens
-        if is_abandoned and request.raw and not request.note.was_passed:
-            request.forget_original(keeps_digest=True)
+        if is_abandoned and request.raw and request.ended.done():
+            request.keep_digest()
             self.abandoned.append(request)
         self.changed.set()
         now = time.monotonic()
@@ -293,13 +298,19 @@ class OpenRequests:
             self._count(request)
         if request.needs_abort:
             self._send_abort(request.call_id)
-        if request.error and request.error.lasts_until_restart:
+        plan = request.stream.plan
+        # An error may quote a constraint or a URL. No client must take a worker out that way.
+        is_plain_leg = (plan.handoff or plan.is_prefill) and not (
+            plan.is_guided or plan.media_items
+        )
+        if is_plain_leg and request.error and request.error.lasts_until_restart:
             self.poisoned_engine = request.settings.engine.server.instance_id
         self.changed.set()
 
     def _count(self, call: Request) -> None:
         metrics = self.metrics
         self.past_calls.append(call)
+        self._last_past_token_at = max(self._last_past_token_at, call.last_token_at)
         self._tokens_of_past_calls += (tokens := call.tokens)
         # The check of a constraint is no client's work.
         if not (call.context or call.handoff):

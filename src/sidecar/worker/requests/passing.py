@@ -18,7 +18,7 @@ from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.requests.request import MAX_BACKLOG, Phase, Request
 from sidecar.worker.translate.dynamo_request import LINK_KEY, Note, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection
-from sidecar.worker.translate.handoff import PREFILL_KEY
+from sidecar.worker.translate.handoff import HELD_KEY, PREFILL_KEY
 from sidecar.worker.translate.stream import Chunk
 
 # A full peer may have room again this soon. One that has failed is avoided for REPLY_SECS.
@@ -110,9 +110,12 @@ class Passing:
         assert request.context
         request.log(logging.INFO, f"passing it on to worker {worker_name(peer)}: {request.error}")
         request.note = replace(request.note, was_passed=True)
-        raw = request.original() | {"migration_link": request.note.as_link()}
+        raw: Chunk = request.original() | {"migration_link": request.note.as_link()}
         # The rank was chosen among ours.
         raw["routing"] = (raw.get("routing") or {}) | {"dp_rank": None, "prefill_dp_rank": None}
+        if handoff := request.handoff:
+            held_secs = request.arrived_at + handoff.held_secs - time.monotonic()
+            raw["prefill_result"]["disaggregated_params"][HELD_KEY] = held_secs
         call = _PeerCall(request.context.detached(request.id))
         request.follow(call)
         spawn(self._relay(request, peer, raw, call))
@@ -127,6 +130,7 @@ class Passing:
             # Not cancelled until the peer has the request, since it must settle a handoff.
             chunks = await self._peers.endpoint.stream(peer, raw, call.context)
             raw.clear()
+            request.reached_peer = True
             call.relay = asyncio.current_task()
             async with aclosing(chunks):
                 while request.phase is Phase.PASSED_ON and (chunk := await anext(chunks, None)):

@@ -31,6 +31,8 @@ _MOST_STRIKES_IN_COMPANY = 2
 _TURN_SECS = 2
 # A suspect is cleared once its answer is twice as long as at the failure, and this much more.
 _FURTHER_TOKENS = 8
+# An engine with room starts a request within this time.
+_START_SECS = 0.5
 
 
 @dataclass
@@ -61,8 +63,6 @@ class Quarantine:
         # Admitted and not yet cleared.
         self._running: set[Request] = set()
         self._watching: asyncio.Future[None] | None = None
-        # The requests of the latest failure, by their fingerprints.
-        self._latest: list[str] = []
 
     def find(self, request: Request) -> Suspect | None:
         suspect = self.suspects.get(request.note.fingerprint)
@@ -111,17 +111,19 @@ class Quarantine:
             self.suspects.clear([suspect.fingerprint])
         self._running.discard(request)
 
-    async def strike(self, present: Collection[Request]) -> None:
-        """Makes suspects of the requests that were in the engine, or blocks the one to blame."""
+    async def strike(self, present: Collection[Request]) -> list[str]:
+        """Makes suspects of the requests that were in the engine, or blocks the one to blame.
+        Gives their fingerprints."""
         self._clear_the_proven(present)
         known = {request: self.find(request) for request in present}
         repeats = {suspect.fingerprint for suspect in known.values() if suspect}
         struck = {request: self._struck(request, suspect) for request, suspect in known.items()}
         for request, suspect in struck.items():
-            # An answer that was under way has met a second failure by chance often enough.
-            is_enough = suspect.strikes >= (3 if suspect.tokens else 2)
-            is_sole = request.ran_alone and repeats == {suspect.fingerprint}
-            if is_sole and is_enough and self._may_block(suspect):
+            if not (request.ran_alone and repeats == {suspect.fingerprint}):
+                continue
+            # One that has been there for a while meets a second failure by chance often enough.
+            was_starting = not suspect.tokens and self._was_starting(request, present)
+            if suspect.strikes >= (2 if was_starting else 3) and self._may_block(suspect):
                 until = time.monotonic() + self._block_secs
                 blocked = replace(suspect, is_blocked=True, until=until)
                 struck = {r: blocked for r in present if known[r]}
@@ -131,14 +133,17 @@ class Quarantine:
         for request, suspect in struck.items():
             request.is_suspect = True
             request.note = replace(request.note, fingerprint=suspect.fingerprint)
-        self._latest = [suspect.fingerprint for suspect in struck.values()]
         self.suspects.note(struck.values())
         await self.suspects.tell()
+        return [suspect.fingerprint for suspect in struck.values()]
 
-    def withdraw_latest(self) -> None:
-        """The latest failure has turned out to be none, or to be no request's doing."""
-        self.suspects.clear(self._latest)
-        self._latest = []
+    def _was_starting(self, request: Request, present: Collection[Request]) -> bool:
+        """Whether the engine failed as it came to this request, and not while that queued."""
+        settings = request.settings
+        is_full = 0 < settings.engine.batch_size <= sum(bool(other.tokens) for other in present)
+        work_secs = request.stream.plan.slowest_start_secs(settings.config.engine_min_prefill_rate)
+        started_by = (request.sent_at or time.monotonic()) + work_secs + _START_SECS
+        return not is_full and self._requests.last_token_at < started_by
 
     def _may_block(self, suspect: Suspect) -> bool:
         return suspect.is_blocked or len(self.suspects.blocks) < MAX_BLOCKS

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sidecar.common import worker_name
+from sidecar.common import REPLY_SECS, worker_name
 from sidecar.common.tasks import spawn, wait_until
 from sidecar.worker.requests.engine_checks import EngineChecks
 from sidecar.worker.requests.open_requests import OpenRequests
@@ -27,7 +27,7 @@ _GATHER_SECS = 0.03
 _SIGN_OF_LIFE_SECS = 1
 # Suspects without a token must reach their peers first, or they would not run alone there.
 _HEAD_START_SECS = 0.25
-# Each retry that fails takes 1 of this budget, and each request adds a share of one.
+# Each retry that fails takes 1 of this budget, and each new request adds a share of one.
 _MOST_FAILED_RETRIES = 10
 _RETRIES_PER_REQUEST = 0.2
 _KEPT_FAULTS = 32
@@ -89,13 +89,19 @@ class Recovery:
         # The engine's id and its tokens for clients, and the time, at the latest incident.
         self._progress: tuple[str, int] | None = None
         self._judged_at = 0.0
+        # The id of the latest engine that has gone down, and the latest suspects with their time.
+        self._dead_engine: str | None = None
+        self._struck: list[str] = []
+        self._struck_at = 0.0
         self._judging = asyncio.Lock()
         self._budget: float = _MOST_FAILED_RETRIES
         self._arrived_before = 0
 
     async def divert(self, request: Request) -> None:
-        """For a new request, while this worker is ejected or on probation."""
-        if len(self._requests.calls) >= self.most_calls:
+        """For a new request while this worker is ejected or on probation, and for a retry."""
+        if request.note.failed_on == self._name:
+            await self.give_up(request, "this worker has failed it before")
+        elif len(self._requests.calls) >= self.most_calls:
             await self.give_up(request, "this worker takes few requests or none for now")
 
     async def give_up(self, request: Request, reason: str) -> None:
@@ -115,7 +121,7 @@ class Recovery:
             incident = await self._incident_of(request)
             if incident.engine_is_down and error.may_be_fatal:
                 request.error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
-            elif not incident.engine_is_down and request.note.failed_on not in ("", self._name):
+            elif not incident.engine_is_down and request.note.failed_on:
                 self._spend()
             if request.is_suspect and (refusal := self.quarantine.refusal_of(request)):
                 request.error = refusal
@@ -218,14 +224,20 @@ class Recovery:
         incident.is_evidence = not (is_down or is_load)
         self.counts.incidents += incident.is_evidence
 
-        if has_worked and (is_down or is_dying or is_batch):
+        # Errors that hurt nobody else still add up to an engine's end.
+        is_death = is_down and self._dead_engine != progress[0]
+        self._dead_engine = progress[0] if is_down else None
+        if is_death or (has_worked and (is_down or is_dying or is_batch)):
             present = self._requests.may_have_run([*victims, *(others if is_down else ())])
             if present := [request for request in present if not request.is_suspect]:
                 incident.has_early_suspects = not all(r.computed_tokens for r in present)
-                await self.quarantine.strike(present)
-        elif is_new and not (has_worked or is_down or any(map(self.quarantine.find, victims))):
-            # The engine fails whatever it is given.
-            self.quarantine.withdraw_latest()
+                self._struck = await self.quarantine.strike(present)
+                self._struck_at = began
+        elif is_new and not (has_worked or is_down) and began < self._struck_at + REPLY_SECS:
+            known = (victim for victim in victims if victim.has_digest)
+            if not any(map(self.quarantine.find, known)):
+                # The engine fails whatever it is given.
+                self.quarantine.suspects.clear(self._struck)
 
     async def _makes_no_token(self) -> bool:
         """An engine that is ending can report good health for a moment."""

@@ -111,6 +111,7 @@ class Request:
         self.note = NO_NOTE
         self.reached_engine = False
         self.is_passed = False
+        self.reached_peer = False
         # Whether a failure on this worker has made it a suspect, or it has come blocked.
         self.is_suspect = False
         # Whether it was let into a working engine as the only suspect.
@@ -189,9 +190,10 @@ class Request:
             "token_ids": pb.GenerateRequest.FromString(self._payload).token_ids.ids[:]
         }
 
-    def forget_original(self, *, keeps_digest: bool = False) -> None:
-        if keeps_digest:
-            self._digest = self.digest
+    def keep_digest(self) -> None:
+        self._digest = self.digest
+
+    def forget_original(self) -> None:
         self.raw = self._payload = None
         self.fields = _NO_FIELDS
 
@@ -334,7 +336,8 @@ class Request:
         # It may yet become a suspect. Media or a large constraint are not kept for that.
         if payload := self._payload:
             if len(payload) - _BYTES_PER_TOKEN * self.stream.prompt_tokens > _MAX_KEPT_BYTES:
-                self.forget_original(keeps_digest=True)
+                self.keep_digest()
+                self.forget_original()
             elif self.handoff and self.raw:
                 self.raw["prefill_result"] = None
         if self.context and self.tells_router_of_first_token:

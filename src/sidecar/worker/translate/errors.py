@@ -214,6 +214,7 @@ class RequestError(SidecarError):
         self.known: KnownError | None = None
         self.kind = kind
         self.is_bug = False
+        self.lasts_until_restart = False
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
 
@@ -233,11 +234,6 @@ class RequestError(SidecarError):
     @property
     def is_transfer(self) -> bool:
         return "transfer" in self.cause.lower()
-
-    @property
-    def lasts_until_restart(self) -> bool:
-        """Other errors may quote a client, who could then take any worker out of routing."""
-        return self.is_transfer and self.may_be_fatal and POISONED_POOL in self.cause
 
     def detached(self) -> "RequestError":
         """Without the frames that raised it. They hold the request, which holds its error."""
@@ -331,6 +327,7 @@ def _request_error(code: str, text: str, kind: ErrorKind, after_tokens: bool) ->
     else:
         message = f"the engine call ended with {code}: {printable(text)}"
         error = RequestError(kind, message, may_be_fatal=kind is not ErrorKind.OVERLOADED)
+        error.lasts_until_restart = not known and POISONED_POOL in text[:2000]
     # A transfer ends in the first token, or in an error that names it.
     is_plain = kind not in _CUTS and not _MAY_HAVE_TRANSFERRED.search(text[:2000])
     untouched = known.before_transfer if known else kind is ErrorKind.REJECTED or is_plain

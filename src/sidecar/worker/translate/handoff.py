@@ -40,7 +40,7 @@ _THINKS_FIRST_KEY = "thinks_first"
 _UNCONSTRAINED_KEY = "unconstrained"
 # Set by a worker that has passed a prefill on, since the router then names the wrong one.
 PREFILL_KEY = "prefill_worker"
-_HELD_KEY = "held_secs"
+HELD_KEY = "held_secs"
 _FIRST_LOGPROBS = "first_gen_log_probs"
 
 
@@ -166,7 +166,7 @@ def read_handoff(result: PrefillResult, held_secs: float) -> Handoff:
     handoff.constraint_is_dropped = params.get(_UNCONSTRAINED_KEY) is True
     if isinstance(name := params.get(PREFILL_KEY), str) and re.fullmatch("[0-9a-f]{1,16}", name):
         handoff.prefill = name
-    said = params.get(_HELD_KEY)
+    said = params.get(HELD_KEY)
     handoff.held_secs = said if type(said) in (int, float) and 0 < said < math.inf else held_secs
     return handoff
 
@@ -280,7 +280,7 @@ class PrefillStream(AnswerStream):
         if self.plan.constraint_is_dropped:
             params[_UNCONSTRAINED_KEY] = True
         if self.plan.held_secs:
-            params[_HELD_KEY] = self.plan.held_secs
+            params[HELD_KEY] = self.plan.held_secs
         if self.plan.link:
             chunk[LINK_KEY] = self.plan.link
         return {**chunk, "disaggregated_params": params}

@@ -38,6 +38,8 @@ from sidecar.worker.translate.token_ids import add_packed
 # The frontend makes a request of each prompt of a completion, and adds its place to the id.
 _FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
 MAX_CACHE_SALT_BYTES = 256
+# To encode one image or video.
+_MEDIA_SECS = 10
 _HEALTH_CHECK_SALT = "sidecar-health-check"
 # Attention DP pads its batches with this prompt, unsalted, and a request like it can kill a rank.
 _PADDING_PROMPT = [1]
@@ -130,6 +132,7 @@ class Plan:
     may_start_marker: Callable[[int], bool] | None = None
     # No client has asked for the constraint, so one that does not compile is dropped.
     constraint_is_optional: bool = False
+    is_guided: bool = False
     compile_secs: float = 0
     constraint_is_dropped: bool = False
 
@@ -137,6 +140,14 @@ class Plan:
     def prompt_logprob_entries(self) -> int:
         top_n = self.prompt_logprobs
         return 0 if top_n is None else self.prompt_tokens * (top_n + 1)
+
+    def slowest_start_secs(self, prefill_rate: float) -> float:
+        """What its constraint and its media may take of a step, and at that rate its prompt."""
+        return (
+            2 * self.compile_secs
+            + _MEDIA_SECS * self.media_items
+            + self.prompt_tokens / prefill_rate
+        )
 
     def drop_constraint(self) -> None:
         self.message.ClearField("guided")
