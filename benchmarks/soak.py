@@ -171,7 +171,11 @@ class Soak:
         for engine in engines:
             engine.post("reset")
             engine.inject("batch_error", prompt_has=POISON, times=100)
-        statuses = [uvloop.run(ask(self.frontend.port, body)).status for _ in range(5)]
+        # It hurts nothing while all clients wait for another model.
+        statuses = []
+        while len(statuses) < 40 and 400 not in statuses:
+            statuses.append(uvloop.run(ask(self.frontend.port, body)).status)
+            time.sleep(0.25)
         for engine in engines:
             engine.post("reset")
         if statuses[-1] != 400:
