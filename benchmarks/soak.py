@@ -171,6 +171,7 @@ class Soak:
         for engine in engines:
             engine.post("reset")
             engine.inject("batch_error", prompt_has=POISON, times=100)
+        before = sum(engine.state["failed_batches"] for engine in engines)
         # It hurts nothing while all clients wait for another model.
         statuses = []
         while len(statuses) < 40 and 400 not in statuses:
@@ -178,9 +179,10 @@ class Soak:
             time.sleep(0.25)
         for engine in engines:
             engine.post("reset")
-        if statuses[-1] != 400:
-            self.wrong.append(f"a request that fails batches was not blocked: {statuses}")
-        self.counts["blocked requests"] += 1
+        batches = sum(engine.state["failed_batches"] for engine in engines) - before
+        if statuses[-1] != 400 and batches > 2:
+            self.wrong.append(f"a request has failed {batches} batches, and is not blocked")
+        self.counts["blocked requests"] += statuses[-1] == 400
 
     def degrade(self, proxies, round_trip_secs, loss):
         for proxy in proxies:

@@ -120,8 +120,10 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
             "the verdict",
             60,
         )
-        sick[0].wait_ready(False)
-    assert states_in_status() == ["ejected", "serving", "serving"]
+        if pod is sick[0]:
+            pod.wait_ready(False)
+    # The first may have returned meanwhile, and made room for the second.
+    wait_until(lambda: states_in_status() == ["ejected", "serving", "serving"], "one to be out")
     for pod in sick:
         http.post(f"{pod.url('admin')}/reset")
     wait_for_traffic(frontend, sick[0])

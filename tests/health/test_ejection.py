@@ -359,3 +359,12 @@ async def test_retries_that_come_back_to_the_same_worker_use_the_budget_too(sim,
     async with sim.traffic(*MANY, per_sec=20, tokens=10) as answers:
         await asyncio.sleep(10)
     assert first.engine.inference.calls < 1.5 * len(answers)
+
+
+async def test_a_decode_worker_leaves_although_its_peer_gets_only_its_retries(sim):
+    sick, *_ = await sim.start("decode", "decode", "prefill")
+    sim.migration_limit = 3
+    sick.engine.inject(**CUDA)
+    for prompt in MANY[:20]:
+        assert (await sim.ask(prompt)).is_whole
+    assert ejected(sick)

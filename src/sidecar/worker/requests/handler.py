@@ -175,8 +175,7 @@ class Handler:
         elif request.is_passed and not request.cancelled:
             outcome = "passed_on"
         # The rest of a migrated answer is less work than a whole one, so it would flatter us.
-        is_rest = request.note.failed_on and not request.note.was_passed
-        self._counts.served += outcome == "completed" and not is_rest
+        self._counts.served += outcome == "completed" and not request.note.has_begun
         if outcome != "completed":
             # Its client may have stopped reading for good.
             request.logprob_entries = 0

@@ -165,8 +165,7 @@ class OpenRequests:
     async def run(self, request: Request, plan: Plan) -> None:
         """Until the client has been given its whole answer."""
         if time.monotonic() > self.awake_until:
-            # Clients may have left while this process was paused, and Dynamo has yet to hear.
-            await self.hold(request, plan, spawn(asyncio.sleep(2 * _CANCELLATION_POLL_SECS)))
+            await self.hold(request, plan, spawn(_let_the_frontend_cancel(request, plan)))
         if request.phase is Phase.PREPARING:
             self.send(request, plan)
         await request.answered.wait()
@@ -340,6 +339,15 @@ class OpenRequests:
         finally:
             del self._aborts[call_id]
             self.changed.set()
+
+
+async def _let_the_frontend_cancel(request: Request, plan: Plan) -> None:
+    """Clients may have left while this process was paused. Of some, the frontend tells us only
+    once it has had a chunk or two. A prefill may send no empty one."""
+    for _ in range(3):
+        if request.phase is Phase.PREPARING and not plan.is_prefill:
+            request.sink.put({"token_ids": [], "index": 0})
+        await asyncio.sleep(_CANCELLATION_POLL_SECS)
 
 
 def _described(request: Request, now: float, *, is_past: bool = False) -> dict[str, Any]:

@@ -126,7 +126,8 @@ class Recovery:
             if request.is_suspect and (refusal := self.quarantine.refusal_of(request)):
                 request.error = refusal
                 return
-            request.note = replace(request.note, failed_on=self._name)
+            has_begun = request.note.has_begun or request.tokens > 0
+            request.note = replace(request.note, failed_on=self._name, has_begun=has_begun)
         may_pass = error.kind is ErrorKind.OVERLOADED or self._has_budget()
         if may_pass and (peer := await self.passing.choose(request)) is not None:
             own = request.error

@@ -35,7 +35,7 @@ HEALTH_CHECK_REQUEST = {
 # A chunk's key, which the frontend gives the request's retry as `migration_link`.
 LINK_KEY = "worker_trace_link"
 _NOTE_MARK = "trtllm-sidecar"
-_NOTE = re.compile(r"([01])-([0-9a-f]{0,16})-([0-9a-f]{0,32})")
+_NOTE = re.compile(r"([01])-([0-9a-f]{0,16})-([0-9a-f]{0,32})-([01])")
 
 
 class Guided(msgspec.Struct, frozen=True):
@@ -166,17 +166,19 @@ class Note:
     failed_on: str = ""
     # Set once it is a suspect.
     fingerprint: str = ""
+    # Whether its client has had tokens.
+    has_begun: bool = False
 
     @classmethod
     def of_link(cls, link: object) -> "Note | None":
         match link:
             case {"trace_id": mark, "span_id": str(text)} if mark == _NOTE_MARK:
                 parts = _NOTE.fullmatch(text)
-                return cls(parts[1] == "1", parts[2], parts[3]) if parts else None
+                return cls(parts[1] == "1", parts[2], parts[3], parts[4] == "1") if parts else None
         return None
 
     def as_link(self) -> dict[str, str]:
-        text = f"{self.was_passed:d}-{self.failed_on}-{self.fingerprint}"
+        text = f"{self.was_passed:d}-{self.failed_on}-{self.fingerprint}-{self.has_begun:d}"
         return {"trace_id": _NOTE_MARK, "span_id": text}
 
 
