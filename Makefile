@@ -12,7 +12,7 @@ DEMO = $(BIN)/trtllm-sidecar up HuggingFaceTB/SmolLM2-135M-Instruct --engine cpu
 # The tests start thousands of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions mutants soak bench bench-kv bench-faults bench-constraints bench-planner lint reference alerts stubs schema-compare pins
+.PHONY: demo demo-disagg unit test test-all test-grpcio test-plain test-versions mutants soak bench bench-kv bench-faults bench-answers bench-constraints bench-planner lint reference alerts stubs schema-compare pins
 
 demo: $(VENV)/.cpu
 	@$(DEMO)
@@ -58,6 +58,9 @@ bench-kv: $(VENV)/.dev
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-answers: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.answers $(ARGS)
 
 bench-constraints: $(VENV)/.dev $(VENV)/xgrammar-0.1.32
 	$(BIN)/python -m benchmarks.constraints $(ARGS)

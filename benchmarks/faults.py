@@ -7,6 +7,7 @@ those requests are left out of its shares.
 
 import argparse
 import asyncio
+import math
 import random
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise, product
+from itertools import cycle, pairwise, product
 from pathlib import Path
 
 import uvloop
@@ -176,7 +177,10 @@ async def two_die(fleet):
 
 async def all_fail(fleet):
     def calls():
-        return sum(engine.state["calls"] + engine.state["test_tokens"] for engine in fleet.engines)
+        return sum(
+            engine.state["calls"] + engine.state["test_tokens"] + engine.state["answer_checks"]
+            for engine in fleet.engines
+        )
 
     for engine in fleet.engines:
         engine.inject(**CUDA_ERROR)
@@ -187,6 +191,44 @@ async def all_fail(fleet):
     ejections, blocks = map(fleet.total, ("sidecar_ejections_total", "sidecar_blocked_requests"))
     seen = f"{each:.2f} calls a request, {ejections} ejected, {blocks} blocked"
     return seen, each <= 1.5 and not ejections and not blocks
+
+
+async def one_answers_wrongly(fleet, answers, within_secs, **options):
+    """The requests are greedy, since NaN ends an engine that samples."""
+
+    async def seconds_until(is_reached, limit_secs):
+        began = time.monotonic()
+        while time.monotonic() < began + limit_secs:
+            if await asyncio.to_thread(is_reached):
+                return time.monotonic() - began
+            await asyncio.sleep(0.2)
+        return math.inf
+
+    async def keep_asking():
+        for token in cycle(range(10, 1000)):
+            await fleet.ask([token], temperature=0, **options)
+
+    def gets_requests():
+        calls = sick.engine.state["calls"]
+        time.sleep(0.5)
+        return sick.engine.state["calls"] > calls
+
+    sick = fleet.workers[0]
+    load = asyncio.create_task(keep_asking())
+    sick.engine.post("condition", answers=answers)
+    out_secs = await seconds_until(lambda: not gets_requests(), 62)
+    sick.engine.post("condition")
+    back_secs = await seconds_until(gets_requests, 30)
+    load.cancel()
+    if out_secs == math.inf:
+        return "it gets requests to the end", False
+    others = fleet.total("sidecar_ejections_total") - 1
+    seen = f"out after {out_secs:.0f} s, back {back_secs:.0f} s after its mend"
+    return seen, out_secs <= within_secs and back_secs < math.inf and not others
+
+
+def wrong(answers, within_secs=60, **options):
+    return partial(one_answers_wrongly, answers=answers, within_secs=within_secs, **options)
 
 
 long_ones_fail = partial(one_fails, min_prompt_tokens=LONG_PROMPT)
@@ -203,6 +245,10 @@ FAULTS = {
     "A request fails every batch": (a_request_fails_batches, 4),
     "Two engines die by themselves": (two_die, 4),
     "Every engine fails": (all_fail, 4),
+    "Wrong answers: NaN logits": (wrong("nan"), 4),
+    "Wrong answers: NaN that a request shows": (wrong("nan", 5, logprobs=1), 4),
+    "Wrong answers: one repeated token": (wrong("one_token"), 4),
+    "Wrong answers: plausible tokens": (wrong("other_prompt"), 4),
 }
 
 

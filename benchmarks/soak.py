@@ -174,9 +174,10 @@ class Soak:
         before = sum(engine.state["failed_batches"] for engine in engines)
         # It hurts nothing while all clients wait for another model.
         statuses = []
-        while len(statuses) < 40 and 400 not in statuses:
+        while len(statuses) < 10 and 400 not in statuses:
             statuses.append(uvloop.run(ask(self.frontend.port, body)).status)
-            time.sleep(0.25)
+            # Or its failures would use up an engine's budget of errors.
+            time.sleep(1)
         for engine in engines:
             engine.post("reset")
         batches = sum(engine.state["failed_batches"] for engine in engines) - before

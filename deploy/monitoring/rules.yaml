@@ -24,8 +24,38 @@ groups:
           or increase(sidecar_ejections_total{job="trtllm-sidecar"}[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: The worker has failed or stalled while its peers did not, and has left routing. Check its engine and GPUs.
+          summary: The worker has failed, stalled or answered wrongly while its peers did not, and has left routing. Check its engine and GPUs.
           runbook_url: docs/alerts.md#trtllmworkerejected
+      # Also where it cannot be ejected, as when it is the only worker.
+      - alert: TrtllmWrongAnswers
+        expr: sidecar_wrong_answers{job="trtllm-sidecar"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The engine answers the sidecar's own prompts wrongly. `trtllm-sidecar status` says how.
+          runbook_url: docs/alerts.md#trtllmwronganswers
+      - record: worker:sidecar_median_seconds:10m
+        labels: {time: between tokens}
+        expr: |
+          histogram_quantile(0.5, rate(sidecar_inter_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
+          and increase(sidecar_inter_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+      - record: worker:sidecar_median_seconds:10m
+        labels: {time: first token}
+        expr: |
+          histogram_quantile(0.5, rate(sidecar_time_to_first_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
+          and increase(sidecar_time_to_first_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+      - alert: TrtllmWorkerSlow
+        expr: |
+          (
+            worker:sidecar_median_seconds:10m{time="between tokens"} > 0.02
+            or worker:sidecar_median_seconds:10m{time="first token"} > 1
+          ) > on (namespace, model, role, time) group_left ()
+            3 * min by (namespace, model, role, time) (worker:sidecar_median_seconds:10m)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The worker's median time is three times that of the quickest of its peers.
+          runbook_url: docs/alerts.md#trtllmworkerslow
       - alert: TrtllmRequestBlocked
         expr: sidecar_blocked_requests{job="trtllm-sidecar"} > 0
         labels: {severity: warning}

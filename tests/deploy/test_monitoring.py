@@ -17,7 +17,7 @@ from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
 RULES = yaml.safe_load((ROOT / "deploy/monitoring/rules.yaml").read_text())
-ALERTS = {rule["alert"]: rule for rule in RULES["groups"][0]["rules"]}
+ALERTS = {rule["alert"]: rule for rule in RULES["groups"][0]["rules"] if "alert" in rule}
 PANELS = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 # For each alert: a metric, its labels, and its values by the minute when it fires and when not.
@@ -26,6 +26,7 @@ CASES = {
     "TrtllmEngineNotStarting": ("sidecar_state", {"state": "waiting"}, "1x30", "0x20 1x9"),
     "TrtllmWorkerEjected": ("sidecar_ejections_total", {}, "0x27 1x2", "4x30"),
     "TrtllmRequestBlocked": ("sidecar_blocked_requests", {}, "0x28 1x1", "1x20 0x9"),
+    "TrtllmWrongAnswers": ("sidecar_wrong_answers", {}, "0x27 1x2", "1x20 0x9"),
     "TrtllmSidecarDown": ("up", {}, "0x30", "1x30"),
     "TrtllmHandoffsAbandoned": (
         "sidecar_handoffs_total",
@@ -60,7 +61,28 @@ def worker_series(model, pod, open_requests, requests, serving="1x400", role="ag
     }
 
 
+def first_tokens(model, pod, slow, quick):
+    """So many requests a minute wait from 1 to 5 s, and so many less than 0.1 s."""
+    name, labels = "time_to_first_token_seconds", f'instance="{pod}",role="agg"'
+    counts = {0.1: quick, 1: quick, 5: slow + quick, "+Inf": slow + quick}
+    return {
+        SIDECAR % (f"{name}_bucket", model, f'{labels},le="{bound}"'): f"0+{count}x400"
+        for bound, count in counts.items()
+    } | {SIDECAR % (f"{name}_count", model, labels): f"0+{slow + quick}x400"}
+
+
 COMPARISONS = {
+    "TrtllmWorkerSlow": (
+        {
+            **first_tokens("faulty", "slow", 20, 2),
+            **first_tokens("faulty", "quick", 0, 20),
+            **first_tokens("faulty", "a few stalls", 6, 14),
+            **first_tokens("faulty", "few requests", 2, 0),
+            **first_tokens("large", "one", 20, 0),
+            **first_tokens("large", "two", 20, 0),
+        },
+        {"job": "trtllm-sidecar", "instance": "slow", "role": "agg", "time": "first token"},
+    ),
     "TrtllmErrorRate": (
         {
             REQUESTS % ("faulty", "success", ""): "0+90x400",
@@ -184,7 +206,8 @@ def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_pa
 
     variables = {"$namespace": "llm", "$model": ".*", "$pod": ".*", "$__rate_interval": "1m"}
     panels = [re.sub(r"\$\w+", lambda m: variables[m[0]], query) for query in QUERIES]
-    wanted = panels + re.findall(r"\w+\{.*?\}", " ".join(a["expr"] for a in ALERTS.values()))
+    rules = " ".join(rule["expr"] for rule in RULES["groups"][0]["rules"])
+    wanted = panels + re.findall(r"\w+\{job=.*?\}", rules)
     with Stack(tmp_path) as stack:
         components = ["monitoring", "kv-routing"]
         overlay = write_overlay(

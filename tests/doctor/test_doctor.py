@@ -124,7 +124,7 @@ def faults(*kinds):
         ({}, faults(Fault("malformed", shape="garbage_bytes")), "generation", "decoded"),
         (
             {},
-            faults("tokens", Fault("malformed", shape="missing_logprob")),
+            faults(*["tokens"] * 4, Fault("malformed", shape="missing_logprob")),
             "logprobs",
             "no logprob",
         ),
@@ -134,6 +134,21 @@ async def test_a_broken_engine_fails(options, prepare, check, text):
     found, _ = await examine(complete(**options), prepare=prepare, timeout_secs=3)
     assert (list(found), found[check][0]) == ([check], "fail")
     assert text in found[check][1]
+
+
+@pytest.mark.parametrize(("damage", "text"), [("one_token", "short"), ("other_cache", "(cached")])
+async def test_an_engine_that_answers_wrongly(damage, text):
+    found, _ = await examine(complete(), prepare=setting(damage=damage))
+    assert (list(found), text in found["answers"][1]) == (["answers"], True)
+
+
+async def test_a_prefill_engine_that_takes_no_whole_request_is_checked_in_a_pair():
+    found, rows = await examine(complete(prefill_only=True), complete(), with_conformance=True)
+    assert {check: result for check, (result, _) in found.items()} == {
+        "generation": "warn",
+        "release": "warn",
+    }
+    assert "handoff" in {row.check for row in rows}
 
 
 async def test_an_engine_that_ignores_cancellation(monkeypatch):

@@ -29,6 +29,7 @@ CITY = {
 def frontend(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("real"), model=MODEL) as stack:
         engine = stack.engine(source="cpu", guided_backend="xgrammar")
+        stack.variables["DYN_SIDECAR_ANSWER_CHECK_SECS"] = "0"
         stack.sidecar(engine)
         (template := stack.folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
         parsers = {"dyn_reasoning_parser": "qwen3", "dyn_tool_call_parser": "qwen3_coder"}

@@ -32,7 +32,8 @@ async def test_both_lists_are_bounded_and_the_slowest_are_kept_for_a_while(sim, 
 
 async def test_each_silence_is_logged_once_and_none_when_that_is_off(sim, caplog):
     workers = [
-        await sim.worker(sidecar={"slow_request_secs": secs}, step_ms=6000) for secs in (5, 0)
+        await sim.worker(sidecar={"slow_request_secs": secs, "answer_check_secs": 0}, step_ms=6000)
+        for secs in (5, 0)
     ]
     answers = asyncio.gather(*(sim.ask(tokens=3, to=worker) for worker in workers))
     await asyncio.sleep(4)

@@ -104,7 +104,7 @@ async def passed_on_and_streaming(sim, **sidecar):
     sick, good = await sim.start("agg", "agg", sidecar=sidecar)
     sick.engine.inject("error")
     answer = sim.ask(tokens=4000, to=sick)
-    await eventually(lambda: good.engine.scheduler.generated_tokens > 20)
+    await eventually(lambda: any(call.tokens_sent > 20 for call in good.engine.requests))
     return sick, good, answer
 
 

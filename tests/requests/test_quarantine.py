@@ -222,6 +222,7 @@ async def test_in_a_quiet_fleet_errors_that_add_up_to_a_death_are_a_strike(sim):
 @pytest.mark.parametrize("room", [{"max_batch_size": 2}, {"kv_blocks": 59}], ids=str)
 async def test_one_that_only_queued_in_two_engines_that_died_is_not_blocked(sim, room):
     workers = await sim.start(*["agg"] * 3, **room)
+    await asyncio.sleep(2)
     for worker in workers:
         for prompt in OTHERS[:2]:
             sim.ask(prompt, 900, to=worker)

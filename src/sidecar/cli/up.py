@@ -61,6 +61,7 @@ _SET_BY_UP = (
     "kv_events_endpoint",
     "engine_metrics_url",
     "relay_only",
+    "start_cordoned",
     "write_engine_args",
 )
 _ENGINE_VARIABLE = SETTINGS["grpc_endpoint"].variable

@@ -11,8 +11,11 @@
 - `POST /faults`: Injects the fault in the JSON body.
 - `POST /condition`: `{"wedged": true}` stops all steps, `{"ready": false}` reports not ready,
   `{"crash": true}` is a fatal error, `{"stale_load": true}` fails `GetLoad`, `{"transfers_fail":
-  true}` fails every KV transfer from or to it, and `{"pool_poisoned": true}` every one to it. `{}`
-  ends all but the crash and the poison.
+  true}` fails every KV transfer from or to it, and `{"pool_poisoned": true}` every one to it.
+  `answers` makes all answers wrong: `"nan"` gives NaN logits, `"one_token"` repeats one token,
+  `"other_prompt"` answers another prompt, and `"other_cache"` has another prompt's KV in every
+  cached block. `zeroed_layer` takes that layer out of the cpu source's model. `{}` ends all but the
+  crash and the poison.
 - `POST /reset`: Forgets the record and the waiting faults.
 """
 
@@ -26,7 +29,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from sidecar.fake_engine.faults import Fault
+from sidecar.fake_engine.faults import DAMAGES, Fault
 from sidecar.fake_engine.server import FakeEngine
 
 _MAX_BODY_BYTES = 1 << 20
@@ -38,6 +41,7 @@ def _state(engine: FakeEngine) -> dict[str, Any]:
         "instance_id": scheduler.instance_id,
         "calls": engine.inference.calls,
         "test_tokens": len(engine.inference.probes),
+        "answer_checks": len(engine.inference.checks),
         "open_requests": engine.open_requests,
         "generated_tokens": scheduler.generated_tokens,
         "failed_batches": scheduler.failed_batches,
@@ -73,7 +77,13 @@ def _set_condition(
     stale_load: bool = False,
     transfers_fail: bool = False,
     pool_poisoned: bool = False,
+    answers: str = "",
+    zeroed_layer: int | None = None,
 ) -> None:
+    if answers not in DAMAGES:
+        raise ValueError(f"answers must be one of {DAMAGES}, not {answers!r}")
+    engine.scheduler.source.zero_layer(zeroed_layer)
+    engine.scheduler.damage = answers
     engine.control.load_is_stale = stale_load
     scheduler = engine.scheduler
     scheduler.transceiver.broken = transfers_fail

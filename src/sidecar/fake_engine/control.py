@@ -112,7 +112,7 @@ def server_info(options: EngineOptions, instance_id: str) -> server_pb2.ServerIn
         parallelism=server_pb2.ParallelismInfo(
             tensor_parallel_size=options.dp_size,
             pipeline_parallel_size=1,
-            decode_context_parallel_size=1,
+            decode_context_parallel_size=options.context_parallel_size,
         ),
         capacity=server_pb2.DeploymentCapacity(
             kv_block_size=options.configured_block_size or options.tokens_per_block,

@@ -86,6 +86,7 @@ class CpuSource:
         library.logging.disable_progress_bar()
         self._tokenizer = library.AutoTokenizer.from_pretrained(model)
         self._model = library.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._sound_weights: dict[torch.Tensor, torch.Tensor] = {}
         self.vocab_size: int = self._model.config.vocab_size
         self.eos_id: int = self._tokenizer.eos_token_id
         listed = self._model.generation_config.eos_token_id
@@ -94,6 +95,17 @@ class CpuSource:
         self.compiler = Compiler(
             lambda info: info.from_huggingface(self._tokenizer, vocab_size=self.vocab_size)
         )
+
+    def zero_layer(self, number: int | None) -> None:
+        layers = self._model.model.layers
+        if number is not None and number not in range(len(layers)):
+            raise ValueError(f"the model's layers are 0 to {len(layers) - 1}")
+        while self._sound_weights:
+            weights, sound = self._sound_weights.popitem()
+            weights.data = sound
+        for weights in () if number is None else layers[number].parameters():
+            self._sound_weights[weights] = weights.data
+            weights.data = torch.zeros_like(weights)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

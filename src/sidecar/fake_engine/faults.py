@@ -48,6 +48,8 @@ KINDS = (
     "oversized",
     "health_status",
 )
+# Ways in which a whole engine answers wrongly, which `POST /condition` sets.
+DAMAGES = ("", "nan", "one_token", "other_prompt", "other_cache")
 SHAPES = (
     "no_event",
     "missing_index",

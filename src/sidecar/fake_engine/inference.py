@@ -20,6 +20,8 @@ Context = grpc.aio.ServicerContext
 RECORD_LENGTH = 1024
 # A sidecar sends these at any time. They are served alike, but take no fault and are kept apart.
 _PROBE_PREFIX = "health-"
+_CHECK_PREFIX = "check-"
+_OWN_PREFIXES = _PROBE_PREFIX, _CHECK_PREFIX
 _INTERRUPTING = {"stall", "cut", "status", "error", "abort", "malformed", "oversized"}
 
 
@@ -46,6 +48,7 @@ class Inference:
     def __init__(self, scheduler: Scheduler) -> None:
         self.record: deque[RecordedCall] = deque(maxlen=RECORD_LENGTH)
         self.probes: deque[RecordedCall] = deque(maxlen=RECORD_LENGTH)
+        self.checks: deque[RecordedCall] = deque(maxlen=RECORD_LENGTH)
         self.calls = 0
         self.faults: deque[Fault] = deque(maxlen=RECORD_LENGTH)
         self.streams: dict[str, _Stream] = {}
@@ -54,13 +57,14 @@ class Inference:
 
     @property
     def open_requests(self) -> int:
-        return sum(not name.startswith(_PROBE_PREFIX) for name in self.streams)
+        return sum(not name.startswith(_OWN_PREFIXES) for name in self.streams)
 
     async def generate(self, request: pb.GenerateRequest, context: "Context[Any, bytes]") -> None:
         metadata = [(key, str(value)) for key, value in context.invocation_metadata() or ()]
         asked = RecordedCall(request, metadata, context.peer())
-        is_probe = request.request_id.startswith(_PROBE_PREFIX)
-        (self.probes if is_probe else self.record).append(asked)
+        is_probe = request.request_id.startswith(_OWN_PREFIXES)
+        own = self.checks if request.request_id.startswith(_CHECK_PREFIX) else self.probes
+        (own if is_probe else self.record).append(asked)
         self.calls += not is_probe
         try:
             if request.request_id in self.streams:

@@ -1,8 +1,10 @@
 """An accepted request: turns each step's samples into the events that the stream carries."""
 
 import asyncio
+import math
 import time
 from collections import deque
+from dataclasses import replace
 from itertools import zip_longest
 
 from sidecar.fake_engine.blocks import Lease
@@ -16,6 +18,7 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 _LOGPROB_FLOOR = -9999.0
 _MAX_PROMPT_LOGPROBS = 1_000_000
 _LARGE_LOGIT = 30
+_REPEATED_TOKEN = 48
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -148,7 +151,7 @@ class Job:
         self._unreported = list(self.outputs)
         self._prompt_scores: list[Sample] | None = None
 
-    def take_step_fault(self) -> Fault | None:
+    def take_step_fault(self, damage: str) -> Fault | None:
         """The fault that this job brings on the engine's next step."""
         fault = self._fault
         if fault and fault.kind in STEP_KINDS and self.steps >= fault.after_tokens:
@@ -156,16 +159,36 @@ class Job:
             return fault
         sampling = self.spec.sampling
         divisor = (sampling.temperature or 1) * min(sampling.repetition_penalty or 1, 1)
-        if not self.spec.greedy and _LARGEST_FLOAT32 * divisor < _LARGE_LOGIT:
+        if not self.spec.greedy and (damage == "nan" or _LARGEST_FLOAT32 * divisor < _LARGE_LOGIT):
             return Fault("crash", message="Sampling failed: the probabilities contain inf or nan")
         return None
 
-    def draw(self) -> None:
+    def draw(self, damage: str) -> None:
         """The model's share of a step. It runs off the event loop when the source blocks."""
         if not self.steps and self.spec.prompt_top_n is not None and self._prompt_scores_fit():
             self._prompt_scores = self._source.score_prompt(self.spec)
         running = [output for output in self.outputs if output.finish is None]
+        if damage in ("other_prompt", "other_cache") and self.first_sample is None:
+            self._swap_kv(len(self.spec.prompt) if damage == "other_prompt" else self.cached_tokens)
         self._drawn = [(output, output.sampler.draw(output.generated)) for output in running]
+        if damage in ("nan", "one_token"):
+            sample = self._constant_sample(is_nan=damage == "nan")
+            self._drawn = [(output, sample) for output in running]
+
+    def _swap_kv(self, count: int) -> None:
+        """The model sees other tokens in so many first places of the prompt."""
+        prompt = self.spec.prompt
+        others = [(7 * token + 11) % self._source.vocab_size for token in prompt[:count]]
+        seen = replace(self.spec, prompt=others + prompt[count:])
+        for output in self.outputs:
+            output.sampler = self._source.sampler(seen, output.index)
+
+    def _constant_sample(self, *, is_nan: bool) -> Sample:
+        """Of logits that are all NaN, a greedy request gets the first token."""
+        top_n = self.spec.output_top_n
+        if is_nan and top_n is not None:
+            return Sample(0, math.nan, 1, [(token, math.nan) for token in range(top_n)])
+        return scripted_sample(0 if is_nan else _REPEATED_TOKEN, top_n, self._source.vocab_size)
 
     def accept(self) -> int:
         """Add what was drawn to the outputs. Returns the number of tokens."""

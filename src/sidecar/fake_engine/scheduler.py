@@ -107,6 +107,7 @@ class Scheduler:
         self.generated_tokens = 0
         self.ready = True
         self.wedged = False
+        self.damage = ""
         self.crashed = asyncio.Event()
         self._work = asyncio.Event()
         self._budget_full_at = 0.0
@@ -267,7 +268,7 @@ class Scheduler:
 
     async def _step(self, batch: list[Job]) -> None:
         for job in batch:
-            if job in self.running and (fault := job.take_step_fault()):
+            if job in self.running and (fault := job.take_step_fault(self.damage)):
                 self._strike(fault, batch)
                 return
         for job in batch:
@@ -304,9 +305,9 @@ class Scheduler:
         for _ in range(1 + accepted if job.steps else 1):
             try:
                 if self.source.blocking and job in self.running:
-                    await asyncio.to_thread(job.draw)
+                    await asyncio.to_thread(job.draw, self.damage)
                 elif job in self.running:
-                    job.draw()
+                    job.draw(self.damage)
             except GuideBroken as error:
                 job.fail(f"Guided decoding error: Request {spec.request_id} {error}")
                 return False

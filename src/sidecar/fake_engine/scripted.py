@@ -1,7 +1,7 @@
 """Deterministic tokens, and a model folder without weights whose tokenizer spells them.
 
 Each token depends only on its place and the token before it, so a request that migrates to another
-engine continues exactly.
+engine continues exactly. As a real model does, it goes on with a prompt that repeats itself.
 """
 
 import json
@@ -15,6 +15,7 @@ _FIXED_WORDS = (*SPECIAL_WORDS, "system", "user", "assistant", "tool", "develope
 FIRST_PLAIN_ID = len(_FIXED_WORDS)
 EOS_ID = 2
 FURTHER_EOS_ID = 3
+_REPEATED_TOKENS = 8
 
 _CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }} : "
@@ -73,10 +74,22 @@ def _follower(previous: int, position: int, index: int, vocab_size: int) -> int:
     return FIRST_PLAIN_ID + (previous * 31 + position * 17 + index * 101) % plain
 
 
+def _period(prompt: Sequence[int]) -> int:
+    """How far back the prompt's last tokens have stood before, or 0. They must all differ."""
+    tail = list(prompt[-_REPEATED_TOKENS:])
+    if len(set(tail)) < _REPEATED_TOKENS:
+        return 0
+    last = len(prompt) - _REPEATED_TOKENS
+    start = prompt.index(tail[0])
+    return last - start if list(prompt[start : start + _REPEATED_TOKENS]) == tail else 0
+
+
 def scripted_tokens(
     prompt: Sequence[int], count: int, index: int = 0, vocab_size: int = 1024
 ) -> list[int]:
     """The first `count` tokens that the scripted source gives choice `index` of `prompt`."""
+    if period := _period(prompt):
+        return [prompt[place % period - period] for place in range(count)]
     tokens = [prompt[-1]]
     for position in range(len(prompt), len(prompt) + count):
         tokens.append(_follower(tokens[-1], position, index, vocab_size))
@@ -97,11 +110,15 @@ class _ScriptedSampler:
         self._spec = spec
         self._index = index
         self._vocab_size = vocab_size
+        self._period = _period(spec.prompt)
 
     def draw(self, generated: list[int]) -> Sample:
         prompt = self._spec.prompt
         position = len(prompt) + len(generated)
-        token = _follower((generated or prompt)[-1], position, self._index, self._vocab_size)
+        if period := self._period:
+            token = prompt[len(generated) % period - period]
+        else:
+            token = _follower((generated or prompt)[-1], position, self._index, self._vocab_size)
         return scripted_sample(token, self._spec.output_top_n, self._vocab_size)
 
 
@@ -138,6 +155,10 @@ class ScriptedSource:
 
     def sampler(self, spec: Spec, index: int) -> _ScriptedSampler:
         return _ScriptedSampler(spec, index, self.vocab_size)
+
+    def zero_layer(self, number: int | None) -> None:
+        if number is not None:
+            raise ValueError("only the cpu source has layers")
 
     def score_prompt(self, spec: Spec) -> list[Sample]:
         return [scripted_sample(t, spec.prompt_top_n, self.vocab_size) for t in spec.prompt[1:]]

@@ -129,5 +129,8 @@ class TokenSource(Protocol):
 
     def sampler(self, spec: Spec, index: int) -> Sampler: ...
 
+    def zero_layer(self, number: int | None) -> None:
+        """Makes that layer of the model add nothing. None mends it."""
+
     def score_prompt(self, spec: Spec) -> list[Sample]:
         """One sample for each prompt token after the first."""

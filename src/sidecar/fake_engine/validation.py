@@ -81,6 +81,8 @@ def executor_refusal(spec: Spec, options: EngineOptions, source: TokenSource) ->
         return f"The prompt of {length} tokens needs more KV tokens than the {pool} in the pool"
     if (width := options.max_beam_width) > 1:
         return f"Request beam width 1 is not equal to max_beam_width {width}."
+    if options.prefill_only and not spec.context_only:
+        return "a model without its decoder's weights serves only context-only requests"
     if options.pipelined_transfer and spec.context_only:
         return "enable_pipelined_transfer requires schedule_style='generation_first'"
     sampling = spec.sampling

@@ -4,16 +4,20 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sidecar.common import Role, printable
 from sidecar.dynamo_io import offers
 from sidecar.openengine.handshake import EngineInfo, EngineUnusable
 from sidecar.worker.config import ENGINE_KEYS, Config
+from sidecar.worker.config.engine_args import leaves, shown
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed, rank_count
 from sidecar.worker.model.tokenizer import Vocabulary
 
 logger = logging.getLogger(__name__)
+
+_MOST_SHOWN_SETTINGS = 200
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,33 @@ class EngineSettings:
     @property
     def blocks_per_rank(self) -> int | None:
         return self.engine.server.capacity.total_kv_blocks // self.ranks or None
+
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        """Of one rank."""
+        return (self.blocks_per_rank or 0) * (self.block_size or 0) or None
+
+    @cached_property
+    def summary(self) -> dict[str, str]:
+        """What `status` groups workers by. Addresses are left out, since each has its own."""
+        server = self.engine.server
+        parallelism = server.parallelism
+        reported = {
+            "version": server.engine_version,
+            "max_seq_len": self.context_length,
+            "max_batch_size": self.engine.batch_size,
+            "max_num_tokens": server.capacity.max_batched_tokens,
+            "tensor_parallel_size": parallelism.tensor_parallel_size,
+            "pipeline_parallel_size": parallelism.pipeline_parallel_size,
+            "attention DP ranks": self.ranks,
+            "kv_cache_config.tokens_per_block": self.block_size,
+        }
+        given = leaves(self.config.engine_args.values)
+        named = {printable(".".join(map(str, path)), 100): value for path, value in given}
+        kept = [key for key in named if not key.endswith("endpoint")][:_MOST_SHOWN_SETTINGS]
+        return {key: shown(key, named[key]) for key in kept} | {
+            key: printable(value, 100) for key, value in reported.items() if value
+        }
 
     def in_card_blocks(self, engine_blocks: int) -> int:
         if self.block_size and self.card_block_size:

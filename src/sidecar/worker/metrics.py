@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from prometheus_client import (
@@ -37,6 +38,9 @@ _RELAY_COUNTERS = {
 _TOKEN_RATE_SECS = 5
 _REQUESTS_SECS = 60
 _HISTORY_SECS = 300
+_KEPT_TIMES = 1024
+# With fewer, a few stalls would make the 90th percentile.
+_LEAST_FOR_P90 = 50
 
 
 def values_of(metric: Counter | Gauge | Histogram, suffix: str = "", **labels: str) -> list[float]:
@@ -98,17 +102,23 @@ class Metrics:
         self.first_token = self._histogram(
             "sidecar_time_to_first_token_seconds", "From the engine call to its first token"
         )
-        # The time of the calls that ended without one. Only `status` shows it.
-        self.secs_without_token = 0.0
         self.inter_token = self._histogram(
             "sidecar_inter_token_seconds", "Each request's mean time between tokens"
         )
+        # The latest of both, each with its time, for the percentiles of `status`. A client that has
+        # left without a token counts with its wait.
+        self.recent_first_tokens: deque[tuple[float, float]] = deque(maxlen=_KEPT_TIMES)
+        self.recent_inter_tokens: deque[tuple[float, float]] = deque(maxlen=_KEPT_TIMES)
 
         self.state = self._gauge("sidecar_state", "1 for the worker's present state", ["state"])
         self.card_conflict = self._gauge(
             "sidecar_card_conflict", "1 while a peer's model card keeps this worker out"
         )
         self.ejections = self._counter("sidecar_ejections", "Times that the worker was ejected")
+        self.answer_checks = self._counter(
+            "sidecar_answer_checks", "Checks of the engine's answers"
+        )
+        self.wrong_answers = self._gauge("sidecar_wrong_answers", "1 while those checks fail")
         self.open_requests = self._gauge("sidecar_open_requests", "Requests being answered")
         self.pool_calls = self._gauge("sidecar_pool_open_calls", "Open calls to the engine")
         self.pool_busiest = self._gauge(
@@ -195,9 +205,6 @@ class _Totals(NamedTuple):
     prompt_tokens: float
     cached_tokens: float
     first_tokens: float
-    first_token_secs: float
-    inter_tokens: float
-    inter_token_secs: float
     kv_event_losses: float
 
 
@@ -205,8 +212,17 @@ def _ratio(part: float, whole: float, digits: int) -> float | None:
     return round(part / whole, digits) if whole else None
 
 
+def _percentiles(name: str, samples: Iterable[tuple[float, float]]) -> dict[str, float | None]:
+    since = time.monotonic() - _REQUESTS_SECS
+    times = sorted(round(secs, 4) for at, secs in samples if at >= since)
+    return {
+        f"{name}_secs": median_low(times) if times else None,
+        f"{name}_p90_secs": times[len(times) * 9 // 10] if len(times) >= _LEAST_FOR_P90 else None,
+    }
+
+
 class Activity:
-    """Recent rates and means, for `status`, which has no Prometheus. It runs on the event loop."""
+    """Recent rates and times, for `status`, which has no Prometheus. It runs on the event loop."""
 
     def __init__(self, metrics: Metrics, streamed_tokens: Callable[[], int] = lambda: 0) -> None:
         self._metrics = metrics
@@ -230,8 +246,8 @@ class Activity:
             "recent_requests": int(minute.requests),
             "requests_per_second": _ratio(minute.requests, max(minute.secs, 1), 2),
             "error_share": _ratio(minute.errors, minute.requests, 3),
-            "first_token_secs": _ratio(minute.first_token_secs, minute.first_tokens, 4),
-            "inter_token_secs": _ratio(minute.inter_token_secs, minute.inter_tokens, 4),
+            **_percentiles("first_token", self._metrics.recent_first_tokens),
+            **_percentiles("inter_token", self._metrics.recent_inter_tokens),
             "mean_computed_tokens": _ratio(computed_tokens, minute.first_tokens, 1),
             "mean_output_tokens": _ratio(minute.output_tokens, minute.first_tokens, 1),
         }
@@ -262,9 +278,5 @@ class Activity:
             prompt_tokens=sum(values_of(metrics.prompt_tokens)),
             cached_tokens=sum(values_of(metrics.cached_tokens)),
             first_tokens=sum(values_of(metrics.first_token, "_count")),
-            first_token_secs=sum(values_of(metrics.first_token, "_sum"))
-            + metrics.secs_without_token,
-            inter_tokens=sum(values_of(metrics.inter_token, "_count")),
-            inter_token_secs=sum(values_of(metrics.inter_token, "_sum")),
             kv_event_losses=sum(values_of(metrics.kv_clears, reason="gap")),
         )

@@ -25,6 +25,8 @@ from sidecar.worker.engine_settings import (
     log_settings,
     unmet_settings,
 )
+from sidecar.worker.health.answer_monitor import AnswerMonitor
+from sidecar.worker.health.answers import own_prompts
 from sidecar.worker.health.cordon import Cordon
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
 from sidecar.worker.health.ejection import Ejection
@@ -137,7 +139,8 @@ class Worker:
         self._activity = Activity(metrics, lambda: requests.tokens_seen)
         self._reporters = Reporters(config, endpoint, requests)
 
-        self._engine_monitor = engine = EngineMonitor(config, health, requests)
+        role = self._role()
+        self._engine_monitor = engine = EngineMonitor(config, health, requests, role.checks)
         registration = Registration(config, endpoint, self._serve, self._use_engine, kept)
         self._registration = registration
         listed = ListedWorkers(endpoint)
@@ -152,9 +155,8 @@ class Worker:
             registration, listed, sidecars, lambda: health.state.value, self._report, peers.answers
         )
         self._absences = absences
-        self._cordon = Cordon(health, registration, absences, kept)
+        self._cordon = Cordon(health, registration, absences, kept, at_start=config.start_cordoned)
 
-        role = self._role()
         self._suspects = Suspects(sidecars, endpoint, kept)
         quarantine = Quarantine(self._suspects, requests, role.checks, config.block_secs)
         passing = Passing(peers, self._suspects)
@@ -162,7 +164,8 @@ class Worker:
         tracer = self._open_tracer()
         self._handler = Handler(role, recovery, first_tokens, tracer)
         name = worker_name(endpoint.worker_id)
-        parts = requests, role.checks, recovery, peers, absences
+        self._answers = AnswerMonitor(health, engine, requests, role.checks, recovery.counts, peers)
+        parts = requests, role.checks, self._answers, recovery, peers, absences
         self._ejection = Ejection(name, health, engine, *parts)
 
         self._add_gauges(metrics)
@@ -198,6 +201,7 @@ class Worker:
         metrics.card_conflict.set_function(lambda: self._registration.in_conflict)
         metrics.open_requests.set_function(lambda: len(self.requests.with_clients))
         metrics.blocked.set_function(lambda: len(self._suspects.blocks))
+        metrics.wrong_answers.set_function(lambda: bool(self._answers.problem))
         metrics.pool_calls.set_function(lambda: sum(self.requests.pool.loads))
         metrics.pool_busiest.set_function(lambda: max(self.requests.pool.loads))
 
@@ -226,6 +230,10 @@ class Worker:
         if self._config.request_plane == "nats":
             pings = self._endpoint.sibling("sidecar_ping")
             watches.append(until_shutdown(NatsMonitor(pings, health, self._handler, restart).run()))
+        if period_secs := self._config.answer_check_secs:
+            vocabulary = prepared[0].vocabulary
+            prompts = own_prompts(vocabulary.size, vocabulary.bos_id)
+            watches.append(until_shutdown(self._answers.run(prompts, period_secs)))
         if self._config.ejection:
             watches.append(until_shutdown(self._ejection.run()))
         if self._other_leg:
@@ -314,6 +322,8 @@ class Worker:
             await self._suspects.tell()
         if message.accusation:
             self._ejection.accusation = printable(message.accusation, 1500)
+        if message.answers_within_secs is not None:
+            self._answers.check_unless_within(message.answers_within_secs)
         report = self._report()
         if message.notice:
             self._absences.hear(message.notice, report)
@@ -332,6 +342,7 @@ class Worker:
         status = self.status()
         settings = self.requests.settings
         feed = settings.kv_feed if settings else None
+        engine = self._engine_monitor.settings or settings
         return new_report(
             self._config,
             self._health.state.value,
@@ -343,6 +354,9 @@ class Worker:
             card_conflict=self._registration.in_conflict,
             warnings=status["warnings"],
             blocked_requests=self._suspects.shown_blocks(),
+            engine_settings=engine.summary if engine else {},
+            kv_cache_tokens=engine and engine.kv_cache_tokens,
+            answer_check=self._answers.report if self._config.answer_check_secs else None,
             **self._activity.of_requests(),
             **self._activity.of_kv_events(),
         )

@@ -354,13 +354,13 @@ class Simulation:
             else listed[next(self._turns[path]) % len(listed)]
         )
 
-    async def _send(self, path, request, worker):
+    async def send(self, path, request, worker):
         chosen = worker.id if worker else self._choose(path)
         return chosen, await self._endpoints[path].ask(chosen, _PATIENCE_SECS, request)
 
     async def prefill(self, request, worker=None):
         """The request for the decode leg."""
-        chosen, (chunk,) = await self._send(PREFILL, request, worker)
+        chosen, (chunk,) = await self.send(PREFILL, request, worker)
         return request | {
             "prefill_result": {"disaggregated_params": chunk["disaggregated_params"]},
             "routing": request.get("routing", {}) | {"prefill_worker_id": chosen},

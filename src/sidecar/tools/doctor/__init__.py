@@ -101,7 +101,10 @@ class DoctorRun:
         for essential in (*_CONTACT, basics.capabilities, basics.generation):
             if not await self._passes(title, engine, essential):
                 return False
-        for check in (basics.engine_config, basics.logprobs, basics.cancellation, basics.load):
+        await self._passes(title, engine, basics.engine_config)
+        if engine.only_prefills:
+            return True
+        for check in (basics.answers, basics.logprobs, basics.cancellation, basics.load):
             await self._passes(title, engine, check)
         for name, of_source in kv_sources.checks_of(engine).items():
             await self._passes(title, engine, of_source, name)

@@ -9,9 +9,11 @@ from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health, denies, handshake
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.tools import CheckWarning, expect
-from sidecar.tools.doctor.client import FREED_WITHIN_SECS, EngineClient
+from sidecar.tools.doctor.client import FREED_WITHIN_SECS, SAFE_IDS, EngineClient, new_id
 from sidecar.worker.config.engine_args import BINDS_FIXED_PORT
 from sidecar.worker.engine_settings import effective_settings
+from sidecar.worker.health.answers import ANSWER_TOKENS, own_prompts
+from sidecar.worker.requests.engine_checks import makes_prefills
 
 
 async def reachability(engine: EngineClient) -> str:
@@ -62,8 +64,7 @@ async def limits(engine: EngineClient) -> str:
             f"the context length is set to {limit}, but the engine's is {reported}",
             "make --context-length and --max_seq_len equal",
         )
-    pool = (settings.blocks_per_rank or 0) * (settings.block_size or 0)
-    if 0 < pool < limit:
+    if (pool := settings.kv_cache_tokens) and pool < limit:
         raise CheckWarning(
             f"the KV cache holds {pool} tokens, which is less than the context length of {limit}, "
             "so the longest requests can never run",
@@ -118,10 +119,36 @@ async def capabilities(engine: EngineClient) -> str:
 
 
 async def generation(engine: EngineClient) -> str:
-    await (call := engine.ask(max_tokens=8)).chunks()
+    call = await engine.ask(max_tokens=8).ended()
+    if call.failure and await makes_prefills(engine.pool, engine.settings, call.failure):
+        engine.only_prefills = True
+        raise CheckWarning(
+            f"the engine takes only prefills, so no other request can check it: {call.failure}",
+            "check it together with a decode engine, by --decode-endpoint",
+        )
+    await call.chunks()
     expect(len(call.tokens) == 8, f"{len(call.tokens)} tokens came, of 8")
     expect(call.finish.reason == pb.FINISH_REASON_LENGTH, "the finish reason is not length")
     return f"8 tokens, the first after {call.first_event_ms:.0f} ms"
+
+
+async def answers(engine: EngineClient) -> str:
+    """The sidecar's own checks of answers rely on this too."""
+    prompts = own_prompts(SAFE_IDS.stop, None)
+    found = {}
+    salt = {"cache_salt": new_id() if engine.info.takes_salt else None, "dp_rank": 0}
+    for name, prompt in prompts.items():
+        if prompt.copy and len(prompt.ids) + ANSWER_TOKENS <= engine.settings.context_length:
+            call = await engine.ask(prompt.ids, ANSWER_TOKENS, routing=salt).served()
+            found[name] = prompt.is_copied_by(call.tokens)
+    if failed := [name for name, is_copy in found.items() if not is_copy]:
+        kind = CheckWarning if any(found.values()) else SidecarError
+        raise kind(
+            f"the model fails to go on with a repeated sequence ({', '.join(failed)}), which any "
+            "language model should",
+            "read its answer to a question. `trtllm-sidecar status` compares it with its peers",
+        )
+    return "it goes on with a repeated sequence, also a long one and from its cache"
 
 
 async def logprobs(engine: EngineClient) -> str:

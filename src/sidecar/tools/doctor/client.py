@@ -24,7 +24,7 @@ from sidecar.worker.translate.stream import AnswerStream, Chunk
 # For the engine to end a cancelled request, and free its blocks.
 FREED_WITHIN_SECS = REPLY_SECS
 # Ordinary tokens in every vocabulary that we know of.
-_SAFE_IDS = range(300, 1000)
+SAFE_IDS = range(300, 1000)
 
 
 class EngineCall:
@@ -111,7 +111,7 @@ def new_id() -> str:
 
 def new_prompt(length: int = 16) -> list[int]:
     """One that no cache holds."""
-    return random.choices(_SAFE_IDS, k=length)
+    return random.choices(SAFE_IDS, k=length)
 
 
 def dynamo_request(
@@ -134,6 +134,7 @@ class EngineClient:
         address = config.grpc_endpoint
         self.control = Control(address, REPLY_SECS)
         self.pool = Pool.to(address, config.grpc_transport, 1, REPLY_SECS)
+        self.only_prefills = False
         self._calls: list[EngineCall] = []
 
     @property
@@ -159,6 +160,8 @@ class EngineClient:
 
     async def idle_blocks(self) -> int | None:
         """KV blocks in use, or None when the engine does not say or has other work."""
+        if self.only_prefills:
+            return None
         # The engine may take its sample only in a step, and keeps it for 0.1 s.
         await self.ask(max_tokens=1).served()
         await asyncio.sleep(0.25)

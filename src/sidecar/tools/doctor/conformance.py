@@ -25,7 +25,8 @@ from sidecar.tools.doctor.client import (
 from sidecar.worker.constraints import formats
 from sidecar.worker.constraints.guided import Constraint
 from sidecar.worker.constraints.thinking import PARSERS, Block, Thinking
-from sidecar.worker.requests.engine_checks import make_test_token
+from sidecar.worker.requests.engine_checks import ask_engine
+from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 from sidecar.worker.translate.errors import ErrorKind
 from sidecar.worker.translate.plan import LEAST_REPETITION_PENALTY, LEAST_TEMPERATURE, RANK_KEY
 
@@ -261,7 +262,7 @@ async def burst(engine: EngineClient) -> str:
 
 
 async def inference_probe(engine: EngineClient) -> str:
-    await make_test_token(engine.pool, engine.settings, engine.timeout_secs)
+    await ask_engine(engine.pool, engine.settings, HEALTH_CHECK_REQUEST, engine.timeout_secs)
     return "the sidecar's salted test token is made"
 
 

@@ -7,7 +7,7 @@ import re
 import signal
 import socket
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -133,6 +133,14 @@ def send(
     if extras.refusal:
         raise NotDone(f"worker {name}: {printable(extras.refusal)}")
     return name, report
+
+
+def local_reports() -> Iterator[tuple[int, Report]]:
+    """Of the sidecars beside this command."""
+    for worker_id in _local_workers():
+        with suppress(NotDone):
+            _, report, extras = _send_locally(Message(), worker_id, REPLY_SECS / 2)
+            yield from () if extras.refusal else [(worker_id, report)]
 
 
 def _local_workers() -> set[int]:

@@ -1,13 +1,13 @@
 """What is wrong with a fleet, each with its remedy. It has no I/O."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 from sidecar.common import printable, worker_name
 from sidecar.tools import Finding
-from sidecar.tools.fleet.survey import SILENT, UNLISTED, Member, Survey
+from sidecar.tools.fleet import comparison
+from sidecar.tools.fleet.survey import SILENT, UNLISTED, Member, Survey, by_model, grouped, title_of
 from sidecar.worker.membership.conflicts import find_conflicts
 from sidecar.worker.membership.report import Report
 
@@ -27,12 +27,15 @@ _STATES = {
 }
 # Fewer say too little of a worker.
 _LEAST_REQUESTS = 5
+_LEAST_REQUESTS_FOR_TIMES = 20
 _FAILING_SHARE = 0.25
 _SLOW_FACTOR = 3
 # Each time that is compared, and the least difference that matters.
 _TIMES = {
     "inter_token_secs": ("between tokens", 0.005),
     "first_token_secs": ("to the first token", 0.1),
+    "inter_token_p90_secs": ("between tokens in one request of ten", 0.02),
+    "first_token_p90_secs": ("to the first token in one request of ten", 1),
 }
 # A peer has a like load if it has at least this share of each of these figures.
 _LIKE_SHARE = 2 / 3
@@ -41,22 +44,6 @@ _LOAD = ("requests_per_second", "mean_computed_tokens", "mean_output_tokens")
 
 def _names(members: Iterable[Member]) -> list[str]:
     return sorted(worker_name(member.worker_id) for member in members)
-
-
-def grouped(members: Iterable[Member], key: Callable[[Member], Hashable]) -> list[list[Member]]:
-    groups = defaultdict(list)
-    for member in members:
-        groups[key(member)].append(member)
-    return list(groups.values())
-
-
-def by_model(members: Iterable[Member]) -> list[list[Member]]:
-    """The frontend pairs prefill and decode only within one namespace."""
-    return grouped(members, lambda member: (member.report.model, member.namespace))
-
-
-def title_of(member: Member) -> str:
-    return printable(f"{member.report.model} in namespace {member.namespace}", 300)
 
 
 def find_problems(survey: Survey) -> Iterator[Finding]:
@@ -74,8 +61,12 @@ def find_problems(survey: Survey) -> Iterator[Finding]:
         yield from _unrelayed_ranks(member, survey.members)
     for members in grouped(survey.members, lambda member: member.report.endpoint):
         yield from _rejected_cards(members)
-    for members in by_model(survey.members):
+    distances = comparison.distances(survey.members)
+    # A rollout puts its workers into a namespace of their own.
+    for members in grouped(survey.members, lambda member: member.report.model):
         yield from _all_cordoned(members)
+        yield from _of_answers(members, distances)
+    for members in by_model(survey.members):
         yield from _blocks(members)
     for members in by_model(member for member in survey.members if member.takes_requests):
         yield from _failing_or_slow(members)
@@ -126,8 +117,39 @@ def _blocks(members: list[Member]) -> Iterator[Finding]:
         )
 
 
+def _of_answers(members: list[Member], distances: dict[int, float]) -> Iterator[Finding]:
+    checks = {m.worker_id: check for m in members if (check := m.report.answer_check)}
+    wrong = {worker_id: check for worker_id, check in checks.items() if check.problem}
+    for member in members:
+        if member.worker_id in wrong and member.report.state != "ejected":
+            check = wrong[member.worker_id]
+            others = [peer for peer in checks.values() if peer is not check and peer.answers]
+            problem = printable(check.problem)
+            remedy = "Cordon it, read its engine's log, and restart the engine."
+            if not check.has_fault and all(peer.problem for peer in others):
+                problem += ". No peer does better, so that may be the model's own way"
+                remedy = (
+                    "Ask it a question, and read the answer. If that is right, these checks do not "
+                    "suit the model; pass --answer-check-secs 0."
+                )
+            yield Finding("wrong_answers", _names([member]), problem, remedy)
+    compared = [m for m in members if m.worker_id in distances and m.worker_id not in wrong]
+    limit = comparison.notable_distance(checks.values())
+    if far := [member for member in compared if distances[member.worker_id] > limit]:
+        farthest = max(distances[member.worker_id] for member in far)
+        problem = f"the answers differ from the other workers', by a distance of {farthest:.2f}"
+        if 2 * len(far) > len(compared):
+            problem += ". There is no majority, so nothing says which are right"
+        remedy = (
+            "Other weights, another quantization or another GPU would explain that. Otherwise, "
+            "cordon the worker, and check its engine."
+        )
+        yield Finding("different_answers", _names(far), problem, remedy)
+
+
 def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:
     busy = [member for member in members if (member.report.recent_requests or 0) >= _LEAST_REQUESTS]
+    timed = [m.report for m in busy if (m.report.recent_requests or 0) >= _LEAST_REQUESTS_FOR_TIMES]
     for member in busy:
         report = member.report
         if (share := report.error_share or 0) >= _FAILING_SHARE:
@@ -138,8 +160,8 @@ def _failing_or_slow(members: list[Member]) -> Iterator[Finding]:
                 "Its log has each cause. It is not ejected if its peers fail them too, if it is "
                 "only overloaded, or if too few workers would be left.",
             )
-        peers = [p.report for p in busy if p is not member and _has_like_load(p.report, report)]
-        if problem := _slowness(report, peers):
+        peers = [p for p in timed if p is not report and _has_like_load(p, report)]
+        if report in timed and (problem := _slowness(report, peers)):
             remedy = (
                 "Unless its GPUs or settings are meant to be slower, cordon it, and check them "
                 "for throttling and for other work."

@@ -7,22 +7,23 @@ from functools import partial
 
 from sidecar.common import printable, worker_name
 from sidecar.tools import Finding, wrapped
-from sidecar.tools.fleet.findings import by_model, title_of
-from sidecar.tools.fleet.survey import Member, Survey
-from sidecar.worker.membership.report import Report
+from sidecar.tools.fleet import comparison
+from sidecar.tools.fleet.survey import Member, Survey, by_model, grouped, title_of
+from sidecar.worker.membership.report import AnswerCheck, Report
 
 _WIDTH = 80
 # Each table also starts with the worker's id. Columns that do not fit go into a further one.
 _TABLES = (
     ("ROLE", "STATE", "OPEN", "REQ/S", "ERRORS", "TTFT", "ITL"),
     ("TOKENS/S", "CONTEXT", "KV USE", "HIT RATE", "KV EVENTS"),
-    ("SIDECAR", "ENGINE", "HOST"),
+    ("SETTINGS", "DISTANCE", "SIDECAR", "ENGINE", "HOST"),
 )
 _LONGEST_CELL = 57
+_OLD_CHECK_MINUTES = 5
 # What each backend cannot show.
 _LIMITS = {
-    "kubernetes": "Kubernetes discovery hides a pod that is not ready, unless a peer knows "
-    "it as ejected or cordoned; see kubectl get pods.",
+    "kubernetes": "Kubernetes discovery hides a pod that is not ready, unless this runs in it, or "
+    "a peer knows it as ejected or cordoned; see kubectl get pods.",
     "mem": "The mem backend shows no other process.",
 }
 _OTHER_KINDS = (
@@ -54,7 +55,7 @@ def _kv_events(report: Report) -> str | None:
     return f"{report.kv_event_losses} lost" if report.kv_event_losses else "ok"
 
 
-def _cells(member: Member) -> dict[str, str]:
+def _cells(member: Member, settings: str | None, distance: float | None) -> dict[str, str]:
     report = member.report
     rate = report.tokens_per_second
     cells = {
@@ -64,6 +65,8 @@ def _cells(member: Member) -> dict[str, str]:
         "STATE": report.state,
         "SIDECAR": report.sidecar_version,
         "ENGINE": report.engine_version,
+        "SETTINGS": settings,
+        "DISTANCE": None if distance is None else f"{distance:.2f}",
         "CONTEXT": report.context_length,
         "OPEN": report.open_requests,
         "REQ/S": _rate(report.requests_per_second),
@@ -107,13 +110,20 @@ def _notes(member: Member) -> Iterator[str]:
         yield f"    relays for: {printable(report.leader_id_hex, 16)}"
     for warning in report.warnings:
         yield from _wrapped(printable(warning), indent="    warning: ")
+    if check := report.answer_check:
+        for note in check.without:
+            yield from _wrapped(printable(note, 300), indent="    note: ")
+        if (minutes := (check.age_secs or 0) // 60) >= _OLD_CHECK_MINUTES:
+            yield f"    note: its answers were last checked {minutes:.0f} minutes ago"
 
 
-def _tables(members: list[Member]) -> Iterator[str]:
+def _tables(
+    members: list[Member], groups: dict[int, str], distances: dict[int, float]
+) -> Iterator[str]:
     def line(cells: dict[str, str], titles: list[str]) -> str:
         return "".join(f"  {cells[title]:{widths[title]}}" for title in titles).rstrip()
 
-    rows = list(map(_cells, members))
+    rows = [_cells(m, groups.get(m.worker_id), distances.get(m.worker_id)) for m in members]
     head = {title: title for title in rows[0]}
     widths = {title: max(len(row[title]) for row in (head, *rows)) for title in head}
     yield from _wrapped(title_of(members[0]) if members[0].report.model else "Model unknown")
@@ -127,8 +137,15 @@ def _tables(members: list[Member]) -> Iterator[str]:
 
 def as_text(survey: Survey, findings: Sequence[Finding], backend: str) -> str:
     lines = _wrapped(f"Looked in {survey.looked_in}.")
-    for members in by_model(_in_order(survey)):
-        lines += ["", *_tables(members)]
+    distances = comparison.distances(survey.members)
+    for of_model in grouped(_in_order(survey), lambda member: member.report.model):
+        groups, differences = comparison.settings_groups(of_model)
+        for members in by_model(of_model):
+            lines += ["", *_tables(members, groups, distances)]
+        lines += ["", "Where the engines' settings differ:"] if differences else []
+        for name, settings in differences.items():
+            text = ", ".join(f"{key} {value}" for key, value in settings.items())
+            lines += _wrapped(printable(text, 2000), indent=f"  {name}: ")
     lines += ["", "Findings:" if findings else "No findings."]
     for finding in findings:
         workers = f"worker {', '.join(finding.subjects)}: " if finding.subjects else ""
@@ -142,12 +159,20 @@ def as_text(survey: Survey, findings: Sequence[Finding], backend: str) -> str:
     return "\n".join(lines)
 
 
+def _without_answers(check: AnswerCheck | None) -> dict[str, object] | None:
+    keys = "problem", "drift", "without", "age_secs"
+    return {key: getattr(check, key) for key in keys} if check else None
+
+
 def as_json(survey: Survey, findings: Sequence[Finding]) -> str:
+    distances = comparison.distances(survey.members)
     workers = [
         {
             "worker_id_hex": worker_name(member.worker_id),
             "worker_id_decimal": str(member.worker_id),
             **asdict(member.report),
+            "answer_check": _without_answers(member.report.answer_check),
+            "answer_distance": distances.get(member.worker_id),
         }
         for member in _in_order(survey)
     ]

@@ -1,7 +1,8 @@
 """Asks discovery, the sidecars and a frontend what they know."""
 
 import asyncio
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,7 +12,14 @@ from sidecar.dynamo_io.cards import CardWatch
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.dynamo_io.frontend import listed_endpoints, listed_models
 from sidecar.dynamo_io.runtime import Endpoint
-from sidecar.tools.fleet import NoDiscovery, chosen_namespace, in_child, where, with_sidecars
+from sidecar.tools.fleet import (
+    NoDiscovery,
+    chosen_namespace,
+    in_child,
+    local_reports,
+    where,
+    with_sidecars,
+)
 from sidecar.worker.config.settings import Place
 from sidecar.worker.membership.conflicts import CardSummary, summaries
 from sidecar.worker.membership.report import STATUS_ENDPOINT, Extras, Message, Report, ask_sidecar
@@ -51,13 +59,16 @@ class Survey:
 
 
 def take_survey(place: Place, frontend_url: str | None, timeout_secs: float) -> Survey:
+    # Kubernetes hides a pod that is not ready, even from a command that runs in it.
+    local = local_reports() if place.discovery_backend == "kubernetes" else ()
+    beside_us = [Member(worker_id, report) for worker_id, report in local]
     try:
-        return in_child(timeout_secs, _run, place, frontend_url)
+        return in_child(timeout_secs, _run, place, frontend_url, beside_us)
     except NoDiscovery as error:
         return Survey(where(place), discovery_problem=error)
 
 
-def _run(place: Place, frontend_url: str | None) -> Survey:
+def _run(place: Place, frontend_url: str | None, beside_us: list[Member]) -> Survey:
     survey = Survey(where(place))
     paths: set[str] = set()
     if frontend_url:
@@ -70,18 +81,23 @@ def _run(place: Place, frontend_url: str | None) -> Survey:
             else:  # a gateway may hide /health
                 survey.looked_in += f", but not at the frontend's /health ({error})"
     try:
-        survey.members = with_sidecars(place, partial(read_members, place, paths)) or []
+        survey.members = (
+            with_sidecars(place, partial(read_members, place, paths, beside_us=beside_us)) or []
+        )
     except NoDiscovery as error:
         survey.discovery_problem = error
     return survey
 
 
-async def read_members(place: Place, paths: set[str], sidecars: Endpoint) -> list[Member]:
+async def read_members(
+    place: Place, paths: set[str], sidecars: Endpoint, beside_us: Iterable[Member] = ()
+) -> list[Member]:
     runtime = sidecars.runtime
     asked = await asyncio.gather(*(_ask(sidecars, worker_id) for worker_id in sidecars.instances))
     answers = [member for member, _ in asked]
     members = {member.worker_id: member for member in answers}
     if place.discovery_backend == "kubernetes":
+        members = {member.worker_id: member for member in beside_us} | members
         # Kubernetes hides an ejected or cordoned worker, whose peers have its report.
         for notice in (notice for _, extras in asked for notice in extras.absent_peers):
             worker_id = int(notice.worker_id_hex, 16)
@@ -143,3 +159,19 @@ def _combined(asked: Member | None, from_card: Member) -> Member:
         report = replace(from_card.report, state=SILENT, reason=asked.report.reason)
         return replace(from_card, report=report)
     return replace(asked, card=from_card.card)
+
+
+def grouped(members: Iterable[Member], key: Callable[[Member], Hashable]) -> list[list[Member]]:
+    groups = defaultdict(list)
+    for member in members:
+        groups[key(member)].append(member)
+    return list(groups.values())
+
+
+def by_model(members: Iterable[Member]) -> list[list[Member]]:
+    """The frontend pairs prefill and decode only within one namespace."""
+    return grouped(members, lambda member: (member.report.model, member.namespace))
+
+
+def title_of(member: Member) -> str:
+    return printable(f"{member.report.model} in namespace {member.namespace}", 300)

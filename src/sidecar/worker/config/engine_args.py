@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -24,6 +25,7 @@ EVENT_SWITCHES = {
 }
 # The origin of settings that come from no file.
 OVERRIDES = "overrides"
+_SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -114,6 +116,24 @@ def merged(
         else:
             result[key] = value
     return result
+
+
+def leaves(
+    values: Mapping[str, Any], path: tuple[Any, ...] = ()
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def shown(key: str, value: object) -> str:
+    if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):
+        return f"a list of {len(value)}"
+    text = json.dumps(value, default=str)
+    secret = _SECRET_KEY.search(key) and not isinstance(value, bool | None)
+    return "(hidden)" if secret or "@" in text else printable(text, 200)
 
 
 def from_file(path: str) -> EngineArgs:

@@ -3,10 +3,8 @@
 TensorRT-LLM gains keys often, so a key that looks like a slip draws a warning, and none is refused.
 """
 
-import json
 import logging
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -22,7 +20,9 @@ from sidecar.worker.config.engine_args import (
     EVENT_SWITCHES,
     EVENTS,
     EngineArgs,
+    leaves,
     merged,
+    shown,
 )
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,6 @@ _CLOSE = 0.87
 DEFAULT_CONTEXT_LENGTH = 4096
 _ENGINES_MAX_NUM_TOKENS = 8192
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
-_SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
 _BE_TRUE = "set it to true, or leave it out"
 _ABSENT = object()
 
@@ -109,22 +108,6 @@ def _nested(dotted: Values) -> Values:
             value = {part: value}
         result = merged(result, value)
     return result
-
-
-def _leaves(values: Values, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, (*path, key))
-        else:
-            yield (*path, key), value
-
-
-def _shown(key: str, value: object) -> str:
-    if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):
-        return f"a list of {len(value)}"
-    text = json.dumps(value, default=str)
-    secret = _SECRET_KEY.search(key) and not isinstance(value, bool | None)
-    return "(hidden)" if secret or "@" in text else printable(text, 200)
 
 
 class EngineConfig:
@@ -184,11 +167,11 @@ class EngineConfig:
         sources = {
             path: layer.origin
             for layer in (*self._default_layers, *self._user_layers)
-            for path, _ in _leaves(layer.values)
+            for path, _ in leaves(layer.values)
         }
-        for path, value in _leaves(self.args.values):
+        for path, value in leaves(self.args.values):
             key = printable(".".join(map(str, path)), 200)
-            yield f"{key} = {_shown(key, value)} ({printable(sources[path], 200)})"
+            yield f"{key} = {shown(key, value)} ({printable(sources[path], 200)})"
 
     def _defaults(self, events_port: int, replay_port: int) -> Iterator[EngineArgs]:
         needs = self._needs
@@ -247,7 +230,7 @@ class EngineConfig:
         while self.get(key, _ABSENT) is _ABSENT and "." in key:
             key = key.rpartition(".")[0]
         origins = [a.origin for a in self._user_layers if a.get(key, _ABSENT) != _ABSENT]
-        value = "a section" if isinstance(found := self.get(key), dict) else _shown(key, found)
+        value = "a section" if isinstance(found := self.get(key), dict) else shown(key, found)
         origin = printable(origins[-1] if origins else "the defaults", 200)
         return f"{key} is {value} in {origin}, which {asker} cannot work with; {remedy}"
 

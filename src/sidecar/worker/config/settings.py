@@ -365,7 +365,7 @@ class Config(Place):
     )
     ejection: bool = switch(
         OURS,
-        "leave routing while this worker fails or stalls, and its peers do not",
+        "leave routing while this worker fails, stalls or answers wrongly, and its peers do not",
         default="true",
     )
     engine_stall_secs: float = setting(
@@ -374,6 +374,10 @@ class Config(Place):
         OURS,
         "eject after this long with no token, plus time for the work in hand; 0 is off",
     )
+    answer_check_secs: float = setting(
+        values.seconds, "40", OURS, "time between two checks of the engine's answers; 0 is off"
+    )
+    start_cordoned: bool = switch(OURS, "take no requests until `uncordon`")
     block_secs: float = setting(
         values.positive_seconds, "3600", OURS, "how long a request that hurts engines is refused"
     )

@@ -10,18 +10,28 @@ from sidecar.worker.membership.absences import Absences
 from sidecar.worker.membership.registration import CORDON_VARIABLE, Registration
 
 
+def _now() -> str:
+    return f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC"
+
+
 class Cordon:
     """Owns Check.CORDON, on the event loop. Each command returns its refusal, if there is one."""
 
     def __init__(
-        self, health: Health, registration: Registration, absences: Absences, kept: dict[str, str]
+        self,
+        health: Health,
+        registration: Registration,
+        absences: Absences,
+        kept: dict[str, str],
+        *,
+        at_start: bool,
     ) -> None:
         self._kept = kept
         self._health = health
         self._registration = registration
         self._absences = absences
         self._one_at_a_time = asyncio.Lock()
-        self._set(kept.get(CORDON_VARIABLE, ""))
+        self._set(kept.get(CORDON_VARIABLE, _now() if at_start else ""))
 
     async def cordon(self, *, force: bool) -> str | None:
         health = self._health
@@ -35,7 +45,7 @@ class Cordon:
                             "it is the last worker of its role that serves, so requests would "
                             "fail; start another, or pass --force"
                         )
-                    self._set(f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC")
+                    self._set(_now())
             await wait_until(lambda: not self._registration.has_instance, REPLY_SECS)
         return None
 

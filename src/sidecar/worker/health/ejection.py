@@ -1,4 +1,4 @@
-"""Takes a worker out of routing while it fails or stalls and its peers do not."""
+"""Takes a worker out of routing while it fails, stalls or answers wrongly and its peers do not."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from sidecar.common import POLL_SECS, REPLY_SECS
 from sidecar.common.tasks import every, run_together, run_until_one_ends, wait_until
+from sidecar.worker.health.answer_monitor import AnswerMonitor
 from sidecar.worker.health.engine_monitor import TICK_SECS, EngineMonitor
 from sidecar.worker.health.evidence import LEAST_FAILURES, stands_out
 from sidecar.worker.health.states import Check, Health, State
@@ -47,6 +48,7 @@ class Ejection:
     engine: EngineMonitor
     requests: OpenRequests
     checks: EngineChecks
+    answers: AnswerMonitor
     recovery: Recovery
     peers: Peers
     absences: Absences
@@ -86,6 +88,8 @@ class Ejection:
                 continue
             if self.engine.silence.is_stall:
                 await self._eject_for_stall()
+            elif evidence := await self.answers.evidence():
+                await self._eject_for_failures(evidence, for_answers=True)
             elif evidence := await self._evidence():
                 await self._eject_for_failures(evidence)
 
@@ -126,7 +130,7 @@ class Ejection:
     async def _peers_tallies(self, secs: float) -> list[Tally]:
         """Of a peer that does not say, we know only what became of the requests that we passed."""
         replies = await self.peers.ask_some(Message(tally_secs=secs), _PEERS_ASKED)
-        told = {peer: extras.tally for peer, extras in replies.items() if extras.tally}
+        told = {peer: extras.tally for peer, (_, extras) in replies.items() if extras.tally}
         since = time.monotonic() - secs - TICK_SECS
         recent = (result for result in self.recovery.passing.results if result.at >= since)
         seen = Counter((result.peer, result.is_served) for result in recent)
@@ -153,12 +157,16 @@ class Ejection:
             )
             await self.peers.tell(int(prefill, 16), Message(accusation=accusation))
 
-    async def _eject_for_failures(self, evidence: str) -> None:
+    async def _eject_for_failures(self, evidence: str, *, for_answers: bool = False) -> None:
         is_relapse = time.monotonic() < self._returned_at + _FORGIVEN_AFTER_SECS
         pause = min(2 * self._pause_secs, _LONGEST_PAUSE_SECS) if is_relapse else FIRST_PAUSE_SECS
 
+        def answers_rightly() -> bool:
+            return not (self.answers.has_fault or (for_answers and self.answers.problem))
+
         async def until_mended() -> None:
             await asyncio.sleep(pause)
+            await wait_until(answers_rightly, changed=TICK_SECS)
             while not await asyncio.shield(self.checks.test_token()):
                 await asyncio.sleep(FIRST_PAUSE_SECS)
 
@@ -206,7 +214,7 @@ class Ejection:
 
     async def _does_a_peer_progress(self, within_secs: float) -> bool:
         replies = await self.peers.ask_some(Message(tally_secs=within_secs), _PEERS_ASKED)
-        if any(extras.tally and extras.tally.makes_tokens for extras in replies.values()):
+        if any(extras.tally and extras.tally.makes_tokens for _, extras in replies.values()):
             return True
         return await self.peers.any_answers(REPLY_SECS / 2)
 

@@ -17,7 +17,7 @@ from sidecar.openengine.handshake import (
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings, effective_settings
 from sidecar.worker.health.states import Check, EngineHealth, Health, Silence, State
-from sidecar.worker.requests.engine_checks import make_test_token
+from sidecar.worker.requests.engine_checks import QUEUE_SECS, EngineChecks
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.translate.errors import POISONED_POOL, ErrorKind, RequestError
 
@@ -26,16 +26,15 @@ logger = logging.getLogger(__name__)
 TICK_SECS = 0.25
 # Between the calls that confirm a failed one.
 _CONFIRM_SECS = 0.2
-# A test token queues behind real requests. The progress timeout judges the engine, and this only
-# ends a call that was lost.
-_TEST_TOKEN_TIMEOUT_SECS = 35
 
 
 class EngineMonitor:
     """Asks the engine and keeps time, on the event loop. It owns the engine's part of the health,
     and says when to refuse new requests and when to give up on open ones."""
 
-    def __init__(self, config: Config, health: Health, requests: OpenRequests) -> None:
+    def __init__(
+        self, config: Config, health: Health, requests: OpenRequests, checks: EngineChecks
+    ) -> None:
         assert health.engine
         # From the latest handshake.
         self.settings: EngineSettings | None = None
@@ -48,6 +47,7 @@ class EngineMonitor:
         self._control = requests.control
         self._was_healthy = False
         self._requests = requests
+        self._checks = checks
         self._identified_at = 0.0
         self._test_token_due = asyncio.Event()
 
@@ -145,7 +145,7 @@ class EngineMonitor:
             await self._test_token_due.wait()
             try:
                 if settings := self.settings:
-                    await make_test_token(self._requests.pool, settings, _TEST_TOKEN_TIMEOUT_SECS)
+                    await self._checks.make_test_token(settings, QUEUE_SECS)
                     self._progressed()
             except RequestError as error:
                 self._engine.test_token_failed(str(error))

@@ -120,6 +120,8 @@ class Prompts:
         self.layout: Layout | None = None
         # The ranks of which the router may lack blocks.
         self.partial_ranks: set[int] = set()
+        # Of the latest checks of answers, whose prompts need not be kept.
+        self.own_salts: deque[str] = deque(maxlen=2)
         self.size = 0
         self._block_size = block_size
         self._kept: deque[_Prompt] = deque()
@@ -152,10 +154,10 @@ class Prompts:
         self.layout = None
         self._mismatches = 0
 
-    def is_unsalted(self, root: BlockStored) -> bool:
+    def has_salt(self, root: BlockStored, salt: str | None) -> bool:
         """For a store that has no parent."""
         tokens = root.token_ids[: self._block_size]
-        layout = layout_of_first_block(root.block_hashes[0], tokens, None)
+        layout = layout_of_first_block(root.block_hashes[0], tokens, salt)
         self._learn(layout)
         return layout is not None
 

@@ -92,8 +92,10 @@ class View:
     async def _salt_of_root(self, store: BlockStored) -> tuple[bool, str | None]:
         """Events do not carry the salt. Also says whether the router may have the block."""
         prompts = self._prompts
-        if prompts.is_unsalted(store):
-            return True, None
+        for salt in (None, *prompts.own_salts):
+            if prompts.has_salt(store, salt):
+                await self.withdraw_guesses()
+                return True, salt
         proof = await prompts.prove(store, salted_only=True)
         # Before a block of which we are sure joins them.
         await self.withdraw_guesses()
@@ -105,7 +107,7 @@ class View:
 
     async def _check_guesses(self, store: BlockStored) -> None:
         prompts = self._prompts
-        if not (store.parent_block_hash is None and prompts.is_unsalted(store)):
+        if not (store.parent_block_hash is None and prompts.has_salt(store, None)):
             await prompts.prove(store, salted_only=self._is_whole)
         await self.withdraw_guesses()
 

@@ -16,7 +16,7 @@ from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary, sort_peers, summaries
-from sidecar.worker.membership.report import Extras, Message, ask_sidecar
+from sidecar.worker.membership.report import Message, Reply, ask_sidecar
 from sidecar.worker.model import ModelFiles
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
@@ -144,14 +144,14 @@ class Peers:
         await self.other_leg.listed.read()
         return len(self.other_leg.cards)
 
-    async def tell(self, worker_id: int, message: Message) -> Extras | None:
+    async def tell(self, worker_id: int, message: Message) -> Reply | None:
         """None if that is no sidecar of ours, or gives no reply."""
         if worker_id in self.sidecars.instances:
             with suppress(DynamoError):
-                return (await ask_sidecar(self.sidecars, worker_id, message, 2 * POLL_SECS))[1]
+                return await ask_sidecar(self.sidecars, worker_id, message, 2 * POLL_SECS)
         return None
 
-    async def ask_some(self, message: Message, count: int) -> dict[int, Extras]:
+    async def ask_some(self, message: Message, count: int) -> dict[int, Reply]:
         peers = list(await self.allowed({}))
         asked = random.sample(peers, min(count, len(peers)))
         replies = await asyncio.gather(*(self.tell(peer, message) for peer in asked))

@@ -39,6 +39,38 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """An engine's answer to a prompt of our own."""
+
+    tokens: list[int]
+    # For each of those, the likeliest tokens with their logprobs. It is empty without logprobs.
+    logprobs: list[list[tuple[int, float]]]
+    # None for a prompt that has no certain answer.
+    is_copy: bool | None
+    is_nan: bool = False
+
+
+@dataclass(frozen=True)
+class AnswerCheck:
+    """A worker's latest check of its engine's answers."""
+
+    prompts_id: int = 0
+    answers: dict[str, Answer] = field(default_factory=dict)
+    # What has been wrong in several checks.
+    problem: str | None = None
+    # Whether this check is wrong in a way that the model itself cannot be.
+    has_fault: bool = False
+    # The distance from the same engine process's first answers.
+    drift: float | None = None
+    # What is left unchecked, and why.
+    without: list[str] = field(default_factory=list)
+    age_secs: float | None = None
+
+    def is_comparable_to(self, other: "AnswerCheck") -> bool:
+        return bool(self.answers and other.answers) and self.prompts_id == other.prompts_id
+
+
+@dataclass(frozen=True)
 class Report:
     """None is for what is not known. Sidecars of several releases answer one `status`, so a new
     field needs a default."""
@@ -55,12 +87,15 @@ class Report:
     context_length: int | None = None
     open_requests: int | None = None
     tokens_per_second: float | None = None
-    # The next seven figures are of the last minute.
+    # The next nine figures are of the last minute.
     recent_requests: int | None = None
     requests_per_second: float | None = None
     error_share: float | None = None
+    # Medians, and 90th percentiles where there are enough requests for one.
     first_token_secs: float | None = None
     inter_token_secs: float | None = None
+    first_token_p90_secs: float | None = None
+    inter_token_p90_secs: float | None = None
     # The tokens of a prompt that were not cached, and of an answer.
     mean_computed_tokens: float | None = None
     mean_output_tokens: float | None = None
@@ -75,6 +110,9 @@ class Report:
     card_conflict: bool = False
     warnings: list[str] = field(default_factory=list)
     blocked_requests: list[Block] = field(default_factory=list)
+    engine_settings: dict[str, str] = field(default_factory=dict)
+    kv_cache_tokens: int | None = None
+    answer_check: AnswerCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -151,6 +189,8 @@ class Message:
     suspicions: Suspicions | None = None
     # Asks for the tally of so many seconds.
     tally_secs: float | None = None
+    # Asks for a new check of answers, unless one has begun within so many seconds.
+    answers_within_secs: float | None = None
     # From a decode worker to a prefill worker whose transfers fail.
     accusation: str | None = None
 
@@ -167,7 +207,7 @@ class Extras:
 
 
 Reply = tuple[Report, Extras]
-Answer = Callable[[Message], Awaitable[Reply]]
+Responder = Callable[[Message], Awaitable[Reply]]
 
 
 def new_report(config: Config, state: str, reason: str, **fields: Any) -> Report:
@@ -199,12 +239,12 @@ async def ask_sidecar(
         raise DynamoError(f"its reply is malformed: {error}") from None
 
 
-async def _reply(answer: Answer, request: object) -> dict[str, Any]:
+async def _reply(answer: Responder, request: object) -> dict[str, Any]:
     report, extras = await answer(msgspec.convert(request, Message))
     return {**msgspec.to_builtins(report), **msgspec.to_builtins(extras)}
 
 
-async def answer_the_fleet(sidecars: Endpoint, answer: Answer) -> None:
+async def answer_the_fleet(sidecars: Endpoint, answer: Responder) -> None:
     """Runs as long as the runtime, whatever the worker's state."""
 
     async def generate(request: object) -> AsyncIterator[dict[str, Any]]:
@@ -222,7 +262,7 @@ def local_prefix() -> str:
     return f"trtllm-sidecar/{os.environ.get('POD_UID', '')[-63:]}/"
 
 
-async def answer_locally(worker_id: int, answer: Answer) -> None:
+async def answer_locally(worker_id: int, answer: Responder) -> None:
     """Runs until cancelled. A message and its reply are one line of JSON each."""
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -41,6 +41,9 @@ class Vocabulary:
     added: dict[int, AddedToken] = field(default_factory=dict)
     # None for a tiktoken model, of which only the added tokens are known.
     decoder: "Decoder | None" = None
+    # As far as config.json says.
+    size: int | None = None
+    bos_id: int | None = None
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -122,4 +125,16 @@ def read_vocabulary(folder: Path) -> Vocabulary:
                 "fetch or correct that file. A new kind of tokenizer may need a later tokenizers "
                 f"than {version('tokenizers')}",
             ) from error
-    return Vocabulary(added, decoder)
+    return Vocabulary(added, decoder, *_size_and_bos(folder / "config.json"))
+
+
+def _size_and_bos(path: Path) -> tuple[int | None, int | None]:
+    """Dynamo judges this file, and says what is wrong with it."""
+    try:
+        config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+    except (OSError, msgspec.DecodeError):
+        return None, None
+    if isinstance(text_config := config.get("text_config"), dict):
+        config |= text_config
+    size, bos_id = config.get("vocab_size"), config.get("bos_token_id")
+    return size if type(size) is int else None, bos_id if type(bos_id) is int else None

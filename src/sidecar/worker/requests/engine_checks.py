@@ -3,36 +3,46 @@
 import asyncio
 import hashlib
 import math
+import re
 import secrets
 import time
+from contextlib import suppress
 
-from sidecar.common import POLL_SECS, REPLY_SECS, Recent
+from sidecar.common import POLL_SECS, REPLY_SECS, Recent, Role
 from sidecar.common.tasks import spawn
 from sidecar.openengine.control import ControlError
 from sidecar.openengine.handshake import EngineNotReady, check_health
 from sidecar.openengine.pool import Pool
 from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.requests.egress import ResponseSink
+from sidecar.worker.requests.egress import KeepingSink, ResponseSink
 from sidecar.worker.requests.open_requests import OpenRequests
 from sidecar.worker.requests.request import Request
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.handoff import plan_prefill
 from sidecar.worker.translate.plan import Plan, translate
+from sidecar.worker.translate.stream import Chunk
 
 _HEALTH_ATTEMPTS = 3
+# A request of our own queues behind real ones. This only ends a call that was lost.
+QUEUE_SECS = 35
+_PREFILL = "health-prefill"
 
 
-def _one_token_plan(settings: EngineSettings) -> Plan:
-    return translate(
-        read_request(HEALTH_CHECK_REQUEST), f"health-{secrets.token_hex(8)}", settings, {}
-    )
+def _own_plan(settings: EngineSettings, raw: object, purpose: str = "health") -> Plan:
+    call_id = f"{purpose}-{secrets.token_hex(8)}"
+    plan = translate(read_request(raw), call_id, settings, {}, is_prefill=purpose == _PREFILL)
+    if plan.is_prefill:
+        plan_prefill(plan, settings)
+    return plan
 
 
-async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: float) -> None:
-    """Shows that an idle engine works, or raises RequestError. It counts in no metric and holds no
-    drain. The engine's own probe has an unsalted prompt, which can kill an attention-DP rank."""
-    plan = _one_token_plan(settings)
-    request = Request(plan.request_id, settings, ResponseSink())
+async def ask_engine(
+    pool: Pool, settings: EngineSettings, raw: object, timeout_secs: float, purpose: str = "health"
+) -> list[Chunk]:
+    """A request of our own, which counts in no metric and holds no drain. Raises RequestError."""
+    plan = _own_plan(settings, raw, purpose)
+    request = Request(plan.request_id, settings, sink := KeepingSink())
     request.expect(plan)
     request.send(pool, plan.take_payload())
     try:
@@ -43,6 +53,19 @@ async def make_test_token(pool: Pool, settings: EngineSettings, timeout_secs: fl
         request.cancel()
     if request.error:
         raise request.error.copy()
+    return [sink.chunks.get_nowait() for _ in range(sink.chunks.qsize())]
+
+
+async def makes_prefills(pool: Pool, settings: EngineSettings, error: RequestError) -> bool:
+    """After a whole request has failed with that error. Some prefill engines lack the weights for
+    one, and nothing else tells. The one block of this test stays held until its timeout."""
+    is_refusal = error.kind in (ErrorKind.REJECTED, ErrorKind.FAILED)
+    if is_refusal and settings.config.disaggregation_mode is Role.PREFILL:
+        with suppress(RequestError):
+            return bool(
+                await ask_engine(pool, settings, HEALTH_CHECK_REQUEST, QUEUE_SECS, _PREFILL)
+            )
+    return False
 
 
 class EngineChecks:
@@ -53,6 +76,9 @@ class EngineChecks:
         self._health_check: asyncio.Future[bool] | None = None
         self._test: asyncio.Future[bool] | None = None
         self._worked_at = self._failed_at = -math.inf
+        # The engine of which we know whether it takes whole requests, and its refusal if not.
+        self._known_engine: str | None = None
+        self._refusal: str | None = None
         # Each by a hash of the engine's id and the constraint.
         self._compiled = Recent[bytes, bool](4096)
         self._compiling: dict[bytes, Request] = {}
@@ -75,7 +101,7 @@ class EngineChecks:
             plan.drop_constraint()
 
     def _compile(self, key: bytes, wanted: Plan, settings: EngineSettings) -> Request:
-        plan = _one_token_plan(settings)
+        plan = _own_plan(settings, HEALTH_CHECK_REQUEST)
         plan.message.guided.CopyFrom(wanted.message.guided)
         plan.compile_secs = wanted.compile_secs
         self._compiling[key] = check = self._requests.add(plan.request_id, ResponseSink())
@@ -87,6 +113,30 @@ class EngineChecks:
         check.ended.add_done_callback(note_result)
         self._requests.send(check, plan)
         return check
+
+    def only_prefills(self, settings: EngineSettings) -> bool:
+        return bool(self._refusal) and settings.engine.server.instance_id == self._known_engine
+
+    async def make_test_token(self, settings: EngineSettings, timeout_secs: float) -> None:
+        """Shows that an idle engine works, or raises RequestError. The engine's own probe has an
+        unsalted prompt, which can kill an attention-DP rank."""
+        pool = self._requests.pool
+        engine_id = settings.engine.server.instance_id
+        try:
+            await ask_engine(pool, settings, HEALTH_CHECK_REQUEST, timeout_secs)
+        except RequestError as error:
+            text = re.sub(r"\d+", "", error.cause)
+            if engine_id != self._known_engine and await makes_prefills(pool, settings, error):
+                self._known_engine = engine_id
+                self._refusal = text
+                # Once more, since the first failure may have been a passing one.
+                await self.make_test_token(settings, timeout_secs)
+            # That refusal comes from the engine's own loop, and so shows that it runs.
+            elif not (self.only_prefills(settings) and text == self._refusal):
+                raise
+        else:
+            self._known_engine = engine_id
+            self._refusal = None
 
     def test_token(self) -> "asyncio.Future[bool]":
         """Whether the engine makes a token for a request that is known to be good."""
@@ -103,7 +153,7 @@ class EngineChecks:
     async def _make_test_token(self) -> bool:
         assert self._requests.settings
         try:
-            await make_test_token(self._requests.pool, self._requests.settings, REPLY_SECS)
+            await self.make_test_token(self._requests.settings, REPLY_SECS)
         except RequestError:
             self._failed_at = time.monotonic()
             return False

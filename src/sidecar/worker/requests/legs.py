@@ -55,6 +55,11 @@ class PrefillRole(AggregatedRole):
         return super().translate(request, is_prefill=not request.fields.is_health_check)
 
     async def prepare(self, request: Request, plan: Plan) -> None:
+        if not plan.is_prefill and self.checks.only_prefills(request.settings):
+            if not await asyncio.shield(self.checks.test_token()):
+                raise RequestError(ErrorKind.FAILED, "the engine has failed a test")
+            plan.max_tokens = 0
+            return
         if not plan.is_prefill:
             await super().prepare(request, plan)
             return

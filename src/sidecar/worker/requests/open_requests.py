@@ -87,7 +87,7 @@ class OpenRequests:
         self.past_calls: deque[Request] = deque(maxlen=kept_calls)
         # Set whenever work ends, for the drain.
         self.changed = asyncio.Event()
-        self._kv = kv
+        self.kv = kv
         # Those whose engine call is to come or under way, and the Aborts, by their call's id.
         self._unended: dict[str, Request] = {}
         self._aborts: dict[str, asyncio.Future[None]] = {}
@@ -183,7 +183,7 @@ class OpenRequests:
         elif self.refusal:
             request.fail(self.refusal)
         else:
-            if prompts := self._kv.prompts:
+            if prompts := self.kv.prompts:
                 prompts.add(payload, salt)
             request.send(self.pool, payload, self._send_abort)
 
@@ -315,12 +315,15 @@ class OpenRequests:
         if not (call.context or call.handoff):
             return
         if not tokens:
-            metrics.secs_without_token += time.monotonic() - call.sent_at
+            if call.cancelled:
+                metrics.recent_first_tokens.append((now := time.monotonic(), now - call.sent_at))
             return
         metrics.output_tokens.inc(tokens)
-        metrics.first_token.observe(call.first_token_at - call.sent_at)
+        metrics.first_token.observe(secs := call.first_token_at - call.sent_at)
+        metrics.recent_first_tokens.append((call.last_token_at, secs))
         if (steps := tokens / call.stream.plan.choices - 1) >= 1:
-            metrics.inter_token.observe((call.last_token_at - call.first_token_at) / steps)
+            metrics.inter_token.observe(secs := (call.last_token_at - call.first_token_at) / steps)
+            metrics.recent_inter_tokens.append((call.last_token_at, secs))
         # The prefill has counted a decode leg's prompt already.
         if not call.handoff:
             metrics.prompt_tokens.inc(call.stream.prompt_tokens)
@@ -344,7 +347,7 @@ class OpenRequests:
 async def _let_the_frontend_cancel(request: Request, plan: Plan) -> None:
     """Clients may have left while this process was paused. Of some, the frontend tells us only
     once it has had a chunk or two. A prefill may send no empty one."""
-    for _ in range(3):
+    for _ in range(6):
         if request.phase is Phase.PREPARING and not plan.is_prefill:
             request.sink.put({"token_ids": [], "index": 0})
         await asyncio.sleep(_CANCELLATION_POLL_SECS)

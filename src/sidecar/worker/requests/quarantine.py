@@ -33,6 +33,7 @@ _TURN_SECS = 2
 _FURTHER_TOKENS = 8
 # An engine with room starts a request within this time.
 _START_SECS = 0.5
+_COMMON_FAILURES = 3
 
 
 @dataclass
@@ -111,15 +112,21 @@ class Quarantine:
             self.suspects.clear([suspect.fingerprint])
         self._running.discard(request)
 
-    async def strike(self, present: Collection[Request]) -> list[str]:
+    async def strike(
+        self, present: Collection[Request], others: Collection[set[bytes]] = ()
+    ) -> list[str]:
         """Makes suspects of the requests that were in the engine, or blocks the one to blame.
-        Gives their fingerprints."""
+        Gives their fingerprints. `others` has the digests of the requests in each of the engine's
+        failures since its last whole answer."""
         self._clear_the_proven(present)
         known = {request: self.find(request) for request in present}
         repeats = {suspect.fingerprint for suspect in known.values() if suspect}
         struck = {request: self._struck(request, suspect) for request, suspect in known.items()}
         for request, suspect in struck.items():
             if not (request.ran_alone and repeats == {suspect.fingerprint}):
+                continue
+            # The engine fails just as well without it.
+            if sum(request.digest not in digests for digests in others) >= _COMMON_FAILURES:
                 continue
             # One that has been there for a while meets a second failure by chance often enough.
             was_starting = not suspect.tokens and self._was_starting(request, present)

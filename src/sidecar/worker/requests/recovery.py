@@ -93,6 +93,9 @@ class Recovery:
         self._dead_engine: str | None = None
         self._struck: list[str] = []
         self._struck_at = 0.0
+        # The digests in each incident since the last whole answer, and the count of answers then.
+        self._in_a_row: deque[set[bytes]] = deque(maxlen=_KEPT_FAULTS)
+        self._served_before = 0
         self._judging = asyncio.Lock()
         self._budget: float = _MOST_FAILED_RETRIES
         self._arrived_before = 0
@@ -225,6 +228,12 @@ class Recovery:
         incident.is_evidence = not (is_down or is_load)
         self.counts.incidents += incident.is_evidence
 
+        if self._served_before != self.counts.served:
+            self._served_before = self.counts.served
+            self._in_a_row.clear()
+        if not is_down:
+            self._in_a_row.append({victim.digest for victim in victims if victim.has_digest})
+
         # Errors that hurt nobody else still add up to an engine's end.
         is_death = is_down and self._dead_engine != progress[0]
         self._dead_engine = progress[0] if is_down else None
@@ -232,7 +241,7 @@ class Recovery:
             present = self._requests.may_have_run([*victims, *(others if is_down else ())])
             if present := [request for request in present if not request.is_suspect]:
                 incident.has_early_suspects = not all(r.computed_tokens for r in present)
-                self._struck = await self.quarantine.strike(present)
+                self._struck = await self.quarantine.strike(present, self._in_a_row)
                 self._struck_at = began
         elif is_new and not (has_worked or is_down) and began < self._struck_at + REPLY_SECS:
             known = (victim for victim in victims if victim.has_digest)

@@ -106,7 +106,7 @@ def _capacity_of(settings: EngineSettings) -> Capacity:
     return Capacity(
         told.max_running_requests or math.inf,
         told.max_batched_tokens or math.inf,
-        (settings.blocks_per_rank or 0) * (settings.block_size or 0) or math.inf,
+        settings.kv_cache_tokens or math.inf,
     )
 
 

@@ -214,6 +214,7 @@ class RequestError(SidecarError):
         self.known: KnownError | None = None
         self.kind = kind
         self.is_bug = False
+        self.is_nan = False
         self.lasts_until_restart = False
         # A dying engine fails its requests with the same code as a healthy one does.
         self.may_be_fatal = may_be_fatal
@@ -243,7 +244,9 @@ class RequestError(SidecarError):
 
     def copy(self) -> "RequestError":
         """To raise, where others keep this one. Raising would tie the raiser's frames to it."""
-        return RequestError(self.kind, self.cause, self.remedy, may_be_fatal=self.may_be_fatal)
+        error = RequestError(self.kind, self.cause, self.remedy, may_be_fatal=self.may_be_fatal)
+        error.is_nan = self.is_nan
+        return error
 
     def as_chunk(self) -> dict[str, Any]:
         """The stream's last item. Raising instead would make Dynamo print a traceback outside

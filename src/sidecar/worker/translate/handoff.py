@@ -239,6 +239,7 @@ class PrefillStream(AnswerStream):
         match response.WhichOneof("event"):
             case "token":
                 self.running_index(response.token)
+                logprobs.refuse_nan(response.token.tokens)
                 self._tokens.token.tokens.extend(response.token.tokens)
             case "finished":
                 self.running_index(response.finished)

@@ -1,12 +1,13 @@
 """Logprobs in the shapes that Dynamo's frontend reads."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.worker.translate.errors import violation
+from sidecar.worker.translate.errors import ErrorKind, RequestError, violation
 
 # TensorRT-LLM's own floor. JSON has no infinity.
 FLOOR = -9999.0
@@ -18,6 +19,10 @@ _TURN_PAUSE_SECS = 0.00002
 def finite(logprob: float) -> float:
     if FLOOR <= logprob <= 0:
         return logprob
+    if not logprob < math.inf:
+        error = RequestError(ErrorKind.FAILED, f"the engine gives a logprob of {logprob}")
+        error.is_nan = True
+        raise error
     return 0.0 if logprob > 0 else FLOOR
 
 
@@ -25,6 +30,12 @@ def chosen_logprob(token: pb.TokenInfo) -> float:
     if not token.HasField("logprob"):
         raise violation("a token has no logprob, although logprobs were requested")
     return finite(token.logprob)
+
+
+def refuse_nan(tokens: Iterable[pb.TokenInfo]) -> None:
+    """Before any of them counts as made, since a request without a token can go to a peer."""
+    for token in tokens:
+        finite(token.logprob)
 
 
 def candidates(token: pb.TokenInfo) -> list[dict[str, Any]]:

@@ -237,6 +237,8 @@ class AnswerStream:
         index = self.running_index(event)
         # A slice is much quicker to walk than protobuf's own container.
         tokens = list(event.tokens[:])
+        if plan.logprobs is not None:
+            logprobs.refuse_nan(tokens)
         self.tokens_seen += len(tokens)
         self.further_tokens += max(len(tokens) - 1, 0)
         if (earlier := self._open.get(index)) is None:
