@@ -39,23 +39,24 @@ spec:
           annotations:
             summary: The engine answers the sidecar's own prompts wrongly. `trtllm-sidecar status` says how.
             runbook_url: docs/alerts.md#trtllmwronganswers
-        - record: worker:sidecar_median_seconds:10m
-          labels: {time: between tokens}
-          expr: |
-            histogram_quantile(0.5, rate(sidecar_inter_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
-            and increase(sidecar_inter_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
-        - record: worker:sidecar_median_seconds:10m
-          labels: {time: first token}
-          expr: |
-            histogram_quantile(0.5, rate(sidecar_time_to_first_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
-            and increase(sidecar_time_to_first_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+        # By medians of at least 50 requests, so that a few stalls do not count.
         - alert: TrtllmWorkerSlow
           expr: |
             (
-              worker:sidecar_median_seconds:10m{time="between tokens"} > 0.02
-              or worker:sidecar_median_seconds:10m{time="first token"} > 1
-            ) > on (namespace, model, role, time) group_left ()
-              3 * min by (namespace, model, role, time) (worker:sidecar_median_seconds:10m)
+              histogram_quantile(0.5, rate(sidecar_inter_token_seconds_bucket{job="trtllm-sidecar"}[10m])) > 0.02
+              > on (namespace, model, role) group_left () 3 * min by (namespace, model, role) (
+                histogram_quantile(0.5, rate(sidecar_inter_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
+                and increase(sidecar_inter_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+              )
+              and increase(sidecar_inter_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+            ) or (
+              histogram_quantile(0.5, rate(sidecar_time_to_first_token_seconds_bucket{job="trtllm-sidecar"}[10m])) > 1
+              > on (namespace, model, role) group_left () 3 * min by (namespace, model, role) (
+                histogram_quantile(0.5, rate(sidecar_time_to_first_token_seconds_bucket{job="trtllm-sidecar"}[10m]))
+                and increase(sidecar_time_to_first_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+              )
+              and increase(sidecar_time_to_first_token_seconds_count{job="trtllm-sidecar"}[10m]) >= 50
+            )
           for: 10m
           labels: {severity: warning}
           annotations:

@@ -17,7 +17,7 @@ from tests.support.traffic import steady_load
 from tests.support.waiting import wait_until
 
 RULES = yaml.safe_load((ROOT / "deploy/monitoring/rules.yaml").read_text())
-ALERTS = {rule["alert"]: rule for rule in RULES["groups"][0]["rules"] if "alert" in rule}
+ALERTS = {rule["alert"]: rule for rule in RULES["groups"][0]["rules"]}
 PANELS = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 # For each alert: a metric, its labels, and its values by the minute when it fires and when not.
@@ -81,7 +81,7 @@ COMPARISONS = {
             **first_tokens("large", "one", 20, 0),
             **first_tokens("large", "two", 20, 0),
         },
-        {"job": "trtllm-sidecar", "instance": "slow", "role": "agg", "time": "first token"},
+        {"job": "trtllm-sidecar", "instance": "slow", "role": "agg"},
     ),
     "TrtllmErrorRate": (
         {
@@ -206,8 +206,7 @@ def test_every_panel_and_every_series_of_an_alert_has_data_from_live_pods(tmp_pa
 
     variables = {"$namespace": "llm", "$model": ".*", "$pod": ".*", "$__rate_interval": "1m"}
     panels = [re.sub(r"\$\w+", lambda m: variables[m[0]], query) for query in QUERIES]
-    rules = " ".join(rule["expr"] for rule in RULES["groups"][0]["rules"])
-    wanted = panels + re.findall(r"\w+\{job=.*?\}", rules)
+    wanted = panels + re.findall(r"\w+\{.*?\}", " ".join(a["expr"] for a in ALERTS.values()))
     with Stack(tmp_path) as stack:
         components = ["monitoring", "kv-routing"]
         overlay = write_overlay(

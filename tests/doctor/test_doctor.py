@@ -121,10 +121,10 @@ def faults(*kinds):
         ({"max_seq_len": 0}, None, "limits", "--max_seq_len"),
         ({}, setting(wedged=True), "generation", "--timeout-secs"),
         ({}, faults(Fault("cut", after_tokens=2)), "generation", "before the answer's end"),
-        ({}, faults(Fault("malformed", shape="garbage_bytes")), "generation", "decoded"),
+        ({}, faults(Fault("malformed", shape="garbage_bytes")), "generation", "parsing"),
         (
             {},
-            faults(*["tokens"] * 4, Fault("malformed", shape="missing_logprob")),
+            faults(*["tokens"] * 5, Fault("malformed", shape="missing_logprob")),
             "logprobs",
             "no logprob",
         ),
@@ -364,7 +364,7 @@ def test_the_command_exits_with_0_on_warnings_and_prints_a_table(tmp_path):
         doctor = stack.run("doctor", [*OURS, "doctor"], DYN_SIDECAR_GRPC_ENDPOINT=engine.address)
         assert doctor.exit_code() == 0
     assert doctor.log.startswith("PASS  reachability")
-    assert doctor.log.endswith("7 pass, 3 warn, 0 fail\n")
+    assert doctor.log.endswith("8 pass, 3 warn, 0 fail\n")
 
 
 def test_a_closed_port_and_a_silent_one_both_fail(capsys, monkeypatch):

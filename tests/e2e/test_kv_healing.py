@@ -18,6 +18,8 @@ from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usefixtures("no_answer_checks")
+
 SYSTEM = [15] * 64
 
 

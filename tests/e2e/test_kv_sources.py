@@ -9,6 +9,8 @@ from tests.support.ports import free_port
 from tests.support.stack import status_of
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usefixtures("no_answer_checks")
+
 
 def start_router(stack):
     return Router(stack.frontend(router_mode="kv").wait_ready())

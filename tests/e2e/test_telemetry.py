@@ -19,6 +19,8 @@ from tests.support.stack import http
 from tests.support.traffic import steady_load
 from tests.support.waiting import eventually, wait_until
 
+pytestmark = pytest.mark.usefixtures("no_answer_checks")
+
 USAGE = "dynamo_component_gpu_cache_usage_percent"
 
 

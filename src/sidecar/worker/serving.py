@@ -162,6 +162,7 @@ class Worker:
         passing = Passing(peers, self._suspects)
         recovery = Recovery(endpoint.worker_id, requests, role.checks, passing, quarantine)
         tracer = self._open_tracer()
+        self._recovery = recovery
         self._handler = Handler(role, recovery, first_tokens, tracer)
         name = worker_name(endpoint.worker_id)
         self._answers = AnswerMonitor(health, engine, requests, role.checks, recovery.counts, peers)
@@ -322,6 +323,8 @@ class Worker:
             await self._suspects.tell()
         if message.accusation:
             self._ejection.accusation = printable(message.accusation, 1500)
+        if message.retry_has_failed:
+            self._recovery.spend()
         if message.answers_within_secs is not None:
             self._answers.check_unless_within(message.answers_within_secs)
         report = self._report()

@@ -12,7 +12,7 @@ from sidecar.tools import CheckWarning, expect
 from sidecar.tools.doctor.client import FREED_WITHIN_SECS, SAFE_IDS, EngineClient, new_id
 from sidecar.worker.config.engine_args import BINDS_FIXED_PORT
 from sidecar.worker.engine_settings import effective_settings
-from sidecar.worker.health.answers import ANSWER_TOKENS, own_prompts
+from sidecar.worker.health.answers import ANSWER_TOKENS, LONG, own_prompts
 from sidecar.worker.requests.engine_checks import makes_prefills
 
 
@@ -134,7 +134,10 @@ async def generation(engine: EngineClient) -> str:
 
 async def answers(engine: EngineClient) -> str:
     """The sidecar's own checks of answers rely on this too."""
-    prompts = own_prompts(SAFE_IDS.stop, None)
+    prompts = own_prompts(None, None)
+    # OpenEngine does not tell the vocabulary's size, and a toy model's is small.
+    if (await engine.ask([max(prompts[LONG].ids)], 1).ended()).failure:
+        prompts = own_prompts(SAFE_IDS.stop, None)
     found = {}
     salt = {"cache_salt": new_id() if engine.info.takes_salt else None, "dp_rank": 0}
     for name, prompt in prompts.items():
@@ -142,8 +145,7 @@ async def answers(engine: EngineClient) -> str:
             call = await engine.ask(prompt.ids, ANSWER_TOKENS, routing=salt).served()
             found[name] = prompt.is_copied_by(call.tokens)
     if failed := [name for name, is_copy in found.items() if not is_copy]:
-        kind = CheckWarning if any(found.values()) else SidecarError
-        raise kind(
+        raise CheckWarning(
             f"the model fails to go on with a repeated sequence ({', '.join(failed)}), which any "
             "language model should",
             "read its answer to a question. `trtllm-sidecar status` compares it with its peers",

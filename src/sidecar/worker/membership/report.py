@@ -191,6 +191,8 @@ class Message:
     tally_secs: float | None = None
     # Asks for a new check of answers, unless one has begun within so many seconds.
     answers_within_secs: float | None = None
+    # To the worker that has let a request migrate.
+    retry_has_failed: bool = False
     # From a decode worker to a prefill worker whose transfers fail.
     accusation: str | None = None
 

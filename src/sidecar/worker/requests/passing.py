@@ -14,6 +14,7 @@ from sidecar.common.tasks import spawn
 from sidecar.dynamo_io.errors import DynamoError, Failed, Overloaded, Refused
 from sidecar.dynamo_io.runtime import Context
 from sidecar.worker.membership.peers import Peers
+from sidecar.worker.membership.report import Message
 from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.requests.request import MAX_BACKLOG, Phase, Request
 from sidecar.worker.translate.dynamo_request import LINK_KEY, Note, read_request
@@ -104,6 +105,9 @@ class Passing:
         is_wanted = request.context and not request.context.is_stopped() and self.may_pass(request)
         order = {peer: (peer in failed, self._open[peer], random.random()) for peer in peers}
         return min(order, key=order.__getitem__, default=None) if is_wanted else None
+
+    def tell_of_failed_retry(self, allowed_by: str) -> None:
+        spawn(self._peers.tell(int(allowed_by, 16), Message(retry_has_failed=True)))
 
     async def pass_on(self, request: Request, peer: int) -> None:
         """For a request whose own call is over. Returns when the peer's answer has ended."""

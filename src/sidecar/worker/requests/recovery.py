@@ -125,7 +125,10 @@ class Recovery:
             if incident.engine_is_down and error.may_be_fatal:
                 request.error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
             elif not incident.engine_is_down and request.note.failed_on:
-                self._spend()
+                self.spend()
+                # Round robin can send every new request to one worker, and its retry to the next.
+                if request.note.failed_on != self._name and not request.note.was_passed:
+                    self.passing.tell_of_failed_retry(request.note.failed_on)
             if request.is_suspect and (refusal := self.quarantine.refusal_of(request)):
                 request.error = refusal
                 return
@@ -140,7 +143,7 @@ class Recovery:
             if not (request.error or request.cancelled):
                 self._count(incident, request, error, is_served=True)
             elif request.error and request.error.kind is ErrorKind.FAILED:
-                self._spend()
+                self.spend()
             elif (
                 request.error
                 and request.error.kind.migrates
@@ -172,7 +175,8 @@ class Recovery:
         self._budget = min(self._budget + gained, _MOST_FAILED_RETRIES)
         return self._budget > 0
 
-    def _spend(self) -> None:
+    def spend(self) -> None:
+        """For a retry that has failed too."""
         self._has_budget()
         self._budget = max(self._budget - 1, -_MOST_FAILED_RETRIES)
 
