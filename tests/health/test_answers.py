@@ -1,10 +1,11 @@
 """An engine that answers wrongly is found, and one that only differs is left alone."""
 
 import asyncio
+import json
 
 import pytest
 
-from sidecar.tools.fleet.output import as_text
+from sidecar.tools.fleet.output import as_json, as_text
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 from tests.support.simulation.fleet import PREFILL
 from tests.support.waiting import eventually, seconds_until
@@ -150,6 +151,9 @@ async def test_without_logprobs_the_certain_answers_are_compared(sim):
     await checked(sick, good)
     assert "without logprobs" in " ".join(as_text(await sim.survey(), [], "etcd").split())
     assert await sim.findings() == {}
+    assert all(
+        w["answer_distance"] is None for w in json.loads(as_json(await sim.survey(), []))["workers"]
+    )
     asked = [call.request.response.return_output_logprobs for call in sick.engine.inference.checks]
     assert asked.count(True) == 1
     sick.engine.scheduler.damage = "other_prompt"
@@ -172,11 +176,12 @@ async def test_each_rank_is_checked_in_turn_and_a_wrong_one_again(sim):
 async def test_checks_keep_out_of_metrics_and_wait_for_a_full_engine(sim):
     worker, _ = await sim.start("agg", "agg", max_batch_size=2, step_ms=100)
     await checked(worker)
+    await asyncio.sleep(20)
     for name in ("requests", "prompt_tokens", "output_tokens"):
         assert worker.metric(f"sidecar_{name}_total") == 0
     assert worker.metric("sidecar_time_to_first_token_seconds_count") == 0
     asked = len(worker.engine.inference.checks)
-    answers = await asyncio.gather(*(sim.ask(tokens=600, to=worker) for _ in range(2)))
+    answers = await asyncio.gather(*(sim.ask(tokens=350, to=worker) for _ in range(2)))
     assert all(answer.is_whole for answer in answers)
     assert len(worker.engine.inference.checks) <= asked + 1
     await checked(worker)
@@ -196,7 +201,7 @@ async def test_a_check_costs_what_the_manual_says(sim):
 async def test_a_changed_engine_is_judged_before_any_request_reaches_it(sim, backend):
     sim.backend = backend
     old = await sim.start("agg", "agg")
-    config = '{"kv_cache_config": {"dtype": "fp8"}, "internal_request_auth_key": "hush"}'
+    config = '{"kv_cache_config": {"dtype": "fp8"}, "env_overrides": {"PASS": "hush"}}'
     flags = {"start_cordoned": True, "override_engine_args": config}
     new = await sim.launch(sidecar=flags, kv_blocks=2 * 65536, **OTHER_WEIGHTS)
     async with sim.traffic():
@@ -206,7 +211,7 @@ async def test_a_changed_engine_is_judged_before_any_request_reaches_it(sim, bac
     text = " ".join(as_text(await sim.survey(), [], backend).split())
     assert f"{old[0].name} 1 0.00" in text
     assert f"{new.name} 2 " in text
-    assert '2: internal_request_auth_key (hidden), kv_cache_config.dtype "fp8", tokens in' in text
+    assert '2: env_overrides.PASS (hidden), kv_cache_config.dtype "fp8", tokens in' in text
 
     if backend == "etcd":
         assert await sim.tell(new, cordon=False) is None
@@ -239,3 +244,32 @@ async def test_a_decode_engine_with_context_parallelism_goes_without(sim):
     await asyncio.sleep(2)
     assert not worker.engine.inference.checks
     assert "context parallelism" in " ".join(as_text(await sim.survey(), [], "etcd").split())
+
+
+async def test_an_engine_that_its_own_fault_keeps_full_is_found_all_the_same(sim):
+    sick, _ = await sim.start("agg", "agg", max_batch_size=2, step_ms=100)
+    await checked(sick)
+    sick.engine.scheduler.damage = "one_token"
+    async with sim.traffic(tokens=10, per_sec=2, to=sick):
+        await sick.reaches("ejected", within=150)
+
+
+async def test_an_ejected_worker_returns_once_its_peers_have_the_same_fault(sim):
+    first, second = await sim.start("agg", "agg")
+    await checked(first, second)
+    first.engine.scheduler.damage = "one_token"
+    await first.reaches("ejected", within=45)
+    second.engine.scheduler.damage = "one_token"
+    await first.reaches("serving", within=60)
+    assert second.states == ["serving"]
+
+
+async def test_logprobs_are_tried_three_times_on_an_engine_that_fails_for_them(sim, monkeypatch):
+    def refusal(spec, *_):
+        return "an assertion has failed" if spec.output_top_n else None
+
+    monkeypatch.setattr("sidecar.fake_engine.scheduler.executor_refusal", refusal)
+    worker = await sim.worker()
+    await checked(worker, times=4)
+    asked = [c.request.response.return_output_logprobs for c in worker.engine.inference.checks]
+    assert asked.count(True) == 3

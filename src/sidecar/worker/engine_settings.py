@@ -1,6 +1,7 @@
 """The effective settings: what the operator and the engine say, and what cannot be met."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from sidecar.worker.model.tokenizer import Vocabulary
 logger = logging.getLogger(__name__)
 
 _MOST_SHOWN_SETTINGS = 200
+_PLAIN_VALUE = re.compile(r'"?[\w.+-]{0,24}"?|\[[\d, ]*\]')
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class EngineSettings:
         given = leaves(self.config.engine_args.values)
         named = {printable(".".join(map(str, path)), 100): value for path, value in given}
         kept = [key for key in named if not key.endswith("endpoint")][:_MOST_SHOWN_SETTINGS]
-        return {key: shown(key, named[key]) for key in kept} | {
+        return {key: _for_peers(key, named[key]) for key in kept} | {
             key: printable(value, 100) for key, value in reported.items() if value
         }
 
@@ -76,6 +78,13 @@ class EngineSettings:
         if self.block_size and self.card_block_size:
             return engine_blocks * self.block_size // self.card_block_size
         return engine_blocks
+
+
+def _for_peers(key: str, value: object) -> str:
+    """Any variable, URL or long text may hold a secret."""
+    text = shown(key, value)
+    is_plain = _PLAIN_VALUE.fullmatch(text) and not key.startswith("env_overrides.")
+    return text if is_plain else "(hidden)"
 
 
 def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:

@@ -125,7 +125,7 @@ def _of_answers(members: list[Member], distances: dict[int, float]) -> Iterator[
             check = wrong[member.worker_id]
             others = [peer for peer in checks.values() if peer is not check and peer.answers]
             problem = printable(check.problem)
-            remedy = "Cordon it, read its engine's log, and restart the engine."
+            remedy = "Keep it cordoned while you read its engine's log and restart the engine."
             if not check.has_fault and all(peer.problem for peer in others):
                 problem += ". No peer does better, so that may be the model's own way"
                 remedy = (

@@ -27,9 +27,12 @@ logger = logging.getLogger(__name__)
 _REPEATS = 2
 # Between checks while requests fail, and while the worker is ejected for its answers.
 _SOON_SECS = 10
+_AFTER_NAN_SECS = 1
 # An engine in which a request has waited this long has a queue.
 _FULL_AFTER_SECS = 2
 _PEERS_ASKED = 8
+# An engine that has never given logprobs may fail whole batches for them.
+_LOGPROB_TRIES = 3
 _COPIES_NOTHING = "its engine fails to copy even a short sequence"
 
 
@@ -54,9 +57,11 @@ class AnswerMonitor:
         self._prompts: dict[str, Prompt] = {}
         self._engine_id: str | None = None
         self._due_at = self._began_at = self._hurried_at = -math.inf
-        self._incidents = 0
+        self._incidents = self._nans = 0
+        self._period_secs = self._yields_until = math.inf
         # Whether any engine of ours has given logprobs, and why this one is asked for none.
         self._has_had_logprobs = False
+        self._logprob_failures = 0
         self._logprobs_error: RequestError | None = None
         self._start_over()
 
@@ -67,6 +72,7 @@ class AnswerMonitor:
         self._wrong_checks = 0
         self._rank = 0
         self._is_weighed = False
+        self._evidence: str | None = None
 
     @property
     def report(self) -> AnswerCheck:
@@ -77,11 +83,6 @@ class AnswerMonitor:
     def problem(self) -> str | None:
         return self._latest.problem
 
-    @property
-    def has_fault(self) -> bool:
-        """As opposed to a problem that the model itself could have."""
-        return self._latest.has_fault
-
     def check_unless_within(self, secs: float) -> None:
         """For a peer that wants to know whether we have its fault too."""
         if self._began_at < time.monotonic() - secs:
@@ -90,12 +91,14 @@ class AnswerMonitor:
     async def run(self, prompts: dict[str, Prompt], period_secs: float) -> None:
         """Runs until cancelled."""
         self._prompts = prompts
+        self._period_secs = period_secs
         while True:
             await wait_until(self._is_due, changed=TICK_SECS)
             self._began_at = time.monotonic()
             self._due_at = self._began_at + period_secs
             assert self._engine.settings
             await self._check(self._engine.settings)
+            self._yields_until = math.inf
 
     def _is_due(self) -> bool:
         if not ((settings := self._engine.settings) and self._health.passes(Check.ENGINE)):
@@ -104,18 +107,29 @@ class AnswerMonitor:
             self._engine_id = engine_id
             self._start_over()
             self._due_at = -math.inf
-            # Unless logprobs may be what has ended the last engine.
-            if self._logprobs_error and self._logprobs_error.kind is ErrorKind.REJECTED:
+            if self._logprob_failures < _LOGPROB_TRIES:
                 self._logprobs_error = None
         now = time.monotonic()
         is_out = self.problem and self._health.state is State.EJECTED
-        has_failed = self._counts.incidents != self._incidents
-        if (is_out or has_failed) and now >= self._hurried_at + _SOON_SECS:
+        counts = self._counts
+        has_failed = counts.incidents != self._incidents
+        is_new_nan = counts.nans != self._nans and not self.problem
+        pause = _AFTER_NAN_SECS if is_new_nan else _SOON_SECS
+        if (is_out or has_failed or is_new_nan) and now >= self._hurried_at + pause:
             self._hurried_at = self._due_at = now
-            self._incidents = self._counts.incidents
-        return now >= self._due_at and not self._is_full(settings)
+            self._incidents = counts.incidents
+            self._nans = counts.nans
+            if counts.failed_rank is not None and not self._wrong_checks:
+                self._rank = counts.failed_rank % settings.ranks
+        if now < self._due_at:
+            return False
+        self._yields_until = min(self._yields_until, now + self._period_secs)
+        return not self._must_yield(settings)
 
-    def _is_full(self, settings: EngineSettings) -> bool:
+    def _must_yield(self, settings: EngineSettings) -> bool:
+        """To a full engine, but not for ever: one that never writes an end token fills up."""
+        if time.monotonic() >= self._yields_until:
+            return False
         calls = self._requests.calls
         queued_before = time.monotonic() - _FULL_AFTER_SECS
         has_queue = any(not call.tokens and call.sent_at < queued_before for call in calls)
@@ -136,19 +150,24 @@ class AnswerMonitor:
         if obstacle := self._obstacle(settings):
             self._note(found, [f"its answers are not checked, since {obstacle}"])
             return
+        has_failed = self._logprobs_error and self._logprobs_error.kind is ErrorKind.FAILED
+        if has_failed and self._logprob_failures < _LOGPROB_TRIES:
+            self._logprobs_error = None
         salt = secrets.token_hex(16)
         if kept_prompts := self._requests.kv.prompts:
             kept_prompts.own_salts.append(salt)
         for name, prompt in self._prompts.items():
             if self._logprobs_error and not prompt.copy:
                 continue
-            await wait_until(lambda: not self._is_full(settings), changed=TICK_SECS)
+            await wait_until(lambda: not self._must_yield(settings), changed=TICK_SECS)
             try:
                 found[name], cached_tokens = await self._answer(settings, prompt, salt)
             except RequestError as error:
                 if error.kind is not ErrorKind.REJECTED:
                     # Ejection and the engine's monitor judge failures. This says nothing.
-                    logger.info("a check of the engine's answers has failed: %s", error)
+                    note = f"the latest check of its answers has failed: {error.cause}"
+                    self._latest = replace(self._latest, without=[note])
+                    logger.info("%s", note)
                     return
                 without.append(f"its answer to the prompt '{name}' is not checked: {error.cause}")
                 continue
@@ -186,6 +205,7 @@ class AnswerMonitor:
             is_refusal = error.kind is ErrorKind.REJECTED and "logprob" in error.cause
             if not (wants_logprobs and (is_refusal or is_new_failure)):
                 raise
+            self._logprob_failures += is_new_failure
             self._logprobs_error = error.detached()
             return await self._answer(settings, prompt, salt)
         self._has_had_logprobs |= wants_logprobs
@@ -225,10 +245,20 @@ class AnswerMonitor:
         self._requests.metrics.answer_checks.inc(bool(found))
 
     async def evidence(self) -> str | None:
-        """For an ejection. A fault that every peer has too is none."""
-        own = self._latest
-        if not own.problem or self._is_weighed:
+        """For an ejection, once for each check."""
+        if self._is_weighed or not await self._weigh():
             return None
+        return self._evidence
+
+    async def has_evidence(self) -> bool:
+        """While the worker is ejected. Its peers may since have got the same problem."""
+        await self.evidence()
+        return bool(self.problem and self._evidence)
+
+    async def _weigh(self) -> bool:
+        """Returns whether that is done."""
+        if not (own := self._latest).problem:
+            return False
         secs = time.monotonic() - self._wrong_since
         replies = await self._peers.ask_some(Message(answers_within_secs=secs), _PEERS_ASKED)
         told = (report.answer_check for report, _ in replies.values())
@@ -236,15 +266,21 @@ class AnswerMonitor:
         # Each checks anew for us. One that is full does not, so the wait has an end.
         is_stale = any((peer.age_secs or 0) > secs for peer in peers)
         if own is not self._latest or (is_stale and secs < _SOON_SECS):
-            return None
+            return False
         self._is_weighed = True
+        self._evidence = self._evidence_against(own, peers)
+        return True
+
+    def _evidence_against(self, own: AnswerCheck, peers: list[AnswerCheck]) -> str | None:
+        """A fault that every peer has too is none."""
         if not own.has_fault:
             is_evidence = answers.most_do_better(own.answers, [peer.answers for peer in peers])
             return f"{own.problem}, and most of its peers can" if is_evidence else None
         failed = answers.failed_copies(own.answers)
         well = [p for p in peers if not p.has_fault and answers.failed_copies(p.answers) <= failed]
-        gaps = (answers.distance(own.answers, peer.answers) or 0 for peer in well)
-        if 2 * sum(gap < answers.NOTABLE_DISTANCE for gap in gaps) > len(peers):
+        gaps = (answers.distance(own.answers, peer.answers) for peer in well)
+        agreeing = sum(gap is not None and gap < answers.NOTABLE_DISTANCE for gap in gaps)
+        if 2 * agreeing > len(peers):
             # It agrees with most of its peers, so it is the earlier answers that were off.
             self._earlier = {}
             self._due_at = -math.inf

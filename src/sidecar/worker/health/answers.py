@@ -86,8 +86,10 @@ def gap(one: Answer, other: Answer) -> float:
 
 
 def distance(one: Answers, other: Answers) -> float | None:
-    gaps = [gap(answer, other[name]) for name, answer in one.items() if name in other]
-    return fmean(gaps) if gaps else None
+    """None where nothing can be said. Without logprobs, all models that copy look alike."""
+    pairs = [(answer, other[name]) for name, answer in one.items() if name in other]
+    gaps = [gap(*pair) for pair in pairs]
+    return fmean(gaps) if any(gaps) or any(a.logprobs and b.logprobs for a, b in pairs) else None
 
 
 def failed_copies(answers: Answers) -> int:

@@ -88,9 +88,7 @@ class Ejection:
                 continue
             if self.engine.silence.is_stall:
                 await self._eject_for_stall()
-            elif evidence := await self.answers.evidence():
-                await self._eject_for_failures(evidence, for_answers=True)
-            elif evidence := await self._evidence():
+            elif evidence := await self.answers.evidence() or await self._evidence():
                 await self._eject_for_failures(evidence)
 
     def _watch_probation(self) -> None:
@@ -157,12 +155,12 @@ class Ejection:
             )
             await self.peers.tell(int(prefill, 16), Message(accusation=accusation))
 
-    async def _eject_for_failures(self, evidence: str, *, for_answers: bool = False) -> None:
+    async def _eject_for_failures(self, evidence: str) -> None:
         is_relapse = time.monotonic() < self._returned_at + _FORGIVEN_AFTER_SECS
         pause = min(2 * self._pause_secs, _LONGEST_PAUSE_SECS) if is_relapse else FIRST_PAUSE_SECS
 
-        def answers_rightly() -> bool:
-            return not (self.answers.has_fault or (for_answers and self.answers.problem))
+        async def answers_rightly() -> bool:
+            return not await self.answers.has_evidence()
 
         async def until_mended() -> None:
             await asyncio.sleep(pause)

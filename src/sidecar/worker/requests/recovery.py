@@ -41,6 +41,9 @@ class Counts:
     arrived: int = 0
     served: int = 0
     incidents: int = 0
+    nans: int = 0
+    # Of the latest request that the engine has failed, if the router has chosen one.
+    failed_rank: int | None = None
 
 
 class Fault(NamedTuple):
@@ -121,6 +124,8 @@ class Recovery:
             return
         incident = None
         if is_engines and request.reached_engine:
+            self.counts.nans += error.is_nan
+            self.counts.failed_rank = request.stream.plan.rank
             incident = await self._incident_of(request)
             if incident.engine_is_down and error.may_be_fatal:
                 request.error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
@@ -232,11 +237,11 @@ class Recovery:
         incident.is_evidence = not (is_down or is_load)
         self.counts.incidents += incident.is_evidence
 
-        if self._served_before != self.counts.served:
+        if is_down or self._served_before != self.counts.served:
             self._served_before = self.counts.served
             self._in_a_row.clear()
-        if not is_down:
-            self._in_a_row.append({victim.digest for victim in victims if victim.has_digest})
+        if not is_down and (digests := {v.digest for v in victims if v.has_digest}):
+            self._in_a_row.append(digests)
 
         # Errors that hurt nobody else still add up to an engine's end.
         is_death = is_down and self._dead_engine != progress[0]
