@@ -8,7 +8,7 @@ scrape_configs:
   - job_name: trtllm-sidecar
     static_configs:
       # Each sidecar's DYN_SYSTEM_PORT. The namespace is any name for one fleet.
-      - targets: ["127.0.0.1:9090"]
+      - targets: ["127.0.0.1:8081"]
         labels: {namespace: llm}
     relabel_configs:
       # The dashboard tells workers apart by this label.

@@ -11,6 +11,8 @@ from contextlib import closing
 
 import pytest
 
+from sidecar.tools.up.commands import FRONTEND_VARIABLES
+from sidecar.worker.config import SETTINGS
 from tests.support.cluster import ControlPlane
 from tests.support.dynamo_operator import pace_of, served_model_name, under_grove
 from tests.support.host import ROOT
@@ -382,9 +384,8 @@ def test_workers_are_confined_and_have_time_to_drain(variant):
         assert sidecar["securityContext"]["readOnlyRootFilesystem"]
         assert "--host=127.0.0.1" in container_of(pod, "main")["args"]
         assert "$(" not in served_model_name(pod)
-        variables = (item["data"] for item in of_kind(objects_of(variant), "ConfigMap"))
-        drain = sum(int(data[name]) for data in variables for name in data if "GRACEFUL" in name)
-        assert 0 < drain <= pod["spec"]["terminationGracePeriodSeconds"] - 15
+        drain = sum(int(SETTINGS[f"drain_{name}_secs"].default) for name in ("grace", "timeout"))
+        assert drain <= pod["spec"]["terminationGracePeriodSeconds"] - 15
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -429,3 +430,9 @@ def test_every_selector_matches_its_pods_also_under_grove(tmp_path, variant):
     if variant != "example":
         for labels in labels_of(render(released_manifests(tmp_path) / variant)).values():
             assert selects(peer["podSelector"], labels)
+
+
+def test_the_frontends_have_the_variables_that_up_gives_its_own():
+    (frontend,) = pods_of(objects_of("agg"))["frontend"]["spec"]["containers"]
+    variables = {entry["name"]: entry.get("value") for entry in frontend["env"]}
+    assert FRONTEND_VARIABLES.items() <= variables.items()

@@ -72,7 +72,7 @@ async def examine(*engines, flags=(), prepare=None, with_conformance=False, time
 
 async def test_a_complete_pair_passes_every_check():
     found, rows = await examine(
-        complete(dp_size=2, max_num_tokens=2048, chunked_prefill=True),
+        complete(dp_size=2, max_num_tokens=2048, chunked_prefill=True, modalities="image"),
         complete(),
         with_conformance=True,
     )
@@ -397,3 +397,11 @@ async def test_an_engine_that_overflows_on_our_least_numbers_is_named(monkeypatc
         ["least numbers"],
         True,
     )
+
+
+@pytest.mark.parametrize(("allowed", "result"), [("0", "pass"), ("1", "warn")])
+async def test_an_engine_that_fetches_private_urls_is_named(monkeypatch, allowed, result):
+    monkeypatch.setenv("TRTLLM_MEDIA_ALLOW_PRIVATE_URLS", allowed)
+    monkeypatch.setattr(conformance, "CHECKS", [conformance.private_media])
+    _, rows = await examine({"modalities": "image", "step_ms": 2}, with_conformance=True)
+    assert [row.result for row in rows if row.check == "private media"] == [result]

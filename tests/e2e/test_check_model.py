@@ -1,4 +1,4 @@
-"""`check-model` and `up` with auto, against the real frontend and transformers."""
+"""`check-model` and the search for parsers, against the real frontend and transformers."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from sidecar.tools.check_model.prompts import NULL_REMEDY
-from sidecar.tools.check_model.reference import Reference
 from sidecar.worker.model import chats
 from sidecar.worker.model.private_frontend import run_private
+from sidecar.worker.model.search.reference import Reference
 from sidecar.worker.model.templates import read_template
 from tests.e2e.test_up import host  # noqa: F401
 from tests.support.family_templates import (
@@ -71,26 +71,17 @@ def answer_through_up(host, flags, tokens, **variables):  # noqa: F811
         ("hermes", "deepseek_r1"),
     ),
 )
-def test_the_printed_flags_bring_a_familys_turn_back_whole(host, calls, thinking):  # noqa: F811
-    notation = THINKING.get(thinking)
-    model = write_model(host.stack.folder / "model", template_of(CALLS[calls], notation))
-    host.stack.model = model.path
-    report = check(host.stack, model.path)
+def test_each_family_is_known_and_its_prompts_are_those_of_transformers(stack, calls, thinking):
+    folder = stack.folder / "model"
+    model = write_model(folder, template_of(CALLS[calls], THINKING.get(thinking)))
+    report = check(stack, model.path)
     assert report["ok"], report["problems"]
     assert set(report["problems"]) <= {"tool-call parser", "reasoning parser"}
     (row,) = (row for row in report["checks"] if row["check"] == "tool-call parser")
     assert calls in row["detail"].replace(",", " ").split()
-    reference = Reference(
-        host.stack.folder / "model", read_template(host.stack.folder / "model", None)
-    )
+    reference = Reference(folder, read_template(folder, None))
     for body in BODIES:
         assert reference.encode(reference.render(body)) == reference_prompt(model.path, body)
-
-    text = (notation.of_the_model("I see.") if notation else "") + WRITERS[calls]([CALL])
-    _, *understood = answer_through_up(
-        host, report["flags"], [*model.tokenizer.encode(text).ids, 2]
-    )
-    assert understood == ["I see." if notation else "", [CALL]]
 
 
 @pytest.mark.exhaustive
@@ -136,25 +127,7 @@ def test_up_finds_a_real_models_parsers_while_its_engine_loads(host, name, text,
     variables = {"STAND_IN_VOCAB_SIZE": "200000", "DYN_REASONING_PARSER": "auto"}
     up, *got = answer_through_up(host, ["--dyn-tool-call-parser=auto"], tokens, **variables)
     assert got == understood
-    assert up.log.index("engine] ") < up.log.index("[up] found --dyn-") < up.log.index("sidecar] ")
-    assert "the chat template has" not in up.log
-
-
-def test_up_without_a_parser_flag_only_says_what_the_template_has(host):  # noqa: F811
-    template = template_of(CALLS["hermes"], THINKING["qwen3"])
-    model = write_model(host.stack.folder / "model", template)
-    host.stack.model = model.path
-    tokens = [*model.tokenizer.encode(WRITERS["hermes"]([CALL])).ids, 2]
-    up, _, calls = answer_through_up(host, [], tokens)
-    assert (calls, up.log.count("the chat template has tools and thinking")) == ([], 1)
-    assert "finding the model's parsers" not in up.log
-
-
-def test_only_up_takes_auto(stack):
-    lone = ["--grpc-endpoint=127.0.0.1:1", f"--model-path={stack.model}"]
-    for command in (lone, ["up", stack.model, "--dry-run"]):
-        done = stack.command(*command, "--dyn-tool-call-parser=auto")
-        assert (done.returncode, "trtllm-sidecar check-model" in done.stderr) == (2, True)
+    assert "finding the model's parsers" in up.log
 
 
 def test_where_no_parser_fits_none_is_suggested(stack):

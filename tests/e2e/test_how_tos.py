@@ -38,7 +38,7 @@ def follow(host):  # noqa: F811
         script = "".join(["set -e -o pipefail\n", HELPERS, set_up, *guides])
         ports = {"8000": host.http_port, "4317": collector}
         script = re.sub(
-            r"\b(8000|909\d|3000\d|23[78]\d|4317)\b",
+            r"\b(8000|808\d|3000\d|23[78]\d|4317)\b",
             lambda match: str(ports.setdefault(match[0], free_port())),
             script,
         )

@@ -5,6 +5,9 @@ import subprocess
 
 import pytest
 
+from sidecar.worker.model import chats
+from tests.e2e.test_defaults import CALL, Served, model_in
+from tests.support.family_templates import WRITERS
 from tests.support.kv import event_options
 from tests.support.releases import install_release
 from tests.support.stack import OURS, VERIFIED, http
@@ -127,7 +130,39 @@ def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released
     before, after = (worker.wait_for_state("serving") for worker in (old, new))
     assert set(key_paths(before)) - set(key_paths(after)) == set()
     defaults = {k: v for k, v in before["settings"].items() if v["source"] == "default"}
-    assert {name: after["settings"][name] for name in defaults} == defaults
+    changed = {
+        name for name in defaults if after["settings"][name]["value"] != defaults[name]["value"]
+    }
+    assert changed == {"drain_timeout_secs"}
     for path in ("/live", "/ready", "/engine/live", "/drain"):
         theirs, ours = (http.get(worker.probe_url + path) for worker in (old, new))
         assert (ours.status_code, ours.json().keys()) == (theirs.status_code, theirs.json().keys())
+
+
+def test_an_upgrade_changes_no_answer_although_the_defaults_differ(stack, released):
+    model = model_in(stack)
+    (stack.folder / "model/generation_config.json").write_text('{"eos_token_id": 2, "top_k": 20}')
+    old = stack.worker(program=released, sidecar={"drain_grace_secs": 1}, max_seq_len=4096)
+    frontend = stack.frontend().wait_ready()
+    text = "<think>I see.</think>" + WRITERS["hermes"]([CALL])
+
+    def seen(worker, client):
+        served = Served(model, client, worker.engine.admin_url)
+        return served.understood(text, tools=chats.TOOLS), served.last_request["sampling"]
+
+    before = seen(old, frontend)
+    new = stack.worker(max_seq_len=131072, chunked_prefill=True)
+    frontend.wait_for_workers([new.engine])
+    old.sidecar.signal()
+    while old.sidecar.popen.poll() is None:
+        assert frontend.answers()
+    assert seen(new, frontend) == seen(new, stack.frontend().wait_ready()) == before
+    assert "--dyn-tool-call-parser none" in new.status["warnings"][0]
+
+    # The changelog's step to the new defaults.
+    stepped = stack.worker(variables={"DYN_NAMESPACE_WORKER_SUFFIX": "v2"}, max_seq_len=131072)
+    stepped.wait_for_state("serving")
+    new.sidecar.signal()
+    assert new.sidecar.exit_code() == 0
+    understood, sampling = seen(stepped, frontend.wait_ready())
+    assert (understood, sampling["top_k"]) == (("I see.", "", [CALL]), 20)

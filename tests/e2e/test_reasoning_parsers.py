@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.worker.constraints.thinking import PARSERS, PASS_ALL, PASS_NONE
+from sidecar.worker.model.reasoning_parsers import PARSERS, PASS_ALL, PASS_NONE
 from tests.support import every_parser
 from tests.support.byte_model import ByteModel
 from tests.support.grammars import allows

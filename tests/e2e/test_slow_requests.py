@@ -1,6 +1,7 @@
 """A slow request can be seen while it runs and afterwards, and found in the log by any id."""
 
 import json
+import re
 
 from tests.support.stack import http
 from tests.support.waiting import wait_until
@@ -39,6 +40,9 @@ def test_a_silent_engine_is_listed_and_logged_once_with_every_id(stack):
     assert slowest["longest_wait_secs"] >= 2
     assert "w777" not in worker.sidecar.log + str(requests_of(worker))
 
+    found = stack.command("status", "--json", '--request=mine "7"')
+    assert json.loads(found.stdout)["requests"][0]["worker_id_hex"] == worker.name
+
     worker.engine.inject("status", code="INTERNAL", message="no luck")
     frontend.post("chat/completions", HEADERS, messages=messages)
     (line,) = (
@@ -47,3 +51,22 @@ def test_a_silent_engine_is_listed_and_logged_once_with_every_id(stack):
         if "no luck" in line and "log.file" in line
     )
     assert (line["trace_id"], line["x_request_id"]) == (TRACE, 'mine "7"')
+
+
+def test_a_slow_request_is_followed_from_its_clients_id_to_queue_prefill_and_transfer(stack):
+    prefill = stack.worker("prefill", max_batch_size=1, prefill_ms_per_token=10)
+    decode = stack.worker("decode")
+    frontend = stack.frontend().wait_ready()
+    with frontend.raw_chat(messages=[{"role": "user", "content": "w11 " * 300}], max_tokens=1):
+        wait_until(lambda: prefill.engine.state["open_requests"])
+        reply = frontend.post(headers={"x-request-id": "mine-7"}, prompt=[12] * 200, max_tokens=1)
+    assert reply.status_code == 200
+    line = next(line for line in frontend.log.splitlines() if "mine-7" in line)
+    request_id = re.findall(r"\brequest_id=([\w-]+)", line)[-1]
+    shown = json.loads(stack.command("status", "--json", f"--request={request_id}").stdout)
+    first, second = shown["requests"]
+    assert (first["worker_id_hex"], second["worker_id_hex"]) == (prefill.name, decode.name)
+    assert min(first["queue_secs"], first["prefill_secs"]) > 1 > second["transfer_secs"]
+    assert "KV transfer" in stack.command("status", f"--request={reply.json()['id']}").stdout
+    unknown = stack.command("status", "--request=other")
+    assert (unknown.returncode, "No worker in" in unknown.stdout) == (1, True)

@@ -16,8 +16,9 @@ import pytest
 from sidecar.fake_engine import scripted_tokens
 from tests.support.host import ROOT, STAND_IN, Host
 from tests.support.ports import free_port
+from tests.support.real_model import MODEL, small_files
 from tests.support.services import start_etcd
-from tests.support.stack import VERIFIED, http, status_of, words
+from tests.support.stack import VERIFIED, Client, http, status_of, words
 from tests.support.tiers import exhaustive_but
 from tests.support.waiting import wait_until
 
@@ -266,11 +267,12 @@ def test_the_commands_that_it_prints_add_a_worker_to_its_etcd_and_show_both(host
     assert second.exit_code() == 0
 
 
-def test_it_ignores_an_inherited_nats_server_and_serves_anthropics_route(host):
+def test_it_ignores_an_inherited_nats_server_and_has_anthropics_route_and_no_admin_one(host):
     up = host.serve(NATS_SERVER=f"nats://127.0.0.1:{free_port()}")
     body = {"model": "toy", "max_tokens": 3, "messages": [{"role": "user", "content": "w20"}]}
     reply = http.post(f"{host.url}/v1/messages", json=body)
     assert reply.json()["usage"]["output_tokens"] == 3
+    assert status_of(f"{host.url}/busy_threshold") == 404
     command = re.search("See the workers:\n  (.*)", up.log)[1]
     variables = host.variables | {"NATS_SERVER": f"nats://127.0.0.1:{free_port()}"}
     status = host.stack.run("status", ["sh", "-c", command], **variables)
@@ -385,3 +387,26 @@ def test_a_sidecar_that_discovery_drops_comes_back_without_a_new_engine(host):
     up.wait_for_log("now serving", count=2)
     wait_until(lambda: host.complete().is_success, "an answer")
     assert host.engines() == engines
+
+
+@pytest.mark.exhaustive
+def test_the_admin_routes_can_be_opened_again(host):
+    host.serve(DYN_DISABLE_FRONTEND_ADMIN_API="0")
+    assert status_of(f"{host.url}/busy_threshold") == 200
+
+
+@pytest.mark.exhaustive
+def test_a_decode_engine_needs_no_block_reuse_for_kv_routing(host):
+    no_reuse = '--decode-override-engine-args={"kv_cache_config": {"enable_block_reuse": false}}'
+    host.serve("--disagg", "--kv-routing", no_reuse)
+    usages = [host.complete(prompt=[11] * 100).json()["usage"] for _ in range(2)]
+    assert usages[1]["prompt_tokens_details"]["cached_tokens"] == 96
+    assert host.engines()[1]["config"]["kv_cache_config"] == {"enable_block_reuse": False}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_the_scripted_engine_answers_a_real_models_chat(host, as_folder):
+    host.stack.model = str(small_files(MODEL)) if as_folder else MODEL
+    host.serve("--engine=scripted")
+    assert Client(host.url, "toy").chat("Hello", max_tokens=3).usage.completion_tokens == 3

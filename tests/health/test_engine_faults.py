@@ -151,10 +151,10 @@ async def test_an_engine_that_was_replaced_unseen_gets_a_new_handshake(sim):
 
 async def test_an_engine_that_returns_unusable_is_waited_out(sim):
     worker = await sim.worker()
-    await restart(worker.engine, max_seq_len=0)
+    await restart(worker.engine, schema_revision=0)
     await asyncio.sleep(30)
-    assert (worker.state, "--context-length" in worker.reason) == ("withdrawn", True)
-    await restart(worker.engine, max_seq_len=4096)
+    assert (worker.state, "revision 0" in worker.reason) == ("withdrawn", True)
+    await restart(worker.engine, schema_revision=1)
     await worker.reaches("serving")
 
 
@@ -196,7 +196,6 @@ async def test_it_gives_up_at_the_start_up_deadline(sim, caplog):
         ({"pose": "smg"}, "speaks SMG, not OpenEngine; start trtllm-serve with --grpc --grpc-pro"),
         ({"minimum_client_revision": 2, "schema_revision": 2}, "upgrade trtllm-sidecar"),
         ({"schema_revision": 0}, "revision 0"),
-        ({"max_seq_len": 0}, "--max_seq_len, or the sidecar with --context-length"),
         ({"role": "prefill", "transceiver": ""}, "cache_transceiver_config.backend"),
         ({"role": "decode", "transceiver": ""}, "cache_transceiver_config.backend"),
         ({"sidecar": {"publish_kv_events": True}}, "enable_kv_cache_events: true"),

@@ -25,7 +25,7 @@ async def test_only_a_post_from_loopback_drains(method, peer, status):
         drained.append(True)
 
     shutdown = SimpleNamespace(health=Health(EngineHealth(1, 1, 1), print), request_and_wait=drain)
-    probes = Probes(SimpleNamespace(), shutdown, lambda: None)
+    probes = Probes(SimpleNamespace(remote_status=True), shutdown, lambda: None)
     assert (await probes.answer(HttpRequest(method, "/drain", peer)))[0] == status
     assert bool(drained) == (status == 200)
 
@@ -49,3 +49,18 @@ async def test_the_http_server(sent, reply):
         writer.write(sent)
         assert (await reader.read()).endswith(reply)
         writer.close()
+
+
+async def test_another_host_gets_only_the_probes_unless_the_operator_opens_more(sim):
+    async def ask(worker, path):
+        return await worker.process.answer_probe(
+            HttpRequest("GET", path, "10.0.0.7", "", "10.0.0.8")
+        )
+
+    closed = await sim.worker()
+    opened = await sim.worker(sidecar={"remote_status": True})
+    for path in ("/status", "/requests"):
+        assert [(await ask(worker, path))[0] for worker in (closed, opened)] == [403, 200]
+    for path in ("/live", "/ready", "/engine/live", "/engine/ready"):
+        status, fields = await ask(closed, path)
+        assert (status, fields.keys() - {"state", "stuck_secs"}) == (200, set())

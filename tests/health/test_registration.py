@@ -14,6 +14,11 @@ def in_conflict(worker):
     return worker.metric("sidecar_card_conflict") == 1
 
 
+def with_length(length):
+    """Only a length that the operator gives the sidecar can conflict with a shorter one."""
+    return {"max_seq_len": length, "sidecar": {"context_length": length}}
+
+
 async def refused(sim, *role, **options):
     worker = await sim.launch(*role, **options)
     await asyncio.sleep(10)
@@ -25,7 +30,7 @@ async def refused(sim, *role, **options):
     ("options", "phrases"),
     [
         (
-            {"max_seq_len": 8192},
+            with_length(8192),
             ["is 8192 here and 4096 there", "--context-length 4096", "WORKER_SUFFIX"],
         ),
         ({"sidecar": {"endpoint_types": "completions"}}, ["--endpoint-types is completions here"]),
@@ -58,7 +63,7 @@ async def test_a_difference_that_the_frontend_accepts_is_a_warning(sim, options,
 @pytest.mark.parametrize("ids", [range(100, 200), range(200, 100, -1)], ids=["up", "down"])
 async def test_of_workers_that_start_together_the_lowest_id_serves(sim, backend, ids):
     sim.backend, sim.dynamo.ids = backend, iter(ids)
-    workers = [await sim.launch(max_seq_len=length) for length in (4096, 8192, 2048)]
+    workers = [await sim.launch(**with_length(length)) for length in (4096, 8192, 2048)]
     await asyncio.sleep(4.5)
     winner, *losers = sorted(workers, key=lambda worker: worker.id)
     assert (sim.routable(), [in_conflict(worker) for worker in losers]) == ([winner.id], [True] * 2)
@@ -68,7 +73,7 @@ async def test_of_workers_that_start_together_the_lowest_id_serves(sim, backend,
 
 async def test_a_worker_that_has_yielded_takes_over_only_after_a_drain_and_a_restart(sim):
     first = await sim.worker()
-    second = await refused(sim, max_seq_len=8192)
+    second = await refused(sim, **with_length(8192))
     # The frontend holds on to the card of a worker that is only withdrawn.
     first.engine.kill()
     await asyncio.sleep(70)
@@ -80,7 +85,7 @@ async def test_a_worker_that_has_yielded_takes_over_only_after_a_drain_and_a_res
 
 async def test_a_worker_that_has_yielded_joins_a_peer_with_its_own_card_at_once(sim):
     old = await sim.worker()
-    waiting = await refused(sim, max_seq_len=8192)
+    waiting = await refused(sim, **with_length(8192))
     old.terminate()
     await old.exits()
     await sim.worker(max_seq_len=8192)

@@ -169,3 +169,11 @@ async def test_a_prefill_whose_monitor_has_ended_waits_only_for_its_handoffs(sim
     assert (await sim.ask()).is_whole
     prefill.process.health.engine.elapsed = fail
     assert await prefill.exits(40) == 1
+
+
+async def test_by_default_an_answer_of_minutes_that_cannot_migrate_is_finished(sim):
+    worker = await sim.worker(step_ms=1000)
+    answer = sim.ask(tokens=500)
+    await asyncio.sleep(2)
+    worker.terminate()
+    assert ((await answer).is_whole, await worker.exits()) == (True, 0)

@@ -150,7 +150,8 @@ class Pod:
             variables |= self.machine.config_maps[source["configMapRef"]["name"]]
         for entry in container.get("env", ()):
             if "value" in entry:
-                variables[entry["name"]] = entry["value"]
+                known = lambda match: variables.get(match[1], match[0])  # noqa: E731
+                variables[entry["name"]] = re.sub(r"\$\((\w+)\)", known, entry["value"])
             elif field := entry["valueFrom"].get("fieldRef"):
                 value = self.manifest
                 for key in re.findall(r"(?<=').+(?=')|\w+", field["fieldPath"]):

@@ -48,6 +48,9 @@ NIGHTLY_FRONTEND = any(
 # A preexec_fn could do the same, but is unsafe once the parent has threads.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL") if shutil.which("setpriv") else ()
 VERIFIED = {"DYN_SIDECAR_VERIFY_MODEL": "true"}
+NO_SEARCH = dict.fromkeys(
+    ("DYN_TOOL_CALL_PARSER", "DYN_REASONING_PARSER", "DYN_DEFAULT_THINKING_MODE"), "none"
+)
 http = httpx.Client(trust_env=False, timeout=60, headers={"connection": "close"})
 
 
@@ -122,7 +125,7 @@ class Engine(Process):
         self.port = options.pop("port", None) or free_port()
         self.address = f"127.0.0.1:{self.port}"
         admin_port = free_port()
-        self._admin = f"http://127.0.0.1:{admin_port}"
+        self.admin_url = f"http://127.0.0.1:{admin_port}"
         arguments = flags(port=self.port, admin_port=admin_port, **options)
         super().__init__(arguments, variables, log_path)
 
@@ -132,16 +135,16 @@ class Engine(Process):
     def wait_ready(self):
         def ready():
             assert self.popen.poll() is None, self.log
-            return status_of(f"{self._admin}/state") == 200
+            return status_of(f"{self.admin_url}/state") == 200
 
         wait_until(ready, "the engine", 150)
         return self
 
     def get(self, route):
-        return http.get(f"{self._admin}/{route}").json()
+        return http.get(f"{self.admin_url}/{route}").json()
 
     def post(self, route, **body):
-        http.post(f"{self._admin}/{route}", json=body).raise_for_status()
+        http.post(f"{self.admin_url}/{route}", json=body).raise_for_status()
 
     def inject(self, kind, **fields):
         self.post("faults", kind=kind, **fields)
@@ -301,6 +304,7 @@ class Stack:
             **chosen_transport(),
             **self.defaults,
             **loopback_variables(folder / "discovery"),
+            "HF_ASSETS_CACHE": str(folder / "assets"),
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
             "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0.5",
@@ -355,9 +359,18 @@ class Stack:
     def sidecar(self, engine, program=OURS, variables=None, **options):
         address = getattr(engine, "address", engine)
         arguments = flags(**{"grpc_endpoint": address, "model_path": self.model, **options})
+        variables = dict(variables or {})
+        # A search takes a further process, so only the tests that verify the model have one.
+        if (
+            program is OURS
+            and (self.variables | variables).get("DYN_SIDECAR_VERIFY_MODEL") == "false"
+        ):
+            variables = (
+                NO_SEARCH | {k: v for k, v in self.variables.items() if k in NO_SEARCH} | variables
+            )
         if "grpc_retry_interval_secs" not in options and program is not RUST:
             arguments.append("--grpc-retry-interval-secs=0.1")
-        return self.run("sidecar", [*program, *arguments], **(variables or {}))
+        return self.run("sidecar", [*program, *arguments], **variables)
 
     def worker(self, role="agg", program=OURS, sidecar=None, variables=None, **engine_options):
         """An engine and its sidecar, which serves Dynamo's /metrics."""

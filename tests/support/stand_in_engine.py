@@ -42,7 +42,8 @@ def read_arguments(recent):
     parser.add_argument("--grpc-protocol", choices=["openengine"], required=True)
     parser.add_argument("--host", choices=["127.0.0.1"], required=True)
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--max_seq_len", type=int, required=True)
+    parser.add_argument("--max_seq_len", type=int, default=0)
+    parser.add_argument("--enable_chunked_prefill", action="store_true")
     parser.add_argument("--served_model_name")
     parser.add_argument("--tp_size", type=int, default=1)
     parser.add_argument("--config", type=Path)
@@ -60,12 +61,14 @@ def fake_flags(arguments, config, recent):
     yield f"--served-model-name={arguments.served_model_name or arguments.model}"
     tp_size = config.get("tensor_parallel_size", arguments.tp_size)
     yield f"--dp-size={tp_size if config.get('enable_attention_dp') else 1}"
-    if config.get("enable_chunked_prefill"):
+    if config.get("enable_chunked_prefill", arguments.enable_chunked_prefill):
         yield "--chunked-prefill"
     if config.get("enable_iter_perf_stats"):
         yield "--iteration-stats"
     if "max_num_tokens" in config:
         yield f"--max-num-tokens={config['max_num_tokens']}"
+    if backend := config.get("guided_decoding_backend"):
+        yield from [f"--guided-backend={backend}"] * bool(os.environ.get("STAND_IN_GUIDES"))
     yield "--step-ms=10"
     if source := os.environ.get("STAND_IN_SOURCE"):
         yield from (f"--source={source}", f"--model={arguments.model}")

@@ -68,7 +68,7 @@ def test_the_users_values_survive_with_zero_false_and_null(launch_with):
     }
     assert decode["cache_transceiver_config"] == {"backend": "NIXL"}
     assert {
-        "max_seq_len = 4096 (default)",
+        "max_seq_len = 4096 (the model's own, up to 131072)",
         "return_perf_metrics = true (default for --publish-metrics)",
         f"enable_iter_perf_stats = false ({launch.config.extra_engine_args})",
         "kv_cache_config.free_gpu_memory_fraction = 0 (overrides)",

@@ -70,6 +70,7 @@ def test_the_files_revision_tokenizer_and_timeout_reach_the_sidecar(tmp_path):
         return config.revision, config.tokenizer, config.kv_transfer_timeout_secs
 
     assert sidecar() == ("v2", "org/other", 90.5)
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 4096}')
     assert sidecar(model=str(tmp_path)) == (None, "org/other", 90.5)
 
 
@@ -153,3 +154,17 @@ def test_what_a_grammar_backend_costs_or_risks_is_said_in_a_line(capsys, flags, 
     assert cli.run("up", ["org/model", "--dry-run", *flags]) == 0
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert all(text in line for text, line in zip(expected, warnings, strict=True))
+
+
+def test_a_flag_that_is_the_engines_is_sent_to_its_config(capsys):
+    assert cli.run("up", ["model", "--max-batch-size=8"]) == 2
+    assert "put max_batch_size into its config file" in capsys.readouterr().err
+
+
+def test_a_recipes_decode_engine_keeps_its_cache_off_and_an_idle_key_is_named(capsys):
+    decode = '{"kv_cache_config": {"enable_block_reuse": false}, "num_postprocess_workers": 8}'
+    flags = "--disagg", "--kv-routing", f"--decode-override-engine-args={decode}", "--dry-run"
+    assert cli.run("up", ["model", *flags]) == 0
+    script, log = capsys.readouterr()
+    assert script.count("enable_kv_cache_events: true") == 1
+    assert "num_postprocess_workers does nothing" in log

@@ -23,8 +23,6 @@ configMapGenerator:
     literals:
       - MODEL=Qwen/Qwen3-235B-A22B-FP8
       - CONTEXT_LENGTH=32768
-      - DYN_TOOL_CALL_PARSER=hermes
-      - DYN_REASONING_PARSER=qwen3
   - name: trtllm-engine
     behavior: merge
     files: [engine.yaml, prefill.yaml, decode.yaml]

@@ -18,7 +18,6 @@ from sidecar.worker.config import (
     flag_of,
     parse_config,
 )
-from sidecar.worker.config.values import AUTO
 
 _SHARED = ("revision", "tokenizer", "custom_jinja_template", *PARSER_SETTINGS)
 
@@ -52,14 +51,14 @@ async def _check(config: Config) -> tuple[list[Finding], dict[str, str | None]]:
         "folder": str(model.folder),
         "custom_template": config.custom_jinja_template,
         "template_file": model.template_file,
-        **{name.removeprefix("dyn_"): getattr(config, name) for name in parsers},
+        "named": {name: getattr(config, name) for name in parsers},
     }
     report = await run_private("sidecar.tools.check_model:check_in_child", job)
     if not (result := report.result):
         failure = report.error or SidecarError("the checks did not finish", "try an idle host")
         return [Finding.of("files", "model", failure)], parsers
     rows += (Finding(**row) for row in result["rows"])
-    return rows, {name: result[name.removeprefix("dyn_")] for name in parsers}
+    return rows, {name: result["parsers"][name] for name in parsers}
 
 
 def _read_config(arguments: argparse.Namespace, others: list[str]) -> Config:
@@ -70,12 +69,11 @@ def _read_config(arguments: argparse.Namespace, others: list[str]) -> Config:
         flags_of(parser()),
         texts={flag_of(name): text for name, text in given.items() if text is not None},
         unneeded={"grpc_endpoint": Address()},
-        finds_parsers=True,
     )
-    unnamed = {name: None for name in PARSER_SETTINGS if getattr(config, name) == AUTO}
     routes = ("chat",) if "chat" in config.endpoint_types else config.endpoint_types
-    as_chat_worker = {"endpoint_types": routes, "disaggregation_mode": Role.AGGREGATED}
-    return replace(config, verify_model=True, **unnamed, **as_chat_worker)  # type: ignore[arg-type]
+    return replace(
+        config, verify_model=True, endpoint_types=routes, disaggregation_mode=Role.AGGREGATED
+    )
 
 
 def main(argv: list[str]) -> int:
@@ -91,5 +89,5 @@ def main(argv: list[str]) -> int:
     else:
         print(*(line for row in rows for line in row.table_lines()), "", totals(rows), sep="\n")
         if flags:
-            print(f"\nServe it with:\n  {' '.join(flags)}")
+            print(f"\nThe sidecar needs no flag for these:\n  {' '.join(flags)}")
     return int(has_failure(rows))

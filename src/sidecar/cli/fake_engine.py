@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
     try:
         options = EngineOptions(**arguments)
         if folder:
-            write_toy_model(folder, options.vocab_size)
+            write_toy_model(folder, options.scripted_vocab_size)
             return 0
         return uvloop.run(_serve(FakeEngine(options)))
     except ValueError as error:

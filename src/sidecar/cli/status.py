@@ -1,14 +1,16 @@
 """Show who is serving, and why a worker gets no traffic. Exits with 1 on a finding."""
 
 import argparse
+import json
 import os
 import signal
 import sys
 import time
 
 from sidecar.cli import exit_on_sigterm, new_parser
+from sidecar.tools.fleet import NoDiscovery, find_request, where
 from sidecar.tools.fleet.findings import find_problems
-from sidecar.tools.fleet.output import as_json, as_text
+from sidecar.tools.fleet.output import as_json, as_text, request_lines
 from sidecar.tools.fleet.survey import take_survey
 from sidecar.worker.config import flag_of, read_settings, settings_of, values
 from sidecar.worker.config.settings import Place
@@ -32,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     frontend = "also check that this frontend lists each model"
     add("--frontend-url", type=checked(_frontend_url), metavar="URL", help=frontend)
+    add("--request", metavar="ID", help="show where this open or slow request has spent its time")
     add("--watch", action="store_true", help="refresh until Ctrl-C")
     add("--json", action="store_true", help="print one line of JSON in place of the table")
     add_fleet_flags(parser)
@@ -52,7 +55,21 @@ def read_place(arguments: argparse.Namespace) -> Place:
     return read_settings(Place, flags, os.environ)
 
 
+def _show_request(place: Place, arguments: argparse.Namespace) -> int:
+    try:
+        found = find_request(arguments.request, place, arguments.timeout_secs)
+    except NoDiscovery as error:
+        print(f"trtllm-sidecar: cannot read {where(place)}: {error}", file=sys.stderr)
+        return 1
+    lines = [line for shown in found for line in request_lines(shown)]
+    unknown = f"No worker in {where(place)} has that request open, or has kept it as a slow one."
+    print(json.dumps({"requests": found}) if arguments.json else "\n".join(lines) or unknown)
+    return int(not found)
+
+
 def _show(place: Place, arguments: argparse.Namespace) -> int:
+    if arguments.request:
+        return _show_request(place, arguments)
     survey = take_survey(place, arguments.frontend_url, arguments.timeout_secs)
     findings = list(find_problems(survey))
     if arguments.json:

@@ -37,12 +37,10 @@ from sidecar.worker.config.values import checked
 
 # The sidecar's flags that also shape the engine, with their help.
 _SHARED_VALUES = {
-    "context_length": "prompt plus output tokens (else the file's max_seq_len, else 4096)",
+    "context_length": "prompt plus output tokens (else the file's max_seq_len, else the model's)",
     "served_model_name": "name that clients ask for (else MODEL)",
     "extra_engine_args": "your YAML file for all engines; it overrides our defaults",
     "override_engine_args": "settings that override that file: JSON, or @FILE",
-    "dyn_tool_call_parser": "the frontend's tool-call parser, or auto to find it",
-    "dyn_reasoning_parser": "the frontend's reasoning parser, or auto to find it",
 }
 _SHARED_SWITCHES = {
     "publish_kv_events": "publish KV events, whatever the routing",
@@ -149,7 +147,6 @@ def _sidecar_config(arguments: argparse.Namespace, others: list[str]) -> Config:
         _SET_BY_UP,
         texts={flag_of(name): value for name, value in shared.items() if value is not None},
         unneeded={"grpc_endpoint": Address()},
-        finds_parsers=True,
     )
     # Our flags and variables beat the user's variables for the others.
     if left := [
@@ -211,10 +208,6 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
         worker_options=(*_worker_options(arguments), *others),
         **given,
     )
-    if arguments.dry_run and launch.parsers_to_find:
-        raise ConfigError(
-            "--dry-run takes no auto; pass the names that `trtllm-sidecar check-model` prints"
-        )
     return launch, arguments.dry_run
 
 

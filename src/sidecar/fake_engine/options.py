@@ -1,7 +1,9 @@
 """The fake engine's settings. Each field is also a flag of `trtllm-sidecar fake-engine`."""
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from sidecar.fake_engine.spec import has_xgrammar
@@ -65,7 +67,7 @@ class EngineOptions:
     modalities: str = _option("", "accepted media, a comma list of image, video and audio")
     single_process: bool = _option(False, "report a long prompt as that worker mode does")
     stall_timeout_secs: float = _option(30.0, "abort a request when one write blocks this long")
-    vocab_size: int = _positive(1024, "vocabulary of the scripted source")
+    vocab_size: int = _option(0, "of the scripted source; else that of the folder --model, or 1024")
     pose: str = _option("", "act as a server that cannot be used", "", "stub", "smg")
     schema_revision: int = _option(1, "OpenEngine revision to report")
     minimum_client_revision: int = _option(1, "oldest client revision to report")
@@ -105,6 +107,13 @@ class EngineOptions:
     @property
     def advertises_events(self) -> bool:
         return self.generation == "1.4" and bool(self.kv_events_endpoint)
+
+    @property
+    def scripted_vocab_size(self) -> int:
+        path = Path(self.model, "config.json")
+        config = json.loads(path.read_bytes()) if not self.vocab_size and path.exists() else {}
+        own = (config.get("text_config") or config).get("vocab_size")
+        return self.vocab_size or own or 1024
 
     @property
     def name(self) -> str:

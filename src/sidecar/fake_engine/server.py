@@ -39,7 +39,7 @@ _SERVER_OPTIONS = [
 
 def _load_source(options: EngineOptions) -> TokenSource:
     if options.source == "scripted":
-        return ScriptedSource(options.vocab_size)
+        return ScriptedSource(options.scripted_vocab_size)
     from sidecar.fake_engine.cpu import CpuSource  # torch is optional and slow to import
 
     return CpuSource(options.model)

@@ -4,8 +4,11 @@ import base64
 import binascii
 import hashlib
 import hmac
+import ipaddress
 import json
+import os
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -79,6 +82,9 @@ def executor_refusal(spec: Spec, options: EngineOptions, source: TokenSource) ->
         return "max_tokens must be greater than 0"
     if (length := len(spec.prompt)) > (pool := options.kv_blocks * options.tokens_per_block):
         return f"The prompt of {length} tokens needs more KV tokens than the {pool} in the pool"
+    if (needed := length + spec.max_tokens * spec.outputs) > pool:
+        blocks = -(-needed // options.tokens_per_block)
+        return f"The request needs {blocks} KV cache blocks to complete the request, and has fewer"
     if (width := options.max_beam_width) > 1:
         return f"Request beam width 1 is not equal to max_beam_width {width}."
     if options.prefill_only and not spec.context_only:
@@ -275,6 +281,19 @@ def _check_media(media: Sequence[pb.MediaItem], options: EngineOptions) -> None:
         _require(item.modality in accepted, "this modality is not supported", UNIMPLEMENTED)
         well_formed = item.url.startswith(("http://", "https://")) or _is_base64(item.data_uri)
         _require(well_formed or item.raw_bytes, "malformed media source")
+        is_allowed = os.environ.get("TRTLLM_MEDIA_ALLOW_PRIVATE_URLS") == "1"
+        _require(
+            is_allowed or not _is_private(urlsplit(item.url).hostname or ""),
+            "the URL resolves to a non-public address",
+            grpc.StatusCode.INTERNAL,
+        )
+
+
+def _is_private(host: str) -> bool:
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return host == "localhost"
 
 
 def _is_base64(uri: str) -> bool:

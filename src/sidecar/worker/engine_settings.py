@@ -2,15 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from sidecar.common import Role, printable
 from sidecar.dynamo_io import offers
 from sidecar.openengine.handshake import EngineInfo, EngineUnusable
-from sidecar.worker.config import ENGINE_KEYS, Config
+from sidecar.worker.config import ENGINE_KEYS, PARSER_SETTINGS, Config, flag_of
 from sidecar.worker.config.engine_args import leaves, shown
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed, rank_count
@@ -38,6 +39,10 @@ class EngineSettings:
     # The model card may count in blocks of another size than the engine's.
     card_block_size: int | None = None
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    # The model's own values for options that a request leaves unset.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    # The first tokens of a prompt with tools, if those cannot be served.
+    tools_mark: list[int] | None = None
 
     @property
     def block_size(self) -> int | None:
@@ -87,8 +92,12 @@ def _for_peers(key: str, value: object) -> str:
     return text if is_plain else "(hidden)"
 
 
-def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
-    if not (context_length := config.context_length or engine.model.max_context_length):
+def effective_settings(
+    config: Config, engine: EngineInfo, model_length: int | None = None
+) -> EngineSettings:
+    in_config = length if type(length := config.engine_args.get("max_seq_len")) is int else None
+    lengths = config.context_length, engine.model.max_context_length, in_config, model_length
+    if not (context_length := next(filter(None, lengths), None)):
         raise EngineUnusable(
             "the engine reports no context length",
             "start trtllm-serve with --max_seq_len, or the sidecar with --context-length",
@@ -101,7 +110,12 @@ def effective_settings(config: Config, engine: EngineInfo) -> EngineSettings:
     try:
         feed = find_feed(config, engine)
     except (NoEvents, BadEvents) as error:
-        if config.publish_kv_events or (config.kv_events_endpoint and isinstance(error, BadEvents)):
+        has_no_cache = (
+            config.disaggregation_mode is Role.DECODE and not config.engine_args.reuses_blocks
+        )
+        if (config.publish_kv_events and not has_no_cache) or (
+            config.kv_events_endpoint and isinstance(error, BadEvents)
+        ):
             cause = f"KV events are required, but {error.cause}"
             raise EngineUnusable(cause, error.remedy) from None
         why_no_feed = error
@@ -135,17 +149,32 @@ def log_settings(settings: EngineSettings) -> None:
     config = settings.config
     engine = settings.engine
     length = settings.context_length
-    source = config.sources["context_length"] if config.context_length else "the engine"
+    source = (
+        config.sources["context_length"]
+        if config.context_length
+        else "the engine"
+        if engine.model.max_context_length
+        else "the model"
+    )
     server = engine.server
     identity = f"{server.engine_name} {server.engine_version}, instance {server.instance_id}"
     logger.info("engine %s; context length %d (from %s)", printable(identity, 200), length, source)
-    if (reported := engine.model.max_context_length) not in (0, length):
+    if (reported := engine.model.max_context_length) not in (0, length) and config.is_given(
+        "context_length"
+    ):
         logger.warning("%s says %d, but the engine says %d", source, length, reported)
     if feed := settings.kv_feed:
         _log_feed(settings, feed)
     else:
         level = logging.WARNING if isinstance(settings.why_no_feed, BadEvents) else logging.INFO
         logger.log(level, "serving without KV events: %s", settings.why_no_feed)
+    for name in (*PARSER_SETTINGS, "dyn_default_thinking_mode"):
+        if value := getattr(config, name):
+            logger.info("%s is %s (from %s)", flag_of(name), printable(value), config.sources[name])
+    if settings.sampling:
+        logger.info(
+            "the model's own sampling applies where a request is silent: %s", settings.sampling
+        )
     if engine.model_name != config.model_name:
         logger.info(
             "clients must ask for '%s', although the engine calls its model '%s'; "

@@ -31,6 +31,8 @@ class HttpRequest:
     path: str
     peer: str
     query: str = ""
+    # The address of ours that it came to.
+    host: str = ""
 
     @property
     def from_loopback(self) -> bool:
@@ -38,14 +40,14 @@ class HttpRequest:
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def _read(reader: asyncio.StreamReader, peer: str) -> HttpRequest | None:
+async def _read(reader: asyncio.StreamReader, peer: str, host: str) -> HttpRequest | None:
     try:
         head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), REPLY_SECS)
         method, target, _ = head.decode("latin-1").split(" ", 2)
     except (ValueError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
         return None
     path, _, query = target.partition("?")
-    return HttpRequest(method, path, peer, query)
+    return HttpRequest(method, path, peer, query, host)
 
 
 async def serve_http(
@@ -54,7 +56,8 @@ async def serve_http(
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
             peer = writer.get_extra_info("peername")
-            request = await _read(reader, peer[0]) if peer else None
+            own = writer.get_extra_info("sockname")
+            request = await _read(reader, peer[0], own[0]) if peer else None
             unreadable = {"error": f"send an HTTP request of at most {_MAX_HEAD_BYTES} bytes"}
             status, fields = await answer(request) if request else (400, unreadable)
             body = json.dumps(fields, default=str).encode() + b"\n"
@@ -90,6 +93,17 @@ class Probes:
             raise SidecarError(error, "choose another --probe-port or --probe-host") from error
 
     async def answer(self, request: HttpRequest) -> HttpResponse:
+        is_trusted = (
+            self._config.remote_status or request.from_loopback or request.peer == request.host
+        )
+        if not is_trusted and request.path in ("/status", "/requests"):
+            return 403, {"error": "ask from the sidecar's own host, or pass it --remote-status"}
+        status, fields = await self._answer(request)
+        return status, {
+            key: value for key, value in fields.items() if is_trusted or key != "reason"
+        }
+
+    async def _answer(self, request: HttpRequest) -> HttpResponse:
         health = self._shutdown.health
         worker = service if isinstance(service := self._service(), Worker) else None
         summary: dict[str, object] = {"state": health.state.value, "reason": health.reason}

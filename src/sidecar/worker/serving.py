@@ -19,6 +19,7 @@ from sidecar.openengine import PING_TIMEOUT_SECS
 from sidecar.openengine.control import Control
 from sidecar.openengine.pool import Pool
 from sidecar.worker.config import SETTINGS, Config
+from sidecar.worker.config.model_length import length_in
 from sidecar.worker.engine_settings import (
     EngineSettings,
     config_warnings,
@@ -38,6 +39,7 @@ from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.membership.absences import Absences
 from sidecar.worker.membership.card import wait_for_topology
 from sidecar.worker.membership.peers import ListedWorkers, OtherLeg, Peers
+from sidecar.worker.membership.proposal import Offer, adoption_warnings
 from sidecar.worker.membership.registration import Registration
 from sidecar.worker.membership.report import (
     VERSION,
@@ -50,7 +52,10 @@ from sidecar.worker.membership.report import (
 )
 from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.metrics import Activity, Metrics
-from sidecar.worker.model import ModelFiles, prepare_model
+from sidecar.worker.model import prepare_model
+from sidecar.worker.model.defaults import find_defaults
+from sidecar.worker.model.sources import read_json
+from sidecar.worker.requests.engine_checks import usable_sampling
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
 from sidecar.worker.requests.open_requests import OpenRequests
@@ -124,7 +129,7 @@ class Worker:
         self._health = health = shutdown.health
         self._shutdown = shutdown
         # Once its files have been read.
-        self._model: ModelFiles | None = None
+        self._offer: Offer | None = None
         self._lasting_warnings = list(config_warnings(config))
         self._warned_at = dict.fromkeys(self._lasting_warnings, time.monotonic())
 
@@ -135,7 +140,7 @@ class Worker:
             _open_pool(config), control, metrics, kv, kept_calls
         )
         is_leg = config.disaggregation_mode is not Role.AGGREGATED
-        self._other_leg = OtherLeg(endpoint.runtime, config) if is_leg else None
+        self._other_leg = OtherLeg(sidecars, config) if is_leg else None
         self._activity = Activity(metrics, lambda: requests.tokens_seen)
         self._reporters = Reporters(config, endpoint, requests)
 
@@ -222,17 +227,18 @@ class Worker:
         health = self._health
         until_shutdown = self._shutdown.until_requested
         restart = self._shutdown.request_restart
-        if not (prepared := await until_shutdown(self._prepare())):
+        if not (offer := await until_shutdown(self._prepare())):
             return
         engine = self._engine_monitor
-        discovery = DiscoveryMonitor(health, engine, self._registration, *prepared, restart)
+        discovery = DiscoveryMonitor(health, engine, self._registration, offer, restart)
         # The engine is watched during the drain too, so that one that dies then is noticed.
-        watches = [engine.run(), until_shutdown(discovery.run())]
+        model_length = length_in(read_json(offer.model.folder / "config.json"))
+        watches = [engine.run(model_length), until_shutdown(discovery.run())]
         if self._config.request_plane == "nats":
             pings = self._endpoint.sibling("sidecar_ping")
             watches.append(until_shutdown(NatsMonitor(pings, health, self._handler, restart).run()))
         if period_secs := self._config.answer_check_secs:
-            vocabulary = prepared[0].vocabulary
+            vocabulary = offer.model.vocabulary
             prompts = own_prompts(vocabulary.size, vocabulary.bos_id)
             watches.append(until_shutdown(self._answers.run(prompts, period_secs)))
         if self._config.ejection:
@@ -241,26 +247,37 @@ class Worker:
             watches.append(self._other_leg.watch(lambda: health.state is State.SERVING))
         await run_together(*watches)
 
-    async def _prepare(self) -> tuple[ModelFiles, dict[str, str]]:
+    async def _prepare(self) -> Offer:
         config = self._config
         self._health.report(Check.START_UP, f"reading the files of the model {config.model_path}")
-        self._model = await prepare_model(config)
+        model = await prepare_model(config)
+        self._health.report(Check.START_UP, "finding the model's parsers")
+        defaults = await find_defaults(config, model)
         self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
         topology = await wait_for_topology(config)
         self._health.report(Check.START_UP, None)
-        return self._model, topology
+        self._offer = Offer(model, defaults, topology)
+        return self._offer
 
     async def _use_engine(self, settings: EngineSettings, model_name: str) -> None:
         await self._suspects.catch_up(model_name)
         known = self.requests.settings
         is_same = known and known.engine.is_same_engine(settings.engine)
+        is_same = (
+            is_same
+            and known
+            and (known.config, known.tools_mark) == (settings.config, settings.tools_mark)
+        )
         if known and is_same and known.card_block_size == settings.card_block_size:
             return
-        assert self._model
+        assert self._offer
+        wanted = self._offer.defaults.sampling if settings.config.model_sampling else {}
+        sampling = await usable_sampling(self.requests.pool, settings, wanted)
+        settings = replace(settings, vocabulary=self._offer.model.vocabulary, sampling=sampling)
         log_settings(settings)
         await self._collector.collect(settings.kv_feed, settings.engine.server.instance_id)
         await self._reporters.start(settings)
-        self.requests.settings = replace(settings, vocabulary=self._model.vocabulary)
+        self.requests.settings = settings
         self.requests.last_handoff_at = -math.inf
 
     async def _serve(self, model_name: str) -> None:
@@ -307,7 +324,11 @@ class Worker:
                 f"{'taints' if taints else 'required topology'}; start the frontends with "
                 "--router-mode kv"
             )
-        warnings += self._model.warnings if self._model else ()
+        warnings += (
+            (*offer.model.warnings, *offer.defaults.warnings) if (offer := self._offer) else ()
+        )
+        config = self.requests.settings.config if self.requests.settings else config
+        warnings += adoption_warnings(config)
         if settings := self._engine_monitor.settings or self.requests.settings:
             warnings += unmet_settings(config, settings.engine)
         return warnings
@@ -332,7 +353,10 @@ class Worker:
             self._absences.hear(message.notice, report)
         suspicions = self._suspects.hear(message.suspicions) if message.suspicions else None
         tally = None if message.tally_secs is None else self._ejection.tally(message.tally_secs)
-        return report, Extras(refusal, self._absences.notices, suspicions, tally, has_unblocked)
+        found = self.requests.find(message.request_id) if message.request_id else []
+        return report, Extras(
+            refusal, self._absences.notices, suspicions, tally, has_unblocked, found
+        )
 
     def awaited(self) -> str | None:
         """What a frontend still lacks to use this worker, beyond what its state says."""
@@ -365,10 +389,10 @@ class Worker:
         )
 
     def status(self) -> dict[str, Any]:
-        config = self._config
+        config = self.requests.settings.config if self.requests.settings else self._config
         status = initial_status(config, self._endpoint.worker_id)
         shown = status["settings"]
-        if model := self._model:
+        if model := self._offer and self._offer.model:
             preview = self._registration.preview or model.card
             status["model_context_length"] = preview.get("architectural_max_context_length")
             status["template_features"] = model.template.features if model.template else []

@@ -313,6 +313,7 @@ class Simulation:
             "grpc_connections": 1,
             "model_path": self.model,
             "verify_model": "false",
+            "dyn_default_thinking_mode": "none",
             "disaggregation_mode": role,
             "discovery_backend": self.backend,
             "probe_port": 8081,

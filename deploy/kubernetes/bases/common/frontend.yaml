@@ -21,7 +21,7 @@ spec:
         trtllm-sidecar/part: frontend
     spec:
       # As long as a worker's, so that open streams can finish.
-      terminationGracePeriodSeconds: 150
+      terminationGracePeriodSeconds: 630
       imagePullSecrets:
         - name: trtllm-pull-secret
       topologySpreadConstraints:
@@ -45,8 +45,11 @@ spec:
             # Without this, a request that a worker's fault or drain cuts short is lost.
             - {name: DYN_MIGRATION_LIMIT, value: "3"}
             # Without this, it cuts its open streams 5 s after SIGTERM.
-            - {name: DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS, value: "140"}
+            - {name: DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS, value: "620"}
             - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
+            - {name: DYN_ENABLE_ANTHROPIC_API, value: "1"}
+            # Any client could otherwise set busy thresholds.
+            - {name: DYN_DISABLE_FRONTEND_ADMIN_API, value: "1"}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}

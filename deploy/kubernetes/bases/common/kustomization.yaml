@@ -16,10 +16,10 @@ configMapGenerator:
   - name: trtllm-model
     literals:
       - MODEL=Qwen/Qwen3-0.6B
-      - CONTEXT_LENGTH=4096
+      # If empty, it is the model's own, up to 131,072.
+      - CONTEXT_LENGTH=
       - DYN_SERVED_MODEL_NAME=
       - DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS=5
-      - DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT=120
   # Files in /config.
   - name: trtllm-engine
     files: [engine.yaml=empty.yaml, prefill.yaml=empty.yaml, decode.yaml=empty.yaml]

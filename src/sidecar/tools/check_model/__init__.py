@@ -1,30 +1,35 @@
 """`check-model`: runs all checks of a model's small files against a private frontend."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
-from sidecar.common import REPLY_SECS, SidecarError
-from sidecar.dynamo_io.cards import Card
+from sidecar.common import REPLY_SECS as REPLY_SECS
+from sidecar.common import SidecarError as SidecarError
+from sidecar.dynamo_io.cards import Card as Card
 from sidecar.tools import Finding
-from sidecar.tools.check_model.parsers import Fit, ParserSearch
-from sidecar.tools.check_model.prompts import REAL, SMALL, PromptChecks
-from sidecar.tools.check_model.reference import CannotRender, Reference
-from sidecar.tools.check_model.turns import SmallModel, Turn, TurnWriter
-from sidecar.worker.model.private_frontend import Json, PrivateFrontend, tell_parent
-from sidecar.worker.model.templates import read_template
-from sidecar.worker.model.tokenizer import read_vocabulary
+from sidecar.tools.check_model.prompts import REAL, PromptChecks
+from sidecar.worker.config import flag_of
+from sidecar.worker.model.private_frontend import Json, tell_parent
+from sidecar.worker.model.private_frontend import PrivateFrontend as PrivateFrontend
+from sidecar.worker.model.search import LOAD_SECS, REASONING, TOOLS, Search
+from sidecar.worker.model.search.parsers import Fit
+from sidecar.worker.model.search.parsers import ParserSearch as ParserSearch
+from sidecar.worker.model.search.reference import CannotRender as CannotRender
+from sidecar.worker.model.search.reference import Reference as Reference
+from sidecar.worker.model.search.turns import SmallModel as SmallModel
+from sidecar.worker.model.search.turns import Turn
+from sidecar.worker.model.search.turns import TurnWriter as TurnWriter
+from sidecar.worker.model.templates import read_template as read_template
+from sidecar.worker.model.tokenizer import read_vocabulary as read_vocabulary
 
 # Each setting's row, and what its parser reads.
 _KINDS = {
-    "reasoning_parser": ("reasoning parser", "thinking"),
-    "tool_call_parser": ("tool-call parser", "calls"),
+    REASONING: ("reasoning parser", "thinking"),
+    TOOLS: ("tool-call parser", "calls"),
 }
 _NONE_BETTER = {
-    "reasoning_parser": "no parser does better; have clients turn thinking on, or try "
-    "--dyn-default-thinking-mode enabled",
-    "tool_call_parser": "no parser does better; keep your tools and clients clear of those",
+    REASONING: "no parser does better; have clients turn thinking on",
+    TOOLS: "no parser does better; keep your tools and clients clear of those",
 }
 
 
@@ -33,7 +38,7 @@ def _parser_row(
 ) -> Finding:
     """`is_offered` says that the template knows of what this kind of parser reads."""
     title, what = _KINDS[kind]
-    flag = f"--dyn-{kind.replace('_', '-')}"
+    flag = flag_of(kind)
 
     def row(result: str, detail: str, remedy: str | None = None) -> Finding:
         return Finding(title, ["model"], detail, remedy, result)
@@ -62,53 +67,17 @@ def _parser_row(
     return row("pass", f"{fit.parser} fits" + (f", as do: {equals}" if equals else ""))
 
 
-def _chosen(fits: list[Fit], named: str | None) -> str | None:
-    """The user's own, if it is as good as any."""
-    best = [fit.parser for fit in fits if len(fit.failures) == len(fits[0].failures)]
-    return named if named in best else next(iter(best), None)
-
-
 async def check_in_child(job: Json) -> None:
-    if not job.get("loads", True):
-        raise SidecarError("the checks need a folder for temporary files", "set TMPDIR to one")
-    folder = Path(job["folder"])
-    template = read_template(folder, job["custom_template"])
-    reference = Reference(folder, template) if template else None
-    model = SmallModel(folder, read_vocabulary(folder).added, Path.home() / "small")
-    card = Card(str(model.folder), SMALL, ("chat",), template=job["template_file"])
-    frontend = PrivateFrontend()
-    frontend.start()
-    await frontend.add(card)
-    await frontend.add(replace(card, model_path=str(folder), model_name=REAL))
-    await frontend.loaded([SMALL, REAL], 6 * REPLY_SECS)
-    prompts = PromptChecks(frontend, model, reference)
+    search = Search(job)
+    await search.start()
+    await search.frontend.add(replace(search.card, model_path=job["folder"], model_name=REAL))
+    await search.frontend.loaded([REAL], LOAD_SECS)
+    prompts = PromptChecks(search.frontend, search.model, search.reference)
     rows = [row async for row in prompts.run()]
-
-    async def render(body: Json, add_generation_prompt: bool) -> str | None:
-        if reference:
-            with suppress(CannotRender):
-                return reference.render(body, add_generation_prompt=add_generation_prompt)
-            return None
-        ids = (await frontend.chat(SMALL, body)).request.get("token_ids")
-        return model.decode(ids) if ids else None
-
-    source = template.as_one if template else ""
-    writer = TurnWriter(model, render, source)
-    turns = {"reasoning_parser": await writer.thinking_turns()}
-    turns["tool_call_parser"] = await writer.calling_turns()
-    search = ParserSearch(frontend, model, card)
-    named = {kind: job[kind] for kind in _KINDS}
-    thinking = await search.reasoning(turns["reasoning_parser"], None)
-    calling = await search.tools(
-        turns["tool_call_parser"], _chosen(thinking, named["reasoning_parser"])
-    )
-    # Some notations are read only by the two parsers together.
-    if calling and not thinking:
-        tool_parser = _chosen(calling, named["tool_call_parser"])
-        thinking = await search.reasoning(turns["reasoning_parser"], tool_parser)
-    fits = {"reasoning_parser": thinking, "tool_call_parser": calling}
+    named = job["named"]
+    chosen = await search.run(named, {})
     for kind in _KINDS:
-        is_offered = kind == "tool_call_parser" and (prompts.offers_tools or "tool_calls" in source)
-        rows.append(_parser_row(kind, turns[kind], fits[kind], named[kind], is_offered=is_offered))
-    chosen = {kind: _chosen(fits[kind], named[kind]) for kind in _KINDS}
-    tell_parent(result={"rows": list(map(asdict, rows)), **chosen})
+        is_offered = kind == TOOLS and (prompts.offers_tools or "tool_calls" in search.source)
+        found = search.turns[kind], search.fits[kind]
+        rows.append(_parser_row(kind, *found, named[kind], is_offered=is_offered))
+    tell_parent(result={"rows": list(map(asdict, rows)), "parsers": chosen})

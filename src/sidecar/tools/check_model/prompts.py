@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from sidecar.common import SidecarError, printable
 from sidecar.tools import CheckWarning, Finding
-from sidecar.tools.check_model.reference import CannotRender, Reference
-from sidecar.tools.check_model.turns import SmallModel, shared_length
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend
+from sidecar.worker.model.search import SMALL
+from sidecar.worker.model.search.reference import CannotRender, Reference
+from sidecar.worker.model.search.turns import SmallModel, shared_length
 
 # For the top of a template. Both Jinjas can run it.
 NULL_REMEDY = (
@@ -18,9 +19,8 @@ NULL_REMEDY = (
     "{% set kept.all = kept.all + [dict(m, content=m.content or '')] %}{% endfor %}"
     "{% set messages = kept.all %}"
 )
-# The names under which the frontend has the model's own files, and the small copy.
+# The name under which the frontend has the model's own files.
 REAL = "real"
-SMALL = "small"
 _OTHER_TEMPLATE = "correct a copy of the template, and pass that as --custom-jinja-template"
 _SHOWN_CHARACTERS = 30
 

@@ -15,6 +15,8 @@ from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.health.answers import ANSWER_TOKENS, LONG, own_prompts
 from sidecar.worker.requests.engine_checks import makes_prefills
 
+_SHORT_CONTEXT = 2048
+
 
 async def reachability(engine: EngineClient) -> str:
     began = time.monotonic()
@@ -55,7 +57,15 @@ async def health(engine: EngineClient) -> str:
 
 
 async def limits(engine: EngineClient) -> str:
-    engine.settings = settings = effective_settings(engine.config, engine.info)
+    config = engine.config
+    if not (config.context_length or engine.info.model.max_context_length):
+        # The sidecar takes the model's own. These checks need no more than a short one.
+        engine.settings = effective_settings(config, engine.info, _SHORT_CONTEXT)
+        raise CheckWarning(
+            "the engine reports no context length, so a sidecar takes the model's own",
+            "if the engine's is shorter, start it with --max_seq_len",
+        )
+    engine.settings = settings = effective_settings(config, engine.info)
     capacity = engine.info.server.capacity
     limit = settings.context_length
     if 0 < (reported := engine.info.model.max_context_length) < limit:

@@ -24,7 +24,8 @@ from sidecar.tools.doctor.client import (
 )
 from sidecar.worker.constraints import formats
 from sidecar.worker.constraints.guided import Constraint
-from sidecar.worker.constraints.thinking import PARSERS, Block, Thinking
+from sidecar.worker.constraints.thinking import Block, Thinking
+from sidecar.worker.model.reasoning_parsers import PARSERS
 from sidecar.worker.requests.engine_checks import ask_engine
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 from sidecar.worker.translate.errors import ErrorKind
@@ -192,6 +193,22 @@ async def bad_prompts(engine: EngineClient) -> str:
     return "the error table knows the engine's words for them, and the engine lives on"
 
 
+async def private_media(engine: EngineClient) -> str | None:
+    if "image" not in (engine.info.modalities or ()):
+        return None
+    plan = engine.plan(dynamo_request(max_tokens=1))
+    # The port that discards, on the engine's own host.
+    plan.message.media.add(modality=pb.MODALITY_IMAGE, url="http://127.0.0.1:9/image.png")
+    failure = (await engine.send(plan).ended()).failure
+    if not (failure and "non-public" in failure.cause):
+        raise CheckWarning(
+            f"a media URL at a private address is not refused as such: {failure or 'an answer'}",
+            "unset the engine's TRTLLM_MEDIA_ALLOW_PRIVATE_URLS, or give the sidecar "
+            "DYN_MM_ALLOW_REMOTE_URLS=0",
+        )
+    return "a media URL at a private address is refused"
+
+
 async def abort(engine: EngineClient) -> str:
     running = await engine.ask(max_tokens=engine.long_answer).begun()
     twin = await engine.send(running.plan).begun()
@@ -276,6 +293,7 @@ CHECKS = (
     guided_decoding,
     structural_tags,
     prefix_cache,
+    private_media,
     abort,
     rank_targeting,
     transport,

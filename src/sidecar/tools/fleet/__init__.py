@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import uvloop
@@ -220,3 +220,29 @@ async def _unblock(block_id: str, sidecars: Endpoint) -> bool:
         return False
 
     return any(await asyncio.gather(*map(has_lifted, sidecars.instances)))
+
+
+def find_request(wanted: str, place: Place, timeout_secs: float) -> list[dict[str, Any]]:
+    """What each worker knows of that request."""
+    # The frontend puts one of these before the id of an answer.
+    work = partial(_find_request, re.sub("^(chatcmpl|cmpl)-", "", wanted))
+    return in_child(timeout_secs, with_sidecars, place, work) or []
+
+
+async def _find_request(wanted: str, sidecars: Endpoint) -> list[dict[str, Any]]:
+    async def known_to(worker_id: int) -> list[dict[str, Any]]:
+        with suppress(DynamoError):
+            message = Message(request_id=wanted)
+            report, extras = await ask_sidecar(sidecars, worker_id, message, REPLY_SECS / 2)
+            worker = {
+                "worker_id_hex": worker_name(worker_id),
+                "role": report.role,
+                "host": report.host,
+            }
+            return [worker | shown for shown in extras.requests]
+        return []
+
+    found = await asyncio.gather(*map(known_to, sidecars.instances))
+    return sorted(
+        (shown for of_one in found for shown in of_one), key=lambda s: s["role"] != "prefill"
+    )

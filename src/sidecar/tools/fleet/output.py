@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from sidecar.common import printable, worker_name
 from sidecar.tools import Finding, wrapped
@@ -18,6 +19,13 @@ _TABLES = (
     ("TOKENS/S", "CONTEXT", "KV USE", "HIT RATE", "KV EVENTS"),
     ("SETTINGS", "DISTANCE", "SIDECAR", "ENGINE", "HOST"),
 )
+_REQUEST_TIMES = {
+    "queue_secs": "queue, about",
+    "prefill_secs": "prefill",
+    "transfer_secs": "KV transfer",
+    "longest_wait_secs": "longest wait for a token",
+    "age_secs": "in all",
+}
 _LONGEST_CELL = 57
 _OLD_CHECK_MINUTES = 5
 # What each backend cannot show.
@@ -186,3 +194,15 @@ def as_json(survey: Survey, findings: Sequence[Finding]) -> str:
         ],
     }
     return json.dumps(result)
+
+
+def request_lines(shown: dict[str, Any]) -> Iterator[str]:
+    """Of one request on one worker."""
+    yield printable(f"worker {shown['worker_id_hex']} ({shown['role']}, on {shown['host']})")
+    yield printable(
+        f"  {shown['state']}, with {shown['prompt_tokens']} prompt tokens "
+        f"({shown['cached_tokens']} cached) and {shown['output_tokens']} output tokens"
+    )
+    for key, title in _REQUEST_TIMES.items():
+        if key in shown:
+            yield f"  {title:28}{_duration(shown[key])}"

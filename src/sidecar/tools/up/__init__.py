@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
+from pathlib import Path
 
 from sidecar.common import Role
 from sidecar.common.network import ZmqAddress
-from sidecar.worker.config import PARSER_SETTINGS, Config, ConfigError
+from sidecar.worker.config import PARSER_SETTINGS as PARSER_SETTINGS
+from sidecar.worker.config import Config, ConfigError
 from sidecar.worker.config.engine_args import EVENTS, EngineArgs
 from sidecar.worker.config.engine_defaults import EngineConfig, EngineNeeds
-from sidecar.worker.config.values import AUTO
+from sidecar.worker.config.model_length import LONGEST_DEFAULT, fetch_length
+from sidecar.worker.config.values import AUTO as AUTO
 
 # gRPC, the sidecar's metrics, its probes and the engine's metrics. KV events and replays follow.
 _FIXED_PORTS = 4
+_fetch_length_once = cache(fetch_length)
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,14 @@ class Launch:
         return self.engine != "trtllm"
 
     @property
-    def parsers_to_find(self) -> list[str]:
-        return [name for name in PARSER_SETTINGS if getattr(self.config, name) == AUTO]
+    def has_own_toy_model(self) -> bool:
+        is_folder = Path(self.config.model_path, "config.json").exists()
+        return self.engine == "scripted" and not is_folder
+
+    def _model_length(self) -> int:
+        if self.has_own_toy_model:
+            return LONGEST_DEFAULT
+        return _fetch_length_once(self.config.model_path, self.config.revision)
 
     @property
     def is_disaggregated(self) -> bool:
@@ -59,6 +70,8 @@ class Launch:
     def engine_needs(self, role: Role) -> EngineNeeds:
         return EngineNeeds(
             transceiver_asked_by="--disagg" if self.is_disaggregated else None,
+            model_length=self._model_length,
+            decodes=role is Role.DECODE,
             kv_routing=self.kv_routing,
             tp_size=self.tp_size,
             remote_ranks=bool(self.launcher),

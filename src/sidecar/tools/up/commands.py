@@ -15,7 +15,7 @@ from sidecar.common import Role
 from sidecar.common.network import Address
 from sidecar.dynamo_io.servers import ON_LOOPBACK, broker_variables
 from sidecar.tools.up import Launch, WorkerPlan
-from sidecar.worker.config import PARSER_SETTINGS, SETTINGS, Config, flag_of
+from sidecar.worker.config import Config, flag_of
 from sidecar.worker.config.engine_args import EVENTS
 
 ENGINE_PROGRAM = "trtllm-serve"
@@ -24,6 +24,14 @@ LOAD_FLAG = "--openengine-enable-load-metrics"
 METRICS_FLAG = "--openengine-metrics-port"
 # An engine may have either. One with neither is taken for TensorRT-LLM 1.3.
 RECENT_FLAGS = frozenset({LOAD_FLAG, METRICS_FLAG})
+# The manifests give their frontends the same.
+FRONTEND_VARIABLES = {
+    # A long prompt then costs the sidecar less.
+    "DYN_TOKEN_IDS_AS_BYTES": "1",
+    "DYN_ENABLE_ANTHROPIC_API": "1",
+    # Any client could otherwise set busy thresholds.
+    "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
+}
 _OURSELVES = (sys.executable, "-m", "sidecar")
 _AFFINITY = "attention_dp_config.kv_cache_routing_conversation_affinity"
 _LOOPBACK = "127.0.0.1"
@@ -103,25 +111,12 @@ class StackPlan:
     def preparations(self) -> list[tuple[str, ...]]:
         """Commands to run to their end first."""
         toy = (*_OURSELVES, "fake-engine", "--write-toy-model", self.model_path)
-        return [toy] if self._has_own_toy_model else []
+        return [toy] if self.launch.has_own_toy_model else []
 
     def commands(self) -> list[Command]:
         engines = map(self._fake_engine if self.launch.is_fake else self._engine, self.workers)
         frontends = [self._frontend()] if self.launch.has_frontend else []
         return [*frontends, *engines, *map(self._sidecar, self.workers)]
-
-    def model_check(self) -> tuple[str, ...]:
-        """The command that finds the parsers, for the files that the sidecars will load."""
-        config = self.launch.config
-        flags = {
-            "--extra-engine-args": self._config_file(self.workers[-1]),
-            "--custom-jinja-template": config.custom_jinja_template,
-            **self._parser_flags(),
-        }
-        return (*_OURSELVES, "check-model", self.model_path, "--json", *_flags(flags))
-
-    def _parser_flags(self) -> dict[str, object]:
-        return {flag_of(name): getattr(self.launch.config, name) for name in PARSER_SETTINGS}
 
     def dynamo_variables(self) -> dict[str, str]:
         """How the frontend and the sidecars find and reach each other."""
@@ -141,13 +136,8 @@ class StackPlan:
         return [f"ipc://@trtllm-up-{self.workers[0].grpc_port}-{side}" for side in ("in", "out")]
 
     @property
-    def _has_own_toy_model(self) -> bool:
-        is_folder = Path(self.launch.config.model_path, "config.json").exists()
-        return self.launch.engine == "scripted" and not is_folder
-
-    @property
     def model_path(self) -> str:
-        own = self._has_own_toy_model
+        own = self.launch.has_own_toy_model
         return str(self.folder / "toy") if own else self.launch.config.model_path
 
     def _config_file(self, worker: WorkerPlan) -> Path:
@@ -173,9 +163,9 @@ class StackPlan:
         }
         arguments = (sys.executable, "-m", "sidecar.tools.up.frontend", *_flags(flags))
         variables = {**self.dynamo_variables(), "DYN_SYSTEM_PORT": "-1"}
-        # With the first, a long prompt costs the sidecar less.
-        for switch in ("DYN_TOKEN_IDS_AS_BYTES", "DYN_ENABLE_ANTHROPIC_API"):
-            variables[switch] = os.environ.get(switch, "1")
+        variables |= {
+            name: os.environ.get(name, value) for name, value in FRONTEND_VARIABLES.items()
+        }
         return Command("frontend", Stage.FRONTEND, arguments, variables)
 
     def _engine(self, worker: WorkerPlan) -> Command:
@@ -241,10 +231,11 @@ class StackPlan:
             "--grpc-endpoint": f"{_LOOPBACK}:{worker.grpc_port}",
             "--model-path": self.model_path,
             "--served-model-name": config.model_name,
-            "--context-length": worker.settings.get("max_seq_len"),
+            # Without it, the sidecar can take a shorter one from the peers that it joins.
+            "--context-length": not worker.settings.has_default_length
+            and worker.settings.get("max_seq_len"),
             "--disaggregation-mode": worker.role,
             "--extra-engine-args": self._config_file(worker),
-            **self._parser_flags(),
             "--probe-port": worker.probe_port,
             "--probe-host": launch.etcd and _LOOPBACK,
             "--publish-kv-events": launch.kv_routing or _switch(config, "publish_kv_events"),
@@ -264,12 +255,6 @@ class StackPlan:
         variables = {
             **self.dynamo_variables(),
             "DYN_SYSTEM_PORT": str(worker.system_port),
-        }
-        # The user's variables may say auto, where no parser was found.
-        variables |= {
-            source: ""
-            for name in PARSER_SETTINGS
-            if (source := config.sources[name]) == SETTINGS[name].variable
         }
         if config.override_engine_args:
             # The file has them already.

@@ -14,7 +14,6 @@ from sidecar.common.network import FetchFailed, fetch_json
 from sidecar.tools.up import WorkerPlan
 from sidecar.tools.up.commands import LOAD_FLAG, METRICS_FLAG, StackPlan
 from sidecar.tools.up.processes import FIRST_REQUEST_MARK, ProcessGroup, say
-from sidecar.worker.config.engine_defaults import DEFAULT_CONTEXT_LENGTH
 
 # An engine may compile kernels for its first request.
 _ANSWER_SECS = 300
@@ -93,39 +92,12 @@ def _waits(plan: StackPlan) -> list[str]:
     return []
 
 
-def _length_note(plan: StackPlan) -> str | None:
-    """Only a sidecar has the model's files."""
-    worker = next((w for w in plan.workers if w.settings.has_default_length), None)
-    own = worker and _status_of(worker).get("model_context_length")
-    if not own or own <= DEFAULT_CONTEXT_LENGTH:
-        return None
-    return (
-        f"the context length is our default of {DEFAULT_CONTEXT_LENGTH}, and the model's own is "
-        f"{own}; pass --context-length to serve longer requests"
-    )
-
-
-def _parser_note(plan: StackPlan) -> str | None:
-    if not (features := _status_of(plan.workers[-1]).get("template_features")):
-        return None
-    return (
-        f"the chat template has {' and '.join(features)}, which clients get as plain text without "
-        "a parser; pass --dyn-tool-call-parser auto --dyn-reasoning-parser auto"
-    )
-
-
-def wait_until_listed(plan: StackPlan, group: ProcessGroup, *, names_parsers: bool) -> None:
+def wait_until_listed(plan: StackPlan, group: ProcessGroup) -> None:
     began = time.monotonic()
     said_at: dict[str, float] = {}
-    unsaid = [_length_note] if names_parsers else [_length_note, _parser_note]
     while True:
         group.check()
-        waits = _waits(plan)
-        for note_of in list(unsaid):
-            if note := note_of(plan):
-                say(note)
-                unsaid.remove(note_of)
-        if not waits:
+        if not (waits := _waits(plan)):
             return
         now = time.monotonic()
         for wait in waits:

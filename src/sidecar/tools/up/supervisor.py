@@ -1,59 +1,19 @@
-"""Runs a plan: starts it, finds the parsers while the engines load, and watches it to the end."""
+"""Runs a plan: starts it, and watches it to the end."""
 
-import json
 import os
 import subprocess
 import threading
 import time
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
 
-from sidecar.common import POLL_SECS, printable
+from sidecar.common import POLL_SECS
 from sidecar.tools.up.commands import Command, StackPlan, Stage
 from sidecar.tools.up.processes import ProcessDied, ProcessGroup, say
 from sidecar.tools.up.progress import announce, wait_until_listed
-from sidecar.worker.config import flag_of
 
 _FIRST_PAUSE_SECS = 1
 _LONGEST_PAUSE_SECS = 60
 # An engine that has run this long starts over with the first pause.
 _STABLE_SECS = 600
-
-
-def with_parsers(plan: StackPlan, group: ProcessGroup) -> StackPlan:
-    """Finds those that were given as auto. Raises ChildProcessError if the check itself fails."""
-    launch = plan.launch
-    if not launch.parsers_to_find:
-        return plan
-    say("finding the model's parsers")
-    report = _run_check(plan, group)
-    for row in report["checks"]:
-        if row["result"] != "pass":
-            line = f"{row['check']}: {row['detail']}. Remedy: {row['remedy']}"
-            say(f"warning: {printable(line, 2000)}")
-    words = report["flags"]
-    found = dict(zip(words[::2], words[1::2], strict=True))
-    parsers: dict[str, Any] = {name: found.get(flag_of(name)) for name in launch.parsers_to_find}
-    for name, parser in parsers.items():
-        say(f"found {flag_of(name)} {parser}" if parser else f"serving without {flag_of(name)}")
-    return replace(plan, launch=replace(launch, config=replace(launch.config, **parsers)))
-
-
-def _run_check(plan: StackPlan, group: ProcessGroup) -> dict[str, Any]:
-    # Ctrl-C then reaches only us.
-    with subprocess.Popen(
-        plan.model_check(), stdout=subprocess.PIPE, start_new_session=True
-    ) as check:
-        try:
-            while True:
-                group.check()
-                with suppress(subprocess.TimeoutExpired):
-                    return dict(json.loads(check.communicate(timeout=POLL_SECS)[0]))
-        except ValueError:
-            raise ChildProcessError("check-model has failed; its log is above") from None
-        finally:
-            check.terminate()
 
 
 class EngineRestarts:
@@ -94,18 +54,12 @@ def supervise(plan: StackPlan) -> int:
         path.write_text(text)
     for preparation in plan.preparations():
         subprocess.run(preparation, check=True)
-    names_parsers = bool(config.dyn_tool_call_parser or config.dyn_reasoning_parser)
     stopping = threading.Event()
     with ProcessGroup(plan.folder, config.drain_grace_secs + config.drain_timeout_secs) as group:
         try:
             for command in plan.commands():
-                if command.stage > Stage.SIDECAR:
-                    group.start(command)
-            plan = with_parsers(plan, group)
-            for command in plan.commands():
-                if command.stage <= Stage.SIDECAR:
-                    group.start(command)
-            wait_until_listed(plan, group, names_parsers=names_parsers)
+                group.start(command)
+            wait_until_listed(plan, group)
             # On a thread, so that a slow answer delays no Ctrl-C.
             threading.Thread(target=announce, args=(plan, stopping), daemon=True).start()
             # Only from here on, since an engine that has never served would fail again.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from sidecar.common import ConfigError, printable
 from sidecar.worker.config import values
-from sidecar.worker.config.engine_args import EngineArgs
+from sidecar.worker.config.engine_args import EngineArgs, engine_key
 from sidecar.worker.config.settings import (
     DEFAULT,
     ENGINE_CONFIG,
@@ -128,6 +128,8 @@ def _unknown_arguments(arguments: Sequence[str], flags: Sequence[str]) -> Iterat
         if flag.startswith("-"):
             close = difflib.get_close_matches(flag, flags, n=1)
             remedy = f"did you mean {close[0]}?" if close else "see --help"
+            if key := engine_key(flag.lstrip("-").replace("-", "_")):
+                remedy = f"that is the engine's setting, so put {key} into its config file"
             yield f"{printable(flag, 80)}: no such flag; {remedy}"
         elif not after_flag:
             yield f"{printable(argument, 80)}: not a flag or a command; see --help"
@@ -185,7 +187,6 @@ def parse_config(
     *,
     texts: Mapping[str, str] | None = None,
     unneeded: Mapping[str, Any] | None = None,
-    finds_parsers: bool = False,
     epilog: str = "",
 ) -> Config:
     """The rest is for other commands. Their `further_flags`, and the settings that they have
@@ -202,13 +203,6 @@ def parse_config(
             "--extra-engine-args is given twice; pass the second as --override-engine-args @FILE"
         )
     given = {**vars(flags), **(texts or {})}
-    for name in () if finds_parsers else PARSER_SETTINGS:
-        text, source = _given(name, given, environ)
-        if text and text.strip() == values.AUTO:
-            problems.append(
-                f"{source}: only `up` takes auto; run `trtllm-sidecar check-model MODEL`, and pass "
-                "the name that it prints"
-            )
     return read_settings(Config, given, environ, unneeded, problems)
 
 
@@ -225,6 +219,9 @@ def read_settings(
     sources: dict[str, str] = {}
     for name, setting in settings_of(kind).items():
         text, source = _given(name, flags, environ)
+        if setting.default == values.AUTO and text.strip() == values.AUTO:
+            text = None
+            source = DEFAULT
         sources[name] = source
         if text is None and name in parsed:
             continue

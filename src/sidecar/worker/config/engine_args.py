@@ -25,6 +25,32 @@ EVENT_SWITCHES = {
 }
 # The origin of settings that come from no file.
 OVERRIDES = "overrides"
+# Of TensorRT-LLM's LlmArgs, by section. Some are here only so that they pass for no other.
+_KEYS = {
+    "": """allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio
+        batch_wait_timeout_iters batch_wait_timeout_ms cache_transceiver_config checkpoint_format
+        context_parallel_size cp_config cuda_graph_config custom_tokenizer decoding_config
+        disable_overlap_scheduler dtype enable_attention_dp enable_autotuner enable_chunked_prefill
+        enable_iter_perf_stats enable_iter_req_stats enable_lm_head_tp_in_adp enable_lora
+        env_overrides generation_config gpus_per_node guided_decoding_backend
+        internal_request_auth_key
+        kv_cache_config kv_connector_config load_format lora_config max_batch_size max_beam_width
+        max_input_len max_num_tokens max_seq_len max_stats_len model_kwargs
+        moe_cluster_parallel_size moe_config moe_expert_parallel_size moe_tensor_parallel_size
+        num_postprocess_workers otlp_traces_endpoint peft_cache_config perf_metrics_max_requests
+        perf_metrics_output_dir pipeline_parallel_size print_iter_log reasoning_parser
+        return_perf_metrics revision scheduler_config skip_tokenizer_init
+        sparse_attention_config speculative_config stream_interval tensor_parallel_size tokenizer
+        tokenizer_mode tokenizer_revision torch_compile_config trust_remote_code""",
+    "kv_cache_config": """dtype enable_block_reuse enable_partial_reuse event_buffer_max_size
+        free_gpu_memory_fraction host_cache_size kv_cache_event_hash_algo kv_events_config
+        max_attention_window max_tokens tokens_per_block use_kv_cache_manager_v2""",
+    "kv_events_config": "buffer_steps enable_kv_cache_events endpoint publisher replay_endpoint",
+    "cache_transceiver_config": "backend kv_transfer_timeout_ms max_tokens_in_buffer",
+    "cuda_graph_config": "batch_sizes enable_padding max_batch_size",
+    "speculative_config": "decoding_type max_draft_len num_nextn_predict_layers",
+}
+KNOWN_KEYS = {section: keys.split() for section, keys in _KEYS.items()}
 _SECRET_KEY = re.compile(r"secret|password|credential|(token|key)$", re.IGNORECASE)
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -71,6 +97,10 @@ class EngineArgs:
             yield "skip_tokenizer_init", "makes the engine refuse every request", "leave it out"
         if prefills and self.get(key := "cache_transceiver_config.enable_pipelined_transfer"):
             yield key, "makes the engine refuse every prefill", "leave it out"
+
+    @property
+    def reuses_blocks(self) -> bool:
+        return self.get("kv_cache_config.enable_block_reuse") is not False
 
     def event_blockers(self) -> Iterator[tuple[str, str]]:
         """Each key that keeps the engine from publishing KV events, and the value that it needs."""
@@ -134,6 +164,12 @@ def shown(key: str, value: object) -> str:
     text = json.dumps(value, default=str)
     secret = _SECRET_KEY.search(key) and not isinstance(value, bool | None)
     return "(hidden)" if secret or "@" in text else printable(text, 200)
+
+
+def engine_key(name: str) -> str | None:
+    """Where the engine's config has a key of that name."""
+    sections = (section for section, keys in KNOWN_KEYS.items() if name in keys)
+    return next((f"{section}.{name}".lstrip(".") for section in sections), None)
 
 
 def from_file(path: str) -> EngineArgs:

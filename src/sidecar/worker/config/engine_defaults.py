@@ -5,9 +5,10 @@ TensorRT-LLM gains keys often, so a key that looks like a slip draws a warning, 
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,42 +20,18 @@ from sidecar.worker.config.engine_args import (
     BINDS_FIXED_PORT,
     EVENT_SWITCHES,
     EVENTS,
+    KNOWN_KEYS,
     EngineArgs,
     leaves,
     merged,
     shown,
 )
+from sidecar.worker.config.model_length import LONGEST_DEFAULT, fetch_length
 
 logger = logging.getLogger(__name__)
 
-# Of TensorRT-LLM's LlmArgs, by section. Some are here only so that they pass for no other.
-_KEYS = {
-    "": """allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio
-        batch_wait_timeout_iters batch_wait_timeout_ms cache_transceiver_config checkpoint_format
-        context_parallel_size cp_config cuda_graph_config custom_tokenizer decoding_config
-        disable_overlap_scheduler dtype enable_attention_dp enable_autotuner enable_chunked_prefill
-        enable_iter_perf_stats enable_iter_req_stats enable_lm_head_tp_in_adp enable_lora
-        env_overrides gpus_per_node guided_decoding_backend internal_request_auth_key
-        kv_cache_config kv_connector_config load_format lora_config max_batch_size max_beam_width
-        max_input_len max_num_tokens max_seq_len max_stats_len model_kwargs
-        moe_cluster_parallel_size moe_config moe_expert_parallel_size moe_tensor_parallel_size
-        num_postprocess_workers otlp_traces_endpoint peft_cache_config perf_metrics_max_requests
-        perf_metrics_output_dir pipeline_parallel_size print_iter_log reasoning_parser
-        return_perf_metrics revision sampler_type scheduler_config skip_tokenizer_init
-        sparse_attention_config speculative_config stream_interval tensor_parallel_size tokenizer
-        tokenizer_mode tokenizer_revision torch_compile_config trust_remote_code""",
-    "kv_cache_config": """dtype enable_block_reuse enable_partial_reuse event_buffer_max_size
-        free_gpu_memory_fraction host_cache_size kv_cache_event_hash_algo kv_events_config
-        max_attention_window max_tokens tokens_per_block use_kv_cache_manager_v2""",
-    "kv_events_config": "buffer_steps enable_kv_cache_events endpoint publisher replay_endpoint",
-    "cache_transceiver_config": "backend kv_transfer_timeout_ms max_tokens_in_buffer",
-    "cuda_graph_config": "batch_sizes enable_padding max_batch_size",
-    "speculative_config": "decoding_type max_draft_len num_nextn_predict_layers",
-}
-_KNOWN = {section: keys.split() for section, keys in _KEYS.items()}
 # max_seq_length scores 0.88 against max_seq_len.
 _CLOSE = 0.87
-DEFAULT_CONTEXT_LENGTH = 4096
 _ENGINES_MAX_NUM_TOKENS = 8192
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _BE_TRUE = "set it to true, or leave it out"
@@ -67,7 +44,7 @@ _REPLAY_PORT = 6557
 
 
 def likely_slips(values: Mapping[Any, Any], section: str = "") -> Iterator[str]:
-    known = _KNOWN.get(section, [])
+    known = KNOWN_KEYS.get(section, [])
     for key, value in values.items():
         name = printable(key, 100)
         if name.endswith("_config") and isinstance(value, str):
@@ -79,7 +56,7 @@ def likely_slips(values: Mapping[Any, Any], section: str = "") -> Iterator[str]:
             yield from likely_slips(value, name) if isinstance(value, Mapping) else ()
         elif close := get_close_matches(name.lower().replace("-", "_"), known, 1, _CLOSE):
             yield f"{name} is no key that we know; did you mean {close[0]}?"
-        elif not section and (homes := [home for home in _KNOWN if name in _KNOWN[home]]):
+        elif not section and (homes := [home for home in KNOWN_KEYS if name in KNOWN_KEYS[home]]):
             yield f"{name} belongs in the section {homes[0]}; indent it there"
 
 
@@ -89,6 +66,9 @@ class EngineNeeds:
 
     # The flag that asks for prefill and decode, if one does.
     transceiver_asked_by: str | None
+    # The model's own context length. It is called only if the user gives none.
+    model_length: Callable[[], int]
+    decodes: bool = False
     kv_routing: bool = False
     tp_size: int | None = None
     # The GPUs that it must fill, by any kind of parallelism.
@@ -142,6 +122,9 @@ class EngineConfig:
     def events_asked_by(self) -> str | None:
         config = self._config
         key = f"{EVENTS}.enable_kv_cache_events"
+        # The router goes by the prefill engines' caches, and a decode engine may well have none.
+        if self._needs.decodes and not self._chosen.reuses_blocks:
+            return None
         if self._needs.kv_routing:
             return "--kv-routing"
         if config.publish_kv_events:
@@ -156,6 +139,8 @@ class EngineConfig:
         for layer in self._user_layers:
             origin = printable(layer.origin, 200)
             yield from (f"in {origin}, {slip}" for slip in likely_slips(layer.values))
+        if self.get("num_postprocess_workers"):
+            yield "num_postprocess_workers does nothing for a stream of tokens; leave it out"
         if self.args.hides_broken_constraints:
             yield (
                 "guided_decoding_backend turns torch.compile off under this speculative decoding; "
@@ -177,13 +162,13 @@ class EngineConfig:
         needs = self._needs
         config = self._config
         # JSON output and forced tool calls need a backend.
-        always = {"max_seq_len": DEFAULT_CONTEXT_LENGTH, "guided_decoding_backend": "xgrammar"}
-        yield EngineArgs("default", always)
+        yield EngineArgs("default", {"guided_decoding_backend": "xgrammar"})
+        length = config.context_length or self._chosen.get("max_seq_len")
         if config.context_length:
-            yield EngineArgs(
-                config.sources["context_length"], {"max_seq_len": config.context_length}
-            )
-        length = config.context_length or self._chosen.get("max_seq_len", DEFAULT_CONTEXT_LENGTH)
+            yield EngineArgs(config.sources["context_length"], {"max_seq_len": length})
+        elif self.has_default_length:
+            length = needs.model_length()
+            yield EngineArgs(f"the model's own, up to {LONGEST_DEFAULT}", {"max_seq_len": length})
         step = self._chosen.get("max_num_tokens") or _ENGINES_MAX_NUM_TOKENS
         if isinstance(length, int) and isinstance(step, int) and length > step:
             # Without it, the engine refuses a prompt that fits the context length but not one step.
@@ -300,6 +285,8 @@ def write_engine_file(config: Config, path: Path) -> Config:
     role = config.disaggregation_mode
     needs = EngineNeeds(
         transceiver_asked_by=None if role is Role.AGGREGATED else f"the role {role}",
+        model_length=partial(fetch_length, config.model_path, config.revision),
+        decodes=role is Role.DECODE,
         gpus=config.gpus_per_node and config.gpus_per_node * config.engine_nodes,
         remote_ranks=config.engine_nodes > 1 and not config.kv_events_local_only,
     )

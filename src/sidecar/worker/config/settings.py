@@ -20,6 +20,8 @@ TRTLLM = "DYN_TRTLLM_*"
 DYNAMO = "DYN_*"
 DEFAULT = "default"
 ENGINE_CONFIG = "engine config"
+MODEL = "model"
+PEERS = "peers"
 TRANSPORTS = ("builtin", "grpcio")
 ROUTER_OPTIONS = (
     "router_session_affinity_ttl_secs",
@@ -93,12 +95,12 @@ class Place:
     event_plane: str | None = setting(
         values.one_of("nats", "zmq"), None, DYNAMO, "nats or zmq, as on the frontend"
     )
-    # For each setting: its flag, its variable, DEFAULT or ENGINE_CONFIG.
+    # For each setting: its flag, its variable, DEFAULT, ENGINE_CONFIG, MODEL or PEERS.
     sources: Mapping[str, str] = field(default_factory=dict)
 
     def is_given(self, name: str) -> bool:
         """Whether a flag or a variable has set it."""
-        return self.sources[name] not in (DEFAULT, ENGINE_CONFIG)
+        return self.sources[name] not in (DEFAULT, ENGINE_CONFIG, MODEL, PEERS)
 
     @property
     def planes(self) -> Planes:
@@ -185,7 +187,7 @@ class Config(Place):
         values.integer(1, 2**32 - 1),
         None,
         "TRTLLM_CONTEXT_LENGTH",
-        "prompt plus output tokens; else the engine's --max_seq_len",
+        "prompt plus output tokens; else the engine's --max_seq_len, or the model's own",
     )
     endpoint_types: tuple[str, ...] = setting(
         values.endpoint_types, "chat,completions", DYNAMO, "OpenAI routes to serve, or none"
@@ -197,16 +199,25 @@ class Config(Place):
         OURS, "check at start-up that Dynamo's frontend can load the model's files", default="true"
     )
     dyn_tool_call_parser: str | None = setting(
-        values.tool_parser, None, "DYN_TOOL_CALL_PARSER", "the frontend's tool-call parser"
+        values.or_none(values.tool_parser),
+        values.AUTO,
+        "DYN_TOOL_CALL_PARSER",
+        "the frontend's tool-call parser, or none",
     )
     dyn_reasoning_parser: str | None = setting(
-        values.reasoning_parser, None, "DYN_REASONING_PARSER", "the frontend's reasoning parser"
+        values.or_none(values.reasoning_parser),
+        values.AUTO,
+        "DYN_REASONING_PARSER",
+        "the frontend's reasoning parser, or none",
     )
     dyn_default_thinking_mode: str | None = setting(
-        values.one_of("enabled", "disabled"),
-        None,
+        values.or_none(values.one_of("enabled", "disabled")),
+        values.AUTO,
         "DYN_DEFAULT_THINKING_MODE",
-        "enabled or disabled, for requests that do not say",
+        "enabled, disabled or none, for requests that do not say",
+    )
+    model_sampling: bool = switch(
+        OURS, "take what a request leaves unset from generation_config.json", default="true"
     )
     dyn_structural_tag: dict[str, Any] | None = setting(
         values.structural_tags,
@@ -224,9 +235,7 @@ class Config(Place):
     exclude_tools_when_tool_choice_none: bool = setting(
         values.boolean, "true", DYNAMO, "leave tools out of the prompt when tool_choice is none"
     )
-    enable_multimodal: bool = switch(
-        TRTLLM, "pass media URLs on; the engine fetches what clients name"
-    )
+    enable_multimodal: bool = switch(TRTLLM, "pass media URLs on, for the engine to fetch")
     allow_remote_media: bool = variable_only(
         values.boolean, "true", "DYN_MM_ALLOW_REMOTE_URLS", "false allows media only as data URLs"
     )
@@ -345,6 +354,7 @@ class Config(Place):
         values.integer(1, 65535), None, OURS, "port for probes and the drain"
     )
     probe_host: str = setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
+    remote_status: bool = switch(OURS, "let other hosts read /status, /requests and the reasons")
     engine_freeze_timeout_secs: float = setting(
         values.positive_seconds, "10", OURS, "withdraw after this long with no reply and no token"
     )
@@ -409,9 +419,9 @@ class Config(Place):
     )
     drain_timeout_secs: float = setting(
         values.seconds,
-        "30",
+        "600",
         "DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT",
-        "how long open work may take after that",
+        "how long open work may take after that; before a restart in place, 30 by default",
     )
     prefill_drain_secs: float = setting(
         values.seconds,
@@ -466,6 +476,11 @@ class Config(Place):
     @property
     def publishes_forward_passes(self) -> bool:
         return self.publish_metrics or self.fpm_trace or self.forward_pass_port is not None
+
+    @property
+    def restart_drain_secs(self) -> float:
+        """All workers may have to restart at once, and none takes a request until it has."""
+        return self.drain_timeout_secs if self.is_given("drain_timeout_secs") else 30
 
     @property
     def metrics_url(self) -> str:

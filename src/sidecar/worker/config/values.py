@@ -18,7 +18,7 @@ from sidecar.dynamo_io import offers
 
 T = TypeVar("T")
 
-# In place of a parser's name.
+# For a setting that the sidecar finds by itself.
 AUTO = "auto"
 _YES = ("true", "1", "yes", "on")
 _NO = ("false", "0", "no", "off")
@@ -242,11 +242,11 @@ def endpoint_types(text: str) -> tuple[str, ...]:
 
 
 def tool_parser(text: str) -> str:
-    return text if text == AUTO else one_of(*offers.parser_names(for_tools=True))(text)
+    return one_of(*offers.parser_names(for_tools=True))(text)
 
 
 def reasoning_parser(text: str) -> str:
-    return text if text == AUTO else one_of(*offers.parser_names(for_tools=False))(text)
+    return one_of(*offers.parser_names(for_tools=False))(text)
 
 
 def router_mode(text: str) -> str:

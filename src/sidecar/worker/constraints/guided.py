@@ -17,15 +17,13 @@ from sidecar.worker.constraints import tool_tags
 from sidecar.worker.constraints.compile_time import MAX_DEPTH, CompileTime
 from sidecar.worker.constraints.formats import Format, repaired_schema
 from sidecar.worker.constraints.thinking import (
-    PARSERS,
-    PASS_ALL,
-    PASS_NONE,
     Block,
     Thinking,
     marker_start_finder,
     read_thinking,
 )
 from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.reasoning_parsers import PARSERS, PASS_ALL, PASS_NONE
 from sidecar.worker.translate.dynamo_request import DynamoRequest, Guided, is_chat
 from sidecar.worker.translate.errors import RequestError, rejection
 from sidecar.worker.translate.plan import Plan

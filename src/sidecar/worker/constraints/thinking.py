@@ -1,16 +1,16 @@
 """Where a model's thinking stands at the end of a prompt, as the frontend's parser sees it.
 
-A reasoning parser splits an answer into `reasoning_content` and `content` at two markers. The
-table is what Dynamo's own parsers were seen to do, and a test holds it against each of them.
-No parser runs on a completion.
+A reasoning parser splits an answer into `reasoning_content` and `content`. No parser runs on a
+completion.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
 from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.reasoning_parsers import PARSERS, Parser, Runs
 from sidecar.worker.model.tokenizer import Vocabulary
 from sidecar.worker.translate.dynamo_request import DynamoRequest, is_chat, known_as_chat
 from sidecar.worker.translate.plan import Plan
@@ -18,50 +18,6 @@ from sidecar.worker.translate.stream import PER_TOKEN_KEYS, Chunk
 
 # Enough for a marker that is spelled one byte a token.
 _TAIL_TOKENS = 32
-
-
-class Runs(Enum):
-    ALWAYS = auto()
-    UNLESS_OFF = auto()
-    IF_ON = auto()
-    WITH_EFFORT = auto()
-
-
-@dataclass(frozen=True)
-class Parser:
-    start: str = "<think>"
-    end: str = "</think>"
-    runs: Runs = Runs.ALWAYS
-    # Whether the parser takes text for thinking even if nothing has opened the block.
-    starts_inside: bool = False
-    # Whether the parser notices that the prompt has opened the block.
-    reads_prompt: bool = True
-
-    @property
-    def end_looks_like_json(self) -> bool:
-        """Where JSON is expected, the frontend passes on an answer that starts so as it is."""
-        return self.end.startswith("[")
-
-
-_PLAIN = Parser()
-_INSIDE = Parser(runs=Runs.UNLESS_OFF, starts_inside=True)
-_FAMILIES = {
-    "basic glm45 glm47 kimi_k2 nemotron_deci qwen3 qwen3_coder": _PLAIN,
-    "deepseek-v4 deepseek_v4 deepseekv4 deepseek_v41": Parser(runs=Runs.UNLESS_OFF),
-    "deepseek_r1 deepseek_v3_2 kimi_k25 minimax_m2": _INSIDE,
-    "nemotron3 nemotron_nano nemotron_v3": _INSIDE,
-    "deepseek_v3 deepseek_v3_1": replace(_INSIDE, runs=Runs.IF_ON),
-    "step3": replace(_INSIDE, runs=Runs.ALWAYS),
-    "minimax-m3 minimax_m3": replace(_INSIDE, start="<mm:think>", end="</mm:think>"),
-    "mistral": Parser("[THINK]", "[/THINK]", Runs.WITH_EFFORT, starts_inside=True),
-    "kimi": Parser("◁think▷", "◁/think▷", reads_prompt=False),
-    "gemma-4 gemma4": Parser("<|channel>thought\n", "<channel|>", Runs.IF_ON, reads_prompt=False),
-}
-PARSERS = {name: parser for names, parser in _FAMILIES.items() for name in names.split()}
-# Of the other parsers, these put any answer without markers into `content`,
-PASS_ALL = ("granite", "muse", "muse_glimmer")
-# these put none there, and the rest only JSON.
-PASS_NONE = ("inkling",)
 
 
 class Block(Enum):

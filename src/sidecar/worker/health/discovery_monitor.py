@@ -17,8 +17,8 @@ from sidecar.dynamo_io.errors import DynamoError, LeaseLost, bounded
 from sidecar.dynamo_io.servers import least_lease_left
 from sidecar.worker.health.engine_monitor import TICK_SECS, EngineMonitor
 from sidecar.worker.health.states import NEEDED_TO_REGISTER, TAKEN_OUT, Check, Health
+from sidecar.worker.membership.proposal import Offer
 from sidecar.worker.membership.registration import CardConflict, Registration
-from sidecar.worker.model import ModelFiles
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +79,7 @@ class DiscoveryMonitor:
     health: Health
     engine: EngineMonitor
     registration: Registration
-    model: ModelFiles
-    topology: dict[str, str]
+    offer: Offer
     restart: Callable[[str], None]
     _listing: Listing | None = None
 
@@ -124,7 +123,7 @@ class DiscoveryMonitor:
         elif health.passes(Check.REGISTRATION) and self._listing:
             await self._check_listing(self._listing)
         elif settings := self.engine.settings:
-            await registration.register(settings, self.model, self.topology)
+            await registration.register(settings, self.offer)
             self._listing = Listing(needs_readiness=registration.listed_only_when_ready)
             health.report(Check.LISTING, None)
             if settings is self.engine.settings:

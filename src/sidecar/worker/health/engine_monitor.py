@@ -48,11 +48,13 @@ class EngineMonitor:
         self._was_healthy = False
         self._requests = requests
         self._checks = checks
+        self._model_length: int | None = None
         self._identified_at = 0.0
         self._test_token_due = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, model_length: int | None) -> None:
         """Runs until cancelled. Raises when start-up has failed for good."""
+        self._model_length = model_length
         await run_together(self._poll(), self._request_test_tokens(), self._keep_time())
 
     def _update(self) -> None:
@@ -119,7 +121,7 @@ class EngineMonitor:
                 on_reply=self._engine.replied,
             )
             self._engine.replied()
-            settings = effective_settings(config, info)
+            settings = effective_settings(config, info, self._model_length)
             try:
                 await asyncio.wait_for(self._requests.pool.connect(), REPLY_SECS)
             except asyncio.TimeoutError:

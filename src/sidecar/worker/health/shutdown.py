@@ -54,7 +54,8 @@ async def drain(
     await asyncio.sleep(pause)
     await _attempt("removing the instance", registration.remove_instance)
     await asyncio.sleep(pause)
-    deadline = time.monotonic() + config.drain_timeout_secs
+    timeout_secs = config.restart_drain_secs if shutdown.restarts else config.drain_timeout_secs
+    deadline = time.monotonic() + timeout_secs
     # A prefill is not told when decode has fetched a handoff, so only time can say that.
     handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
@@ -64,14 +65,14 @@ async def drain(
         at_risk = claimable and requests.refusal is None and not shutdown.restarts
         return requests.is_idle and not at_risk
 
-    await wait_until(lambda: requests.is_idle, config.drain_timeout_secs, requests.changed)
+    await wait_until(lambda: requests.is_idle, timeout_secs, requests.changed)
     await wait_until(is_finished, deadline - time.monotonic())
     if requests.is_idle:
         await _wait_for_readers(SendQueues(config.grpc_endpoint.port), deadline)
         return
     logger.warning(
         "the drain's %g s are over with %d requests open; they can migrate to another worker",
-        *(config.drain_timeout_secs, len(requests.with_clients)),
+        *(timeout_secs, len(requests.with_clients)),
     )
 
     def abort_and_check() -> bool:

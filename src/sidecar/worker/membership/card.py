@@ -18,6 +18,8 @@ SHARED_ENGINE_KEY = "sidecar_shared_engine"
 OURS_KEY = "sidecar_tries_constraints"
 # Tells prefill workers that this one can continue a constraint that starts with thinking.
 THINKS_FIRST_KEY = "sidecar_thinks_first"
+SAMPLING_KEY = "sidecar_model_sampling"
+MARKS_TOOLS_KEY = "sidecar_marks_tools"
 # The operator copies node labels to the pod after it is scheduled.
 _TOPOLOGY_WAIT_SECS = 30
 
@@ -70,6 +72,8 @@ def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]
             "reject_total_overflow": False,
         },
         OURS_KEY: True,
+        SAMPLING_KEY: config.model_sampling,
+        MARKS_TOOLS_KEY: bool(settings.tools_mark),
         # Peers of 0.2.0 look for this one too.
         "sidecar_compares_cards": True,
         SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,

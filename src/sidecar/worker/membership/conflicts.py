@@ -12,7 +12,9 @@ from sidecar.common import Role, printable, worker_name
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.membership.card import (
+    MARKS_TOOLS_KEY,
     OURS_KEY,
+    SAMPLING_KEY,
     THINKS_FIRST_KEY,
 )
 
@@ -48,6 +50,8 @@ class CardSummary:
     # The reasoning parser for which it lets the model think before a constraint.
     thinks_first: str | None
     holds_all_tools: bool
+    has_model_sampling: bool
+    marks_tools: bool
     taints: frozenset[str]
     # Its place in the topology, if KV transfers are to stay within that.
     transfer_domain: str | None
@@ -85,6 +89,8 @@ class CardSummary:
             is_ours=data.get(OURS_KEY) is True,
             thinks_first=data.get(THINKS_FIRST_KEY),
             holds_all_tools=holds_all_tools(runtime.get("structural_tag")),
+            has_model_sampling=data.get(SAMPLING_KEY) is True,
+            marks_tools=data.get(MARKS_TOOLS_KEY) is True,
             taints=frozenset(runtime.get("taints") or ()),
             transfer_domain=places.get(runtime.get("kv_transfer_domain")),
         )
@@ -163,7 +169,8 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
         return
     for difference in _file_differences(ours.files, peer.files):
         template = "chat template" in difference
-        yield difference, "use its --custom-jinja-template" if template else "use the same files"
+        remedy = "use its --custom-jinja-template" if template else "use the same files"
+        yield difference, "name no tool-call parser" if template and peer.marks_tools else remedy
     hosted_by_both = ours.further_files and peer.further_files
     for difference in _file_differences(ours.further_files, peer.further_files):
         unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both or on neither"

@@ -2,23 +2,18 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from sidecar.common import POLL_SECS, REPLY_SECS, Role, worker_name
 from sidecar.common.tasks import every, spawn
-from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, CardWatch, Json
+from sidecar.dynamo_io.cards import CardWatch, Json
 from sidecar.dynamo_io.errors import DynamoError
-from sidecar.dynamo_io.runtime import Endpoint, Runtime
+from sidecar.dynamo_io.runtime import Endpoint
 from sidecar.worker.config import Config
-from sidecar.worker.engine_settings import EngineSettings
-from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary, sort_peers, summaries
 from sidecar.worker.membership.report import Message, Reply, ask_sidecar
-from sidecar.worker.model import ModelFiles
-from sidecar.worker.model.sources import ModelUnusable, fetch_files
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 
 # The two legs are often started together, and one is always first.
@@ -76,9 +71,12 @@ class OtherLeg:
     """A prefill's decode workers, or the reverse. Their absence is only a warning: if each leg
     waited for the other before it was listed, neither ever would be."""
 
-    def __init__(self, runtime: Runtime, config: Config) -> None:
+    def __init__(self, sidecars: Endpoint, config: Config) -> None:
         self.role = Role.DECODE if config.disaggregation_mode is Role.PREFILL else Role.PREFILL
-        self.listed = ListedWorkers(Endpoint(runtime, config.usual_path(self.role)))
+        self.listed = ListedWorkers(Endpoint(sidecars.runtime, config.usual_path(self.role)))
+        self._sidecars = sidecars
+        # Of each sidecar that has been asked: its endpoint, if it has that role.
+        self._paths: dict[int, str | None] = {}
         self._aliases = config.aliases
         self._alone_secs = 0
 
@@ -86,6 +84,26 @@ class OtherLeg:
     def cards(self) -> list[CardSummary]:
         """Aggregated and decode workers share an endpoint, so only their cards tell them apart."""
         return [card for card in self.listed.cards.values() if card.worker_type == self.role.value]
+
+    async def read(self) -> None:
+        """Under a component of its own, only its sidecar can say where the other leg is."""
+        await self.listed.read()
+        if self.cards:
+            return
+        sidecars = self._sidecars.instances
+        self._paths = {worker: self._paths[worker] for worker in sidecars if worker in self._paths}
+        await asyncio.gather(*(self._ask_path(w) for w in sidecars if w not in self._paths))
+        known = self.listed.endpoint.path
+        namespace = known.partition(".")[0]
+        found = [path for path in self._paths.values() if path and path.startswith(f"{namespace}.")]
+        if found and known not in found:
+            self.listed = ListedWorkers(Endpoint(self._sidecars.runtime, min(found)))
+            await self.listed.read()
+
+    async def _ask_path(self, worker_id: int) -> None:
+        with suppress(DynamoError):
+            report, _ = await ask_sidecar(self._sidecars, worker_id, Message(), 2 * POLL_SECS)
+            self._paths[worker_id] = report.endpoint if report.role == self.role.value else None
 
     def warnings(self) -> Iterator[str]:
         if self._alone_secs >= _OTHER_LEG_WAIT_SECS:
@@ -104,7 +122,7 @@ class OtherLeg:
         def count() -> None:
             self._alone_secs = 0 if self.cards else self._alone_secs + is_serving()
 
-        await every(1, self.listed.read, count)
+        await every(1, self.read, count)
 
 
 @dataclass
@@ -179,43 +197,3 @@ class Peers:
                 with suppress(DynamoError):
                     await self.other_leg.listed.endpoint.ask(decode, timeout_secs, leg)
         return any(chunk.get("finish_reason") in ("length", "stop", "eos") for chunk in chunks)
-
-
-async def propose_card(
-    settings: EngineSettings,
-    model: ModelFiles,
-    topology: dict[str, str],
-    peers: Iterable[CardSummary],
-) -> tuple[Card, EngineSettings]:
-    """Where the operator's settings leave a choice, makes the one that our peers have made."""
-    path = model.path
-    name = settings.config.model_name
-    likeliest_first = sorted(peers, key=lambda peer: not peer.is_ours)
-    for peer in likeliest_first:
-        if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
-            path = peer.model_path
-            # A name that is merely the path follows the path's spelling.
-            if not settings.config.served_model_name and peer.model_name == path:
-                name = path
-            break
-    # With KV events, the router must hash prompts in the engine's own blocks. Without them the
-    # size is only a unit, and the default is the one that the Rust sidecar can join.
-    sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
-    size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
-    # The frontend keeps the options of the first worker that it saw.
-    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in likeliest_first)
-    settings = replace(settings, card_block_size=size, holds_all_tools=holds_all)
-    card = make_card(settings, model, topology)
-    return replace(card, model_path=path, model_name=name), settings
-
-
-async def _leads_to(folder: Path, path: str) -> bool:
-    """Only the very same folder counts. A card says nothing of the weights, so a folder with
-    equal checksums may hold a fine-tune."""
-    with suppress(OSError, ValueError, ModelUnusable):
-        if Path(path).is_dir():
-            return folder.samefile(path)
-        # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
-        if f"models--{path.replace('/', '--')}" in folder.resolve().parts:
-            return folder.samefile(await fetch_files(path))
-    return False

@@ -27,7 +27,7 @@ from sidecar.worker.membership.conflicts import (
     find_warnings,
     summaries,
 )
-from sidecar.worker.membership.peers import propose_card
+from sidecar.worker.membership.proposal import Offer, Proposal, propose
 from sidecar.worker.membership.suspects import BLOCKS_VARIABLE
 from sidecar.worker.model import ModelFiles
 
@@ -168,15 +168,12 @@ class Registration:
             self._state_since = time.monotonic()
             self._kept[_YIELDED_VARIABLE] = "1" if state in _BEHIND_RIVALS else ""
 
-    async def register(
-        self, settings: EngineSettings, model: ModelFiles, topology: dict[str, str]
-    ) -> None:
+    async def register(self, settings: EngineSettings, offer: Offer) -> None:
         await self._endpoint.watch()
-        self.preview = self.preview or model.card
-        card, settings = await self._propose(settings, model, topology)
-        await self._use_engine(settings, card.model_name)
+        proposal = await self._propose(settings, offer)
+        await self._use_engine(proposal.settings, proposal.card.model_name)
         if self._state is not CardState.ACCEPTED:
-            await self._publish_card(card, model)
+            await self._publish_card(proposal.card, offer.model)
         if self.listed_only_when_ready:
             await self._publish_instance()
             return
@@ -251,13 +248,11 @@ class Registration:
             self.warnings = list(dict.fromkeys([*self.warnings, *find_warnings(ours, peers)]))
         return bool(own and not conflicts)
 
-    async def _propose(
-        self, settings: EngineSettings, model: ModelFiles, topology: dict[str, str]
-    ) -> tuple[Card, EngineSettings]:
+    async def _propose(self, settings: EngineSettings, offer: Offer) -> Proposal:
         if self._state is CardState.ACCEPTED and self.own_card and not self.listed_only_when_ready:
             # Our card has stayed in discovery, and keeps its place if it still fits the engine.
-            proposal = await propose_card(settings, model, topology, [self.own_card])
-            if proposal[0] == self._card:
+            proposal = await propose(settings, offer, [self.own_card], is_own=True)
+            if proposal.card == self._card:
                 return proposal
         # Rivals may have come and gone while our engine, or discovery, was away.
         if self._has_card or time.monotonic() > self._looked_at + 2 * REPLY_SECS:
@@ -265,7 +260,9 @@ class Registration:
         peers = summaries(await self._cards.read())
         self._looked_at = time.monotonic()
         peers.pop(self.worker_id, None)
-        card, settings = await propose_card(settings, model, topology, peers.values())
+        proposal = await propose(settings, offer, peers.values())
+        card = proposal.card
+        self.preview = proposal.preview or self.preview
         if self._has_card and card != self._card:
             logger.warning("the engine's limits have changed, so this worker registers again")
         if conflicts := find_conflicts(CardSummary.expected(card, self.preview), peers):
@@ -273,14 +270,14 @@ class Registration:
         if all(peer.model_name != card.model_name for peer in peers.values()):
             self._fire(Event.SEE_NO_RIVAL)
             # Peers that have lost their leases drain and restart, and must find their place free.
-            wait = self._config.drain_timeout_secs + RESTART_SECS
+            wait = self._config.restart_drain_secs + RESTART_SECS
             if self._state is CardState.AWAITING_RIVALS and self._secs_in_state < wait:
                 raise CardConflict(
                     "the workers with the conflicting model card have gone, but may return, so "
                     f"this one takes over only after {wait:g} s",
                     "restart it to take over now",
                 )
-        return card, settings
+        return proposal
 
     async def _give_way(self, conflicts: dict[int, str], event: Event) -> None:
         await self.remove_card()

@@ -191,6 +191,8 @@ class Message:
     tally_secs: float | None = None
     # Asks for a new check of answers, unless one has begun within so many seconds.
     answers_within_secs: float | None = None
+    # Asks what is known of the request with this id.
+    request_id: str | None = None
     # To the worker that has let a request migrate.
     retry_has_failed: bool = False
     # From a decode worker to a prefill worker whose transfers fail.
@@ -206,6 +208,7 @@ class Extras:
     suspicions: Suspicions | None = None
     tally: Tally | None = None
     has_unblocked: bool = False
+    requests: list[dict[str, Any]] = field(default_factory=list)
 
 
 Reply = tuple[Report, Extras]

@@ -92,7 +92,7 @@ async def prepare_model(config: Config) -> ModelFiles:
         logger.info("the frontend would misread the chat template, so it gets %s", template_file)
     # The frontend reads no file of a prefill worker, or of one with no routes.
     if config.verify_model and (config.disaggregation_mode is Role.PREFILL or not types):
-        card = (await _load(config, folder, template_file, "")).card
+        card = await describe_files(config, folder, template_file)
     elif config.verify_model:
         has_tools = bool(template and "tools" in template.features)
         card, types = await _verify(config, folder, template_file, warnings, has_tools=has_tools)
@@ -102,6 +102,11 @@ async def prepare_model(config: Config) -> ModelFiles:
     return ModelFiles(
         folder, path, types, vocabulary, card, tuple(warnings), template, template_file
     )
+
+
+async def describe_files(config: Config, folder: Path, template_file: str | None) -> Json:
+    """Dynamo's card for them."""
+    return (await _load(config, folder, template_file, "")).card
 
 
 async def _verify(

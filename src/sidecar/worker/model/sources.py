@@ -2,21 +2,25 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 import os
 import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from sidecar.common import SidecarError, printable
 from sidecar.dynamo_io.cards import fetch_model
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.worker.config import Config
+from sidecar.worker.config.model_length import is_hub_error
 
 logger = logging.getLogger(__name__)
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+JSON_REMEDY = "fetch or correct that file, which must be JSON in UTF-8 without a byte-order mark"
 _NEEDED_FILE = re.compile(
     r"(\w*config|\w*tokens\w*|vocab)\.json|(tokenizer|chat_template)\.\w+|merges\.txt|.*tiktoken.*"
 )
@@ -25,6 +29,14 @@ _TOKENIZER_FILE = re.compile(r".*token.*|vocab\.json|merges\.txt|chat_template\.
 
 class ModelUnusable(SidecarError):
     """The cause names the file."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        cause = printable(error, 200)
+        raise ModelUnusable(f"cannot read {path} ({cause})", JSON_REMEDY) from None
 
 
 async def locate_model(config: Config) -> tuple[Path, str]:
@@ -83,9 +95,7 @@ async def _fetch_main_files(model: str, revision: str | None, flag: str) -> Path
     try:
         return await asyncio.to_thread(_fetch_with_hub_client, model, revision)
     except Exception as error:
-        # The client passes on the errors of its HTTP library, which differs by version.
-        library = type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore"))
-        if not library and not isinstance(error, OSError):
+        if not is_hub_error(error):
             raise
         flags = f"{flag}, --revision" if revision else flag
         raise ModelUnusable(

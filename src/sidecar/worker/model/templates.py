@@ -13,9 +13,13 @@ from pathlib import Path
 import msgspec
 
 from sidecar.common import printable
-from sidecar.worker.model.sources import TOOL_TEMPLATE_FILE, ModelUnusable, assets_folder
+from sidecar.worker.model.sources import (
+    JSON_REMEDY,
+    TOOL_TEMPLATE_FILE,
+    ModelUnusable,
+    assets_folder,
+)
 
-JSON_REMEDY = "fetch or correct that file, which must be JSON in UTF-8 without a byte-order mark"
 _FEATURES = {"tools": r"\btools\b", "thinking": "(?i)think|reasoning"}
 
 

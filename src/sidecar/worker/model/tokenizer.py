@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from sidecar.common import printable
-from sidecar.worker.model.sources import ModelUnusable
+from sidecar.worker.model.sources import ModelUnusable, read_json
 
 # The frontend decodes an answer as the sequel of this many tokens of the prompt.
 CONTEXT_TOKENS = 5
@@ -125,16 +125,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
                 "fetch or correct that file. A new kind of tokenizer may need a later tokenizers "
                 f"than {version('tokenizers')}",
             ) from error
-    return Vocabulary(added, decoder, *_size_and_bos(folder / "config.json"))
-
-
-def _size_and_bos(path: Path) -> tuple[int | None, int | None]:
-    """Dynamo judges this file, and says what is wrong with it."""
-    try:
-        config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except (OSError, msgspec.DecodeError):
-        return None, None
+    config = read_json(folder / "config.json")
     if isinstance(text_config := config.get("text_config"), dict):
         config |= text_config
-    size, bos_id = config.get("vocab_size"), config.get("bos_token_id")
-    return size if type(size) is int else None, bos_id if type(bos_id) is int else None
+    numbers = (config.get(key) for key in ("vocab_size", "bos_token_id"))
+    return Vocabulary(added, decoder, *(n if type(n) is int else None for n in numbers))

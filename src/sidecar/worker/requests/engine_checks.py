@@ -2,10 +2,12 @@
 
 import asyncio
 import hashlib
+import logging
 import math
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from sidecar.common import POLL_SECS, REPLY_SECS, Recent, Role
@@ -22,6 +24,8 @@ from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.handoff import plan_prefill
 from sidecar.worker.translate.plan import Plan, translate
 from sidecar.worker.translate.stream import Chunk
+
+logger = logging.getLogger(__name__)
 
 _HEALTH_ATTEMPTS = 3
 # A request of our own queues behind real ones. This only ends a call that was lost.
@@ -66,6 +70,29 @@ async def makes_prefills(pool: Pool, settings: EngineSettings, error: RequestErr
                 await ask_engine(pool, settings, HEALTH_CHECK_REQUEST, QUEUE_SECS, _PREFILL)
             )
     return False
+
+
+async def usable_sampling(
+    pool: Pool, settings: EngineSettings, wanted: Mapping[str, object]
+) -> dict[str, object]:
+    """Without the model's values that would get every request refused, as under speculation."""
+
+    async def refusal_of(name: str) -> RequestError | None:
+        raw = HEALTH_CHECK_REQUEST | {"sampling_options": {name: wanted[name]}}
+        for _ in range(_HEALTH_ATTEMPTS):
+            try:
+                await ask_engine(pool, settings, raw, QUEUE_SECS)
+                break
+            except RequestError as error:
+                if error.kind is ErrorKind.REJECTED:
+                    return error
+        return None
+
+    refusals = dict(zip(wanted, await asyncio.gather(*map(refusal_of, wanted)), strict=True))
+    for name, refusal in refusals.items():
+        if refusal:
+            logger.warning("%s of generation_config.json is left out: %s", name, refusal.cause)
+    return {name: value for name, value in wanted.items() if not refusals[name]}
 
 
 class EngineChecks:

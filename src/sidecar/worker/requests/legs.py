@@ -71,14 +71,19 @@ class PrefillRole(AggregatedRole):
 
     async def _constrain(self, request: Request, plan: Plan) -> None:
         """Decode must come to the very same constraint, whichever worker that is."""
-        listed = self._decodes.listed
-        if not (listed.knows_all or await self.requests.hold(request, plan, listed.reading())):
+        decodes = self._decodes
+        is_known = decodes.listed.knows_all
+        if not (is_known or await self.requests.hold(request, plan, spawn(decodes.read()))):
             return
-        cards = self._decodes.cards if listed.knows_all else []
+        cards = decodes.cards if decodes.listed.knows_all else []
         parsers = {card.thinks_first for card in cards}
         settings = request.settings
         if any(card.holds_all_tools for card in cards):
             settings = replace(settings, holds_all_tools=True)
+        # That says whether a request is a chat, and decode finds it by itself.
+        if cards and (mode := cards[0].frontend_flags["--dyn-default-thinking-mode"]):
+            config = replace(settings.config, dyn_default_thinking_mode=str(mode))
+            settings = replace(settings, config=config)
         rewrites = bool(cards) and all(card.is_ours for card in cards)
         thinks_first = parsers.pop() if len(parsers) == 1 else None
         constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)

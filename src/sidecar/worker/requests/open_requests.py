@@ -47,9 +47,13 @@ _KEPT_ABANDONED = 16
 _KEPT_TRANSFERS = 1024
 # A call that comes this soon after a token can be in the step that follows it.
 _NEXT_STEP_SECS = 1
+_ID_KEYS = ("request_id", "x_request_id", "trace_id")
 MAX_LISTED = 500
 MAX_SLOWEST = 20
 RECENT_SECS = 600
+# So many requests that have waited so long can still be found by their ids.
+_KEPT_SLOW = 1000
+_SLOW_SECS = 1
 
 
 class _Past(NamedTuple):
@@ -94,6 +98,7 @@ class OpenRequests:
         self._tokens_of_past_calls = 0
         self._last_past_token_at = 0.0
         self._slowest: list[_Past] = []
+        self._slow: deque[dict[str, Any]] = deque(maxlen=_KEPT_SLOW)
         self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
         self._is_polling = False
 
@@ -198,6 +203,8 @@ class OpenRequests:
         now = time.monotonic()
         first_token_secs = (request.first_token_at or now) - request.arrived_at
         request.longest_wait_secs = wait = max(request.longest_wait_secs, first_token_secs)
+        if wait >= _SLOW_SECS:
+            self._slow.append(_described(request, now, is_past=True))
         slowest = self._slowest
         if len(slowest) < MAX_SLOWEST or wait > slowest[-1].wait_secs:
             slowest.append(_Past(wait, now, _described(request, now, is_past=True)))
@@ -212,6 +219,7 @@ class OpenRequests:
         """Call this often. Sampling them costs a token nothing."""
         now = time.monotonic()
         self._slowest = [past for past in self._slowest if now - past.closed_at < RECENT_SECS]
+        self._note_the_queue(now)
         for request in self.with_clients:
             silent_secs = now - (request.last_token_at or request.arrived_at)
             request.longest_wait_secs = max(request.longest_wait_secs, silent_secs)
@@ -224,6 +232,25 @@ class OpenRequests:
                     f"side (state {request.phase.name.lower()}, {request.stream.prompt_tokens} "
                     f"prompt tokens, {request.tokens} output tokens)",
                 )
+
+    def _note_the_queue(self, now: float) -> None:
+        """The engine does not say what waits. It takes prompts in order, while it has room."""
+        calls = self.calls
+        waiting = [call for call in calls if not call.tokens]
+        batch_size = self.settings.engine.batch_size * self.settings.ranks if self.settings else 0
+        room = batch_size - (len(calls) - len(waiting)) if batch_size else len(calls)
+        for place, call in enumerate(waiting):
+            # Transfers run side by side.
+            if place >= room or (place and not call.handoff):
+                call.queued_at = now
+
+    def find(self, wanted: str) -> list[dict[str, Any]]:
+        """What is known of the open or slow requests that have that as one of their ids."""
+        now = time.monotonic()
+        known = (*self._slow, *(past.shown for past in self._slowest))
+        found = [shown for shown in known if wanted in map(shown.get, _ID_KEYS)][:1]
+        ids = {r: request_ids(r.id, r.trace_headers) for r in self.with_clients}
+        return found + [_described(r, now) for r in ids if wanted in ids[r].values()][:1]
 
     def describe(self) -> dict[str, object]:
         """For GET /requests."""
@@ -362,7 +389,13 @@ def _described(request: Request, now: float, *, is_past: bool = False) -> dict[s
         "age_secs": now - request.arrived_at,
         "first_token_secs": request.first_token_at - request.arrived_at if request.tokens else None,
         "longest_wait_secs": request.longest_wait_secs,
+        "cached_tokens": request.stream.cached_tokens,
     }
+    if request.sent_at:
+        began = max(request.sent_at, request.queued_at)
+        shown["queue_secs"] = began - request.arrived_at
+        work = "transfer_secs" if request.handoff else "prefill_secs"
+        shown[work] = max(0.0, (request.first_token_at or now) - began)
     if is_past:
         shown["duration_secs"] = shown["age_secs"]
     else:

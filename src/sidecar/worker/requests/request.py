@@ -133,6 +133,8 @@ class Request:
         self.arrived_at = time.monotonic()
         self.sent_at = self.first_token_at = self.last_token_at = self.answered_at = 0.0
         self.longest_wait_secs = 0.0
+        # When it was last seen to wait behind other requests.
+        self.queued_at = 0.0
         # The time of the token after which a silence was logged.
         self.silence_logged_after: float | None = None
 

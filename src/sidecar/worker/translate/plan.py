@@ -179,7 +179,12 @@ def translate(
     engine = settings.engine
     _refuse_inexpressible(request)
     message = prompt_message(request, request_id, settings)
-    _fill_sampling(message.sampling, request.sampling_options, engine)
+    if settings.tools_mark:
+        _refuse_tools(message.token_ids, request, settings.tools_mark)
+    sampling = request.sampling_options
+    if settings.sampling and not request.is_health_check:
+        sampling = _with_defaults(sampling, settings.sampling)
+    _fill_sampling(message.sampling, sampling, engine)
     _fill_length(message.stopping, request, len(message.token_ids.ids), settings, is_prefill)
     plan = Plan(
         request_id,
@@ -258,6 +263,34 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         raise rejection(f"OpenEngine cannot express {', '.join(names)}", "leave it out")
 
 
+def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, mark: list[int]) -> None:
+    """A forced call is plain JSON, which needs no parser. A prefill has computed the mark too."""
+    if prompt.ids[: len(mark)] != mark:
+        return
+    if request.prefill_result or not request.sampling_options.guided_decoding:
+        raise rejection(
+            "no tool-call parser fits this model, so its calls would come back as plain text",
+            "leave out tools, or have the operator pass --dyn-tool-call-parser",
+        )
+    del prompt.ids[: len(mark)]
+
+
+def _with_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
+    unset = {name: value for name, value in defaults.items() if getattr(sampling, name) is None}
+    if (sampling.n or 1) > 1:
+        # The engine refuses several greedy choices.
+        unset = {name: value for name, value in unset.items() if not _is_greedy(name, value)}
+    return msgspec.structs.replace(sampling, **unset)
+
+
+def _is_greedy(name: str, value: float) -> bool:
+    return (
+        value < LEAST_TEMPERATURE
+        if name == "temperature"
+        else value == 1 and name in ("top_k", "min_p")
+    )
+
+
 def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: EngineInfo) -> None:
     for name, (least, most) in _RANGES.items():
         if (value := getattr(sampling, name)) is not None:
@@ -291,8 +324,14 @@ def _fill_length(
 ) -> None:
     conditions = request.stop_conditions
     room = settings.context_length - prompt_tokens
-    if conditions.max_tokens is None:
+    # The frontend may have put the whole room in place of an unset limit.
+    if conditions.max_tokens in (None, room):
         stopping.max_tokens = min(room, settings.engine.model.max_output_tokens or room)
+        if pool := settings.kv_cache_tokens:
+            # The engine refuses a request that could outgrow its cache. It keeps a block spare.
+            free = pool - prompt_tokens - 2 * (settings.block_size or 0)
+            share = free // (request.sampling_options.n or 1)
+            stopping.max_tokens = min(stopping.max_tokens, max(share, conditions.min_tokens or 1))
     else:
         # The engine clamps only to its own limit, which may be above --context-length.
         stopping.max_tokens = min(room, conditions.max_tokens)

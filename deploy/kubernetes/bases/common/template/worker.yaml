@@ -28,8 +28,8 @@ spec:
         trtllm-sidecar/gpus: "1"
         trtllm-sidecar/nodes: "1"
     spec:
-      # The drain's 5 + 120 s, and time for the engine to stop after it.
-      terminationGracePeriodSeconds: 150
+      # The drain's 5 + 600 s, and time for the engine to stop after it.
+      terminationGracePeriodSeconds: 630
       imagePullSecrets:
         - name: trtllm-pull-secret
       tolerations:
@@ -56,7 +56,6 @@ spec:
             - --grpc-endpoint=127.0.0.1:30001
             # Where the planner looks. The operator would name it `worker`.
             - --component=backend
-            - --context-length=$(CONTEXT_LENGTH)
             - --extra-engine-args=/config/engine.yaml
             - --write-engine-args=/generated/engine.yaml
             - --probe-port=9091
@@ -64,6 +63,8 @@ spec:
             - configMapRef: {name: trtllm-model}
           env:
             - {name: DYN_SYSTEM_PORT, value: "9090"}
+            # The sidecar writes it into the engine's config.
+            - {name: TRTLLM_CONTEXT_LENGTH, value: $(CONTEXT_LENGTH)}
             - {name: HOME, value: /tmp}
             - name: HF_TOKEN
               valueFrom:
@@ -118,7 +119,6 @@ spec:
             - --grpc-protocol=openengine
             - --host=127.0.0.1
             - --port=30001
-            - --max_seq_len=$(CONTEXT_LENGTH)
             - --served_model_name=$(MODEL)
             - --config=/generated/engine.yaml
             - --openengine-enable-load-metrics

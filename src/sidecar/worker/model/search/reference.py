@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 from sidecar.common import SidecarError, printable
 from sidecar.worker.model.chats import Json
-from sidecar.worker.model.sources import ModelUnusable
-from sidecar.worker.model.templates import JSON_REMEDY, ChatTemplate
+from sidecar.worker.model.sources import read_json
+from sidecar.worker.model.templates import ChatTemplate
 
 # Generation tags only mark the assistant's tokens for training. A `with` block writes the same.
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})")
@@ -25,14 +25,6 @@ _GENERATION_TAG = re.compile(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})")
 
 class CannotRender(SidecarError):
     pass
-
-
-def read_json(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        cause = printable(error, 200)
-        raise ModelUnusable(f"cannot read {path} ({cause})", JSON_REMEDY) from None
 
 
 def _refuse(message: object) -> NoReturn:

@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.tools.check_model.reference import read_json
-from sidecar.worker.constraints.thinking import PARSERS
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Call, Json
+from sidecar.worker.model.reasoning_parsers import PARSERS
+from sidecar.worker.model.sources import read_json
 from sidecar.worker.model.tokenizer import AddedToken
 
 _KEPT_FILES = ("*config.json", "chat_template.*", "special_tokens_map.json")

@@ -12,10 +12,10 @@ from difflib import SequenceMatcher
 from sidecar.common import REPLY_SECS
 from sidecar.dynamo_io.cards import Card
 from sidecar.dynamo_io.offers import DOWNLOADING_PARSERS, HARMONY_MARKER, parser_names
-from sidecar.tools.check_model.turns import SmallModel, Turn
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend
+from sidecar.worker.model.search.turns import SmallModel, Turn
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ class ParserSearch:
         if name not in self._added:
             self._added.add(name)
             runtime: Json = {
+                **self._card.runtime,
                 "tool_call_parser": tool_parser,
                 "reasoning_parser": reasoning,
                 "structural_tag": {} if tool_parser else None,

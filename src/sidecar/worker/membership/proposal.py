@@ -1,0 +1,123 @@
+"""The card that we propose. Where the operator's settings leave a choice, it is our peers' choice.
+
+The frontend rejects a card with another context length or template, and keeps the parsers of the
+first card that it saw. And a request must get the same answer from each worker. So only the first
+worker of a fleet takes the model's own defaults.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sidecar.common import Role, printable
+from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
+from sidecar.worker.config import Config, flag_of
+from sidecar.worker.config.settings import MODEL, PEERS
+from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.membership.card import make_card
+from sidecar.worker.membership.conflicts import CardSummary
+from sidecar.worker.model import ModelFiles
+from sidecar.worker.model.defaults import FOUND_SETTINGS, ModelDefaults
+from sidecar.worker.model.sources import ModelUnusable, fetch_files
+
+ADOPTED_SETTINGS = (*FOUND_SETTINGS, "model_sampling", "context_length")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """All that goes into a card and does not come from the engine."""
+
+    model: ModelFiles
+    defaults: ModelDefaults
+    topology: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    card: Card
+    settings: EngineSettings
+    # What Dynamo makes of the card's files, if that is known.
+    preview: Json
+
+
+async def propose(
+    settings: EngineSettings, offer: Offer, peers: Iterable[CardSummary], *, is_own: bool = False
+) -> Proposal:
+    """With `is_own`, the only peer is our own last card."""
+    model = offer.model
+    path = model.path
+    name = settings.config.model_name
+    likeliest_first = sorted(peers, key=lambda peer: not peer.is_ours)
+    for peer in likeliest_first:
+        if peer.model_path == model.path or await _leads_to(model.folder, peer.model_path):
+            path = peer.model_path
+            # A name that is merely the path follows the path's spelling.
+            if not settings.config.served_model_name and peer.model_name == path:
+                name = path
+            break
+    # With KV events, the router must hash prompts in the engine's own blocks. Without them the
+    # size is only a unit, and the default is the one that the Rust sidecar can join.
+    sizes = (peer.block_size for peer in likeliest_first if peer.model_name == name)
+    size = settings.kv_feed.block_size if settings.kv_feed else next(sizes, DEFAULT_BLOCK_SIZE)
+    holds_all = settings.holds_all_tools or any(peer.holds_all_tools for peer in likeliest_first)
+    role = settings.config.disaggregation_mode
+    kind = "aggregated" if role is Role.AGGREGATED else role.value
+    alike = (p for p in likeliest_first if (p.model_name, p.worker_type) == (name, kind))
+    leader = next(alike, None)
+    config = _with_defaults(settings, offer.defaults, leader, is_own=is_own)
+    mark = offer.defaults.tools_mark if not leader or leader.marks_tools else None
+    settings = replace(
+        settings,
+        config=config,
+        context_length=config.context_length or settings.context_length,
+        card_block_size=size,
+        holds_all_tools=holds_all,
+        tools_mark=mark.ids if mark else None,
+    )
+    files = mark.files if mark else model
+    card = replace(make_card(settings, files, offer.topology), model_path=path, model_name=name)
+    return Proposal(card, settings, files.card)
+
+
+def _with_defaults(
+    settings: EngineSettings, defaults: ModelDefaults, peer: CardSummary | None, *, is_own: bool
+) -> Config:
+    config = settings.config
+    own: dict[str, Any] = {**defaults.settings, "model_sampling": True}
+    chosen = dict(own)
+    if peer and config.disaggregation_mode is not Role.PREFILL:
+        chosen |= {name: peer.frontend_flags[flag_of(name)] for name in FOUND_SETTINGS}
+    if peer and defaults.sampling:
+        chosen["model_sampling"] = peer.has_model_sampling
+    if peer and not is_own and 0 < peer.context_length < settings.context_length:
+        chosen["context_length"] = peer.context_length
+    chosen = {name: value for name, value in chosen.items() if not config.is_given(name)}
+    sources = {n: MODEL if n in own and chosen[n] == own[n] else PEERS for n in chosen}
+    return replace(config, **chosen, sources={**config.sources, **sources})
+
+
+def adoption_warnings(config: Config) -> Iterator[str]:
+    adopted = [name for name in ADOPTED_SETTINGS if config.sources[name] == PEERS]
+    if shown := [f"{flag_of(name)} {_shown(getattr(config, name))}" for name in adopted]:
+        yield (
+            f"this worker has taken {', '.join(shown)} from its peers, in place of the model's "
+            "own; for those, start the workers under a new DYN_NAMESPACE_WORKER_SUFFIX"
+        )
+
+
+def _shown(value: object) -> str:
+    return printable(value, 80).lower()
+
+
+async def _leads_to(folder: Path, path: str) -> bool:
+    """Only the very same folder counts. A card says nothing of the weights, so a folder with
+    equal checksums may hold a fine-tune."""
+    with suppress(OSError, ValueError, ModelUnusable):
+        if Path(path).is_dir():
+            return folder.samefile(path)
+        # Perhaps the Hugging Face id of the snapshot that we were given as a folder.
+        if f"models--{path.replace('/', '--')}" in folder.resolve().parts:
+            return folder.samefile(await fetch_files(path))
+    return False

@@ -1,0 +1,156 @@
+"""What a model's makers intend, where no flag says otherwise: its parsers and its sampling."""
+
+import asyncio
+import fcntl
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from os import environ
+from pathlib import Path
+from typing import Any
+
+from sidecar.common import Role, printable
+from sidecar.dynamo_io.offers import parser_names, runtime_version
+from sidecar.worker.config import PARSER_SETTINGS, Config
+from sidecar.worker.model import ModelFiles, describe_files
+from sidecar.worker.model.private_frontend import Json, run_private
+from sidecar.worker.model.sources import ModelUnusable, assets_folder, read_json
+from sidecar.worker.model.templates import ChatTemplate, file_for_frontend
+
+logger = logging.getLogger(__name__)
+
+FOUND_SETTINGS = (*PARSER_SETTINGS, "dyn_default_thinking_mode")
+# Those that vLLM takes from generation_config.json.
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# TensorRT-LLM's names for reasoning parsers, where they differ from Dynamo's by more than a dash.
+_ENGINES_NAMES = {
+    "nano_v3": "nemotron_nano",
+    "qwen3_5": "qwen3",
+    "minimax_m2_append_think": "minimax_append_think",
+}
+_MARK_LENGTH = 4
+_NAME_ONE = "name one if the model's makers do, and see `trtllm-sidecar check-model`"
+
+
+@dataclass(frozen=True)
+class ToolsMark:
+    """A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
+    So where no parser fits, a copy of the template starts the prompts that have tools with these
+    tokens, and the worker refuses them."""
+
+    ids: list[int]
+    files: ModelFiles
+
+
+@dataclass(frozen=True)
+class ModelDefaults:
+    # By the name of each setting.
+    settings: Mapping[str, object] = field(default_factory=lambda: dict.fromkeys(FOUND_SETTINGS))
+    sampling: Mapping[str, object] = field(default_factory=dict)
+    tools_mark: ToolsMark | None = None
+    warnings: tuple[str, ...] = ()
+
+
+async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
+    generation = read_json(model.folder / "generation_config.json")
+    sampling = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    defaults = ModelDefaults(sampling=sampling)
+    if not _needs_search(config, model):
+        return defaults
+    found = await _search_once(config, model)
+    settings = found["settings"]
+    lacks = {name: not (settings[name] or config.is_given(name)) for name in PARSER_SETTINGS}
+    warnings = []
+    mark = None
+    if found["thinks"] and lacks["dyn_reasoning_parser"]:
+        warnings.append(f"no reasoning parser fits, so thinking comes as content; {_NAME_ONE}")
+    if found["offers_tools"] and lacks["dyn_tool_call_parser"]:
+        mark = await _tools_mark(config, model)
+        warnings.append(f"no tool-call parser fits, so tools cannot be served; {_NAME_ONE}")
+    return replace(defaults, settings=settings, tools_mark=mark, warnings=tuple(warnings))
+
+
+def _needs_search(config: Config, model: ModelFiles) -> bool:
+    if config.disaggregation_mode is Role.PREFILL or "chat" not in model.endpoint_types:
+        return False
+    template = model.template
+    has_plain_template = template and not template.features and "tool_calls" not in template.as_one
+    thinks = config.dyn_reasoning_parser or (
+        _hint(config) and not config.is_given("dyn_reasoning_parser")
+    )
+    lacks_mode = thinks and not config.is_given("dyn_default_thinking_mode")
+    return bool(lacks_mode) or not (
+        has_plain_template or all(map(config.is_given, PARSER_SETTINGS))
+    )
+
+
+def _hint(config: Config) -> str | None:
+    name = str(config.engine_args.get("reasoning_parser") or "").replace("-", "_")
+    name = _ENGINES_NAMES.get(name, name)
+    return name if name and name in parser_names(for_tools=False) else None
+
+
+async def _search_once(config: Config, model: ModelFiles) -> Json:
+    """For all the sidecars of this host, and all their starts."""
+    choices = {
+        "named": {name: getattr(config, name) for name in PARSER_SETTINGS if config.is_given(name)},
+        "hint": _hint(config),
+    }
+    job = choices | {
+        "folder": str(model.folder),
+        "custom_template": config.custom_jinja_template,
+        "template_file": model.template_file,
+    }
+    path = assets_folder() / f"parsers-{_cache_key(model, choices)}.json"
+    with ExitStack() as cleanup:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            cache = cleanup.enter_context(path.open("a+"))
+            await asyncio.to_thread(fcntl.flock, cache, fcntl.LOCK_EX)
+        except OSError as error:
+            logger.info("the parsers cannot be kept in %s (%s)", path.parent, error.strerror)
+            return await _search(job)
+        cache.seek(0)
+        # A writer that was killed leaves no whole line.
+        if not (line := cache.readline()).endswith("\n"):
+            line = json.dumps(await _search(job)) + "\n"
+            cache.truncate(0)
+            cache.write(line)
+        return dict(json.loads(line))
+
+
+def _cache_key(model: ModelFiles, choices: Json) -> str:
+    versions = runtime_version(), version("trtllm-sidecar"), environ.get("DYN_PARSER_VERSION")
+    files = [read_json(path) for path in sorted(Path(model.folder).glob("*config.json"))]
+    facts = versions, choices, files, model.template, model.vocabulary.added
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+async def _search(job: dict[str, Any]) -> Json:
+    logger.info("finding the model's parsers")
+    report = await run_private("sidecar.worker.model.search:search_in_child", job)
+    if not report.result:
+        cause = printable(report.error or "it did not finish")
+        raise ModelUnusable(
+            f"the search for the model's parsers has failed: {cause}",
+            "or pass --dyn-tool-call-parser, --dyn-reasoning-parser and "
+            "--dyn-default-thinking-mode, each with a name or none",
+        )
+    return report.result
+
+
+async def _tools_mark(config: Config, model: ModelFiles) -> ToolsMark | None:
+    """None without a template to copy, or a special token to write."""
+    special = model.vocabulary.special_ids
+    if not (model.template and special):
+        return None
+    text = min(special, key=special.__getitem__)
+    mark = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
+    source = f'{{{{ {mark} if tools else "" }}}}{model.template.as_one}'
+    path = file_for_frontend(ChatTemplate(source, is_read_alike=False), None)
+    card = await describe_files(config, model.folder, path) if model.card else {}
+    return ToolsMark([special[text]] * _MARK_LENGTH, replace(model, template_file=path, card=card))
