@@ -118,7 +118,6 @@ def faults(*kinds):
         ({"pose": "smg"}, None, "schema", "--grpc-protocol openengine"),
         ({"minimum_client_revision": 2}, None, "schema", "upgrade"),
         ({}, setting(ready=False), "health", "restart"),
-        ({"max_seq_len": 0}, None, "limits", "--max_seq_len"),
         ({}, setting(wedged=True), "generation", "--timeout-secs"),
         ({}, faults(Fault("cut", after_tokens=2)), "generation", "before the answer's end"),
         ({}, faults(Fault("malformed", shape="garbage_bytes")), "generation", "parsing"),

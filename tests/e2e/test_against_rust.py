@@ -77,7 +77,8 @@ DIFFERENT = {
     "A stop on the EOS token": (fault("tokens", tokens=[2], after_tokens=2), 200, 200),
     "A stop on a further EOS token": (fault("tokens", tokens=[3], after_tokens=2), 200, 200),
     "`stop`": ({"stop": [f"w{SCRIPT[3]}", "w5"]}, 200, 200),
-    "A logprob that is not finite": ({"logprobs": 0, **fault("logprob")}, 200, 200),
+    "A logprob of minus infinity": ({"logprobs": 0, **fault("logprob")}, 200, 200),
+    "A logprob that is NaN": ({"logprobs": 0, **fault("logprob", value="nan")}, 200, 500),
     "A caller's mistake, sent as `UNIMPLEMENTED`": (
         fault("status", code="UNIMPLEMENTED"),
         500,

@@ -155,7 +155,7 @@ def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(st
     template = template_of(CALLS["hermes"]).replace("m.content or ''", f"'' + m.content{guard}")
     stack.model = write_model(stack.folder / "model", template).path
     warnings = stack.worker(variables=VERIFIED).wait_for_state("serving")["warnings"]
-    assert ["`content: null`" in warning for warning in warnings] == [True]
+    assert sum("`content: null`" in warning for warning in warnings) == 1
     report = check(stack, stack.model)
     assert results(report) == {"call with null content": "fail"}
     assert report["problems"]["call with null content"]["remedy"].endswith(NULL_REMEDY)

@@ -62,7 +62,7 @@ def test_a_broken_config_is_not_blamed_on_discovery_and_an_empty_section_is_no_f
     Path(stack.model, "config.json").write_text("{")
     sidecar = stack.worker().sidecar
     assert sidecar.exit_code(30) == 1
-    assert "/config.json; add or correct that file" in sidecar.log
+    assert "/config.json (Expecting" in sidecar.log
 
 
 def test_without_a_tokenizer_file_the_status_says_what_is_lost(stack):

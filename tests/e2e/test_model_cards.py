@@ -110,7 +110,7 @@ def test_a_newcomer_that_does_not_compare_cards_displaces_nobody_and_keeps_nobod
     ours.wait_for_state("withdrawn")
     ours.engine.post("condition")
     ours.wait_for_state("serving")
-    like_ours, like_theirs = stack.worker(), stack.worker(max_seq_len=8192)
+    like_ours, like_theirs = stack.worker(), stack.worker(sidecar={"context_length": 8192})
     frontend.wait_for_workers([ours.engine, like_ours.engine])
     assert "stop the worker that is wrong" in like_ours.wait_for_state("serving")["warnings"][0]
     like_theirs.wait_for_reason("the peers disagree")

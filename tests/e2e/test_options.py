@@ -210,10 +210,12 @@ def test_conversation_id_and_trace_context(engine, frontend):
 @pytest.mark.parametrize("modality", ["image", "video", "audio"])
 def test_media_urls(engine, frontend, modality):
     # The frontend may fetch the URL, so it names a port of this stack.
-    for field, url in (("data_uri", DATA_URL), ("url", f"{frontend.url}/live")):
-        frontend.chat(media(f"{modality}_url", url), max_tokens=1)
-        item = {"modality": f"MODALITY_{modality.upper()}", field: url}
-        assert engine.last_request["media"] == [item]
+    kind = {"modality": f"MODALITY_{modality.upper()}"}
+    frontend.chat(media(f"{modality}_url", DATA_URL), max_tokens=1)
+    assert engine.last_request["media"] == [kind | {"data_uri": DATA_URL}]
+    with pytest.raises(openai.BadRequestError, match="name media at a public address"):
+        frontend.chat(media(f"{modality}_url", url := f"{frontend.url}/live"), max_tokens=1)
+    assert engine.last_request["media"] == [kind | {"url": url}]
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_healthy_fleet_shows_each_workers_figures_in_every_namespace(stack):
 
 def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
     first = name(stack.worker())
-    ours = stack.worker(max_seq_len=8192)
+    ours = stack.worker(sidecar={"context_length": 8192}, max_seq_len=8192)
     rust = stack.worker(program=RUST, max_seq_len=2048)
     ours.wait_for_reason("conflicts")
     wait_until(lambda: len(stack.cards()) == 2, "the Rust sidecar's card")

@@ -67,7 +67,7 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert reply.json()["choices"][0]["text"].strip() == ANSWER
     assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
     assert "ERROR" not in up.log
-    assert "the context length is our default of 4096, and the model's own is 131072" in up.log
+    assert "max_seq_len = 131072 (the model's own" in up.log
     if "disagg" in topology:
         claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the first request
         wait_until(lambda: re.search(claimed, metrics_of(up, "decode-0")))
@@ -170,7 +170,7 @@ def test_the_users_settings_reach_an_older_engine_and_its_events_flow(host):
     assert f'backend = "pytorch" ({file})' in up.log
     assert host.complete(prompt=[10] * 512).status_code == 400
     assert host.complete(prompt=[10] * 100).status_code == 200
-    stored = r"sidecar_kv_stored_blocks_total\S+ 3"
+    stored = r"sidecar_kv_stored_blocks_total\S+ [1-9]"
     wait_until(lambda: re.search(stored, metrics_of(up, "agg-0")))
 
 

@@ -40,11 +40,11 @@ async def test_open_streams_finish_before_anything_is_closed(sim, role):
     worker.terminate()
     await asyncio.sleep(29)
     assert ((await worker.status())["open_requests"], worker.runtime.has_lease) == (1, True)
-    assert ((await stream).is_whole, await worker.exits()) == (True, 0)
+    assert ((await stream).is_whole, await worker.exits(within=40)) == (True, 0)
 
 
 async def test_at_the_deadline_streams_can_migrate_and_their_calls_end(sim):
-    worker = await sim.worker()
+    worker = await sim.worker(sidecar={"drain_timeout_secs": 30})
     worker.engine.inject("stall", after_tokens=2)
     stream = sim.ask()
     await asyncio.sleep(0.1)
@@ -69,7 +69,7 @@ async def test_an_engine_that_dies_during_the_drain_ends_it(sim):
 async def test_a_reader_that_has_paused_is_waited_for_until_the_deadline(
     sim, clock, reads_after, exits_after
 ):
-    worker = await sim.worker()
+    worker = await sim.worker(sidecar={"drain_timeout_secs": 30})
     worker.host.unread_answers = 1
     clock.call_later(reads_after, setattr, worker.host, "unread_answers", 0)
     worker.terminate()

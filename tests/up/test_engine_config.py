@@ -31,13 +31,13 @@ ANCHORED = CLEAN.replace("buffer_steps: 5", "<<: &shared {buffer_steps: 5}")
 def launch_with(tmp_path):
     def launch(text, *flags):
         (path := tmp_path / "mine.yaml").write_bytes(text.encode())
-        return read_launch(["model", f"--extra-engine-args={path}", *flags])[0]
+        return read_launch(["model", f"--extra-engine-args={path}", "--dry-run", *flags])
 
     return launch
 
 
 def written(launch):
-    plan = Preflight(launch, dry_run=True).plan(FOLDER)
+    plan = Preflight(launch).plan(FOLDER)
     return [yaml.safe_load(text) for text in plan.files().values()]
 
 
@@ -135,9 +135,7 @@ def test_a_value_that_defeats_a_request_names_both(launch_with, key, value, flag
 def test_engine_and_sidecar_agree_on_window_and_name(launch_with):
     text = "max_seq_len: 777"
     launch = launch_with(text, "--disagg", "--served-model-name=n", "--grpc-connections", "2")
-    commands = {
-        c.name: set(c.arguments) for c in Preflight(launch, dry_run=True).plan(FOLDER).commands()
-    }
+    commands = {c.name: set(c.arguments) for c in Preflight(launch).plan(FOLDER).commands()}
     assert {"--max_seq_len=777", "--served_model_name=n"} <= commands["decode-0 engine"]
     ours = {"--context-length=777", "--served-model-name=n"}
     assert {*ours, "--grpc-connections", "2"} <= commands["decode-0 sidecar"]
@@ -191,6 +189,6 @@ def test_a_revision_and_a_tokenizer_reach_the_engine_too(launch_with):
 
 def test_a_switch_that_a_flag_turns_off_stays_off_despite_its_variable(launch_with, monkeypatch):
     monkeypatch.setenv("DYN_TRTLLM_PUBLISH_KV_EVENTS", "true")
-    plan = Preflight(launch_with("", "--publish-kv-events=false"), dry_run=True).plan(FOLDER)
+    plan = Preflight(launch_with("", "--publish-kv-events=false")).plan(FOLDER)
     (sidecar,) = (command for command in plan.commands() if "sidecar" in command.name)
     assert "--publish-kv-events=false" in sidecar.arguments

@@ -90,6 +90,6 @@ def test_a_missing_file_of_overrides_is_named(write):
 @pytest.mark.integration
 def test_the_command_says_why_it_cannot_write(tmp_path):
     (tmp_path / "engine.yaml").touch()
-    command = [*OURS, *USUAL, "--write-engine-args=no/folder.yaml"]
+    command = [*OURS, *USUAL, "--context-length=64", "--write-engine-args=no/folder.yaml"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (done.returncode, "writable folder" in done.stderr) == (2, True)

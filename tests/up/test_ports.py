@@ -18,8 +18,8 @@ def plan(tmp_path, monkeypatch):
     arguments = [str(write_toy_model(tmp_path / "toy")), "--engine=scripted", "--http-port=0"]
 
     def make(*flags):
-        launch, _ = read_launch([*arguments, *flags])
-        return preflight.Preflight(launch, dry_run=False).plan(tmp_path)
+        launch = read_launch([*arguments, *flags])
+        return preflight.Preflight(launch).plan(tmp_path)
 
     return make
 

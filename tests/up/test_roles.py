@@ -39,7 +39,7 @@ def files(tmp_path, monkeypatch):
 
 
 def plan_of(*flags, model="org/model"):
-    return Preflight(read_launch([model, *flags])[0], dry_run=True).plan(FOLDER)
+    return Preflight(read_launch([model, "--dry-run", *flags])).plan(FOLDER)
 
 
 def test_each_role_gets_its_own_file_overrides_gpus_and_ports():

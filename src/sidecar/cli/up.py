@@ -90,7 +90,10 @@ class _Once(argparse.Action):
 
 
 def parser() -> argparse.ArgumentParser:
-    epilog = "GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi."
+    epilog = (
+        "GPUs are taken in the order of CUDA_VISIBLE_DEVICES, else of nvidia-smi. Other flags, "
+        "such as --dyn-tool-call-parser and --dyn-reasoning-parser, go to every sidecar."
+    )
     parser = new_parser("up", "MODEL [options] [flags for every sidecar]", __doc__, epilog)
     add = parser.add_argument
     count = checked(values.integer(1, 1024))
@@ -184,8 +187,7 @@ def _worker_options(arguments: argparse.Namespace) -> Iterator[str]:
             yield flag_of(name) if value is True else f"{flag_of(name)}={text}"
 
 
-def read_launch(argv: list[str]) -> tuple[Launch, bool]:
-    """The launch, and whether it is a dry run."""
+def read_launch(argv: list[str]) -> Launch:
     arguments, others = parser().parse_known_args(argv)
     role_files = _role_args(arguments, "engine_args", from_file)
     role_overrides = _role_args(arguments, "override_engine_args", from_text)
@@ -198,7 +200,7 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
         raise ConfigError("--launcher gives all GPUs to one engine; start a single worker")
     rest = Role.DECODE if prefills else Role.AGGREGATED
     given = {f.name: getattr(arguments, f.name) for f in fields(Launch) if f.name in arguments}
-    launch = Launch(
+    return Launch(
         config=_sidecar_config(arguments, others),
         sidecar_flags=tuple(others),
         roles=(Role.PREFILL,) * prefills + (rest,) * arguments.workers,
@@ -208,26 +210,25 @@ def read_launch(argv: list[str]) -> tuple[Launch, bool]:
         worker_options=(*_worker_options(arguments), *others),
         **given,
     )
-    return launch, arguments.dry_run
 
 
-def _run(launch: Launch, folder: Path, *, dry_run: bool) -> int:
-    if not (dry_run or launch.is_fake):
+def _run(launch: Launch, folder: Path) -> int:
+    if not (launch.dry_run or launch.is_fake):
         say("checking this host")
-    plan = Preflight(launch, dry_run=dry_run).plan(folder)
+    plan = Preflight(launch).plan(folder)
     for line in summary(plan):
         say(line)
-    if not dry_run:
+    if not launch.dry_run:
         return supervise(plan)
     print(*script_lines(plan), sep="\n")
     return 0
 
 
 def main(argv: list[str]) -> int:
-    launch, dry_run = read_launch(argv)
-    if dry_run:
-        return _run(launch, FOLDER, dry_run=True)
+    launch = read_launch(argv)
+    if launch.dry_run:
+        return _run(launch, FOLDER)
     # Until the supervisor has its own handler.
     exit_on_sigterm()
     with tempfile.TemporaryDirectory(prefix="trtllm-sidecar-") as folder:
-        return _run(launch, Path(folder), dry_run=False)
+        return _run(launch, Path(folder))

@@ -17,7 +17,16 @@ from sidecar.worker.config.values import AUTO as AUTO
 
 # gRPC, the sidecar's metrics, its probes and the engine's metrics. KV events and replays follow.
 _FIXED_PORTS = 4
-_fetch_length_once = cache(fetch_length)
+
+
+@cache
+def _length_of(model: str, revision: str | None, *, is_needed: bool) -> int | None:
+    try:
+        return fetch_length(model, revision)
+    except ConfigError:
+        if is_needed:
+            raise
+        return None
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Launch:
     migration_limit: int
     ask: str | None
     restart_engines: bool
+    dry_run: bool
     # The endpoints of an etcd to join. Without them, discovery is a folder of our own.
     etcd: str | None
     has_frontend: bool
@@ -58,10 +68,10 @@ class Launch:
         is_folder = Path(self.config.model_path, "config.json").exists()
         return self.engine == "scripted" and not is_folder
 
-    def _model_length(self) -> int:
+    def _model_length(self) -> int | None:
         if self.has_own_toy_model:
             return LONGEST_DEFAULT
-        return _fetch_length_once(self.config.model_path, self.config.revision)
+        return _length_of(self.config.model_path, self.config.revision, is_needed=not self.dry_run)
 
     @property
     def is_disaggregated(self) -> bool:

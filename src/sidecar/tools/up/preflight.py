@@ -73,9 +73,9 @@ def _run(*command: str) -> "subprocess.CompletedProcess[str]":
 class Preflight:
     """A dry run asks nothing of the host, and assumes TensorRT-LLM 1.4 and enough GPUs."""
 
-    def __init__(self, launch: Launch, *, dry_run: bool) -> None:
+    def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._dry_run = dry_run
+        self._dry_run = launch.dry_run
         self._problems: list[str] = []
 
     def plan(self, folder: Path) -> StackPlan:

@@ -48,8 +48,8 @@ def summary(plan: StackPlan) -> Iterator[str]:
         yield f"{worker.name}: {gpus}{ports}"
     warnings = (warning for worker in plan.workers for warning in worker.settings.warnings())
     yield from (f"warning: {warning}" for warning in dict.fromkeys(warnings))
-    lengths = {worker.role: worker.settings.get("max_seq_len") for worker in plan.workers}
-    if lengths.get(Role.DECODE, 0) < lengths.get(Role.PREFILL, 0):
+    lengths = {worker.role: worker.settings.get("max_seq_len", 0) for worker in plan.workers}
+    if 0 < lengths.get(Role.DECODE, 0) < lengths.get(Role.PREFILL, 0):
         yield (
             f"warning: max_seq_len is {lengths[Role.DECODE]} for decode and "
             f"{lengths[Role.PREFILL]} for prefill, so longer prompts are refused; raise decode's"

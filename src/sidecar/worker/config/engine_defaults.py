@@ -67,7 +67,7 @@ class EngineNeeds:
     # The flag that asks for prefill and decode, if one does.
     transceiver_asked_by: str | None
     # The model's own context length. It is called only if the user gives none.
-    model_length: Callable[[], int]
+    model_length: Callable[[], int | None]
     decodes: bool = False
     kv_routing: bool = False
     tp_size: int | None = None
@@ -139,6 +139,8 @@ class EngineConfig:
         for layer in self._user_layers:
             origin = printable(layer.origin, 200)
             yield from (f"in {origin}, {slip}" for slip in likely_slips(layer.values))
+        if self.has_default_length and not self.get("max_seq_len"):
+            yield "the model's config.json cannot be read here, so the engine chooses max_seq_len"
         if self.get("num_postprocess_workers"):
             yield "num_postprocess_workers does nothing for a stream of tokens; leave it out"
         if self.args.hides_broken_constraints:
@@ -166,9 +168,9 @@ class EngineConfig:
         length = config.context_length or self._chosen.get("max_seq_len")
         if config.context_length:
             yield EngineArgs(config.sources["context_length"], {"max_seq_len": length})
-        elif self.has_default_length:
-            length = needs.model_length()
+        elif self.has_default_length and (length := needs.model_length()):
             yield EngineArgs(f"the model's own, up to {LONGEST_DEFAULT}", {"max_seq_len": length})
+        length = length or LONGEST_DEFAULT
         step = self._chosen.get("max_num_tokens") or _ENGINES_MAX_NUM_TOKENS
         if isinstance(length, int) and isinstance(step, int) and length > step:
             # Without it, the engine refuses a prompt that fits the context length but not one step.
