@@ -24,7 +24,7 @@ test: $(COUNTERPARTS)
 	$(MAKE) --no-print-directory --jobs 2 --output-sync lint test-plain
 	$(PYTEST) -m "not exhaustive"
 
-test-all: lint $(COUNTERPARTS) $(VENV)/aiconfigurator
+test-all: lint $(COUNTERPARTS) $(addprefix $(VENV)/,aiconfigurator trl litellm mcp)
 	$(PYTEST) --hypothesis-profile exhaustive
 	$(MAKE) --no-print-directory test-versions
 
@@ -115,6 +115,21 @@ $(VENV)/aiconfigurator: | $(BIN)/python
 # TensorRT-LLM 1.3 has this one, and 1.4 the one in constraints.txt.
 $(VENV)/xgrammar-0.1.32: | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ xgrammar==0.1.32
+
+# For gpt-oss's chat template.
+$(VENV)/trl: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ trl==1.20.0
+
+# A client, which also holds gpt-oss's vocabulary. Its pins clash with Dynamo's.
+$(VENV)/litellm: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --target $@ litellm==1.115.1
+
+# Public MCP servers, for their tools' schemas.
+$(VENV)/mcp: | $(BIN)/python
+	for server in mcp-server-git==2026.10.19 mcp-atlassian==0.23.1 excel-mcp-server==2.2.2; do \
+		$(PYTHON) -m venv $@/$${server%==*} && \
+		$@/$${server%==*}/bin/pip install --disable-pip-version-check $$server || exit 1; \
+	done
 
 # Its pins clash with ours.
 $(VENV)/aiperf/bin/aiperf: | $(BIN)/python

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.support.byte_model import ByteModel
+from tests.support.conversations import Chat
 from tests.support.grammars import allows
 from tests.support.stack import NIGHTLY_FRONTEND, RUST, VERIFIED, Stack
 from tests.support.tiers import exhaustive_but
@@ -46,8 +47,7 @@ class Fleet:
         usual = {"guided_backend": "xgrammar", "sidecar": PARSERS}
         self.workers = [stack.worker(**usual | options) for options in workers]
         self.engines = [worker.engine for worker in self.workers]
-        variables = {"DYN_ENABLE_ANTHROPIC_API": "1"}
-        self.frontend = stack.frontend(variables, **frontend_options).wait_for_workers(self.engines)
+        self.frontend = stack.frontend(**frontend_options).wait_for_workers(self.engines)
 
     def says(self, text):
         self.model.dictate(self.engines, text)
@@ -87,93 +87,6 @@ def fleet(request, tmp_path_factory):
         yield Fleet(stack, *[{}] if request.param == "aggregated" else pair).wait_until_it_thinks()
 
 
-def chat_loop(fleet, stream):
-    completions = fleet.frontend.client.chat.completions
-    options = {"model": fleet.frontend.model, "tools": TOOLS, "messages": [QUESTION]}
-
-    def turn():
-        if not stream:
-            return completions.create(**options).choices[0]
-        with completions.stream(**options) as events:
-            return events.get_final_completion().choices[0]
-
-    first = turn()
-    (call,) = first.message.tool_calls
-    assert first.finish_reason == "tool_calls"
-    result = yield (
-        first.message.reasoning_content,
-        call.function.name,
-        json.loads(call.function.arguments),
-    )
-    asked = {"role": "assistant", "tool_calls": [call.model_dump(exclude_none=True)]}
-    options["messages"] += [asked, {"role": "tool", "tool_call_id": call.id, "content": result}]
-    yield turn().message.content
-
-
-def responses_loop(fleet, stream):
-    responses = fleet.frontend.client.responses
-    options = {"model": fleet.frontend.model, "input": [QUESTION], "reasoning": {"summary": "auto"}}
-    options["tools"] = [{"type": "function", **FUNCTION}]
-
-    def turn():
-        if not stream:
-            return responses.create(**options)
-        with responses.stream(**options) as events:
-            return events.get_final_response()
-
-    items = {item.type: item for item in turn().output}
-    call = items["function_call"]
-    thought = "".join(
-        part.text for part in items["reasoning"].content or items["reasoning"].summary
-    )
-    result = yield thought, call.name, json.loads(call.arguments)
-    asked = call.model_dump(include={"type", "call_id", "name", "arguments"})
-    answered = {"type": "function_call_output", "call_id": call.call_id, "output": result}
-    options["input"] += [asked, answered]
-    yield turn().output_text
-
-
-def messages_loop(fleet, stream):
-    # Here, since it takes seconds, which each test process would otherwise pay.
-    import anthropic
-
-    client = anthropic.Anthropic(base_url=fleet.frontend.url, api_key="unused", max_retries=0)
-    options = {"model": fleet.frontend.model, "max_tokens": 2000, "messages": [QUESTION]}
-    options["tools"] = [{"name": "weather", "input_schema": PARAMETERS}]
-    options["thinking"] = {"type": "adaptive"}
-
-    def turn():
-        if not stream:
-            return client.messages.create(**options)
-        with client.messages.stream(**options) as events:
-            return events.get_final_message()
-
-    first = turn()
-    blocks = {block.type: block for block in first.content}
-    call = blocks["tool_use"]
-    assert first.stop_reason == "tool_use"
-    result = yield blocks["thinking"].thinking, call.name, call.input
-    answered = {"type": "tool_result", "tool_use_id": call.id, "content": result}
-    options["messages"] += [
-        {"role": "assistant", "content": first.content},
-        {"role": "user", "content": [answered]},
-    ]
-    yield "".join(block.text for block in turn().content if block.type == "text")
-
-
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("client", [chat_loop, responses_loop, messages_loop])
-def test_a_whole_tool_loop(fleet, client, stream):
-    loop = client(fleet, stream)
-    fleet.says(THOUGHT + GAP + call_for("Paris"))
-    assert next(loop) == ("Let me look.", "weather", {"city": "Paris"})
-    fleet.says(FINAL_WITH_TOOLS)
-    assert loop.send("sunny and 25").removeprefix(GAP) == "Yes, 25 °C."
-    assert "guided" not in fleet.engines[0].last_request
-    assert "sunny and 25" in fleet.model.prompt_of(fleet.engines[-1])
-    assert not [worker for worker in fleet.workers if "does not know" in worker.sidecar.log]
-
-
 @pytest.mark.parametrize("choice", ["required", NAMED, "auto"], ids=["required", "named", "auto"])
 def test_a_tool_call_follows_the_thinking_and_fits_its_schema(fleet, choice):
     message = fleet.message(THOUGHT + GAP + call_for("Rome"), tools=STRICT, tool_choice=choice)
@@ -211,7 +124,7 @@ def test_free_thinking_and_then_a_constrained_answer(fleet, options, answer):
     assert not fleet.allows(THOUGHT + "perhaps")
     message = fleet.message(answer, **options, **THINKING_OFF)
     assert (message.get("reasoning_content"), message["content"]) == (None, answer)
-    assert "structural_tag" not in fleet.engines[0].last_request["guided"]
+    assert not fleet.allows(THOUGHT + answer)
 
 
 @pytest.mark.parametrize(
@@ -231,11 +144,6 @@ def test_a_tool_whose_schema_does_not_compile_is_still_offered_but_cannot_be_for
     for offered in (tools, STRICT + tools[1:]):
         assert fleet.chat(tools=offered, max_tokens=5).json()["usage"]["completion_tokens"] == 5
     assert fleet.chat(tools=tools, tool_choice="required").status_code == 400
-
-
-def test_with_a_stop_string_the_model_answers_at_once(fleet):
-    answer = '{"city": "Rome"}'
-    assert fleet.message(answer, response_format=AS_JSON, stop="\n\n")["content"] == answer
 
 
 def test_a_default_thinking_mode_tells_chats_from_completions_for_sure(stack):
@@ -352,7 +260,7 @@ def test_thinking_goes_on_after_a_migration_and_a_constrained_request_fails_whol
 @pytest.mark.parametrize("stream", exhaustive_but([False, True], True), ids=["whole", "streamed"])
 def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, stream):
     fleet = Fleet(stack, {}, {}, migration_limit=1)
-    loop = chat_loop(fleet, stream)
+    agent = Chat(fleet.frontend, [FUNCTION], stream)
     text = THOUGHT + GAP + call_for("Paris")
     fleet.says(text)
     for engine in fleet.engines:
@@ -366,7 +274,7 @@ def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, st
 
     before = {engine: engine.state["generated_tokens"] for engine in fleet.engines}
     with ThreadPoolExecutor(1) as pool:
-        first_turn = pool.submit(next, loop)
+        first_turn = pool.submit(agent.ask, "Is it warm in Paris?")
         (dying,) = wait_until(halfway, "a part of the call")
         dying.post("condition", wedged=True)
         wait_until(all_sent, "its last token")
@@ -376,9 +284,9 @@ def test_a_tool_loop_survives_an_engines_death_in_the_middle_of_a_call(stack, st
         rest = fleet.model.tokenizer.encode(text).ids[dying.calls[-1]["tokens_sent"] :]
         other.inject("tokens", tokens=[*rest, 2])
         dying.kill()
-        assert first_turn.result() == ("Let me look.", "weather", {"city": "Paris"})
+        assert first_turn.result() == ("Let me look.", "", [("weather", {"city": "Paris"})])
     fleet.model.dictate([other], FINAL)
-    assert loop.send("sunny and 25") == "Yes, 25 °C."
+    assert agent.report("sunny and 25").text == "Yes, 25 °C."
 
 
 @pytest.mark.parametrize("parser_version", ["", "2"])

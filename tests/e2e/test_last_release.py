@@ -8,6 +8,7 @@ import pytest
 from sidecar.worker.model import chats
 from tests.e2e.test_defaults import CALL, Served, model_in
 from tests.support.family_templates import WRITERS
+from tests.support.grammars import allows
 from tests.support.kv import event_options
 from tests.support.releases import install_release
 from tests.support.stack import OURS, VERIFIED, http
@@ -58,7 +59,13 @@ def test_handoffs_pass_both_ways(stack, released, old_role):
     assert_whole_answer(frontend, 20, [11] * 100)
     assert "session" in decode.engine.last_request["kv"]
     frontend.chat("w20", max_tokens=2, response_format={"type": "json_object"})
-    assert prefill.engine.last_request["guided"] == decode.engine.last_request["guided"]
+    guides = [worker.engine.last_request["guided"] for worker in (prefill, decode)]
+    assert [allows(guide, text) for text in ("{}", "[") for guide in guides] == [
+        True,
+        True,
+        False,
+        False,
+    ]
     wait_until(lambda: not prefill.engine.state["sessions"]["held"], "the blocks to be freed")
 
 
@@ -86,7 +93,8 @@ def test_both_legs_repair_a_tag_alike(stack, released, old_role):
     )
     frontend = stack.frontend().wait_ready()
     assert offer(frontend, tool_choice="required").status_code == 200
-    assert prefill.engine.last_request["guided"] == decode.engine.last_request["guided"]
+    call = "<tool_call>f<arg_key>a</arg_key><arg_value>a</arg_value></tool_call>"
+    assert all(allows(worker.engine.last_request["guided"], call) for worker in (prefill, decode))
     assert decode.state_changes == ["serving"]
 
 

@@ -20,7 +20,7 @@ import httpx
 
 from sidecar.cli import fake_engine
 from sidecar.fake_engine import write_toy_model
-from sidecar.tools.up.commands import loopback_variables
+from sidecar.tools.up.commands import FRONTEND_VARIABLES, loopback_variables
 from tests.support.command_lines import chosen_transport, flags
 from tests.support.forking import Fork
 from tests.support.grammars import with_xgrammar_of
@@ -385,6 +385,7 @@ class Stack:
 
     def frontend(self, variables=None, model=None, **options):
         merged = {**self.variables, "PYTHONPATH": FRONTEND_PATH, **(variables or {})}
+        merged = FRONTEND_VARIABLES | {"DYN_TOKEN_IDS_AS_BYTES": "0"} | merged
         log_path = self._log_path("frontend")
         return self._keep(Frontend(options, merged, log_path, model or self.model))
 

@@ -62,7 +62,10 @@ def _show_request(place: Place, arguments: argparse.Namespace) -> int:
         print(f"trtllm-sidecar: cannot read {where(place)}: {error}", file=sys.stderr)
         return 1
     lines = [line for shown in found for line in request_lines(shown)]
-    unknown = f"No worker in {where(place)} has that request open, or has kept it as a slow one."
+    unknown = (
+        f"No worker in {where(place)} has that request open, or has kept it as a slow one.\n"
+        "Use the id of a chat or a completion, or the last request_id in the frontend's log line."
+    )
     print(json.dumps({"requests": found}) if arguments.json else "\n".join(lines) or unknown)
     return int(not found)
 

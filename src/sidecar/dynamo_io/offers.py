@@ -16,9 +16,6 @@ ROUTER_MODES = {
     "direct": "Direct",
     "kv": "KV",
 }
-# To load these, the frontend downloads OpenAI's vocabulary. Their notation has this marker.
-DOWNLOADING_PARSERS = ("harmony", "gpt_oss")
-HARMONY_MARKER = "<|channel|>"
 
 
 @cache

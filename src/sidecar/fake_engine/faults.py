@@ -8,7 +8,7 @@ to a random `share` of them. A sidecar's test tokens take none. The kinds:
 - `delay_terminal`: The same, and the last message comes `seconds` late.
 - `logprob`: Logprobs become `value`, such as `"-inf"` or `"nan"`.
 - `stall`: Nothing is sent for `seconds`; with 0, until the call is cancelled.
-- `cut`: Status OK without a terminal message.
+- `cut`: Status OK without a terminal message. Any `tokens` come before that.
 - `status`: The gRPC status `code`, with `message`.
 - `error`: An error event with `code`, `message` and `retryable`.
 - `abort`: A `CANCELLED` finish that nobody asked for.

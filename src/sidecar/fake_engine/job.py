@@ -288,14 +288,15 @@ class Job:
     def _apply_fault(self, output: Output, sample: Sample) -> Sample:
         fault = self._fault
         count = len(output.generated)
-        if fault is None or output.index != fault.index or count < fault.after_tokens:
+        start = 0 if fault is None or fault.kind == "cut" else fault.after_tokens
+        if fault is None or output.index != fault.index or count < start:
             return sample
         if fault.kind == "logprob":
             value = float(fault.value)
             candidates = [(token, value) for token, _ in sample.candidates]
             return sample._replace(logprob=value, candidates=candidates)
-        if count - fault.after_tokens < len(fault.tokens):
-            token = fault.tokens[count - fault.after_tokens]
+        if count - start < len(fault.tokens):
+            token = fault.tokens[count - start]
             if token != self._source.eos_id or count >= self.spec.min_tokens:
                 return scripted_sample(token, self.spec.output_top_n, self._source.vocab_size)
         return sample

@@ -15,6 +15,7 @@ from sidecar.worker.config import ENGINE_KEYS, PARSER_SETTINGS, Config, flag_of
 from sidecar.worker.config.engine_args import leaves, shown
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.kv_events.sources import BadEvents, Feed, NoEvents, find_feed, rank_count
+from sidecar.worker.model.readers import Notation, harmony_markers
 from sidecar.worker.model.tokenizer import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,11 @@ class EngineSettings:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     # The first tokens of a prompt with tools, if those cannot be served.
     tools_mark: list[int] | None = None
+    notation: Notation = field(default_factory=Notation)
+
+    @cached_property
+    def harmony_markers(self) -> dict[int, str]:
+        return harmony_markers(self.vocabulary)
 
     @property
     def block_size(self) -> int | None:

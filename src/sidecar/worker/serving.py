@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from sidecar.common import POLL_SECS, REMINDER_SECS, Role, printable, worker_name
@@ -263,12 +264,8 @@ class Worker:
         await self._suspects.catch_up(model_name)
         known = self.requests.settings
         is_same = known and known.engine.is_same_engine(settings.engine)
-        is_same = (
-            is_same
-            and known
-            and (known.config, known.tools_mark) == (settings.config, settings.tools_mark)
-        )
-        if known and is_same and known.card_block_size == settings.card_block_size:
+        chosen = attrgetter("config", "card_block_size", "tools_mark", "notation")
+        if is_same and chosen(known) == chosen(settings):
             return
         assert self._offer
         wanted = self._offer.defaults.sampling if settings.config.model_sampling else {}

@@ -48,6 +48,10 @@ spec:
             - {name: DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS, value: "620"}
             - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
             - {name: DYN_ENABLE_ANTHROPIC_API, value: "1"}
+            # A stream's status waits for its first chunk, so that a worker's refusal is a 400.
+            - {name: DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS, value: "4000"}
+            # It sends nothing of a tool call until that is whole, and proxies would hang up.
+            - {name: DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS, value: "10000"}
             # Any client could otherwise set busy thresholds.
             - {name: DYN_DISABLE_FRONTEND_ADMIN_API, value: "1"}
             - name: HF_TOKEN

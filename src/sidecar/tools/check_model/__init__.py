@@ -1,17 +1,17 @@
 """`check-model`: runs all checks of a model's small files against a private frontend."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from sidecar.common import REPLY_SECS as REPLY_SECS
 from sidecar.common import SidecarError as SidecarError
 from sidecar.dynamo_io.cards import Card as Card
 from sidecar.tools import Finding
-from sidecar.tools.check_model.prompts import REAL, PromptChecks
+from sidecar.tools.check_model.prompts import PromptChecks
 from sidecar.worker.config import flag_of
 from sidecar.worker.model.private_frontend import Json, tell_parent
 from sidecar.worker.model.private_frontend import PrivateFrontend as PrivateFrontend
-from sidecar.worker.model.search import LOAD_SECS, REASONING, TOOLS, Search
+from sidecar.worker.model.search import REASONING, TOOLS, Search
 from sidecar.worker.model.search.parsers import Fit
 from sidecar.worker.model.search.parsers import ParserSearch as ParserSearch
 from sidecar.worker.model.search.reference import CannotRender as CannotRender
@@ -70,8 +70,7 @@ def _parser_row(
 async def check_in_child(job: Json) -> None:
     search = Search(job)
     await search.start()
-    await search.frontend.add(replace(search.card, model_path=job["folder"], model_name=REAL))
-    await search.frontend.loaded([REAL], LOAD_SECS)
+    await search.add_real_model()
     prompts = PromptChecks(search.frontend, search.model, search.reference)
     rows = [row async for row in prompts.run()]
     named = job["named"]

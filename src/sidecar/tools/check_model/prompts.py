@@ -9,7 +9,7 @@ from sidecar.tools import CheckWarning, Finding
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend
-from sidecar.worker.model.search import SMALL
+from sidecar.worker.model.search import REAL, SMALL
 from sidecar.worker.model.search.reference import CannotRender, Reference
 from sidecar.worker.model.search.turns import SmallModel, shared_length
 
@@ -20,7 +20,6 @@ NULL_REMEDY = (
     "{% set messages = kept.all %}"
 )
 # The name under which the frontend has the model's own files.
-REAL = "real"
 _OTHER_TEMPLATE = "correct a copy of the template, and pass that as --custom-jinja-template"
 _SHOWN_CHARACTERS = 30
 

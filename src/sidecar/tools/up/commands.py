@@ -29,6 +29,10 @@ FRONTEND_VARIABLES = {
     # A long prompt then costs the sidecar less.
     "DYN_TOKEN_IDS_AS_BYTES": "1",
     "DYN_ENABLE_ANTHROPIC_API": "1",
+    # A stream's status waits this long for its first chunk, so that a worker's refusal is a 400.
+    "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "4000",
+    # The frontend sends nothing of a tool call until it is whole, and proxies would hang up.
+    "DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS": "10000",
     # Any client could otherwise set busy thresholds.
     "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
 }

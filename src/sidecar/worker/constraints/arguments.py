@@ -22,12 +22,12 @@ from sidecar.worker.constraints.formats import (
     Format,
     branches,
     kinds_of,
-    repaired_schema,
+    repaired_arguments,
     resolved,
     with_required_properties,
 )
 
-_SPACE = f.regex(r"[ \n\t]*")
+_SPACE = f.regex(rf"[ \n\t]{{0,{f.MAX_BLANKS}}}")
 _REF = re.compile(r'"\$ref":"([^"]*)"')
 _NOT_PLAIN = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _KEY_RULES = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
@@ -177,8 +177,10 @@ class _Tool:
         if _has_ref(schema):
             # xgrammar follows a $ref, and reads nothing beside it.
             moved = _only_referred(self.root, schema) | {"$ref": "#/argument"}
-            return f.json_value(repaired_schema(moved) | {"argument": repaired_schema(schema)})
-        return f.json_value(repaired_schema(schema))
+            return f.json_value(
+                repaired_arguments(moved) | {"argument": repaired_arguments(schema)}
+            )
+        return f.json_value(repaired_arguments(schema))
 
     def _xml_forms(self, name: str, style: str) -> Iterator[Format]:
         """A string stands there as it is, and any other value as JSON."""

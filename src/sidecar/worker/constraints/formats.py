@@ -13,6 +13,10 @@ Format = dict[str, Any]
 
 NOTHING: Format = {"type": "grammar", "grammar": 'root ::= ""'}
 ANY_TEXT: Format = {"type": "any_text"}
+# The same at the very end. xgrammar 0.1.32 takes only this one as an alternative to other formats.
+ANY_REST: Format = {"type": "regex", "pattern": r"[\s\S]*"}
+# Enough to indent JSON seven levels deep. A model can otherwise write blanks until its limit.
+MAX_BLANKS = 32
 # One escape, class, count or other character of a regex.
 REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\{\d*,?\d*\}|.", re.DOTALL)
 JSON_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})'
@@ -97,18 +101,26 @@ def _without_lookaheads(pattern: str) -> str:
     return pattern if skipped_depth else "".join(kept)
 
 
-def repaired_schema(schema: Any) -> Any:
+def repaired_arguments(schema: Any) -> Any:
+    """Under a length limit, xgrammar allows no quote and no line break in a string. A tool can
+    refuse a value that is too long, but nobody would notice one that was cut short."""
+    return repaired_schema(schema, ("minLength", "maxLength"))
+
+
+def repaired_schema(schema: Any, dropped: tuple[str, ...] = ()) -> Any:
     if isinstance(schema, list):
-        return [repaired_schema(item) for item in schema]
+        return [repaired_schema(item, dropped) for item in schema]
     if not isinstance(schema, dict):
         return schema
     result = with_required_properties(schema)
+    for key in dropped:
+        result.pop(key, None)
     for key in _NESTED:
         if key in result:
-            result[key] = repaired_schema(result[key])
+            result[key] = repaired_schema(result[key], dropped)
     for key in _NAMED:
         if isinstance(result.get(key), dict):
-            result[key] = {name: repaired_schema(inner) for name, inner in result[key].items()}
+            result[key] = {name: repaired_schema(one, dropped) for name, one in result[key].items()}
     if isinstance(result.get("pattern"), str):
         result["pattern"] = _searched(result["pattern"])
     _keep_tighter(result, "minimum", "exclusiveMinimum", operator.gt)

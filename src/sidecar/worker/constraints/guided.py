@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,13 +17,17 @@ from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints import tool_tags
 from sidecar.worker.constraints.compile_time import MAX_DEPTH, CompileTime
 from sidecar.worker.constraints.formats import Format, repaired_schema
+from sidecar.worker.constraints.harmony import in_harmony
 from sidecar.worker.constraints.thinking import (
     Block,
     Thinking,
+    harmony_reader,
     marker_start_finder,
     read_thinking,
+    thought_reader,
 )
 from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.readers import Notation
 from sidecar.worker.model.reasoning_parsers import PARSERS, PASS_ALL, PASS_NONE
 from sidecar.worker.translate.dynamo_request import DynamoRequest, Guided, is_chat
 from sidecar.worker.translate.errors import RequestError, rejection
@@ -54,6 +59,8 @@ class Constraint:
     value: Any
     # The estimate of the last check.
     compile_secs: float = dataclasses.field(default=0, compare=False)
+    # What the model may write in place of JSON.
+    alternative: Format | None = None
 
     @classmethod
     def read(cls, guided: Guided) -> "Constraint | None":
@@ -129,7 +136,7 @@ class Constraint:
 
     def after(self, thinking: Thinking) -> "Constraint | None":
         """None if it is so malformed that the engine had better see it as it is."""
-        if (answer := self._as_format()) is None:
+        if (answer := self.as_format()) is None:
             return None
         thought = [_thought(thinking)]
         # Models are trained to leave a blank line. It stays in `content`, so a choice gets none.
@@ -157,13 +164,13 @@ class Constraint:
         else:
             setattr(target, field, value if isinstance(value, str) else msgspec.json.encode(value))
 
-    def _as_format(self) -> Format | None:
+    def as_format(self) -> Format | None:
         if self.mode in ("choice", "regex"):
             return f.regex(choice_regex(self.value) if self.mode == "choice" else self.value)
         if self.mode == "grammar":
             return {"type": "grammar", "grammar": self.value}
         if self.mode == "json" and isinstance(schema := _parsed(self.value), dict | bool):
-            return f.json_value(schema)
+            return f.either(f.json_value(schema), *filter(None, [self.alternative]))
         return self.tag_format
 
 
@@ -185,17 +192,40 @@ def constrain(
     goes to the engine as it came, as it will on a Rust decode worker.
     """
     parser = thinks_first or settings.config.dyn_reasoning_parser
-    if parser and not plan.is_prefill:
-        plan.may_start_marker = marker_start_finder(parser, settings.vocabulary)
+    is_harmony = settings.notation.is_harmony and is_chat(
+        request, plan.message.token_ids.ids, settings
+    )
+    writes_freely = _add_constraint(
+        plan, request, settings, parser, thinks_first, rewrites=rewrites
+    )
+    if plan.is_prefill or not parser:
+        return
+    plan.may_start_marker = marker_start_finder(parser, settings.vocabulary)
+    if is_harmony and (writes_freely or plan.thinks_first):
+        plan.reader = harmony_reader(plan, settings)
+    elif plan.stop_strings and parser in PARSERS:
+        plan.reader = thought_reader(PARSERS[parser], plan, request, settings)
+
+
+def _add_constraint(
+    plan: Plan,
+    request: DynamoRequest,
+    settings: EngineSettings,
+    parser: str | None,
+    thinks_first: str | None,
+    *,
+    rewrites: bool,
+) -> bool:
+    """Returns whether the model can still begin its answer as it likes."""
     guided = request.sampling_options.guided_decoding
     if not guided or plan.constraint_is_dropped or not (constraint := Constraint.read(guided)):
-        return
+        return True
     is_free = tool_tags.allows_free_text(outer := constraint.tag_format)
     if outer and is_free and rewrites:
         # Our engine has no tags, so the frontend made this one for a peer's card.
         if not settings.engine.has_structural_tags:
             plan.drop_constraint()
-            return
+            return True
         plan.constraint_is_optional = settings.holds_all_tools
         holds_lax = (settings.config.dyn_structural_tag or {}).get("schema") == "strict"
         if not (settings.holds_all_tools or holds_lax):
@@ -207,13 +237,43 @@ def constrain(
             raise
         logger.warning("a request's tool calls are not constrained: %s", error)
         plan.drop_constraint()
-        return
+        return True
     plan.is_guided = True
     plan.compile_secs = constraint.compile_secs
-    if parser and not is_free:
-        constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)
+    takes_tags = rewrites and settings.engine.has_structural_tags
+    prompt = plan.message.token_ids.ids
+    notation = settings.notation
+    may_call = takes_tags and constraint.mode == "json" and _offers_tools(prompt, notation)
+    answer = constraint.as_format()
+    if (
+        notation.is_harmony
+        and thinks_first
+        and takes_tags
+        and answer
+        and is_chat(request, prompt, settings)
+    ):
+        plan.thinks_first = thinks_first
+        constraint = Constraint.of_format(in_harmony(answer, is_free=is_free, may_call=may_call))
+    else:
+        call = f.sequence(f.text(notation.call_start), f.ANY_REST)
+        constraint.alternative = call if may_call and not notation.is_harmony else None
+        if parser and not is_free:
+            constraint = _with_thinking(constraint, plan, request, settings, parser, thinks_first)
+    if (
+        takes_tags
+        and constraint.mode in ("json", "structural_tag")
+        and (whole := constraint.as_format())
+    ):
+        constraint = Constraint.of_format(tool_tags.with_bounded_blanks(whole))
     constraint.fill(plan.message.guided, settings.engine)
     plan.message.guided.backend = guided.backend or ""
+    return is_free
+
+
+def _offers_tools(prompt: Sequence[int], notation: Notation) -> bool:
+    """The frontend sends only the response_format of a chat that has tools too."""
+    sign = notation.tools_sign
+    return bool(sign) and array("I", sign).tobytes() in array("I", prompt[:]).tobytes()
 
 
 def _with_thinking(
@@ -227,8 +287,9 @@ def _with_thinking(
     prompt = plan.message.token_ids.ids
     if (parser := PARSERS.get(parser_name)) and not constraint.has_own_thinking(parser.end):
         thinking = read_thinking(parser, request, prompt, settings)
-        # A stop string is meant for the answer, and would end the thinking too.
-        can_think = settings.engine.has_structural_tags and not request.stop_conditions.stop
+        # Without a decoder, a stop string would end the thinking too.
+        can_stop = settings.vocabulary.decoder or not request.stop_conditions.stop
+        can_think = settings.engine.has_structural_tags and can_stop
         thinks = thinks_first and can_think and thinking.block is not Block.NONE
         if thinks and (wider := constraint.after(thinking)):
             plan.thinks_first = thinks_first

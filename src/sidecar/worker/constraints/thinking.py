@@ -5,11 +5,14 @@ completion.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import takewhile
 
 from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.readers import HarmonyReader, Reader, ThoughtReader, with_texts
 from sidecar.worker.model.reasoning_parsers import PARSERS, Parser, Runs
 from sidecar.worker.model.tokenizer import Vocabulary
 from sidecar.worker.translate.dynamo_request import DynamoRequest, is_chat, known_as_chat
@@ -35,6 +38,9 @@ class Thinking:
     block: Block
     # What must stand before an answer with no thinking, lest the frontend take it for thinking.
     missing_end: str | None = None
+    # Whether the parser may take the answer's start for a thought, and whether it is sure to.
+    is_read: bool = False
+    awaits_end: bool = False
 
 
 def read_thinking(
@@ -65,7 +71,43 @@ def read_thinking(
         block = Block.MAY_OPEN if switch or request.require_reasoning else Block.NONE
     # Versions also differ in where a parser starts. A whole empty block suits them all.
     missing_end = parser.end if opened and awaits_end else parser.start + parser.end
-    return Thinking(parser, block, missing_end if opened or awaits_end else None)
+    is_read = not tail.endswith(parser.end)
+    return Thinking(
+        parser, block, missing_end if opened or awaits_end else None, is_read, awaits_end
+    )
+
+
+def thought_reader(
+    parser: Parser, plan: Plan, request: DynamoRequest, settings: EngineSettings
+) -> Callable[[], Reader] | None:
+    """For a request with stop strings, which are meant for the answer."""
+    prompt = plan.message.token_ids.ids
+    thinking = read_thinking(parser, request, prompt, settings)
+    if not (thinking.is_read and settings.vocabulary.decoder) or plan.missing_end:
+        return None
+    # A request that has migrated may be anywhere in its thought, or past it.
+    added = settings.vocabulary.added
+    last_marker = next((added[token].content for token in reversed(prompt) if token in added), "")
+    if last_marker == parser.end:
+        return None
+    is_open = thinking.awaits_end or last_marker == parser.start
+    return partial(ThoughtReader, parser, plan.detokenizer, plan.stop_ids, is_open=is_open)
+
+
+def harmony_reader(plan: Plan, settings: EngineSettings) -> Callable[[], Reader]:
+    markers = settings.harmony_markers
+    ids = {text: token for token, text in markers.items()}
+    # Some copies of the model do not list it as an end.
+    if (call := ids["<|call|>"]) not in plan.stop_ids and not plan.ignore_eos:
+        plan.message.stopping.conditions.add(stop_token_id=call)
+        plan.stop_ids |= {call}
+        plan.eos_ids |= {call}
+    start = ids["<|start|>"]
+    begun = list(takewhile(start.__ne__, reversed(plan.message.token_ids.ids)))[::-1]
+    # Of a body, only its presence matters.
+    with suppress(ValueError):
+        del begun[begun.index(ids["<|message|>"]) + 1 : -1]
+    return partial(HarmonyReader, settings.vocabulary, markers, begun, plan.detokenizer)
 
 
 def _switch(request: DynamoRequest, parser: Parser) -> bool | None:
@@ -94,6 +136,7 @@ class MarkerFilter:
         self._put = put
         self._begun: set[int] = set()
         self._waiting: dict[int, Chunk] = {}
+        self._readers = [plan.reader() for _ in range(plan.choices)] if plan.reader else []
 
     def put(self, chunk: Chunk) -> int:
         index = chunk["index"]
@@ -107,4 +150,7 @@ class MarkerFilter:
             self._waiting[index] = {k: [chunk[k].pop()] for k in PER_TOKEN_KEYS if k in chunk}
             if not chunk["token_ids"]:
                 return 0
-        return self._put(chunk)
+        reader = self._readers[index] if self._readers else None
+        if not reader or ("finish_reason" not in chunk and reader.leaves(chunk["token_ids"])):
+            return self._put(chunk)
+        return max(map(self._put, with_texts(chunk, reader, self._plan.vocabulary)))

@@ -10,7 +10,7 @@ from typing import Any
 
 from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints.arguments import spelled_arguments
-from sidecar.worker.constraints.formats import Format, repaired_schema
+from sidecar.worker.constraints.formats import Format, repaired_arguments
 
 # Templates have one before a call, or after the thinking.
 BLANK_LINE = f.regex(r"\n{0,2}")
@@ -77,6 +77,12 @@ def with_cheap_lengths(outer: Format) -> Format:
     return _rewritten(outer, shortened)
 
 
+def with_bounded_blanks(outer: Format) -> Format:
+    """xgrammar ignores the bound before 0.2.4."""
+    bound = {"max_whitespace_cnt": f.MAX_BLANKS}
+    return _rewritten(outer, lambda part: part | bound if "json_schema" in part else part)
+
+
 def _count_arguments(element: Any) -> int:
     match element:
         case {"json_schema": {"properties": dict(properties)}}:
@@ -103,7 +109,7 @@ def _repaired(element: Format, *, spells_json: bool) -> Format:
         case {"type": "json_schema", "json_schema": schema}:
             style = element.get("style", "json")
             spelled = spelled_arguments(schema, style) if spells_json or style != "json" else None
-            return spelled or element | {"json_schema": repaired_schema(schema)}
+            return spelled or element | {"json_schema": repaired_arguments(schema)}
         case {"type": "optional", "content": content}:
             return f.either(content, f.NOTHING)
         case {"type": "star", "content": content}:

@@ -1,6 +1,7 @@
 """Our model card: what a worker tells the frontend of its model, its limits and its place."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
 from sidecar.common import POLL_SECS, SidecarError
@@ -9,6 +10,7 @@ from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card
 from sidecar.worker.config import Config
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.model import ModelFiles
+from sidecar.worker.model.readers import HARMONY_STAND_INS
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ OURS_KEY = "sidecar_tries_constraints"
 THINKS_FIRST_KEY = "sidecar_thinks_first"
 SAMPLING_KEY = "sidecar_model_sampling"
 MARKS_TOOLS_KEY = "sidecar_marks_tools"
+NOTATION_KEY = "sidecar_notation"
 # The operator copies node labels to the pod after it is scheduled.
 _TOPOLOGY_WAIT_SECS = 30
 
@@ -28,6 +31,7 @@ def make_card(settings: EngineSettings, model: ModelFiles, topology: dict[str, s
     config = settings.config
     capacity = settings.engine.server.capacity
     uses_tags = settings.engine.has_structural_tags and config.dyn_tool_call_parser
+    stand_ins = HARMONY_STAND_INS if settings.notation.is_harmony else {}
     runtime: dict[str, object] = {
         "context_length": settings.context_length,
         "data_parallel_size": settings.ranks,
@@ -36,8 +40,8 @@ def make_card(settings: EngineSettings, model: ModelFiles, topology: dict[str, s
         "max_num_batched_tokens": capacity.max_batched_tokens or None,
         "kv_event_publishing_enabled": settings.kv_feed is not None,
         "enable_local_indexer": True,
-        "tool_call_parser": config.dyn_tool_call_parser,
-        "reasoning_parser": config.dyn_reasoning_parser,
+        "tool_call_parser": stand_ins.get(config.dyn_tool_call_parser, config.dyn_tool_call_parser),
+        "reasoning_parser": stand_ins.get(config.dyn_reasoning_parser, config.dyn_reasoning_parser),
         "exclude_tools_when_tool_choice_none": config.exclude_tools_when_tool_choice_none,
         "structural_tag": config.dyn_structural_tag if uses_tags else None,
         "runtime_data": _runtime_data(config, settings),
@@ -65,15 +69,16 @@ def _runtime_data(config: Config, settings: EngineSettings) -> dict[str, object]
     data: dict[str, object] = {
         "grpc_service": "openengine.v1.Inference",
         "default_thinking_mode": config.dyn_default_thinking_mode,
-        # Only the frontend can refuse a streamed request before it has sent the status 200.
+        # The frontend's own refusal says only "Invalid request", which no agent recognizes.
         "token_budget": {
             "combined_limit": settings.context_length,
-            "reject_prompt_overflow": True,
+            "reject_prompt_overflow": False,
             "reject_total_overflow": False,
         },
         OURS_KEY: True,
         SAMPLING_KEY: config.model_sampling,
         MARKS_TOOLS_KEY: bool(settings.tools_mark),
+        NOTATION_KEY: asdict(settings.notation),
         # Peers of 0.2.0 look for this one too.
         "sidecar_compares_cards": True,
         SHARED_ENGINE_KEY: settings.kv_feed and settings.kv_feed.shared_as,

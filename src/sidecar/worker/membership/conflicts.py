@@ -7,16 +7,21 @@ whose card has another checksum. Only its own log says so.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from posixpath import basename
+from typing import Any
+
+import msgspec
 
 from sidecar.common import Role, printable, worker_name
 from sidecar.dynamo_io.cards import DEFAULT_BLOCK_SIZE, Card, Json
 from sidecar.worker.config.values import holds_all_tools
 from sidecar.worker.membership.card import (
     MARKS_TOOLS_KEY,
+    NOTATION_KEY,
     OURS_KEY,
     SAMPLING_KEY,
     THINKS_FIRST_KEY,
 )
+from sidecar.worker.model.readers import HARMONY_STAND_INS, HARMONY_THINKING, Notation
 
 _FILE_SLOTS = {
     "model_info": "config.json",
@@ -52,6 +57,8 @@ class CardSummary:
     holds_all_tools: bool
     has_model_sampling: bool
     marks_tools: bool
+    # None for a worker that leaves the whole answer to the frontend.
+    notation: Notation | None
     taints: frozenset[str]
     # Its place in the topology, if KV transfers are to stay within that.
     transfer_domain: str | None
@@ -63,6 +70,11 @@ class CardSummary:
         places = runtime.get("topology_domains") or {}
         name = card.get("display_name", "")
         types = (kind.strip().lower() for kind in str(card.get("model_type", "")).split("|"))
+        notation = msgspec.convert(data.get(NOTATION_KEY), Notation | None)
+        parsers: tuple[Any, Any] = runtime.get("tool_call_parser"), runtime.get("reasoning_parser")
+        if notation and notation.is_harmony:
+            meant = {stand_in: name for name, stand_in in HARMONY_STAND_INS.items()}
+            parsers = meant.get(parsers[0], parsers[0]), HARMONY_THINKING
         return cls(
             model_path=card.get("source_path") or name,
             model_name=name,
@@ -78,8 +90,8 @@ class CardSummary:
             aliases=tuple(card.get("aliases") or ()),
             router=dict(_leaves(card.get("router_config") or {})),
             frontend_flags={
-                "--dyn-tool-call-parser": runtime.get("tool_call_parser"),
-                "--dyn-reasoning-parser": runtime.get("reasoning_parser"),
+                "--dyn-tool-call-parser": parsers[0],
+                "--dyn-reasoning-parser": parsers[1],
                 "--dyn-default-thinking-mode": data.get("default_thinking_mode"),
                 "--dyn-structural-tag": dict(_leaves(runtime.get("structural_tag") or {})) or None,
                 "--exclude-tools-when-tool-choice-none": runtime.get(
@@ -91,6 +103,7 @@ class CardSummary:
             holds_all_tools=holds_all_tools(runtime.get("structural_tag")),
             has_model_sampling=data.get(SAMPLING_KEY) is True,
             marks_tools=data.get(MARKS_TOOLS_KEY) is True,
+            notation=notation,
             taints=frozenset(runtime.get("taints") or ()),
             transfer_domain=places.get(runtime.get("kv_transfer_domain")),
         )
@@ -170,7 +183,10 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
     for difference in _file_differences(ours.files, peer.files):
         template = "chat template" in difference
         remedy = "use its --custom-jinja-template" if template else "use the same files"
-        yield difference, "name no tool-call parser" if template and peer.marks_tools else remedy
+        yield (
+            difference,
+            "leave the tool-call parser on auto" if template and peer.marks_tools else remedy,
+        )
     hosted_by_both = ours.further_files and peer.further_files
     for difference in _file_differences(ours.further_files, peer.further_files):
         unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both or on neither"

@@ -20,6 +20,7 @@ from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary
 from sidecar.worker.model import ModelFiles
 from sidecar.worker.model.defaults import FOUND_SETTINGS, ModelDefaults
+from sidecar.worker.model.readers import HARMONY_THINKING, HARMONY_TOOLS, Notation, harmony_markers
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
 
 ADOPTED_SETTINGS = (*FOUND_SETTINGS, "model_sampling", "context_length")
@@ -74,9 +75,10 @@ async def propose(
         context_length=config.context_length or settings.context_length,
         card_block_size=size,
         holds_all_tools=holds_all,
-        tools_mark=mark.ids if mark else None,
+        tools_mark=mark,
+        notation=_notation(config, offer, leader),
     )
-    files = mark.files if mark else model
+    files = ((mark or settings.notation.is_harmony) and offer.defaults.amended) or model
     card = replace(make_card(settings, files, offer.topology), model_path=path, model_name=name)
     return Proposal(card, settings, files.card)
 
@@ -96,6 +98,19 @@ def _with_defaults(
     chosen = {name: value for name, value in chosen.items() if not config.is_given(name)}
     sources = {n: MODEL if n in own and chosen[n] == own[n] else PEERS for n in chosen}
     return replace(config, **chosen, sources={**config.sources, **sources})
+
+
+def _notation(config: Config, offer: Offer, peer: CardSummary | None) -> Notation:
+    is_harmony = config.dyn_reasoning_parser == HARMONY_THINKING and bool(
+        harmony_markers(offer.model.vocabulary)
+    )
+    if peer:
+        # The frontend may have kept Dynamo's own parsers for gpt-oss.
+        is_harmony &= bool(peer.notation and peer.notation.is_harmony)
+    is_tried = config.dyn_tool_call_parser == offer.defaults.settings["dyn_tool_call_parser"]
+    has_tags = is_tried and config.dyn_structural_tag is not None
+    has_tags &= is_harmony or config.dyn_tool_call_parser != HARMONY_TOOLS
+    return replace(offer.defaults.notation if has_tags else Notation(), is_harmony=is_harmony)
 
 
 def adoption_warnings(config: Config) -> Iterator[str]:

@@ -10,14 +10,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from os import environ
-from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from sidecar.common import Role, printable
 from sidecar.dynamo_io.offers import parser_names, runtime_version
 from sidecar.worker.config import PARSER_SETTINGS, Config
 from sidecar.worker.model import ModelFiles, describe_files
 from sidecar.worker.model.private_frontend import Json, run_private
+from sidecar.worker.model.readers import Notation, harmony_markers
 from sidecar.worker.model.sources import ModelUnusable, assets_folder, read_json
 from sidecar.worker.model.templates import ChatTemplate, file_for_frontend
 
@@ -33,17 +35,22 @@ _ENGINES_NAMES = {
     "minimax_m2_append_think": "minimax_append_think",
 }
 _MARK_LENGTH = 4
+# gpt-oss's template wants a thought as `thinking`, and a call with no content beside that. The
+# frontend would put it into the content, between <think> and </think>.
+_PAST_THOUGHTS = """\
+{%- set past = namespace(turns=[]) %}
+{%- for turn in messages %}
+  {%- set thought = turn.reasoning_content or "" %}
+  {%- set thought = thought if thought is string else thought | join("\\n") %}
+  {%- if thought and turn.tool_calls %}
+    {%- set whole = thought ~ "\\n" ~ (turn.content or "") %}
+    {%- set turn = dict(turn, content="", thinking=whole | trim) %}
+  {%- endif %}
+  {%- set past.turns = (past.turns + [turn]) | list %}
+{%- endfor %}
+{%- set messages = past.turns -%}
+"""
 _NAME_ONE = "name one if the model's makers do, and see `trtllm-sidecar check-model`"
-
-
-@dataclass(frozen=True)
-class ToolsMark:
-    """A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
-    So where no parser fits, a copy of the template starts the prompts that have tools with these
-    tokens, and the worker refuses them."""
-
-    ids: list[int]
-    files: ModelFiles
 
 
 @dataclass(frozen=True)
@@ -51,16 +58,23 @@ class ModelDefaults:
     # By the name of each setting.
     settings: Mapping[str, object] = field(default_factory=lambda: dict.fromkeys(FOUND_SETTINGS))
     sampling: Mapping[str, object] = field(default_factory=dict)
-    tools_mark: ToolsMark | None = None
+    # A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
+    # So where no parser fits, prompts with tools get these tokens first, and the worker refuses.
+    tools_mark: list[int] | None = None
+    # With a copy of the template that writes that mark, or that gives gpt-oss its past thoughts.
+    amended: ModelFiles | None = None
+    notation: Notation = field(default_factory=Notation)
     warnings: tuple[str, ...] = ()
 
 
 async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
     generation = read_json(model.folder / "generation_config.json")
     sampling = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    defaults = ModelDefaults(sampling=sampling)
+    amended = None
+    if harmony_markers(model.vocabulary):
+        amended = await _with_preface(config, model, _PAST_THOUGHTS)
     if not _needs_search(config, model):
-        return defaults
+        return ModelDefaults(sampling=sampling, amended=amended)
     found = await _search_once(config, model)
     settings = found["settings"]
     lacks = {name: not (settings[name] or config.is_given(name)) for name in PARSER_SETTINGS}
@@ -69,9 +83,14 @@ async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
     if found["thinks"] and lacks["dyn_reasoning_parser"]:
         warnings.append(f"no reasoning parser fits, so thinking comes as content; {_NAME_ONE}")
     if found["offers_tools"] and lacks["dyn_tool_call_parser"]:
-        mark = await _tools_mark(config, model)
+        if model.template and (special := model.vocabulary.special_ids):
+            text = min(special, key=special.__getitem__)
+            mark = [special[text]] * _MARK_LENGTH
+            quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
+            amended = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}')
         warnings.append(f"no tool-call parser fits, so tools cannot be served; {_NAME_ONE}")
-    return replace(defaults, settings=settings, tools_mark=mark, warnings=tuple(warnings))
+    notation = msgspec.convert(found["calls"], Notation)
+    return ModelDefaults(settings, sampling, mark, amended, notation, tuple(warnings))
 
 
 def _needs_search(config: Config, model: ModelFiles) -> bool:
@@ -83,9 +102,8 @@ def _needs_search(config: Config, model: ModelFiles) -> bool:
         _hint(config) and not config.is_given("dyn_reasoning_parser")
     )
     lacks_mode = thinks and not config.is_given("dyn_default_thinking_mode")
-    return bool(lacks_mode) or not (
-        has_plain_template or all(map(config.is_given, PARSER_SETTINGS))
-    )
+    is_told = all(map(config.is_given, PARSER_SETTINGS)) and not config.verify_model
+    return bool(lacks_mode) or not (has_plain_template or is_told)
 
 
 def _hint(config: Config) -> str | None:
@@ -125,7 +143,8 @@ async def _search_once(config: Config, model: ModelFiles) -> Json:
 
 def _cache_key(model: ModelFiles, choices: Json) -> str:
     versions = runtime_version(), version("trtllm-sidecar"), environ.get("DYN_PARSER_VERSION")
-    files = [read_json(path) for path in sorted(Path(model.folder).glob("*config.json"))]
+    names = "config.json", "generation_config.json", "tokenizer_config.json"
+    files = [read_json(model.folder / name) for name in names]
     facts = versions, choices, files, model.template, model.vocabulary.added
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -143,14 +162,10 @@ async def _search(job: dict[str, Any]) -> Json:
     return report.result
 
 
-async def _tools_mark(config: Config, model: ModelFiles) -> ToolsMark | None:
-    """None without a template to copy, or a special token to write."""
-    special = model.vocabulary.special_ids
-    if not (model.template and special):
+async def _with_preface(config: Config, model: ModelFiles, preface: str) -> ModelFiles | None:
+    if not model.template:
         return None
-    text = min(special, key=special.__getitem__)
-    mark = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
-    source = f'{{{{ {mark} if tools else "" }}}}{model.template.as_one}'
-    path = file_for_frontend(ChatTemplate(source, is_read_alike=False), None)
+    template = ChatTemplate(preface + model.template.as_one, is_read_alike=False)
+    path = file_for_frontend(template, None)
     card = await describe_files(config, model.folder, path) if model.card else {}
-    return ToolsMark([special[text]] * _MARK_LENGTH, replace(model, template_file=path, card=card))
+    return replace(model, template_file=path, card=card)

@@ -127,14 +127,13 @@ class Exchange:
 
 class _ScriptedEndpoint:
     def __init__(self) -> None:
-        self.answer: Sequence[list[int]] = ()
+        self.answer: Sequence[Json] = ()
         self.request: Json = {}
 
     async def generate(self, request: Json) -> AsyncIterator[Json]:
         self.request = request
-        for tokens in self.answer:
-            yield {"token_ids": tokens}
-        yield {"token_ids": [], "finish_reason": "stop"}
+        for chunk in self.answer or [{"token_ids": [], "finish_reason": "stop"}]:
+            yield chunk
 
 
 class PrivateFrontend:
@@ -164,8 +163,8 @@ class PrivateFrontend:
 
         return await wait_until(lists_all, timeout_secs)
 
-    async def chat(self, name: str, body: Json, answer: Sequence[list[int]] = ()) -> Exchange:
-        """One at a time for each model. `answer` has the tokens of each of the worker's chunks."""
+    async def chat(self, name: str, body: Json, answer: Sequence[Json] = ()) -> Exchange:
+        """One at a time for each model. `answer` has the worker's chunks."""
         worker = self._workers[name]
         worker.answer = answer
         worker.request = {}

@@ -3,7 +3,7 @@
 It works with version 0 or 1 of the tokenizers library.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -44,6 +44,8 @@ class Vocabulary:
     # As far as config.json says.
     size: int | None = None
     bos_id: int | None = None
+    # The bytes of each token that is no whole text by itself.
+    partial_characters: dict[int, bytes] = field(default_factory=dict)
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -106,15 +108,45 @@ class Decoder:
         return partial(DecodeStream(context, skip_special).step, self._tokenizer)
 
 
+class _Pieces(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]] = {}
+
+
+class _Spelling(msgspec.Struct):
+    model: _Pieces
+    decoder: Any = None
+
+
+def _partial_characters(content: bytes) -> Iterator[tuple[int, bytes]]:
+    """A tokenizer spells a byte either as <0xF0>, or as one letter of GPT-2's alphabet."""
+    spelling = msgspec.json.decode(content, type=_Spelling)
+    vocab = spelling.model.vocab
+    pieces = vocab if isinstance(vocab, dict) else {row[0]: n for n, row in enumerate(vocab)}
+    if "ByteLevel" not in str(spelling.decoder):
+        spelled = ((f"<0x{byte:02X}>", byte) for byte in range(128, 256))
+        yield from ((pieces[text], bytes([byte])) for text, byte in spelled if text in pieces)
+        return
+    unprintable = [*range(33), *range(127, 161), 173]
+    bytes_of_letters = dict(enumerate(unprintable, start=256))
+    for piece, token in pieces.items():
+        if not piece.isascii():
+            own = piece.translate(bytes_of_letters).encode("latin-1", "ignore")
+            if UNREADABLE in own.decode(errors="replace"):
+                yield token, own
+
+
 def read_vocabulary(folder: Path) -> Vocabulary:
     added: dict[int, AddedToken] = {}
     decoder = None
+    partial_characters = {}
     for path in filter(Path.exists, (folder / "tokenizer_config.json", folder / "tokenizer.json")):
         try:
             content = path.read_bytes()
             listed = msgspec.json.decode(content, type=_AddedTokens)
             added |= listed.added_tokens_decoder or {t.id: t for t in listed.added_tokens or ()}
-            decoder = Decoder(content) if path.name == "tokenizer.json" else None
+            if path.name == "tokenizer.json":
+                decoder = Decoder(content)
+                partial_characters = dict(_partial_characters(content))
         except Exception as error:
             # Version 0 of the library raises a plain Exception.
             expected = (OSError, ValueError, msgspec.DecodeError)
@@ -129,4 +161,5 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     if isinstance(text_config := config.get("text_config"), dict):
         config |= text_config
     numbers = (config.get(key) for key in ("vocab_size", "bos_token_id"))
-    return Vocabulary(added, decoder, *(n if type(n) is int else None for n in numbers))
+    size, bos_id = (number if type(number) is int else None for number in numbers)
+    return Vocabulary(added, decoder, size, bos_id, partial_characters)

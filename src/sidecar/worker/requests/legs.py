@@ -86,6 +86,11 @@ class PrefillRole(AggregatedRole):
             settings = replace(settings, config=config)
         rewrites = bool(cards) and all(card.is_ours for card in cards)
         thinks_first = parsers.pop() if len(parsers) == 1 else None
+        notations = {card.notation for card in cards}
+        if notation := notations.pop() if len(notations) == 1 else None:
+            settings = replace(settings, notation=notation)
+        elif request.fields.stop_conditions.stop:
+            thinks_first = None
         constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)
 
     def settle(self, request: Request) -> None:

@@ -213,7 +213,7 @@ class Request:
     def expect(self, plan: Plan) -> None:
         """Gets ready for that plan's answer."""
         self.stream = PrefillStream(plan) if plan.is_prefill else AnswerStream(plan)
-        if plan.missing_end or plan.may_start_marker:
+        if plan.missing_end or plan.may_start_marker or plan.reader:
             self._output = MarkerFilter(plan, self.sink.put)
         if plan.prompt_logprobs is not None:
             self.sink.expect_slow_chunks()

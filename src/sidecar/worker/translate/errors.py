@@ -68,6 +68,8 @@ def _misrouted(text: str) -> KnownError:
     return KnownError(text, Culprit.NETWORK, False, remedy, "UNIMPLEMENTED")
 
 
+# In the words by which agents know that they must compact their history.
+_TOO_LONG = "this model's maximum context length is less, and the prompt is too long"
 _NEEDS_1_4 = "this form of tool calls needs TensorRT-LLM 1.4; leave out tool_choice and strict"
 
 # The first that fits applies. Guided decoding comes first, since its texts quote the client's.
@@ -94,12 +96,12 @@ KNOWN_ERRORS = (
     _bad_constraint("LLGuidance matcher error"),
     KnownError("Guided decoding error", Culprit.ENGINE, False),
     _refusal("Token ID out of range", "use ids from the model's vocabulary in the prompt"),
-    _refusal("maximum context length is", "shorten the prompt"),
+    _refusal("maximum context length is", _TOO_LONG),
     _refusal(
         "should not exceed max_num_tokens",
         "shorten the prompt, or turn on the engine's enable_chunked_prefill",
     ),
-    _refusal("The prompt of * tokens needs", "shorten the prompt"),
+    _refusal("The prompt of * tokens needs", _TOO_LONG),
     _refusal("KV cache blocks to complete the request", "lower max_tokens, or shorten the prompt"),
     _misconfiguration(
         "no_repeat_ngram_size*speculative decoding",

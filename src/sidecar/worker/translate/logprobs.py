@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.worker.model.tokenizer import Vocabulary
 from sidecar.worker.translate.errors import ErrorKind, RequestError, violation
 
 # TensorRT-LLM's own floor. JSON has no infinity.
@@ -38,13 +39,18 @@ def refuse_nan(tokens: Iterable[pb.TokenInfo]) -> None:
         finite(token.logprob)
 
 
-def candidates(token: pb.TokenInfo) -> list[dict[str, Any]]:
+def candidates(token: pb.TokenInfo, vocabulary: Vocabulary) -> list[dict[str, Any]]:
     """The engine's candidates, or else the chosen token. The frontend fills in their text."""
     entries: Sequence[pb.LogProb | pb.TokenInfo] = token.candidates[:] or [token]
-    return [
+    found: list[dict[str, Any]] = [
         {"rank": entry.rank, "token_id": entry.token_id, "logprob": finite(entry.logprob)}
         for entry in entries
     ]
+    for entry in found:
+        # For a part of a character, the frontend would give the bytes of U+FFFD.
+        if own := vocabulary.partial_characters.get(entry["token_id"]):
+            entry |= {"token": own.decode(errors="replace"), "bytes": list(own)}
+    return found
 
 
 class Positions(Sequence[Any]):

@@ -21,6 +21,7 @@ from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2, model_pb2
 from sidecar.worker.config.values import Secret
 from sidecar.worker.engine_settings import EngineSettings
+from sidecar.worker.model.readers import Reader
 from sidecar.worker.model.tokenizer import CONTEXT_TOKENS, Detokenizer, Vocabulary
 from sidecar.worker.translate.dynamo_request import (
     AgentContext,
@@ -58,6 +59,7 @@ _RANGES = {
 LEAST_TEMPERATURE = 1e-5
 # Any top_p up to this keeps one token only. A far lower one is 0 in the engine's 32 bits.
 _LEAST_TOP_P = 1e-7
+_NO_VOCABULARY = Vocabulary()
 RANK_KEY = "openengine-target-dp-rank"
 _PARENT_KEY = "x-trtllm-subagent-affinity-id"
 _SIGNATURE_KEY = "x-trtllm-subagent-affinity-auth"
@@ -114,6 +116,7 @@ class Plan:
     # Makes one for each choice. Without any, stop strings are sought in the engine's own text.
     detokenizer: Callable[[], Detokenizer | None] = lambda: None
     media_items: int = 0
+    vocabulary: Vocabulary = _NO_VOCABULARY
     # A salt of our own, in place of the request's.
     own_salt: str | None = None
     is_prefill: bool = False
@@ -130,6 +133,8 @@ class Plan:
     missing_end: str | None = None
     # The frontend misses a marker if a chunk ends inside it, so such a token waits for the next.
     may_start_marker: Callable[[int], bool] | None = None
+    # Makes a reader for each choice, if some of its text must be ours.
+    reader: Callable[[], Reader] | None = None
     # No client has asked for the constraint, so one that does not compile is dropped.
     constraint_is_optional: bool = False
     is_guided: bool = False
@@ -180,7 +185,7 @@ def translate(
     _refuse_inexpressible(request)
     message = prompt_message(request, request_id, settings)
     if settings.tools_mark:
-        _refuse_tools(message.token_ids, request, settings.tools_mark)
+        _refuse_tools(message.token_ids, request, settings)
     sampling = request.sampling_options
     if settings.sampling and not request.is_health_check:
         sampling = _with_defaults(sampling, settings.sampling)
@@ -195,6 +200,7 @@ def translate(
         choices=message.sampling.num_sequences,
         is_prefill=is_prefill,
         media_items=len(message.media),
+        vocabulary=settings.vocabulary,
     )
     _plan_stops(plan, request, settings)
     _plan_logprobs(plan, request, settings)
@@ -211,10 +217,11 @@ def prompt_message(
     message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
     ids = prompt_ids(request.token_ids)
     if len(ids) + (request.stop_conditions.max_tokens != 0) > settings.context_length:
+        # Agents look for OpenAI's or Anthropic's words, and then compact their history.
         raise rejection(
-            f"the prompt has {len(ids)} tokens and the context length is "
-            f"{settings.context_length}, which leaves no room for an answer",
-            "shorten the prompt",
+            f"This model's maximum context length is {settings.context_length} tokens, and the "
+            f"prompt is too long: {len(ids)} tokens > {settings.context_length - 1} maximum",
+            "shorten it (context_length_exceeded)",
         )
     packed = request.token_ids
     try:
@@ -263,16 +270,19 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         raise rejection(f"OpenEngine cannot express {', '.join(names)}", "leave it out")
 
 
-def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, mark: list[int]) -> None:
-    """A forced call is plain JSON, which needs no parser. A prefill has computed the mark too."""
-    if prompt.ids[: len(mark)] != mark:
+def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, settings: EngineSettings) -> None:
+    mark = settings.tools_mark or []
+    if prompt.ids[: len(mark)] != mark or not is_chat(request, prompt.ids, settings):
         return
-    if request.prefill_result or not request.sampling_options.guided_decoding:
+    # A forced call is plain JSON, which needs no parser.
+    if not request.sampling_options.guided_decoding:
         raise rejection(
             "no tool-call parser fits this model, so its calls would come back as plain text",
             "leave out tools, or have the operator pass --dyn-tool-call-parser",
         )
-    del prompt.ids[: len(mark)]
+    # A prefill has computed the mark too.
+    if not request.prefill_result:
+        del prompt.ids[: len(mark)]
 
 
 def _with_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
@@ -305,7 +315,8 @@ def _fill_sampling(params: pb.SamplingParams, sampling: Sampling, engine: Engine
         if sampling.top_k < -1:
             raise rejection(f"top_k is {sampling.top_k}", "use -1 or 0 for all tokens, or a count")
         params.top_k = max(sampling.top_k, 0)
-    if sampling.seed is not None:
+    # Chat front ends send -1 for "random".
+    if sampling.seed is not None and sampling.seed != -1:
         # OpenEngine's seed has no sign. Any fixed mapping keeps a seed repeatable.
         params.seed = sampling.seed % 2**63
     params.num_sequences = sampling.n or 1

@@ -11,7 +11,6 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from sidecar.openengine.v1 import generation_pb2 as pb
-from sidecar.worker.model.tokenizer import Detokenizer
 from sidecar.worker.translate import logprobs
 from sidecar.worker.translate.errors import (
     ErrorKind,
@@ -45,10 +44,11 @@ class StopStrings:
     stop that the frontend finds. The text is still right, but the answer lacks its usage details.
     """
 
-    def __init__(self, stops: Sequence[str], min_tokens: int, decode: Detokenizer | None) -> None:
-        self._stops = stops
-        self._min_tokens = min_tokens
-        self._decode = decode
+    def __init__(self, plan: Plan) -> None:
+        self._stops = stops = plan.stop_strings
+        self._min_tokens = plan.min_tokens
+        self._decode = plan.detokenizer()
+        self._reader = plan.reader and plan.reader()
         self._tail_length = max(map(len, stops)) - 1
         self._tail = ""
 
@@ -59,6 +59,8 @@ class StopStrings:
             # If those end inside this event we skip all of it: a false match would cut the answer.
             return self._match(engine_text) if earlier >= self._min_tokens else None, len(ids)
         for count, token in enumerate(ids, start=1):
+            if self._reader and self._reader.text_of(token) is not None:
+                continue
             text = self._decode(token)
             if earlier + count > self._min_tokens and (stop := self._match(text)):
                 return stop, count
@@ -114,11 +116,7 @@ class AnswerStream:
         # Tokens so far, for each open choice.
         self._open = dict.fromkeys(range(plan.choices), 0)
         self._running = set(self._open)
-        self._stop_strings = {
-            index: StopStrings(plan.stop_strings, plan.min_tokens, plan.detokenizer())
-            for index in self._open
-            if plan.stop_strings
-        }
+        self._stop_strings = {index: StopStrings(plan) for index in self._open if plan.stop_strings}
         self._plain_reader = PlainTokenReader(plan.request_id)
         # Whether choice 0 is under way, and its next tokens need no more than counting.
         self._fast_path = False
@@ -283,7 +281,9 @@ class AnswerStream:
         if (top_n := self.plan.logprobs) is not None:
             chunk["log_probs"] = [logprobs.chosen_logprob(token) for token in tokens]
             if top_n:
-                chunk["top_logprobs"] = [logprobs.candidates(token) for token in tokens]
+                chunk["top_logprobs"] = [
+                    logprobs.candidates(token, self.plan.vocabulary) for token in tokens
+                ]
         return chunk
 
     def _on_prompt(self, prompt: pb.PromptOutput) -> list[Chunk]:

@@ -6,20 +6,24 @@ The serving process never imports this package. `defaults.py` starts the child.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.dynamo_io.cards import Card
 from sidecar.worker.model import chats
 from sidecar.worker.model.private_frontend import Json, PrivateFrontend, tell_parent
+from sidecar.worker.model.reasoning_parsers import PARSERS
 from sidecar.worker.model.search.parsers import Fit, ParserSearch
 from sidecar.worker.model.search.reference import CannotRender, Reference
 from sidecar.worker.model.search.turns import SmallModel, Turn, TurnWriter
 from sidecar.worker.model.templates import read_template
 from sidecar.worker.model.tokenizer import read_vocabulary
 
-# The name under which the frontend has the model's small copy.
+# The names under which the frontend has the model's small copy, and the model itself.
 SMALL = "small"
+REAL = "real"
+_SIGN_TOKENS = 16
 LOAD_SECS = 6 * REPLY_SECS
 REASONING = "dyn_reasoning_parser"
 TOOLS = "dyn_tool_call_parser"
@@ -75,12 +79,47 @@ class Search:
         search = ParserSearch(self.frontend, self.model, await self._card_with_thinking_mode())
         if REASONING not in settled:
             self.fits[REASONING] = await search.reasoning(thinking, None)
-        if TOOLS not in settled:
-            self.fits[TOOLS] = await search.tools(self.turns[TOOLS], chosen(REASONING))
+        only = [settled[TOOLS]] if TOOLS in settled else None
+        self.fits[TOOLS] = await search.tools(self.turns[TOOLS], chosen(REASONING), only)
         # Some notations are read only by the two parsers together.
         if REASONING not in settled and chosen(TOOLS) and not self.fits[REASONING]:
             self.fits[REASONING] = await search.reasoning(thinking, chosen(TOOLS))
         return {kind: chosen(kind) for kind in self.fits}
+
+    async def start_of_calls(self, parsers: Mapping[str, str | None]) -> Json:
+        """For a Notation. Under a parser with no tag, a forced call comes as a JSON schema too,
+        and must not be widened."""
+        if not any(fit.has_tag and fit.parser == parsers[TOOLS] for fit in self.fits[TOOLS]):
+            return {}
+        start = self.turns[TOOLS][0].text.rpartition(chats.CALL[0])[0]
+        if reasoning := PARSERS.get(parsers[REASONING] or ""):
+            start = start.rpartition(reasoning.end)[2]
+        return {"call_start": start.lstrip(), "tools_sign": await self._tools_sign()}
+
+    async def _tools_sign(self) -> list[int]:
+        """The longest run of tokens that two chats with different tools share, and no other has."""
+        await self.add_real_model()
+        prompts = []
+        for tools in ({}, {"tools": chats.TOOLS[:1]}, {"tools": chats.TOOLS[2:]}):
+            exchange = await self.frontend.chat(REAL, {"messages": [chats.USER], **tools})
+            prompts.append(exchange.request.get("token_ids") or [])
+        plain, one, other = prompts
+        added = SequenceMatcher(None, plain, one, autojunk=False).get_opcodes()
+        runs = (
+            # The tokens at its ends can merge with their neighbours.
+            one[begin + at + 1 : begin + at + size - 1]
+            for kind, _, _, begin, end in added
+            if kind != "equal"
+            for at, _, size in SequenceMatcher(
+                None, one[begin:end], other, False
+            ).get_matching_blocks()
+            if size
+        )
+        return max(runs, key=len, default=[])[:_SIGN_TOKENS]
+
+    async def add_real_model(self) -> None:
+        await self.frontend.add(replace(self.card, model_path=str(self.folder), model_name=REAL))
+        await self.frontend.loaded([REAL], LOAD_SECS)
 
     async def _render(self, body: Json, add_generation_prompt: bool) -> str | None:
         if not self.reference:
@@ -109,12 +148,17 @@ async def search_in_child(job: Json) -> None:
     search = Search(job)
     await search.start()
     found = await search.run({REASONING: job["hint"], TOOLS: None}, job["named"])
-    if not (search.turns[REASONING] or REASONING in job["named"]):
+    # With nothing to try it on, a hint is taken only if it cannot mistake an answer for a thought.
+    hinted = PARSERS.get(job["hint"])
+    if hinted and not (
+        hinted.starts_inside or search.turns[REASONING] or REASONING in job["named"]
+    ):
         found[REASONING] = job["hint"]
     result = {
         "settings": found
         | {"dyn_default_thinking_mode": found[REASONING] and search.thinking_mode},
         "offers_tools": await search.offers_tools(),
         "thinks": bool(search.turns[REASONING]),
+        "calls": await search.start_of_calls(found),
     }
     tell_parent(result=result)

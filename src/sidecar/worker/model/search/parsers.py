@@ -9,13 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
-from sidecar.common import REPLY_SECS
+from sidecar.common import REPLY_SECS, SidecarError
 from sidecar.dynamo_io.cards import Card
-from sidecar.dynamo_io.offers import DOWNLOADING_PARSERS, HARMONY_MARKER, parser_names
+from sidecar.dynamo_io.offers import parser_names
 from sidecar.worker.model import chats
 from sidecar.worker.model.chats import Json
 from sidecar.worker.model.private_frontend import PrivateFrontend
+from sidecar.worker.model.readers import (
+    HARMONY_STAND_INS,
+    HarmonyReader,
+    harmony_markers,
+    with_texts,
+)
 from sidecar.worker.model.search.turns import SmallModel, Turn
+from sidecar.worker.model.tokenizer import read_vocabulary
 
 
 @dataclass(frozen=True)
@@ -72,21 +79,24 @@ class ParserSearch:
         self._model = model
         self._card = card
         self._added: set[str] = set()
+        self._vocabulary = read_vocabulary(model.folder)
+        self._harmony = harmony_markers(self._vocabulary)
 
     async def reasoning(self, turns: Sequence[Turn], tool_parser: str | None) -> list[Fit]:
         names = self._candidates(turns, for_tools=False)
         fits = await asyncio.gather(*(self._try(name, tool_parser, name, turns) for name in names))
         return self._best_first(fits)
 
-    async def tools(self, turns: Sequence[Turn], reasoning_parser: str | None) -> list[Fit]:
-        names = self._candidates(turns, for_tools=True)
+    async def tools(
+        self, turns: Sequence[Turn], reasoning_parser: str | None, only: list[str | None] | None
+    ) -> list[Fit]:
+        names = [n for n in self._candidates(turns, for_tools=True) if not only or n in only]
         tries = (self._try(name, name, reasoning_parser, turns) for name in names)
         return self._best_first(await asyncio.gather(*tries))
 
     def _candidates(self, turns: Sequence[Turn], *, for_tools: bool) -> list[str]:
-        is_harmony = any(HARMONY_MARKER in turn.text for turn in turns)
         names = parser_names(for_tools=for_tools) if turns else []
-        return [name for name in names if is_harmony or name not in DOWNLOADING_PARSERS]
+        return [name for name in names if (name in HARMONY_STAND_INS) == bool(self._harmony)]
 
     def _best_first(self, fits: Sequence[Fit | None]) -> list[Fit]:
         """Among equals, the name most like the model's type is the least surprising."""
@@ -109,13 +119,13 @@ class ParserSearch:
             self._added.add(name)
             runtime: Json = {
                 **self._card.runtime,
-                "tool_call_parser": tool_parser,
-                "reasoning_parser": reasoning,
+                "tool_call_parser": HARMONY_STAND_INS.get(tool_parser, tool_parser),
+                "reasoning_parser": HARMONY_STAND_INS.get(reasoning, reasoning),
                 "structural_tag": {} if tool_parser else None,
             }
             await self._frontend.add(replace(self._card, model_name=name, runtime=runtime))
-        if not await self._frontend.loaded([name], 6 * REPLY_SECS):
-            return None
+        if not await self._frontend.loaded([name], 12 * REPLY_SECS):
+            raise SidecarError(f"the frontend did not load {parser} in time", "try an idle host")
         failures = []
         for turn in turns:
             if not await self._comes_back(name, turn, reads_thought=reasoning is not None):
@@ -123,14 +133,15 @@ class ParserSearch:
                     return None
                 failures.append(turn.name)
         tag = await self._forced_tag(name, turns[0]) if turns[0].calls else None
-        if tag and not any(start in turns[0].text for start in _call_starts(tag)):
+        is_own = self._harmony or any(start in turns[0].text for start in _call_starts(tag))
+        if tag and not is_own:
             failures.append("a forced call")
         return Fit(parser, tuple(failures), bool(tag))
 
     async def _comes_back(self, name: str, turn: Turn, *, reads_thought: bool) -> bool:
         for stream in (False, True):
             body = turn.request | {"stream": stream}
-            exchange = await self._frontend.chat(name, body, self._model.chunks(turn.text))
+            exchange = await self._frontend.chat(name, body, self._chunks(turn))
             thought, content, calls = _understood(exchange.replies)
             # With no reasoning parser, a thought has to land in the content.
             is_judged = reads_thought or not turn.thought
@@ -139,6 +150,19 @@ class ParserSearch:
             ):
                 return False
         return True
+
+    def _chunks(self, turn: Turn) -> list[Json]:
+        """As a worker sends them."""
+        chunks: list[Json] = [
+            {"token_ids": ids, "index": 0} for ids in self._model.chunks(turn.text)
+        ]
+        chunks.append({"token_ids": [], "index": 0, "finish_reason": "stop"})
+        if not self._harmony:
+            return chunks
+        reader = HarmonyReader(self._vocabulary, self._harmony, ())
+        parts = (part for chunk in chunks for part in with_texts(chunk, reader, self._vocabulary))
+        # The frontend would hold back the small model's bytes until the next marker.
+        return [{"text": self._model.decode(part["token_ids"])} | part for part in parts]
 
     async def _forced_tag(self, name: str, turn: Turn) -> object:
         forced = await self._frontend.chat(name, turn.request | {"tool_choice": "required"})
