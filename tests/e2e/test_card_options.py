@@ -111,7 +111,7 @@ def test_a_command_line_of_the_in_process_worker(stack):
     frontend = stack.frontend(model="toy").wait_ready()
     endpoints = http.get(f"{frontend.url}/health?instances=true").json()["endpoints"]
     assert set(endpoints) == {"dyn://shop.tensorrt_llm.ask", "dyn://trtllm-sidecar.fleet.status"}
-    assert frontend.post(prompt=[10] * 1000).json()["details"]["limit"] == 1000
+    assert "context length is 1000 tokens" in frontend.post(prompt=[10] * 1000).text
     hidden = stack.worker(sidecar={"endpoint_types": "none", "namespace": "behind"})
     hidden.wait_for_state("serving")
     types = {card["namespace"]: card["card_json"]["model_type"] for card in stack.cards()}

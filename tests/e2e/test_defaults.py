@@ -121,7 +121,7 @@ def test_tools_thinking_json_and_a_long_prompt_need_no_flag(request, stack, way,
     guide = served.last_request["guided"]
     # Where the frontend cannot read JSON after thinking, the model is held to the JSON alone.
     thinks_first = allows(guide, start + '{"a": 1}')
-    assert thinks_first or (thinking == "granite" and allows(guide, '{"a": 1}'))
+    assert thinks_first or (thinking in ("granite", "minimax_m3") and allows(guide, '{"a": 1}'))
     understood = served.understood(
         start * thinks_first + '{"a": 1}', response_format=AS_JSON, **asks
     )

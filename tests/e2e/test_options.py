@@ -36,6 +36,12 @@ def frontend(parts):
     return parts[1]
 
 
+def json_tag(schema):
+    bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 32}
+    tag = {"type": "structural_tag", "format": bounded}
+    return {"structural_tag": json.dumps(tag, separators=(",", ":"))}
+
+
 def media(kind, url):
     return [{"type": "text", "text": "w20"}, {"type": kind, kind: {"url": url}}]
 
@@ -189,8 +195,8 @@ def test_a_cache_salt_separates_caches(engine, frontend):
     [
         ({"guided_regex": "w[0-9]+"}, {"regex": "w[0-9]+"}),
         ({"guided_grammar": 'root ::= "a"'}, {"ebnf_grammar": 'root ::= "a"'}),
-        ({"guided_json": {"type": "array"}}, {"json_schema": '{"type":"array"}'}),
-        ({"response_format": {"type": "json_object"}}, {"json_schema": '{"type":"object"}'}),
+        ({"guided_json": {"type": "array"}}, json_tag({"type": "array"})),
+        ({"response_format": {"type": "json_object"}}, json_tag({"type": "object"})),
         ({"guided_choice": ["a.b", "c d|e"]}, {"regex": r"(a\.b|c d\|e)"}),
     ],
 )
@@ -257,8 +263,7 @@ def test_a_chat_that_is_not_streamed_gets_its_prompt_logprobs_unasked(frontend):
 def test_a_prompt_past_the_context_gets_a_400_with_both_lengths(frontend, stream, length):
     with pytest.raises(openai.BadRequestError) as refusal:
         frontend.chat("w20 " * (length - 4), stream=stream)
-    details = refusal.value.response.json()["details"]
-    assert details == {"type": "context_length", "limit": 4096, "actual": length}
+    assert f"is 4096 tokens, and the prompt is too long: {length} tokens" in str(refusal.value)
 
 
 def test_a_max_tokens_past_the_context_is_still_served(frontend):

@@ -92,9 +92,10 @@ def test_the_card_equals_that_of_the_rust_sidecar(stack, role):
         "sidecar_compares_cards": True,
         "sidecar_tries_constraints": True,
         "sidecar_model_sampling": True,
+        "sidecar_notation": {"is_harmony": False, "tools_sign": [], "call_start": ""},
         "token_budget": {
             "combined_limit": cards[0]["card_json"]["runtime_config"]["context_length"],
-            "reject_prompt_overflow": True,
+            "reject_prompt_overflow": False,
             "reject_total_overflow": False,
         },
     }

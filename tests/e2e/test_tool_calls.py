@@ -149,7 +149,7 @@ def test_a_constraint_allows_the_templates_form_and_no_wrong_call(
 def test_where_the_frontend_has_no_tag_it_forces_plain_json_and_holds_no_strict_tool(fleet, family):
     text = json.dumps([{"name": name, "parameters": arguments} for name, arguments in CALLS])
     assert fleet.calls_in(text, family, TOOLS, tool_choice="required") == CALLS
-    assert "json_schema" in fleet.guided
+    assert not allows(fleet.guided, UNTAGGED[family](CALLS[:1]))
     calls = calls_of(family)
     assert fleet.calls_in(UNTAGGED[family](calls), family, STRICT) == calls
     assert fleet.guided is None
@@ -250,8 +250,8 @@ BOTH = {"1.3": False, "1.4": False}
 @pytest.mark.parametrize(
     ("rule", "value", "allowed"),
     [
-        (TEXT | {"maxLength": 9}, "a\nb", BOTH),
-        (closed(a=TEXT | {"minLength": 1}), {"a": "a\nb"}, BOTH),
+        (TEXT | {"maxLength": 2}, "a\nb", {"1.3": True, "1.4": True}),
+        (closed(a=TEXT | {"minLength": 1}), {"a": ""}, {"1.3": True, "1.4": True}),
         (TEXT | {"pattern": "^a"}, "a\nb", {"1.3": True, "1.4": False}),
         (schema(a=WHOLE, b=WHOLE), {"b": 1, "a": 1}, BOTH),
         (schema(a=WHOLE), {"b": 1}, BOTH),

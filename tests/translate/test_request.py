@@ -43,7 +43,7 @@ def guided(**fields):
         ({"token_ids": [-1]}, "token_ids"),
         ({"token_ids": ["a"]}, "token_ids"),
         ({"token_ids": b"abc"}, "four bytes"),
-        ({"token_ids": [10] * 4096}, "shorten the prompt"),
+        ({"token_ids": [10] * 4096}, "maximum context length is 4096 tokens"),
         ({"sampling_options": {"top_k": -2}}, "top_k"),
         ({"sampling_options": {"temperature": "hot"}}, "temperature"),
         ({"sampling_options": {"n": 0}}, "sampling_options.n"),

@@ -272,7 +272,7 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
 
 def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, settings: EngineSettings) -> None:
     mark = settings.tools_mark or []
-    if prompt.ids[: len(mark)] != mark or not is_chat(request, prompt.ids, settings):
+    if prompt.ids[: len(mark)] != mark or known_as_chat(request, settings) is False:
         return
     # A forced call is plain JSON, which needs no parser.
     if not request.sampling_options.guided_decoding:
