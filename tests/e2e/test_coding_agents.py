@@ -115,6 +115,7 @@ def test_thirty_turns_with_tools_thinking_and_one_compaction(fleet, api, stream)
         assert reply == (f"Step {turn}.", "", [call])
     fleet.says("That is all.", "Fixed, at 25 °C.")
     assert agent.report("the last result") == ("That is all.", "Fixed, at 25 °C.", [])
+    assert len(agent.call_ids) == 31
     prompt = fleet.model.prompt_of(fleet.engines[-1])
     assert ("the last result" in prompt, prompt.count("Step 28.")) == (True, 1)
     assert "<think>" not in prompt or fleet.written is as_qwen
@@ -245,16 +246,36 @@ def test_the_other_tools_of_the_responses_api(fleet, tool):
             ("A.B.", "<think> is a tag.", []),
         ),
         ("<|channel|>analysis to=python<|message|>print(1)<|call|>", ("print(1)", "", [])),
+        (
+            '<|channel|>final<|message|>{"name": "a", "arguments": {}} <tool_call><|return|>',
+            ("", '{"name": "a", "arguments": {}} <tool_call>', []),
+        ),
+        ("<|channel|>commentary to=functions.read<|message|><|call|>", ("", "", [("read", {})])),
+        (
+            "<|channel|>commentary to=functions.read<|message|>"
+            '{"path":"◁think▷ <|tool_call_end|> Task: é"}<|call|>',
+            ("", "", [("read", {"path": "◁think▷ <|tool_call_end|> Task: é"})]),
+        ),
         ("With no header.<|return|>", ("", "With no header.", [])),
     ],
-    ids=["recipient first", "on analysis", "preamble", "two thoughts", "built in", "no header"],
+    ids=[
+        "recipient first",
+        "on analysis",
+        "preamble",
+        "two thoughts",
+        "built in",
+        "JSON",
+        "no arguments",
+        "markers",
+        "no header",
+    ],
 )
 def test_each_form_of_a_gpt_oss_message(fleet, text, reply):
     if fleet.written is as_qwen:
         pytest.skip("that is gpt-oss's notation")
     for stream in (False, True):
         fleet.dictate(text)
-        assert Chat(fleet.frontend, [READ], stream).ask("Go.") == reply
+        assert Chat(fleet.frontend, [READ], stream).ask("Go.", stop="Task:") == reply
     fleet.dictate(text)
     raw = fleet.frontend.complete("Go.", max_tokens=500, extra_body={"skip_special_tokens": False})
     assert raw.choices[0].text == text.rpartition("<|")[0]
@@ -347,3 +368,24 @@ def test_check_model_knows_gpt_oss(stack, make_model):
     )
     assert [row for row in report["checks"] if row["result"] != "pass"] == []
     assert report["flags"][1::2] == ["harmony", "gpt_oss"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_coder", "glm4_7"]
+)
+def test_tools_are_noticed_in_the_prompts_of_real_templates(stack, monkeypatch, name):
+    if not (path := gpt_oss.REAL_TEMPLATE.with_stem(name)).exists():
+        pytest.skip("trl is not installed; `make test-all` does that")
+    monkeypatch.setitem(MODELS, name, (lambda folder: write_model(folder, path.read_text()), None))
+    fleet = Fleet(stack, name)
+    open_tool = READ | {"parameters": {"type": "object", "properties": {"a": {"type": "number"}}}}
+    for system, functions in product([[], ["Be brief."]], [[], [READ], [open_tool, LIST]]):
+        messages = [
+            *({"role": "system", "content": s} for s in system),
+            {"role": "user", "content": "Go."},
+        ]
+        tools = [{"type": "function", "function": function} for function in functions]
+        options = {"tools": tools or None, "response_format": {"type": "json_object"}}
+        fleet.frontend.post("chat/completions", messages=messages, max_tokens=1, **options)
+        assert ("<tool_call>" in str(fleet.engines[0].last_request["guided"])) == bool(tools)

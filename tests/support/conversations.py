@@ -24,6 +24,8 @@ class Conversation:
         self.stream = stream
         self.history = []
         self._call_ids = []
+        # Of all the calls that have had a result.
+        self.call_ids = set()
 
     def ask(self, text, **options):
         self.history.append({"role": "user", "content": text})
@@ -32,6 +34,7 @@ class Conversation:
     def report(self, result, **options):
         """Gives that result for each call of the last turn."""
         self.history += self._results(result)
+        self.call_ids.update(self._call_ids)
         return self.turn(**options)
 
 

@@ -298,6 +298,8 @@ class Worker:
     async def _keep_sampling(self) -> None:
         while True:
             due = time.monotonic() + POLL_SECS
+            if self.requests.awake_until == math.inf:
+                self.requests.awake_until = due + _PAUSE_SECS
             await asyncio.sleep(POLL_SECS)
             self.requests.metrics.loop_lag.observe(max(0.0, (now := time.monotonic()) - due))
             if now < due + _PAUSE_SECS:

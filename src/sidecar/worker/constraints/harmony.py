@@ -5,13 +5,12 @@ from typing import Any
 
 from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints.formats import Format
-from sidecar.worker.model.readers import HERMES_CALL
+from sidecar.worker.model.readers import BEFORE_NAME
 
 _NEXT = "<|end|><|start|>assistant"
 _BODY = f.regex(r" ?(<\|constrain\|>)?(json)?<\|message\|>")
 # The engine itself ends a constraint only with <|return|>.
 _CALL_END = f.either(f.text("<|call|>"), f.NOTHING)
-_AFTER_NAME = HERMES_CALL.partition("{}")[2]
 
 
 def _optional_message(channel: str) -> Format:
@@ -28,9 +27,9 @@ def _call(name: Format, arguments: Format) -> Format:
 def _calls_in(element: Any) -> Iterator[Format]:
     """The frontend has written them for the parser that stands in."""
     match element:
-        case {"begin": str(begin), "content": content} if begin.endswith(_AFTER_NAME):
-            name = begin.removesuffix(_AFTER_NAME).rpartition('"')[2]
-            yield f.sequence(_call(f.text(name), content), _CALL_END)
+        case {"begin": str(begin), "content": {"elements": [*_, last]}} if BEFORE_NAME in begin:
+            name = begin.partition(BEFORE_NAME)[2].removesuffix(":")
+            yield f.sequence(_call(f.text(name), last), _CALL_END)
         case {"content": content}:
             yield from _calls_in(content)
         case {"elements": list(items)} | {"tags": list(items)}:

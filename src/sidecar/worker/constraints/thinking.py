@@ -5,7 +5,6 @@ completion.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -104,10 +103,8 @@ def harmony_reader(plan: Plan, settings: EngineSettings) -> Callable[[], Reader]
         plan.eos_ids |= {call}
     start = ids["<|start|>"]
     begun = list(takewhile(start.__ne__, reversed(plan.message.token_ids.ids)))[::-1]
-    # Of a body, only its presence matters.
-    with suppress(ValueError):
-        del begun[begun.index(ids["<|message|>"]) + 1 : -1]
-    return partial(HarmonyReader, settings.vocabulary, markers, begun, plan.detokenizer)
+    has_stops = bool(plan.stop_strings)
+    return partial(HarmonyReader, settings.vocabulary, markers, begun, reads_thoughts=has_stops)
 
 
 def _switch(request: DynamoRequest, parser: Parser) -> bool | None:

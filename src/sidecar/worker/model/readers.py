@@ -5,6 +5,7 @@ no stop string in it. The tokens still count, and a request that migrates goes o
 """
 
 import re
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,9 +17,13 @@ from sidecar.worker.model.tokenizer import Detokenizer, Vocabulary
 HARMONY_TOOLS = "harmony"
 HARMONY_THINKING = "gpt_oss"
 # Dynamo's own parsers for gpt-oss download a vocabulary, and lose calls. The frontend gets these.
-HARMONY_STAND_INS: dict[str | None, str] = {HARMONY_TOOLS: "hermes", HARMONY_THINKING: "kimi"}
-HERMES_CALL = '<tool_call>\n{{"name": "{}", "arguments": '
-_HERMES_END = "}\n</tool_call>"
+# They take no plain JSON for a call, and their markers are rare in any text.
+HARMONY_STAND_INS: dict[str | None, str] = {HARMONY_TOOLS: "kimi_k2", HARMONY_THINKING: "kimi"}
+BEFORE_NAME = "<|tool_call_begin|>functions."
+_CALL_START = f"<|tool_calls_section_begin|>{BEFORE_NAME}{{}}:{{}}<|tool_call_argument_begin|>"
+_CALL_END = "<|tool_call_end|><|tool_calls_section_end|>"
+# In arguments, a marker can only be a part of a JSON string.
+_ESCAPES = str.maketrans({"<": r"\u003c", "◁": r"\u25c1"})
 _THOUGHT = PARSERS[HARMONY_STAND_INS[HARMONY_THINKING]]
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 _Maker = Callable[[], Detokenizer | None]
@@ -106,12 +111,17 @@ class HarmonyReader:
         vocabulary: Vocabulary,
         markers: dict[int, str],
         begun: Sequence[int],
-        detokenizer: _Maker = lambda: None,
+        *,
+        reads_thoughts: bool = False,
     ) -> None:
-        """`begun` is the prompt's last message. With a detokenizer, it reads the thoughts too."""
+        """`begun` is the prompt's last message."""
+        assert vocabulary.decoder
         self._vocabulary = vocabulary
         self._markers = markers
-        self._decode = detokenizer()
+        self._decode = vocabulary.decoder.detokenizer((), skip_special=True)
+        # The bodies that no stop string may end, by what closes them.
+        self._read = (_CALL_END, _THOUGHT.end) if reads_thoughts else (_CALL_END,)
+        self._is_empty = True
         # None in a body.
         self._header: list[int] | None = []
         self._closing = ""
@@ -119,13 +129,16 @@ class HarmonyReader:
             self.text_of(token)
 
     def leaves(self, ids: Sequence[int]) -> bool:
-        is_plain = self._header is None and not (self._decode and self._closing == _THOUGHT.end)
+        is_plain = self._header is None and self._closing not in self._read
         return is_plain and self._markers.keys().isdisjoint(ids)
 
     def text_of(self, token: int) -> str | None:
         marker = self._markers.get(token)
         if self._header is None and not marker:
-            return self._decode(token) if self._decode and self._closing == _THOUGHT.end else None
+            self._is_empty = False
+            if self._closing == _CALL_END:
+                return self._decode(token).translate(_ESCAPES)
+            return self._decode(token) if self._closing in self._read else None
         if self._header is None or marker in _HARMONY_MARKERS[3:]:
             owed = self.ending()
             self._header = [token]
@@ -135,9 +148,11 @@ class HarmonyReader:
             return ""
         header = self._vocabulary.text(self._header)
         self._header = None
+        self._is_empty = True
         if function := _FUNCTION.search(header):
-            self._closing = _HERMES_END
-            return HERMES_CALL.format(function[1])
+            self._closing = _CALL_END
+            # The number makes the call's id.
+            return _CALL_START.format(function[1], secrets.randbelow(10**9))
         # No client has offered any other recipient, such as the browser that the model knows of.
         if "<|channel|>analysis" in header or "to=" in header:
             self._closing = _THOUGHT.end
@@ -145,7 +160,7 @@ class HarmonyReader:
         return ""
 
     def ending(self) -> str:
-        owed = self._closing
+        owed = "{}" * (self._is_empty and self._closing == _CALL_END) + self._closing
         self._closing = ""
         if self._header and "<|channel|>" not in (header := self._vocabulary.text(self._header)):
             # The model has answered with no header at all.

@@ -6,7 +6,6 @@ The serving process never imports this package. `defaults.py` starts the child.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from difflib import SequenceMatcher
 from pathlib import Path
 
 from sidecar.common import REPLY_SECS, SidecarError
@@ -23,10 +22,31 @@ from sidecar.worker.model.tokenizer import read_vocabulary
 # The names under which the frontend has the model's small copy, and the model itself.
 SMALL = "small"
 REAL = "real"
-_SIGN_TOKENS = 16
+_SIGN_TOKENS = (32, 16, 8, 4)
+_CLOSED = {"type": "object", "properties": {}, "additionalProperties": False}
+_UNLIKE_CHATS: list[Json] = [
+    {"messages": [chats.USER], "tools": chats.TOOLS},
+    {
+        "messages": [
+            {"role": "system", "content": chats.INSTRUCTION},
+            {"role": "user", "content": "1"},
+        ],
+        "tools": [
+            {
+                "type": "function",
+                "function": {"name": "x", "description": "y", "parameters": _CLOSED},
+            }
+        ],
+        **chats.thinking(False),
+    },
+]
 LOAD_SECS = 6 * REPLY_SECS
 REASONING = "dyn_reasoning_parser"
 TOOLS = "dyn_tool_call_parser"
+
+
+def _runs(prompt: list[int], size: int) -> list[tuple[int, ...]]:
+    return [tuple(prompt[at : at + size]) for at in range(len(prompt) - size + 1)]
 
 
 def best_of(fits: list[Fit], preferred: str | None) -> str | None:
@@ -97,25 +117,20 @@ class Search:
         return {"call_start": start.lstrip(), "tools_sign": await self._tools_sign()}
 
     async def _tools_sign(self) -> list[int]:
-        """The longest run of tokens that two chats with different tools share, and no other has."""
+        """A run of tokens that all kinds of chat with tools have, and none without."""
+
+        async def prompt_of(body: Json) -> list[int]:
+            return (await self.frontend.chat(REAL, body)).request.get("token_ids") or []
+
         await self.add_real_model()
-        prompts = []
-        for tools in ({}, {"tools": chats.TOOLS[:1]}, {"tools": chats.TOOLS[2:]}):
-            exchange = await self.frontend.chat(REAL, {"messages": [chats.USER], **tools})
-            prompts.append(exchange.request.get("token_ids") or [])
-        plain, one, other = prompts
-        added = SequenceMatcher(None, plain, one, autojunk=False).get_opcodes()
-        runs = (
-            # The tokens at its ends can merge with their neighbours.
-            one[begin + at + 1 : begin + at + size - 1]
-            for kind, _, _, begin, end in added
-            if kind != "equal"
-            for at, _, size in SequenceMatcher(
-                None, one[begin:end], other, False
-            ).get_matching_blocks()
-            if size
-        )
-        return max(runs, key=len, default=[])[:_SIGN_TOKENS]
+        offered = [await prompt_of(body) for body in _UNLIKE_CHATS]
+        plain = [await prompt_of({**body, "tools": None}) for body in _UNLIKE_CHATS]
+        for size in _SIGN_TOKENS:
+            first, *others = (_runs(prompt, size) for prompt in offered)
+            shared = set(first).intersection(*others).difference(*(_runs(p, size) for p in plain))
+            if found := [run for run in first if run in shared]:
+                return list(found[len(found) // 2])
+        return []
 
     async def add_real_model(self) -> None:
         await self.frontend.add(replace(self.card, model_path=str(self.folder), model_name=REAL))
