@@ -45,7 +45,7 @@ test-plain: $(VENV)/.dev
 test-versions: $(VENV)/.dev $(VENV)/xgrammar-0.1.32
 	$(BIN)/python scripts/versions.py $(ARGS)
 
-bench: $(VENV)/.dev $(VENV)/aiperf/bin/aiperf
+bench: $(VENV)/.dev $(VENV)/dynamo-1.7.0.dev20261026 $(VENV)/aiperf/bin/aiperf
 	$(BIN)/python -m benchmarks.heavy; heavy=$$?; \
 	$(BIN)/python -m benchmarks.compare --aiperf $(abspath $(VENV))/aiperf/bin/aiperf $(ARGS) \
 		&& exit $$heavy
@@ -115,6 +115,10 @@ $(VENV)/aiconfigurator: | $(BIN)/python
 # TensorRT-LLM 1.3 has this one, and 1.4 the one in constraints.txt.
 $(VENV)/xgrammar-0.1.32: | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ xgrammar==0.1.32
+
+# The newest Rust sidecar that installs.
+$(VENV)/dynamo-%: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ ai-dynamo-runtime==$*
 
 # For gpt-oss's chat template.
 $(VENV)/trl: | $(BIN)/python

@@ -10,21 +10,28 @@ import tempfile
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
+from statistics import median
 
 import uvloop
 
 from benchmarks import outside_client, report
-from benchmarks.workloads import ON_FREE_ENGINE, WORKLOADS, Bench, warm_up
+from benchmarks.workloads import ON_FREE_ENGINE, WITH_FLOOR, WORKLOADS, Bench, warm_up
+from sidecar.dynamo_io.offers import TESTED_VERSIONS
 from tests.support.ports import free_port
 from tests.support.releases import install_release
-from tests.support.stack import OURS, RUST, Stack
+from tests.support.stack import OURS, PYTHON, RUST, Stack, http
 from tests.support.waiting import wait_until
 
+# `make bench` installs the newest Rust sidecar that it can.
+RIVAL = Path(sys.prefix, f"dynamo-{TESTED_VERSIONS[-1]}")
 CONTESTANTS = {
     "ours": (OURS, {}),
-    "rust": (RUST, {}),
-    # Its cheapest count. Two connections measure about the same.
-    "rust, 1 connection": (RUST, {"grpc_connections": 1}),
+    "rust": (("env", f"PYTHONPATH={RIVAL}", *RUST), {}),
+    "floor": (
+        ("env", f"PYTHONPATH={os.getcwd()}", PYTHON, "-m", "benchmarks.idle_worker"),
+        {},
+    ),
+    "rust 1.6.1": (RUST, {}),
     "ours, grpcio": (OURS, {"grpc_transport": "grpcio"}),
     # It is installed when it is asked for.
     "last release": (None, {}),
@@ -37,21 +44,23 @@ ENGINE = {
 }
 
 
-def run_once(stack, frontend, engine, name, work, core):
+def run_once(stack, frontend, engine, name, work, core, rivals_ceiling):
     """A new sidecar each time, so that none inherits memory. `engine` may be a mere address."""
     scripted = None if isinstance(engine, str) else engine
     program, options = CONTESTANTS[name]
     if core is not None:
         program = ("taskset", "--cpu-list", str(core), *program)
     variables = {"DYN_SYSTEM_PORT": str(free_port())}
-    # The Rust sidecar leaves its card behind for a while. Ours would yield to it, for a minute.
-    wait_until(lambda: not stack.cards(), "the last sidecar's card to go", 60)
-    sidecar = stack.sidecar(engine, program, variables, **options)
+    # A sidecar may leave its entries behind for a while. Ours would yield to them, for a minute.
+    for path in (stack.folder / "discovery").glob("v1/*/*"):
+        path.unlink(missing_ok=True)
+    wait_until(lambda: "toy" not in http.get(f"{frontend.url}/v1/models").text, "the model to go")
+    flags = {"grpc_retry_interval_secs": 1, "dyn_tool_call_parser": "hermes", **options}
+    sidecar = stack.sidecar(engine, program, variables, **flags)
     try:
         frontend.wait_ready()
-        return work(
-            Bench(frontend, scripted, sidecar.popen.pid, random.Random(len(stack.processes)))
-        )
+        rng = random.Random(len(stack.processes))
+        return work(Bench(frontend, scripted, sidecar.popen.pid, rng, rivals_ceiling))
     finally:
         sidecar.signal()
         sidecar.exit_code()
@@ -69,10 +78,11 @@ def measure(stack, arguments):
     port = free_port()
     stack.run(
         "free-engine",
-        [sys.executable, "-m", "benchmarks.free_engine", port],
+        [sys.executable, "-m", "benchmarks.free_engine", port, stack.model],
         PYTHONPATH=os.getcwd(),
     )
     frontend = stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": str(int(not arguments.listed_ids))})
+    frontend.wait_listening()
     samples = defaultdict(lambda: defaultdict(list))
 
     def warm(workload):
@@ -84,14 +94,16 @@ def measure(stack, arguments):
 
     def note(name, work, *, free=False):
         behind = f"127.0.0.1:{port}" if free else engine
-        for figure, value in run_once(stack, frontend, behind, name, work, core).items():
+        ceiling = median(samples.get("ceiling_1", {}).get("rust") or [0])
+        for figure, value in run_once(stack, frontend, behind, name, work, core, ceiling).items():
             samples[figure][name].append(value)
 
     # A machine's speed drifts, so the runs that are compared follow each other closely.
     for number, workload in product(range(arguments.rounds), arguments.workloads):
         print(f"round {number + 1} of {arguments.rounds}: {workload}", file=sys.stderr, flush=True)
         for name in arguments.contestants[:: -1 if number % 2 else 1]:
-            note(name, warm(WORKLOADS[workload]), free=workload in ON_FREE_ENGINE)
+            if name != "floor" or workload in WITH_FLOOR:
+                note(name, warm(WORKLOADS[workload]), free=workload in ON_FREE_ENGINE)
     for name in ("ours", "rust", "rust", "ours", "ours", "rust") if arguments.aiperf else ():
         print(f"aiperf: {name}", file=sys.stderr, flush=True)
         note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
@@ -116,6 +128,8 @@ def main():
     arguments = parser.parse_args()
     if "ours" not in arguments.contestants or "rust" not in arguments.contestants:
         parser.error("--contestants must include ours and rust")
+    if "loaded" in arguments.workloads and "ceiling" not in arguments.workloads:
+        parser.error("the workload loaded needs ceiling before it")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
@@ -123,9 +137,9 @@ def main():
     rows = report.rows_of(samples)
     print(report.table(rows))
     arguments.output.mkdir(parents=True, exist_ok=True)
-    results = {"machine": report.machine(), "rows": rows, "samples": samples}
+    results = {"machine": report.machine(), "rows": rows}
     (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
-    report.draw(rows, samples, arguments.output / "performance.svg")
+    report.draw(rows, arguments.output / "performance.svg")
     print(f"\n{report.machine()}. The JSON and the chart are in {arguments.output}.")
     return any(row["met"] is False for row in rows)
 

@@ -23,7 +23,7 @@ import sys
 import time
 
 from sidecar.worker.constraints import formats
-from sidecar.worker.constraints.guided import Constraint, choice_regex
+from sidecar.worker.constraints.constraint import Constraint, choice_regex
 from tests.support.grammars import VERSIONS, with_xgrammar_of
 
 _TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/xlm-roberta-base")

@@ -6,7 +6,7 @@ It shows the sidecar's own ceiling. It speaks just enough HTTP/2 for that, and c
 import argparse
 import asyncio
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import hpack
 import uvloop
@@ -24,7 +24,6 @@ _OPTIONS = EngineOptions(max_seq_len=1 << 20, max_batch_size=4096, guided_backen
 _READY = lifecycle_pb2.HealthResponse(state=lifecycle_pb2.HEALTH_STATE_READY)
 _CONTROL = {
     "GetServerInfo": control.server_info(_OPTIONS, "free"),
-    "GetModelInfo": control.model_info(_OPTIONS),
     "Health": _READY,
     "Abort": lifecycle_pb2.AbortResponse(),
 }
@@ -134,7 +133,9 @@ class _Connection(asyncio.Protocol):
             return _trailers(stream_id, _UNIMPLEMENTED)
         request = pb.GenerateRequest.FromString(bytes(body[5:]))
         prompt, count = request.token_ids.ids, request.stopping.max_tokens
-        at_once = min(prompt[0], count)
+        # An agent's chat starts with its template's tokens, and leaves the pace as it is.
+        is_agent = request.HasField("guided") and len(prompt) > 50_000
+        at_once = 1 if is_agent else min(prompt[0], count)
         asked = request.response
         top_n = asked.output_candidates.top_n if asked.return_output_logprobs else None
         tokens = pb.TokenOutput(output_index=0, tokens=[_token(top_n)] * at_once)
@@ -150,7 +151,8 @@ class _Connection(asyncio.Protocol):
             count // at_once,
             self._stream_window,
         )
-        self._step_secs = prompt[1] / 1000 if len(prompt) > 1 else 0
+        if not (is_agent or request.request_id.startswith(("check-", "health-"))):
+            self._step_secs = prompt[1] / 1000 if len(prompt) > 1 else 0
         self._timer = self._timer or asyncio.get_running_loop().call_soon(self._step)
         return start
 
@@ -178,7 +180,8 @@ class _Connection(asyncio.Protocol):
         self._timer = loop.call_later(self._step_secs, self._step) if self._answers else None
 
 
-async def _serve(port):
+async def _serve(port, model):
+    _CONTROL["GetModelInfo"] = control.model_info(replace(_OPTIONS, model=model))
     server = await asyncio.get_running_loop().create_server(_Connection, "127.0.0.1", port)
     await server.serve_forever()
 
@@ -186,4 +189,5 @@ async def _serve(port):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("port", type=int)
-    uvloop.run(_serve(parser.parse_args().port))
+    parser.add_argument("model")
+    uvloop.run(_serve(**vars(parser.parse_args())))

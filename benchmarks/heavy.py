@@ -131,7 +131,7 @@ def main():
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
         port, probe_port = free_port(), free_port()
-        engine = [sys.executable, "-m", "benchmarks.free_engine", port]
+        engine = [sys.executable, "-m", "benchmarks.free_engine", port, stack.model]
         stack.run("free-engine", engine, PYTHONPATH=os.getcwd())
         frontends = [stack.frontend({"DYN_TOKEN_IDS_AS_BYTES": "1"}) for _ in range(2)]
         for name, (make_body, count, most_ms, most_mb) in CASES.items():

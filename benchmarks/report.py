@@ -4,11 +4,11 @@ import os
 import platform
 import re
 from dataclasses import dataclass
-from operator import sub, truediv
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
-from benchmarks.workloads import LONG_PROMPTS
+from benchmarks.workloads import LOADS, LONG_PROMPTS
 from sidecar.fake_engine import EngineOptions, control
 
 
@@ -17,10 +17,12 @@ class Figure:
     title: str
     target: float | None = None
     more_is_better: bool = False
-    # The target is a difference, not a ratio.
-    by_difference: bool = False
     # A bound on our own figure, in place of a target.
     at_most: float | None = None
+
+
+def _with_frontend(key, title, target=None):
+    return {key: Figure(title, target), f"{key}_both": Figure("The same with the frontend")}
 
 
 _PROMPT_COSTS = (
@@ -29,26 +31,21 @@ _PROMPT_COSTS = (
     ("memory", "added memory", "MB"),
 )
 FIGURES = {
-    "cpu_per_token": Figure("CPU per token, µs", 1.3),
-    "cpu_per_token_stack": Figure("The same, with engine and frontend, µs", 1),
-    "cpu_per_token_4": Figure("CPU per token at 4 tokens a message, µs"),
-    "cpu_per_token_20": Figure("CPU per token at 20 tokens a message, µs", 1.6),
-    "cpu_per_token_logprobs": Figure("CPU per token with 5 logprobs, µs", 2),
-    "cpu_per_request_64": Figure("CPU per request, 64-token prompt, µs", 2),
-    "cpu_per_request_8000": Figure("CPU per request, 8,000-token prompt, µs", 2),
-    "ceiling_1": Figure("Ceiling at 1 token a message, tokens a second", 1.7, more_is_better=True),
-    "ceiling_cpu_1": Figure("CPU per token there, µs"),
+    **_with_frontend("cpu_per_token", "CPU per token at 1 token a message, µs", 1.2),
+    **_with_frontend("cpu_per_token_20", "CPU per token at 20 a message, µs", 1.5),
+    **_with_frontend("cpu_per_token_logprobs", "CPU per token with 5 logprobs, µs"),
+    **_with_frontend("cpu_per_request_64", "CPU per request, 64-token prompt, µs", 1.9),
+    **_with_frontend("cpu_per_request_8000", "CPU per request, 8,000-token prompt, µs", 1.9),
+    "ceiling_1": Figure("Ceiling at 1 token a message, tokens a second", 2.5, more_is_better=True),
     "ceiling_event_1": Figure("Tokens in a client's event there"),
-    "ceiling_4": Figure("Ceiling at 4 tokens a message", more_is_better=True),
-    "ceiling_cpu_4": Figure("CPU per token there, µs"),
-    "ceiling_event_4": Figure("Tokens in a client's event there"),
-    "ceiling_20": Figure("Ceiling at 20 tokens a message", 1, more_is_better=True),
-    "ceiling_cpu_20": Figure("CPU per token there, µs"),
+    "ceiling_20": Figure("Ceiling at 20 tokens a message", 1.3, more_is_better=True),
     "ceiling_event_20": Figure("Tokens in a client's event there"),
-    "tokens_per_second": Figure("Unpaced tokens a second", more_is_better=True),
-    "cpu_per_token_unpaced": Figure("CPU per token, unpaced, µs"),
-    "first_token_p50": Figure("First token p50, ms", 0.4, by_difference=True),
-    "inter_token_p99": Figure("Inter-token p99, ms", 1.1),
+    "first_token_p50": Figure("First token, one request at a time, ms"),
+    **{f"first_token_at_{n}": Figure(f"First token at {n}% of Rust's ceiling, ms") for n in LOADS},
+    "inter_token_p99": Figure("Inter-token p99 with 128 streams, ms", 1.1),
+    **{f"inter_token_p99_at_{n}": Figure(f"Inter-token p99 at {n}%, ms", 1.1) for n in LOADS},
+    "inter_token_p99_agent": Figure("Inter-token p99 beside an agent, ms", 1.1),
+    "agent_turn": Figure("That agent's turn, ms"),
     "burst_refused": Figure("Refused of 2,048 at once", at_most=0),
     "burst_memory": Figure("Memory with 2,048 open, MB", 1.3),
     **{
@@ -74,35 +71,20 @@ def machine():
     return f"{cores} cores of {processor}, Python {platform.python_version()}, engine {engine}"
 
 
-def _against(figure, ours, theirs):
-    """The median over the rounds, each compared within itself."""
-    if figure.by_difference:
-        return median(map(sub, ours, theirs))
-    return median(map(truediv, ours, theirs)) if all(theirs) and figure.at_most is None else None
+def _ratios(figure, ours, theirs):
+    """Each round is compared within itself."""
+    return list(map(truediv, ours, theirs)) if all(theirs) and figure.at_most is None else []
 
 
 def _row(key, figure, runs):
-    middles = {name: median(values) for name, values in runs.items()}
-    rusts = [name for name in runs if name.startswith("rust")]
-    best = (max if figure.more_is_better else min)(rusts, key=middles.get)
-    against = _against(figure, runs["ours"], runs[best])
-    default = _against(figure, runs["ours"], runs["rust"])
-    further = [name for name in runs if name != "ours" and name not in rusts]
+    ratios = {name: _ratios(figure, runs["ours"], runs[name]) for name in runs if name != "ours"}
     met = None
     if figure.at_most is not None:
         met = max(runs["ours"]) <= figure.at_most
     elif figure.target:
-        met = default >= figure.target if figure.more_is_better else default <= figure.target
-    return {
-        "key": key,
-        "medians": middles,
-        "ranges": {name: (min(values), max(values)) for name, values in runs.items()},
-        "best": best,
-        "against_default": default,
-        "against_best": against,
-        "against_others": {name: _against(figure, runs["ours"], runs[name]) for name in further},
-        "met": met,
-    }
+        ratio = median(ratios["rust"])
+        met = ratio >= figure.target if figure.more_is_better else ratio <= figure.target
+    return {"key": key, "values": runs, "ratios": ratios, "met": met}
 
 
 def rows_of(samples):
@@ -113,55 +95,46 @@ def _number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _cell(row, name):
-    if name not in row["medians"]:
+def _cell(values):
+    if not values:
         return ""
-    low, high = map(_number, row["ranges"][name])
-    return _number(row["medians"][name]) + (f" ({low} to {high})" if low != high else "")
+    low, high = _number(min(values)), _number(max(values))
+    return _number(median(values)) + (f" ({low} to {high})" if low != high else "")
 
 
-def _cells(row, further):
-    figure, best = FIGURES[row["key"]], row["best"]
-    form = "{:+.2f}" if figure.by_difference else "{:.2f}x"
-    ratios = (row["against_default"], row["against_best"])
-    target = form.format(figure.target) if figure.target else figure.at_most
-    cells = {
-        "Median (range)": figure.title,
-        "Ours": _cell(row, "ours"),
-        "Rust": _cell(row, "rust"),
-        "Rust's best": "same" if best == "rust" else _cell(row, best) + best.removeprefix("rust"),
-        "Ours to Rust, to its best": ", ".join(form.format(r) for r in ratios if r is not None),
-        "Target": "" if target is None else f"{target}: {'met' if row['met'] else 'missed'}",
-    }
-    for name in further:
-        ratio = row["against_others"].get(name)
-        cells[name.capitalize()] = _cell(row, name)
-        cells[f"Ours to {name}"] = "" if ratio is None else form.format(ratio)
-    return cells
+def _cells(row, others):
+    figure = FIGURES[row["key"]]
+    cells = {"Median (range)": figure.title, "Ours": _cell(row["values"]["ours"])}
+    for name in others:
+        cells[name.capitalize()] = _cell(row["values"].get(name))
+        cells[f"Ours to {name}"] = _cell(row["ratios"].get(name))
+    target = figure.target or figure.at_most
+    verdict = "" if target is None else f"{target}: {'met' if row['met'] else 'missed'}"
+    return cells | {"Target": verdict}
 
 
 def table(rows):
-    further = sorted({name for row in rows for name in row["against_others"]})
-    cells = [_cells(row, further) for row in rows]
+    others = dict.fromkeys(["rust", *(name for row in rows for name in row["ratios"])])
+    cells = [_cells(row, others) for row in rows]
     lines = [cells[0], ["---"] * len(cells[0]), *(row.values() for row in cells)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def draw(rows, samples, path):
+def draw(rows, path):
     from matplotlib import rcParams
     from matplotlib.figure import Figure as Canvas
 
     if not (rows := [row for row in rows if FIGURES[row["key"]].target]):
         return
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})
-    canvas = Canvas(figsize=(9, 1.5 * -(-len(rows) // 2)), layout="constrained")
+    canvas = Canvas(figsize=(9, 1.1 * -(-len(rows) // 2)), layout="constrained")
     for place, row in enumerate(rows, start=1):
         axes, figure = canvas.add_subplot(-(-len(rows) // 2), 2, place), FIGURES[row["key"]]
-        bars = {"Rust at its best": row["best"], "Rust": "rust", "Ours": "ours"}
-        middles = [row["medians"][name] for name in bars.values()]
-        axes.barh(list(bars), middles, color=["#b8bcc2", "#b8bcc2", "#2f7ed8"])
+        bars = {"Rust": "rust", "Ours": "ours"}
+        middles = [median(row["values"][name]) for name in bars.values()]
+        axes.barh(list(bars), middles, color=["#b8bcc2", "#2f7ed8"])
         for height, name in enumerate(bars.values()):
-            values = samples[row["key"]][name]
+            values = row["values"][name]
             axes.plot(values, [height] * len(values), "k|", markersize=5)
         better = "more" if figure.more_is_better else "less"
         axes.set_title(f"{figure.title} ({better} is better)", loc="left", fontsize=9)

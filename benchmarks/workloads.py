@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median, quantiles
+from typing import NamedTuple
 
 from benchmarks import free_engine
 from benchmarks.client import ask, encoded, send
@@ -16,9 +17,25 @@ from tests.support.stack import Engine, Frontend, words
 STREAMS, PROMPT_TOKENS, STEP_MS = 128, 512, 20
 BURST_STREAMS = 2048
 # Tokens a message, streams, tokens a stream, and milliseconds a step.
-CEILINGS = ((1, 1024, 500, 1), (4, 1024, 1200, 2), (20, 1024, 3000, 5))
-PACED_BATCHES = ((4, 256, 800, 40), (20, 512, 1600, 100))
+CEILINGS = ((1, 1024, 400, 1), (20, 1024, 3000, 5))
+# As under speculation or a stream_interval.
+PACED_BATCH = (20, 512, 1600, 100)
+# Of the rival's ceiling, in percent.
+LOADS = (50, 90)
+AGENT_TOKENS, AGENT_TOOLS, AGENT_TURNS = 100_000, 50, 12
 LONG_PROMPTS = (1000, 10_000, 100_000)
+
+
+class Cpu(NamedTuple):
+    sidecar: float
+    frontend: float
+
+    def since(self, earlier):
+        return Cpu(self.sidecar - earlier.sidecar, self.frontend - earlier.frontend)
+
+    def figures(self, key, count):
+        """In microseconds for each of `count`."""
+        return {key: self.sidecar / count * 1e6, f"{key}_both": sum(self) / count * 1e6}
 
 
 @dataclass
@@ -28,12 +45,17 @@ class Bench:
     engine: Engine | None
     sidecar_pid: int
     rng: random.Random
+    # In tokens a second at one a message, once that has been measured.
+    rivals_ceiling: float | None = None
+
+    def cpu(self):
+        return Cpu(cpu_seconds(self.sidecar_pid), cpu_seconds(self.frontend.popen.pid))
 
     def prompt(self, length=PROMPT_TOKENS):
         return self.rng.choices(range(10, 1000), k=length)
 
     async def streams(self, prompts, tokens, spread_secs=0.0, **options):
-        """The replies, and the seconds and sidecar CPU that they took."""
+        """The replies, and the seconds and the CPU that they took."""
 
         async def one(prompt, delay):
             await asyncio.sleep(delay)
@@ -41,9 +63,9 @@ class Bench:
             return await ask(self.frontend.port, {**body, "stream": True, **options})
 
         delays = (spread_secs * n / len(prompts) for n in range(len(prompts)))
-        cpu, began = cpu_seconds(self.sidecar_pid), time.perf_counter()
+        cpu, began = self.cpu(), time.perf_counter()
         replies = await asyncio.gather(*map(one, prompts, delays))
-        return replies, time.perf_counter() - began, cpu_seconds(self.sidecar_pid) - cpu
+        return replies, time.perf_counter() - began, self.cpu().since(cpu)
 
     async def whole_streams(self, prompts, tokens, **options):
         replies, seconds, cpu = await self.streams(prompts, tokens, **options)
@@ -59,7 +81,7 @@ def count_wrong(replies, prompts, tokens):
 
 async def warm_up(bench):
     if bench.engine is None:
-        await _free_streams(bench, STREAMS, 40, 1, 0)
+        await _free_streams(bench, 1, STREAMS, 40, 0)
         return
     bench.engine.post("pace", step_ms=0)
     await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 40)
@@ -69,62 +91,104 @@ async def _paced(bench, tokens, **options):
     bench.engine.post("pace", step_ms=STEP_MS)
     prompts = [bench.prompt() for _ in range(STREAMS)]
     replies, _, cpu = await bench.whole_streams(prompts, tokens, spread_secs=0.5, **options)
-    return replies, cpu / (STREAMS * tokens) * 1e6
+    return replies, cpu
+
+
+def _inter_token_p99(replies):
+    waits = [later - earlier for r in replies for earlier, later in pairwise(r.token_times)]
+    return quantiles(waits, n=100)[-1] * 1000
 
 
 async def paced(bench):
-    others = bench.engine.popen.pid, bench.frontend.popen.pid
-    before = sum(map(cpu_seconds, others))
-    replies, microseconds = await _paced(bench, 400)
-    of_others = (sum(map(cpu_seconds, others)) - before) / (STREAMS * 400) * 1e6
-    waits = [later - earlier for r in replies for earlier, later in pairwise(r.token_times)]
-    return {
-        "cpu_per_token": microseconds,
-        "cpu_per_token_stack": microseconds + of_others,
-        "inter_token_p99": quantiles(waits, n=100)[-1] * 1000,
+    replies, cpu = await _paced(bench, 300)
+    return cpu.figures("cpu_per_token", STREAMS * 300) | {
+        "inter_token_p99": _inter_token_p99(replies)
     }
 
 
 async def logprobs(bench):
-    return {"cpu_per_token_logprobs": (await _paced(bench, 200, logprobs=5))[1]}
+    _, cpu = await _paced(bench, 120, logprobs=5)
+    return cpu.figures("cpu_per_token_logprobs", STREAMS * 120)
 
 
-async def unpaced(bench):
-    bench.engine.post("pace", step_ms=0)
-    _, seconds, cpu = await bench.whole_streams([bench.prompt() for _ in range(STREAMS)], 600)
-    tokens = STREAMS * 600
-    return {"tokens_per_second": tokens / seconds, "cpu_per_token_unpaced": cpu / tokens * 1e6}
-
-
-async def _free_streams(bench, streams, tokens, at_once, step_ms):
-    """Tokens a second, the sidecar's CPU for each, and how many a client gets at once."""
-    replies, seconds, cpu = await bench.streams([[at_once, step_ms]] * streams, tokens)
+async def _free_streams(bench, at_once, streams, tokens, step_ms, spread_secs=0.0):
+    replies, seconds, cpu = await bench.streams([[at_once, step_ms]] * streams, tokens, spread_secs)
     word = f"w{free_engine.TOKEN}".encode()
     if wrong := sum(reply.raw.count(word) != tokens for reply in replies):
         raise AssertionError(f"{wrong} of {streams} answers lack tokens")
-    events = sum(reply.raw.count(b'"text":"') for reply in replies)
-    total = streams * tokens
-    return total / seconds, cpu / total * 1e6, total / events
+    return replies, seconds, cpu
 
 
 async def ceiling(bench):
     figures = {}
     for at_once, streams, tokens, step_ms in CEILINGS:
-        rate, cpu, together = await _free_streams(bench, streams, tokens, at_once, step_ms)
-        if rate > streams * at_once / step_ms * 1000 / 2:
+        replies, seconds, _ = await _free_streams(bench, at_once, streams, tokens, step_ms)
+        if (rate := streams * tokens / seconds) > streams * at_once / step_ms * 1000 / 2:
             raise AssertionError("the engine's pace may be the limit here; shorten its steps")
-        figures |= {f"ceiling_{at_once}": rate, f"ceiling_cpu_{at_once}": cpu}
-        figures[f"ceiling_event_{at_once}"] = together
+        events = sum(reply.raw.count(b'"text":"') for reply in replies)
+        figures |= {
+            f"ceiling_{at_once}": rate,
+            f"ceiling_event_{at_once}": streams * tokens / events,
+        }
     return figures
 
 
 async def batched(bench):
-    """Paced, with several tokens a message, as under speculation or a stream_interval."""
+    at_once, streams, tokens, _ = PACED_BATCH
+    _, _, cpu = await _free_streams(bench, *PACED_BATCH)
+    return cpu.figures(f"cpu_per_token_{at_once}", streams * tokens)
+
+
+async def loaded(bench):
+    """Streams of 50 tokens a second, which begin within 2 s and last 5 s."""
     figures = {}
-    for at_once, streams, tokens, step_ms in PACED_BATCHES:
-        _, cpu, _ = await _free_streams(bench, streams, tokens, at_once, step_ms)
-        figures[f"cpu_per_token_{at_once}"] = cpu
+    for percent in LOADS:
+        streams = round(bench.rivals_ceiling * percent / 100 * STEP_MS / 1000)
+        replies, _, _ = await _free_streams(bench, 1, streams, 250, STEP_MS, 2)
+        first = median(reply.token_times[0] - reply.started for reply in replies)
+        figures[f"first_token_at_{percent}"] = first * 1000
+        figures[f"inter_token_p99_at_{percent}"] = _inter_token_p99(replies)
     return figures
+
+
+def _agents_tool(number):
+    kinds = ("string", "integer", "boolean", "string", "number", "string")
+    named = {
+        f"{kind}_{place}": {"type": kind, "description": "What it is for. " * 4}
+        for place, kind in enumerate(kinds)
+    }
+    parameters = {"type": "object", "properties": named, "required": list(named)[:2]}
+    function = {
+        "name": f"tool_{number}",
+        "description": "Does a thing. " * 10,
+        "parameters": parameters,
+    }
+    return {"type": "function", "function": function}
+
+
+async def agent(bench):
+    """Turns of a long chat with many tools and a forced call, beside plain streams."""
+    chat = {"model": bench.frontend.model, "max_tokens": 1, "stream": True}
+    chat |= {"tools": list(map(_agents_tool, range(AGENT_TOOLS))), "tool_choice": "required"}
+    messages = [{"role": "user", "content": words(bench.prompt(AGENT_TOKENS))}]
+    turns = []
+    for _ in range(AGENT_TURNS):
+        messages.append({"role": "user", "content": words(bench.prompt(1000))})
+        turns.append(encoded("chat/completions", chat | {"messages": messages}))
+
+    async def converse():
+        seconds = []
+        for turn in turns:
+            await asyncio.sleep(0.25)
+            reply = await send(bench.frontend.port, turn)
+            if reply.status != 200:
+                raise AssertionError(f"an agent's turn has failed: {reply.raw[:500]}")
+            seconds.append(reply.reads[-1][0] - reply.started)
+        return median(seconds) * 1000
+
+    plain = _free_streams(bench, 1, STREAMS, 250, STEP_MS)
+    (replies, _, _), turn_ms = await asyncio.gather(plain, converse())
+    return {"inter_token_p99_agent": _inter_token_p99(replies), "agent_turn": turn_ms}
 
 
 async def requests(bench):
@@ -138,12 +202,12 @@ async def requests(bench):
         async def client(exchange=exchange, count=count):
             return [(await send(bench.frontend.port, exchange)).answer for _ in range(count)]
 
-        cpu = cpu_seconds(bench.sidecar_pid)
+        before = bench.cpu()
         answers = await asyncio.gather(*(client() for _ in range(16)))
-        cpu = cpu_seconds(bench.sidecar_pid) - cpu
+        cpu = bench.cpu().since(before)
         if {answer for some in answers for answer in some} != {(f"w{free_engine.TOKEN}", "length")}:
             raise AssertionError("an answer is wrong")
-        figures[f"cpu_per_request_{length}"] = cpu / (16 * count) * 1e6
+        figures |= cpu.figures(f"cpu_per_request_{length}", 16 * count)
     return figures
 
 
@@ -153,7 +217,7 @@ async def _first_token_ms(bench, length, count):
     for _ in range(count):
         (reply,), _, spent = await bench.whole_streams([bench.prompt(length)], 1)
         replies.append(reply)
-        cpu += spent
+        cpu += spent.sidecar
     return median(r.token_times[0] - r.started for r in replies) * 1000, cpu / count * 1000
 
 
@@ -200,11 +264,13 @@ WORKLOADS = {
         long_prompts,
         paced,
         logprobs,
-        unpaced,
         burst,
         ceiling,
+        loaded,
+        agent,
         batched,
         requests,
     )
 }
-ON_FREE_ENGINE = ("ceiling", "batched", "requests")
+ON_FREE_ENGINE = ("ceiling", "loaded", "agent", "batched", "requests")
+WITH_FLOOR = ("batched", "requests")

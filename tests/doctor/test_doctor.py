@@ -25,6 +25,7 @@ from sidecar.tools.doctor import DoctorRun, basics, client, conformance, handoff
 from sidecar.worker.config import parse_config, values
 from tests.support.ports import free_port
 from tests.support.stack import OURS, Stack, chosen_transport
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import eventually
 
 
@@ -82,6 +83,7 @@ async def test_a_complete_pair_passes_every_check():
     assert expected <= {row.check for row in rows}
 
 
+@pytest.mark.exhaustive
 async def test_an_older_pair_passes_with_warnings():
     older = {
         "generation": "1.3",
@@ -162,7 +164,10 @@ async def test_an_engine_that_ignores_cancellation(monkeypatch):
     assert list(found) == ["cancellation"]
 
 
-@pytest.mark.parametrize("fault", ["unreachable", "silent", "no replay", "block size"])
+@pytest.mark.parametrize(
+    "fault",
+    exhaustive_but(["unreachable", "silent", "no replay", "block size"], "no replay", "block size"),
+)
 async def test_a_broken_kv_source(monkeypatch, fault):
     monkeypatch.setattr(kv_sources, "_PATIENCE_SECS", 0.3)
     options, nowhere = complete(), f"tcp://127.0.0.1:{free_port()}"

@@ -124,6 +124,23 @@ def test_the_gate_is_there_exactly_where_its_error_is(tmp_path):
     assert has_gate == any("admission gate" in warning for warning in status["warnings"])
 
 
+@pytest.mark.parametrize(
+    ("version", "limit", "is_on"),
+    [
+        ("1.7.0.dev20261026", None, True),
+        ("1.7.0", None, False),
+        ("1.7.0", "DYN_BACKEND_ADMISSION_ENGINE_REQUEST_LIMIT", True),
+        ("1.7.0", "DYN_BACKEND_ADMISSION_ENGINE_REQUEST_WAITING_LIMIT", True),
+    ],
+)
+def test_a_release_has_its_gate_on_only_with_a_limit(monkeypatch, version, limit, is_on):
+    monkeypatch.setattr("dynamo.llm.exceptions.WorkerOverloaded", Exception, raising=False)
+    monkeypatch.setattr(offers, "runtime_version", lambda: version)
+    if limit:
+        monkeypatch.setenv(limit, "64")
+    assert offers.has_admission_gate() is is_on
+
+
 async def test_a_send_blocks_on_a_connection_of_its_own_until_that_is_cut(endpoint, monkeypatch):
     monkeypatch.setattr(connections, "FEWEST_TO_ONE_FRONTEND", 1)
     sent = []

@@ -151,6 +151,7 @@ def test_a_named_parser_that_does_not_fit_is_a_finding_and_one_that_does_is_kept
     exhaustive_but(["", " if m.content is not none"], " if m.content is not none"),
     ids=["bare", "guarded"],
 )
+@pytest.mark.exhaustive
 def test_a_template_that_fails_on_null_is_named_at_start_and_the_remedy_works(stack, guard):
     template = template_of(CALLS["hermes"]).replace("m.content or ''", f"'' + m.content{guard}")
     stack.model = write_model(stack.folder / "model", template).path

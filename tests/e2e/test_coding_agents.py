@@ -1,6 +1,7 @@
 """What coding agents send, with no flag but the model, in Qwen's notation and in gpt-oss's."""
 
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -24,7 +25,12 @@ READ = {"name": "read", "description": "Reads a file", "parameters": PATH}
 LIST = {"name": "list-all", "description": "Lists a folder", "parameters": PATH}
 CALL = ("read", {"path": "a.py"})
 COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
-EVERY_WAY = pytest.mark.parametrize(("api", "stream"), list(product(APIS, [False, True])))
+
+
+def every_way(apis, usual):
+    """`make test` has only the usual API, streamed."""
+    ways = exhaustive_but(product(apis, [False, True]), (usual, True))
+    return pytest.mark.parametrize(("api", "stream"), ways)
 
 
 def as_qwen(thought, text="", call=None):
@@ -93,7 +99,7 @@ def fleet(request, tmp_path_factory):
         yield Fleet(stack, family, ("prefill", "decode") if legs else ("agg",))
 
 
-@EVERY_WAY
+@every_way(APIS, Messages)
 def test_thirty_turns_with_tools_thinking_and_one_compaction(fleet, api, stream):
     import anthropic
 
@@ -125,7 +131,7 @@ def test_thirty_turns_with_tools_thinking_and_one_compaction(fleet, api, stream)
     assert not [worker for worker in fleet.workers if "does not know" in worker.sidecar.log]
 
 
-@EVERY_WAY
+@every_way(APIS, Responses)
 @pytest.mark.parametrize("force", ["required", "read"])
 def test_a_forced_call_follows_the_thinking(fleet, api, stream, force):
     text = fleet.says("Let me look.", call=CALL)
@@ -137,7 +143,7 @@ def test_a_forced_call_follows_the_thinking(fleet, api, stream, force):
     assert not fleet.allows(fleet.written("No.", call=("read", {"path": 7})))
 
 
-@pytest.mark.parametrize(("api", "stream"), list(product([Chat, Responses], [False, True])))
+@every_way([Chat, Responses], Chat)
 def test_json_follows_the_thinking_and_with_tools_a_call_may_come_instead(fleet, api, stream):
     call = fleet.written("I must look.", call=CALL)
     for functions in ([], [READ]):
@@ -191,13 +197,11 @@ def test_blanks_in_json_are_bounded_where_xgrammar_can(fleet):
         fleet.says("So.", '{"count": 3}') if schema else fleet.says("So.", call=CALL)
         Chat(fleet.frontend, [] if schema else [READ]).ask("Go.", **options)
         text = fleet.written("So.", '{"count": 3}') if schema else fleet.written("So.", call=CALL)
-        text = text.replace('"count": ', '"count":' + blanks).replace(
-            '"path": ', '"path":' + blanks
-        )
+        text = re.sub('(?="count"|"path")', blanks, text)
         return verdicts(fleet.engines[0].last_request["guided"], text.removesuffix("<|return|>"))
 
     for options in ({"schema": COUNT}, {"force": "read"}):
-        assert allowed_with("\n" + " " * 24, **options) == {"1.3": True, "1.4": True}
+        assert allowed_with("\n" + " " * 4, **options) == {"1.3": True, "1.4": True}
         assert not allowed_with(" " * 2000, **options)["1.4"]
 
 

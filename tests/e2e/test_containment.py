@@ -159,7 +159,7 @@ def test_the_queue_of_a_hung_engine_is_served_by_a_peer(stack):
     ("hurt", "after_tokens", "mode"),
     [
         ("agg", 0, "round-robin"),
-        ("decode", 0, "kv"),
+        pytest.param("decode", 0, "kv", marks=pytest.mark.exhaustive),
         pytest.param("agg", 3, "kv", marks=pytest.mark.exhaustive),
         pytest.param("prefill", 0, "kv", marks=pytest.mark.exhaustive),
     ],

@@ -100,6 +100,7 @@ def test_open_requests_finish_even_if_they_have_no_token_yet(stack):
         queued.result()
 
 
+@pytest.mark.exhaustive
 def test_the_router_finds_its_cache_again(stack):
     def cached(prompt):
         usage = frontend.post(prompt=prompt, max_tokens=1).json()["usage"]

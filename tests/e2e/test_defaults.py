@@ -99,7 +99,6 @@ def model_in(stack, calls=CALLS["hermes"], thinking=THINKING["qwen3"]):
             *((way, "qwen3_coder", "qwen3") for way in ("pod", "by hand")),
         ],
         ("up", "hermes", "deepseek_r1"),
-        ("pod", "qwen3_coder", "qwen3"),
     ),
 )
 def test_tools_thinking_json_and_a_long_prompt_need_no_flag(request, stack, way, calls, thinking):
@@ -132,6 +131,7 @@ def test_tools_thinking_json_and_a_long_prompt_need_no_flag(request, stack, way,
     assert len(served.last_request["token_ids"]["ids"]) > 20_000
 
 
+@pytest.mark.exhaustive
 def test_legs_under_components_of_their_own_think_before_json_and_search_once(stack):
     model = model_in(stack, thinking=THINKING["deepseek_r1"])
     components = {"prefill": {"component": "first"}, "decode": {"component": "second"}}

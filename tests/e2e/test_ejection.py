@@ -24,6 +24,7 @@ def eject(frontend, worker, **options):
     wait_until(lambda: all(frontend.answers() for _ in range(10)), "ten answers in a row")
 
 
+@pytest.mark.exhaustive
 def test_a_rust_peer_is_evidence_and_with_a_dead_engine_does_not_count(stack):
     stack.variables |= start_etcd(stack)
     sick, rust = stack.worker(), stack.worker(program=RUST, **SAME_BLOCKS)

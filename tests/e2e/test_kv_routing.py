@@ -136,6 +136,7 @@ def test_a_sidecar_that_starts_late_learns_what_is_cached(fleet):
     fleet.router.assert_finds(prefix, fleet.place)
 
 
+@pytest.mark.exhaustive
 def test_after_the_replay_buffer_has_expired_dropped_prefixes_are_forgotten(fleet):
     old = fleet.router.store(fleet.place)
     fleet.disturb(lose=10**6, evict=10**6)

@@ -55,6 +55,7 @@ def test_without_a_replay_socket_a_gap_clears_the_rank(stack):
     assert worker.metric("sidecar_kv_clears_total", reason="gap") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_source_that_stays_away_is_cleared_and_then_rebuilt(stack):
     worker = stack.worker(**event_options(1))
     router, place = start_router(stack), Place(worker_id(worker), 0)

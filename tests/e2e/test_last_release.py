@@ -147,6 +147,7 @@ def test_metrics_routes_status_keys_and_defaults_are_still_there(stack, released
         assert (ours.status_code, ours.json().keys()) == (theirs.status_code, theirs.json().keys())
 
 
+@pytest.mark.exhaustive
 def test_an_upgrade_changes_no_answer_although_the_defaults_differ(stack, released):
     model = model_in(stack)
     (stack.folder / "model/generation_config.json").write_text('{"eos_token_id": 2, "top_k": 20}')

@@ -32,7 +32,7 @@ def drop_from_files(stack, worker):
         entry.unlink()
 
 
-@pytest.mark.parametrize("drop", [drop_from_etcd, drop_from_files])
+@pytest.mark.parametrize("drop", exhaustive_but([drop_from_etcd, drop_from_files], drop_from_etcd))
 def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     if drop is drop_from_etcd:
         stack.variables.update(start_etcd(stack))
@@ -54,6 +54,7 @@ def test_a_dropped_worker_finishes_its_stream_and_registers_again(stack, drop):
     assert worker.sidecar.exit_code() == 0
 
 
+@pytest.mark.exhaustive
 def test_an_etcd_that_goes_and_comes_back_empty(stack):
     stack.variables.update(start_etcd(stack), ETCD_LEASE_TTL="6")
     worker = stack.worker()

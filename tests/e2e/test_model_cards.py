@@ -69,7 +69,7 @@ CONFLICTS = {
     ),
     "another revision": (
         lambda stack: {"sidecar": {"model_path": copy_of_model(stack, generation_config="{}")}},
-        ["checksum of generation_config.json", "use the same files"],
+        ["checksum of generation_config.json", "use the same model files"],
     ),
     "files that only one of them hosts": (
         lambda stack: {"variables": {"DYN_SYSTEM_PORT": "-1"}},
@@ -112,7 +112,9 @@ def test_a_newcomer_that_does_not_compare_cards_displaces_nobody_and_keeps_nobod
     ours.wait_for_state("serving")
     like_ours, like_theirs = stack.worker(), stack.worker(sidecar={"context_length": 8192})
     frontend.wait_for_workers([ours.engine, like_ours.engine])
-    assert "stop the worker that is wrong" in like_ours.wait_for_state("serving")["warnings"][0]
+    assert (
+        "stop the workers with the wrong card" in like_ours.wait_for_state("serving")["warnings"][0]
+    )
     like_theirs.wait_for_reason("the peers disagree")
 
 

@@ -107,6 +107,7 @@ def test_a_rolling_restart_under_load_completes_every_request(stack, topology):
 
 
 @pytest.mark.parametrize("topology", exhaustive_but(["agg", "disagg"], "agg"))
+@pytest.mark.exhaustive
 def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, topology):
     roles = ["agg"] * 2 if topology == "agg" else ["prefill", "decode"]
     # The Rust sidecar cuts what is open when its grace period ends. And as it leaves discovery, the

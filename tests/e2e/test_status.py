@@ -99,6 +99,7 @@ def test_conflicting_cards_name_the_worker_that_gets_no_traffic(stack):
     assert first in findings["card_conflict", rust_name(rust)]["problem"]
 
 
+@pytest.mark.exhaustive
 def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
     stack.variables |= start_etcd(stack)
     port = free_port()
@@ -115,6 +116,7 @@ def test_ranks_that_no_relay_covers_and_a_silent_relay_are_findings(stack):
     assert set(findings_in(survey(stack, namespace="dynamo"))) == {uncovered, silent}
 
 
+@pytest.mark.exhaustive
 def test_a_frontend_that_lacks_the_model_lost_kv_events_and_a_frozen_sidecar(stack):
     stack.variables |= start_etcd(stack)
     worker = stack.worker(**event_options(1))

@@ -55,7 +55,9 @@ def with_engine_metrics(**sidecar):
         pytest.param("publish_kv_events", {"events"}, marks=pytest.mark.exhaustive),
         ("publish_metrics", {"events", "engine metrics", "passes"}),
         ("fpm_trace", {"events", "passes", "trace files"}),
-        ("DYN_FORWARDPASS_METRIC_PORT", {"events", "passes"}),
+        pytest.param(
+            "DYN_FORWARDPASS_METRIC_PORT", {"events", "passes"}, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 async def test_each_switch_turns_on_its_own_columns(stack, event_plane, switch, columns):

@@ -8,6 +8,7 @@ import pytest
 from sidecar.tools.fleet.output import as_json, as_text
 from sidecar.worker.translate.dynamo_request import HEALTH_CHECK_REQUEST
 from tests.support.simulation.fleet import PREFILL
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import eventually, seconds_until
 
 DAMAGES = ["nan", "one_token", "other_prompt", "other_cache"]
@@ -51,7 +52,7 @@ async def test_it_leaves_within_a_minute_and_returns_once_it_is_mended(sim, role
     assert sick.metric("sidecar_wrong_answers") == 0
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", exhaustive_but(DAMAGES, "one_token", "other_cache"))
 async def test_an_engine_that_is_wrong_from_its_start_leaves_too(sim, damage):
     await sim.worker()
     sick = await damaged_from_the_start(sim, damage)

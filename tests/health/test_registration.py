@@ -181,7 +181,7 @@ async def test_a_topology_that_comes_late_is_waited_for_half_a_minute(sim, tmp_p
 @pytest.mark.parametrize(
     ("named", "phrases"),
     [
-        (["toy", "toy"], ["the model path is", "use its --model-path"]),
+        (["toy", "toy"], ["the model path is", "copy that worker's --model-path"]),
         (["toy", None], ["serves another model, 'toy'", "--namespace"]),
         (["toy", "other"], ["serves another model, 'toy'", "--namespace"]),
     ],

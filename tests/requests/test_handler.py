@@ -1,8 +1,10 @@
 import asyncio
+import threading
 
 import pytest
 from dynamo.runtime import Context
 
+from sidecar.common.background import in_background
 from sidecar.fake_engine import Fault, scripted_tokens
 from sidecar.worker.requests import request as request_module
 from sidecar.worker.translate.errors import ErrorKind, RequestError
@@ -215,3 +217,25 @@ async def test_max_tokens_is_held_to_our_window_which_may_be_below_the_engines()
     async with running_worker("--context-length=8") as worker:
         chunks = await worker.ask(stop_conditions={"max_tokens": 100})
         assert chunks[-1]["completion_usage"]["total_tokens"] == 8
+
+
+def among(count):
+    return {"sampling_options": {"guided_decoding": {"choice": [f"w{n}" for n in range(count)]}}}
+
+
+async def test_a_large_constraint_waits_for_the_background_thread_and_others_do_not():
+    async with running_worker(guided_backend="xgrammar") as worker:
+        busy = threading.Event()
+        in_background(lambda: busy.wait(30))
+        leaving = Context()
+        large, left = worker.ask(**among(1000)), worker.ask(leaving, **among(1000))
+        too_slow = worker.ask(**among(20_000))
+        for small in (worker.ask(), worker.ask(**among(3))):
+            assert (await small)[-1]["finish_reason"] == "length"
+        leaving.stop_generating()
+        assert (await left)[-1]["finish_reason"] == "cancelled"
+        assert (large.done(), too_slow.done(), len(worker.engine.requests)) == (False, False, 2)
+        busy.set()
+        assert (await large)[-1]["finish_reason"] == "length"
+        assert "--max-compile-secs" in (await too_slow)[0]["error"]["public"]["message"]
+        await worker.assert_nothing_left()

@@ -8,7 +8,7 @@ import pytest
 from dynamo.runtime import Context
 
 from sidecar.fake_engine import Fault
-from sidecar.worker.requests import legs, open_requests
+from sidecar.worker.requests import legs
 from sidecar.worker.requests.engine_checks import EngineChecks
 from sidecar.worker.translate.errors import KNOWN_ERRORS
 from tests.support.simulation.fleet import SenderOnTheLoop
@@ -318,6 +318,16 @@ async def test_a_broken_constraint_that_passes_prefill_is_refused_and_released()
         assert decode.engine.scheduler.ready
 
 
+async def test_a_large_constraint_serves_on_both_legs_and_one_that_is_too_large_is_released():
+    few, many = (constrained(choice=[f"w{n}" for n in range(count)]) for count in (1000, 20_000))
+    async with guided_pair() as (prefill, decode):
+        leg = await prefilled(prefill, **few)
+        assert (await decode.ask(**leg))[-1]["finish_reason"] == "length"
+        (refusal,) = await decode.ask(**(await prefilled(prefill, **few) | many))
+        assert "--max-compile-secs" in refusal["error"]["public"]["message"]
+        assert (await settled(decode), held(prefill)) == ({"claimed": 1, "released": 1}, 0)
+
+
 async def test_without_its_check_it_would_end_the_decode_engine(monkeypatch):
     monkeypatch.setattr(EngineChecks, "check_constraint", AsyncMock())
     async with guided_pair(draft_tokens=2) as (prefill, decode):
@@ -346,16 +356,16 @@ async def test_a_request_that_is_cancelled_during_its_check_is_released():
         assert (await settled(decode), held(prefill)) == ({"released": 1}, 0)
 
 
-async def test_prompts_that_wait_share_a_budget_and_a_refused_one_is_released(monkeypatch):
-    monkeypatch.setattr(open_requests, "MAX_PROMPT_BYTES", 300_000)
+async def test_prompts_that_wait_share_a_budget_and_a_refused_one_is_released():
     image = {"image_url": [{"Url": "data:image/png;base64," + "aGkh" * 25_000}]}
     async with pair("--enable-multimodal") as (prefill, decode):
         first, second, third = [await prefilled(prefill, multi_modal_data=image) for _ in range(3)]
+        decode.requests.budget.for_large_work = 500_000
         decode.engine.inject(Fault("stall", seconds=0.5))
         waiting = decode.ask(**first)
         await eventually(lambda: decode.engine.requests)
         (refusal,), small = await asyncio.gather(decode.ask(**second), decode.ask())
-        assert "send fewer large ones at once" in refusal["error"]["message"]
+        assert "long prompts and media take" in refusal["error"]["message"]
         assert small[-1]["finish_reason"] == (await waiting)[-1]["finish_reason"] == "length"
         await settled(decode)
         assert (await decode.ask(**third))[-1]["finish_reason"] == "length"

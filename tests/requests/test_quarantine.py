@@ -7,6 +7,7 @@ import pytest
 
 from sidecar.dynamo_io.errors import Refused
 from sidecar.worker.membership import suspects
+from tests.support.tiers import exhaustive_but
 from tests.support.waiting import eventually
 
 SYSTEM_PROMPT = [20] * 50
@@ -43,7 +44,7 @@ async def send_again_and_again(sim, times=10, prompt=POISON, **options):
 
 
 @pytest.mark.parametrize("backend", ["etcd", "kubernetes"])
-@pytest.mark.parametrize("migration_limit", [0, 3])
+@pytest.mark.parametrize("migration_limit", exhaustive_but([0, 3], 3))
 @pytest.mark.parametrize(("after_tokens", "most"), [(0, 2), (4, 3)], ids=["at once", "mid-answer"])
 async def test_it_ends_few_engines_and_then_gets_a_400(
     sim, backend, migration_limit, after_tokens, most

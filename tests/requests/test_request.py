@@ -69,7 +69,7 @@ def chunks_from(batches, **fields):
 def test_waiting_messages_share_a_chunk_up_to_a_limit_and_a_lone_one_goes_at_once():
     waiting = [tokens(7)] * (MAX_MERGED_TOKENS + 2)
     chunks, _ = chunks_from([[tokens(5)], [*waiting, finished()]])
-    assert [len(chunk["token_ids"]) for chunk in chunks] == [1, MAX_MERGED_TOKENS, 2, 0]
+    assert [len(chunk["token_ids"]) for chunk in chunks] == [1, MAX_MERGED_TOKENS, 2]
     with_a_candidate_each, _ = chunks_from([waiting], logprobs=1)
     assert len(with_a_candidate_each[0]["token_ids"]) == MAX_MERGED_TOKENS // 2
 

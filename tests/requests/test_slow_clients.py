@@ -17,7 +17,8 @@ SCORES = {
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(open_requests, "MAX_PROMPT_LOGPROBS", 1000)
+    """Room for about 1,000 prompt logprobs."""
+    monkeypatch.setattr(open_requests, "_BYTES_PER_PROMPT_LOGPROB", 600 << 10)
 
 
 async def is_refused(sim, prompt_tokens):
@@ -36,21 +37,25 @@ async def test_a_client_that_stops_reading_holds_its_engine_back_and_loses_nothi
     assert (await stream).is_whole
 
 
-async def test_prompt_logprobs_share_one_budget_which_a_lone_request_may_pass(sim, small_budget):
+async def test_prompt_logprobs_share_one_budget_and_a_request_beyond_it_is_told_so(
+    sim, small_budget
+):
     worker = await sim.worker()
-    assert not await is_refused(sim, 2000)
+    assert "raise the sidecar's --memory-limit-mib" in str(
+        (await sim.ask([10] * 2000, **SCORES)).error
+    )
     worker.engine.inject("stall", after_tokens=1, seconds=5)
     holder = sim.ask([10] * 200, **SCORES)
     await asyncio.sleep(1)
     assert [await is_refused(sim, 200), await is_refused(sim, 100)] == [True, False]
     assert (await sim.answers(1), (await holder).is_whole) == (True, True)
-    assert not await is_refused(sim, 2000)
+    assert not await is_refused(sim, 300)
 
 
 async def test_an_unread_answer_holds_its_share_of_that_budget_for_half_a_minute(sim, small_budget):
     worker = await sim.worker(stall_timeout_secs=600)
     worker.host.clients_read.clear()
-    unread = sim.ask([10] * 500, 3000, **SCORES)
+    unread = sim.ask([10] * 250, 3000, **SCORES)
     await asyncio.sleep(5)
     refused, small = sim.ask([10] * 300, **SCORES), sim.ask([10] * 50, **SCORES)
     assert 25 < await seconds_until(lambda: worker.engine.aborts) < 30
@@ -61,7 +66,7 @@ async def test_an_unread_answer_holds_its_share_of_that_budget_for_half_a_minute
     assert errors == [Overloaded, Overloaded, type(None), type(None)]
 
 
-async def test_past_64_stalled_clients_the_excess_is_cut_and_past_256_requests_are_refused(
+async def test_past_64_stalled_clients_the_excess_is_cut_and_with_no_room_requests_are_refused(
     sim, monkeypatch
 ):
     cut = Mock(return_value=1)
@@ -69,11 +74,33 @@ async def test_past_64_stalled_clients_the_excess_is_cut_and_past_256_requests_a
     worker = await sim.worker()
     worker.host.clients_read.clear()
     streams = []
-    for stalled, excess in ((32, None), (64, 0), (256, 192), (257, 193)):
+    for stalled, excess in ((4, None), (64, 0), (70, 6), (102, 38)):
         streams += [sim.ask(tokens=8) for _ in range(stalled - len(streams))]
         await asyncio.sleep(2)
         assert (cut.call_args and cut.call_args.args[0]) == excess
+    streams.append(sim.ask(tokens=8))
+    await asyncio.sleep(2)
     assert isinstance((await sim.ask()).error, Overloaded)
     worker.host.clients_read.set()
     await eventually(lambda: all(stream.done() for stream in streams))
     assert all(stream.result().is_whole for stream in streams)
+
+
+async def test_what_one_part_takes_of_the_memory_budget_the_others_lack(sim, monkeypatch):
+    cut = Mock(return_value=1)
+    monkeypatch.setattr("sidecar.dynamo_io.connections.StalledAnswers.cut_longest", cut)
+    worker = await sim.worker(
+        sidecar={"memory_limit_mib": 320}, max_seq_len=40_000, chunked_prefill=True
+    )
+    long_prompt = [1000] * 30_000
+    assert await sim.answers(1, long_prompt)
+    worker.host.clients_read.clear()
+    streams = [sim.ask(tokens=8) for _ in range(12)]
+    await asyncio.sleep(2)
+    refused, small = sim.ask(long_prompt), sim.ask()
+    await asyncio.sleep(0.1)
+    assert cut.call_args.args[0] == 1
+    worker.host.clients_read.set()
+    assert (isinstance((await refused).error, Overloaded), (await small).is_whole) == (True, True)
+    await asyncio.gather(*streams, asyncio.sleep(2))
+    assert await sim.answers(1, long_prompt)

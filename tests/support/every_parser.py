@@ -21,6 +21,7 @@ from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.suspects import Suspects
+from sidecar.worker.memory import MemoryBudget
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.model import prepare_model
 from sidecar.worker.requests.handler import AggregatedRole, Handler
@@ -46,7 +47,9 @@ async def serve(kind, *flags):
         setting = "dyn_tool_call_parser" if kind == "tools" else "dyn_reasoning_parser"
         config = replace(base, **{setting: name})
         settings = replace(effective_settings(config, engine), vocabulary=model.vocabulary)
-        requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
+        requests = OpenRequests(
+            pool, control, Metrics(), SimpleNamespace(prompts=None, budget=MemoryBudget())
+        )
         requests.settings = settings
         role = AggregatedRole(requests)
         endpoint = Endpoint(runtime, f"{base.namespace}{number}.backend.generate")

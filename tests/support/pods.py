@@ -152,6 +152,9 @@ class Pod:
             if "value" in entry:
                 known = lambda match: variables.get(match[1], match[0])  # noqa: E731
                 variables[entry["name"]] = re.sub(r"\$\((\w+)\)", known, entry["value"])
+            elif "resourceFieldRef" in entry["valueFrom"]:
+                gibibytes = container["resources"]["limits"]["memory"].removesuffix("Gi")
+                variables[entry["name"]] = str(int(gibibytes) << 10)
             elif field := entry["valueFrom"].get("fieldRef"):
                 value = self.manifest
                 for key in re.findall(r"(?<=').+(?=')|\w+", field["fieldPath"]):

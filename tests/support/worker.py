@@ -15,6 +15,7 @@ from sidecar.openengine.pool import Pool
 from sidecar.worker.config import parse_config
 from sidecar.worker.engine_settings import effective_settings
 from sidecar.worker.membership.suspects import Suspects
+from sidecar.worker.memory import MemoryBudget
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
@@ -89,7 +90,9 @@ class Worker:
 
 def handler_for(settings, pool, control):
     """It has no peer, and a prefill's sees no decode worker."""
-    requests = OpenRequests(pool, control, Metrics(), SimpleNamespace(prompts=None))
+    requests = OpenRequests(
+        pool, control, Metrics(), SimpleNamespace(prompts=None, budget=MemoryBudget())
+    )
     requests.settings = settings
     no_decodes = SimpleNamespace(listed=SimpleNamespace(knows_all=True), cards=[])
     roles = {

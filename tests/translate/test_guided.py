@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.constraints import STALLING, USUAL, estimate
 from sidecar.worker.config import parse_config
-from sidecar.worker.constraints.guided import Constraint
+from sidecar.worker.constraints.constraint import Constraint
 from sidecar.worker.constraints.tool_tags import allows_free_text, repaired_format
 from sidecar.worker.translate.errors import RequestError
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import model_pb2
-from sidecar.worker.constraints.guided import choice_regex, constrain
+from sidecar.worker.constraints.constraint import choice_regex
+from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.plan import prompt_message, translate

@@ -1,5 +1,6 @@
 """What the installed runtime offers. It is imported late, so that most flags are read without."""
 
+import os
 from functools import cache
 from importlib.metadata import version
 
@@ -16,6 +17,10 @@ ROUTER_MODES = {
     "direct": "Direct",
     "kv": "KV",
 }
+_GATE_LIMITS = (
+    "DYN_BACKEND_ADMISSION_ENGINE_REQUEST_LIMIT",
+    "DYN_BACKEND_ADMISSION_ENGINE_REQUEST_WAITING_LIMIT",
+)
 
 
 @cache
@@ -45,7 +50,11 @@ def parser_names(*, for_tools: bool) -> list[str]:
 
 
 def has_admission_gate() -> bool:
-    """Workaround, for 1.7: no call tells of the gate, but the error of its refusals is there."""
+    """Workaround, for 1.7: no call tells of the gate, but the error of its refusals is there.
+
+    A nightly always has the gate on, and a release only when a variable gives it a limit.
+    """
     from dynamo.llm import exceptions
 
-    return hasattr(exceptions, "WorkerOverloaded")
+    is_on = ".dev" in runtime_version() or any(map(os.environ.get, _GATE_LIMITS))
+    return is_on and hasattr(exceptions, "WorkerOverloaded")

@@ -193,6 +193,8 @@ class Scheduler:
             queued = list(self.queued)
             step_end = max(step_end + duration, began)
             await asyncio.sleep(max(0.0, step_end - time.monotonic()))
+            if self.wedged:
+                continue
             if self.options.iteration_stats:
                 seconds = max(duration, time.monotonic() - began)
                 self.statistics.count_step(batch, queued, self.pools, seconds)

@@ -207,10 +207,9 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield str(warning)
     if config.disaggregation_mode is Role.DECODE and offers.has_admission_gate():
         yield (
-            "while this runtime's admission gate is on, it drops a cancelled request before this "
-            "worker sees it, and the KV blocks stay held until the prefill engine's timeout. A "
-            "nightly's is always on, and a release's only with DYN_ENGINE_REQUEST_LIMIT or a "
-            "DYN_BACKEND_ADMISSION_ limit; there, lower the engine's kv_transfer_timeout_ms"
+            "Dynamo's admission gate is on, and drops cancelled requests before this worker sees "
+            "them, so their KV blocks stay held until the prefill engine's timeout; use a release "
+            "of Dynamo with no DYN_BACKEND_ADMISSION_ limit, or lower kv_transfer_timeout_ms"
         )
     for name in ("canary_enabled", "endpoint_health_status"):
         if getattr(config, name):

@@ -32,7 +32,7 @@ class RelayOnly:
         self._health = shutdown.health
         self._shutdown = shutdown
         self._control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
-        self._collector = Collector(endpoint, self._control, metrics)
+        self._collector = Collector(endpoint, self._control, metrics, config.memory_limit_mib)
         self._activity = Activity(metrics)
         self._collecting: tuple[Feed, int] | None = None
         self._claim = socket.socket(socket.AF_UNIX)

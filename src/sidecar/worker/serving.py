@@ -135,7 +135,7 @@ class Worker:
         self._warned_at = dict.fromkeys(self._lasting_warnings, time.monotonic())
 
         control = Control(config.grpc_endpoint, config.grpc_connect_attempt_timeout_secs)
-        self._collector = kv = Collector(endpoint, control, metrics)
+        self._collector = kv = Collector(endpoint, control, metrics, config.memory_limit_mib)
         kept_calls = _KEPT_CALLS if config.publishes_forward_passes else 0
         self.requests = requests = OpenRequests(
             _open_pool(config), control, metrics, kv, kept_calls

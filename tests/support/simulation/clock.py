@@ -86,6 +86,10 @@ class VirtualLoop(async_solipsism.EventLoop):
                 task.cancel()
         return task
 
+    def run_in_executor(self, executor, function, *arguments):
+        """A real loop gives a future, and not a coroutine."""
+        return self.create_task(super().run_in_executor(executor, function, *arguments))
+
     async def create_server(self, *arguments, **options):
         """Each listening socket slows every turn of the loop, so it listens once it is called."""
         server = await super().create_server(*arguments, **options | {"start_serving": False})

@@ -142,7 +142,7 @@ class _Http2Call:
         else:
             self._stream = Stream(headers, prefix_of(request) + request, self._on_event)
         self._link.multiplexer.open(self._stream)
-        self._link.flush()
+        self._link.flush_soon()
 
     def pause(self) -> None:
         self._paused = True
@@ -157,8 +157,9 @@ class _Http2Call:
             self._connection.open_calls -= 1
             # Without the cycle, a call is freed at once and leaves no work for the collector.
             self._stream.on_event = _ignore
-            self._link.multiplexer.cancel(self._stream)
-            self._link.flush()
+            if self._stream.ending is None:
+                self._link.multiplexer.cancel(self._stream)
+                self._link.flush()
 
     def _catch_up(self) -> None:
         self._stream.on_event()

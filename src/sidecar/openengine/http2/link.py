@@ -101,6 +101,7 @@ class Link(asyncio.Protocol):
         self.settled = asyncio.Event()
         self._socket: asyncio.Transport | None = None
         self._socket_full = False
+        self._will_flush = False
         self._pacer = pacer
         self._keepalive = Keepalive(ping_timeout_secs)
         self._connecting = spawn(self._connect(address, connect_timeout_secs, delay_secs))
@@ -139,9 +140,10 @@ class Link(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._socket_full = False
         # The transport is in the middle of a write.
-        asyncio.get_running_loop().call_soon(self.flush)
+        self.flush_soon()
 
     def flush(self) -> None:
+        self._will_flush = False
         multiplexer = self.multiplexer
         if multiplexer.settings_received or multiplexer.closing_reason:
             self.settled.set()
@@ -153,6 +155,12 @@ class Link(asyncio.Protocol):
             socket.write(data)
         if multiplexer.closed or socket.get_write_buffer_size() > _MAX_UNWRITTEN_BYTES:
             socket.abort()
+
+    def flush_soon(self) -> None:
+        """One write for all the calls of this turn of the loop."""
+        if not self._will_flush:
+            self._will_flush = True
+            asyncio.get_running_loop().call_soon(self.flush)
 
     def ping(self) -> None:
         self._keepalive.pinged()

@@ -23,7 +23,7 @@ from sidecar.tools.doctor.client import (
     new_prompt,
 )
 from sidecar.worker.constraints import formats
-from sidecar.worker.constraints.guided import Constraint
+from sidecar.worker.constraints.constraint import Constraint
 from sidecar.worker.constraints.thinking import Block, Thinking
 from sidecar.worker.model.reasoning_parsers import PARSERS
 from sidecar.worker.requests.engine_checks import ask_engine

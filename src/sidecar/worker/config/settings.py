@@ -354,6 +354,12 @@ class Config(Place):
         values.integer(1, 65535), None, OURS, "port for probes and the drain"
     )
     probe_host: str = setting(values.name, "0.0.0.0", "DYN_SYSTEM_HOST", "address of that port")
+    memory_limit_mib: int = setting(
+        values.integer(256, 1 << 30),
+        "1024",
+        OURS,
+        "refuse work that would take more memory than this",
+    )
     remote_status: bool = switch(OURS, "let other hosts read /status, /requests and the reasons")
     engine_freeze_timeout_secs: float = setting(
         values.positive_seconds, "10", OURS, "withdraw after this long with no reply and no token"

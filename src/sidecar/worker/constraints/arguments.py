@@ -27,7 +27,11 @@ from sidecar.worker.constraints.formats import (
     with_required_properties,
 )
 
-_SPACE = f.regex(rf"[ \n\t]{{0,{f.MAX_BLANKS}}}")
+# The usual indents. With a count in their place, xgrammar 0.1.32 would compile 25 times as long.
+_SPACE = {
+    "type": "grammar",
+    "grammar": r'root ::= "" | " " | "\n" | "\n\t" | "\n  " | "\n    " | "\n        "',
+}
 _REF = re.compile(r'"\$ref":"([^"]*)"')
 _NOT_PLAIN = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _KEY_RULES = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
@@ -171,7 +175,7 @@ class _Tool:
             # these copies, 0.2.8 would take 80 ms for each token.
             value = f.regex(f'"{JSON_CHARACTER * least}+"')
         key = f.text(msgspec.json.encode(name).decode() + ":")
-        return f.sequence(_SPACE, key, _SPACE, value, _SPACE)
+        return f.sequence(_SPACE, key, f.regex(" ?"), value, _SPACE)
 
     def _json(self, schema: Any) -> Format:
         if _has_ref(schema):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from sidecar.common.background import give_way
 from sidecar.worker.constraints.formats import JSON_CHARACTER, REGEX_PIECE, SHARED_CHARACTERS
 from sidecar.worker.translate.errors import rejection
 
@@ -172,6 +173,7 @@ class CompileTime:
         self._add("repeated or optional parts", secs * further)
 
     def _add(self, cause: str, secs: float) -> None:
+        give_way()
         self.secs += secs
         self._causes[cause] += secs
         if self.secs > self._limit_secs:

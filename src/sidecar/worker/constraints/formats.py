@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sidecar.common.background import give_way
+
 Format = dict[str, Any]
 
 NOTHING: Format = {"type": "grammar", "grammar": 'root ::= ""'}
@@ -112,6 +114,7 @@ def repaired_schema(schema: Any, dropped: tuple[str, ...] = ()) -> Any:
         return [repaired_schema(item, dropped) for item in schema]
     if not isinstance(schema, dict):
         return schema
+    give_way()
     result = with_required_properties(schema)
     for key in dropped:
         result.pop(key, None)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sidecar.common.background import give_way
 from sidecar.worker.constraints import formats as f
 from sidecar.worker.constraints.arguments import spelled_arguments
 from sidecar.worker.constraints.formats import Format, repaired_arguments
@@ -96,6 +97,7 @@ def _count_arguments(element: Any) -> int:
 
 def _rewritten(element: Format, change: Callable[[Format], Format]) -> Format:
     """Changes each format, the inner ones first."""
+    give_way()
     inner: Format = {}
     if "content" in element:
         inner["content"] = _rewritten(element["content"], change)

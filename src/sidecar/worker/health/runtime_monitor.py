@@ -26,10 +26,14 @@ from sidecar.dynamo_io.servers import (
 from sidecar.worker.config import Config
 from sidecar.worker.health.states import Check, Health
 from sidecar.worker.requests.handler import Handler
-from sidecar.worker.requests.open_requests import MAX_STALLED_CLIENTS
 
 logger = logging.getLogger(__name__)
 
+# Dynamo buffers this much for a client that does not read. Only the TCP response plane lets us cut
+# one off, which we do past the most, or past the spared ones when memory is short.
+_STALLED_CLIENT_BYTES = 8 << 20
+_MAX_STALLED_CLIENTS = 64
+_SPARED_CLIENTS = 8
 # The last is still too short for three liveness probes in a row to fail.
 _CONNECT_TIMEOUTS_SECS = (3, 6, 10)
 _SPARE_DESCRIPTORS = 8
@@ -138,9 +142,12 @@ async def watch_etcd_connections(endpoint: Endpoint) -> None:
 
 async def cut_stalled_clients(handler: Handler, answers: StalledAnswers) -> None:
     """Call this often, since `answers` learns from each look which has been stalled longest."""
-    handler.requests.stalled_clients = stalled = handler.egress.parked_threads
-    if stalled > MAX_STALLED_CLIENTS // 2:
-        excess = max(stalled - MAX_STALLED_CLIENTS, 0)
+    budget = handler.requests.budget
+    stalled = handler.egress.parked_threads
+    budget.shares["clients that have stopped reading"] = stalled * _STALLED_CLIENT_BYTES
+    beyond = -((budget.for_large_work - budget.used) // _STALLED_CLIENT_BYTES)
+    excess = max(min(beyond, stalled - _SPARED_CLIENTS), stalled - _MAX_STALLED_CLIENTS, 0)
+    if stalled > _SPARED_CLIENTS // 2:
         with suppress(OSError):  # no descriptor is left, which is reported elsewhere
             if cut := await asyncio.to_thread(answers.cut_longest, excess):
                 logger.warning(

@@ -22,24 +22,32 @@ from sidecar.worker.kv_events.relay import Relay
 from sidecar.worker.kv_events.sockets import Backlog, Disconnected, SourceSockets
 from sidecar.worker.kv_events.sources import Feed, Source
 from sidecar.worker.kv_events.view import View
+from sidecar.worker.memory import MemoryBudget
 from sidecar.worker.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
 # A rank takes up to seven, and the default is 1,023.
 _MAX_SOCKETS = 16384
+# Ours and those of Dynamo's publisher.
+_RANK_BYTES = 10 << 20
+_BLOCK_BYTES = 210
 
 
 class Collector:
     """Owns each rank's relay, view and publisher, on the event loop."""
 
-    def __init__(self, endpoint: Endpoint, control: Control, metrics: Metrics) -> None:
+    def __init__(
+        self, endpoint: Endpoint, control: Control, metrics: Metrics, limit_mib: int
+    ) -> None:
+        # Here, since a relay-only sidecar has no other owner for it.
+        self.budget = MemoryBudget(limit_mib)
         self._endpoint = endpoint
         self._control = control
         self._metrics = metrics
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-        self._backlog = Backlog()
+        self._backlog = Backlog(self.budget)
         self._shape: object = None
         self._last_engine_id: str | None = None
         # While there are any, each Generate call is to be added before it is sent.
@@ -64,7 +72,9 @@ class Collector:
         if engine_id != self._last_engine_id:
             self._last_engine_id = engine_id
             self.prompts.forget_layout()
-        self._tasks.append(spawn(every(POLL_SECS, self.prompts.trim, self._send_heartbeats)))
+        self._tasks.append(
+            spawn(every(POLL_SECS, self.prompts.trim, self._count, self._send_heartbeats))
+        )
         for source in feed.sources:
             if source.rank not in self._relays:
                 self._add_relay(source.rank, feed.block_size, leader, self.prompts)
@@ -87,6 +97,12 @@ class Collector:
         self._views[view] = publisher
         self._relays[rank] = Relay(rank, block_size, view, metrics)
 
+    def _count(self) -> None:
+        # Prompts take twice their size while they are hashed.
+        prompts = 2 * self.prompts.size if self.prompts else 0
+        ranks = sum(_RANK_BYTES + _BLOCK_BYTES * view.block_count for view in self._views)
+        self.budget.shares["the ranks' cached blocks"] = ranks + prompts
+
     def _send_heartbeats(self) -> None:
         # A publisher ends with Dynamo's runtime, which others report.
         with suppress(DynamoError):
@@ -105,6 +121,7 @@ class Collector:
         self._views.clear()
         self.prompts = None
         self._relays.clear()
+        self._count()
 
     async def _stay_connected(self, source: Source) -> None:
         relay = self._relays[source.rank]

@@ -32,9 +32,9 @@ _CLEAR_CAUSES = {
     "buffer_steps in the engine's kv_events_config",
     Clear.LATE_START: "the engine's first batches cannot be replayed",
     Clear.RESTART: "the engine has restarted",
-    Clear.UNREACHABLE: "its events cannot be reached; check that the engine runs and publishes",
+    Clear.UNREACHABLE: "the rank's events cannot be reached; check that the engine publishes them",
     Clear.UNREADABLE: "a batch cannot be read",
-    Clear.DESCRIPTORS: "the sidecar has no file descriptor left to reach its events",
+    Clear.DESCRIPTORS: "the sidecar has no file descriptor left to reach the events",
 }
 
 

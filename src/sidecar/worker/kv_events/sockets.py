@@ -19,13 +19,17 @@ from sidecar.common.network import ZmqAddress
 from sidecar.common.tasks import spawn
 from sidecar.worker.kv_events.batch import Batch
 from sidecar.worker.kv_events.sources import Source
+from sidecar.worker.memory import MemoryBudget
 
 logger = logging.getLogger(__name__)
 
-# Of all ranks together. Relaying this much takes about twenty seconds.
+# Of all ranks together. Relaying the most takes about twenty seconds. The least may wait even when
+# the sidecar's memory is short.
 MAX_BYTES = 256 << 20
-# What ZMQ itself may hold for one socket, and what is read from that in one turn of the loop.
-ZMQ_QUEUE_LENGTH = 8
+_LEAST_BYTES = 16 << 20
+# What ZMQ itself may hold for one socket, outside the budget.
+_ZMQ_QUEUE_LENGTH = 2
+_READS_PER_TURN = 8
 _BYTES_PER_MESSAGE = 256
 
 Message = list[bytes]
@@ -45,12 +49,18 @@ def _size(message: Message) -> int:
 class Backlog:
     """One engine's inboxes, on the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self._budget = budget or MemoryBudget()
         self.size = 0
         self.inboxes: set[Inbox] = set()
 
+    def add(self, change: int) -> None:
+        self.size += change
+        self._budget.shares["KV events"] = self.size
+
     def trim(self) -> None:
-        if self.size > MAX_BYTES:
+        is_short = self._budget.used > self._budget.for_large_work
+        if self.size > (_LEAST_BYTES if is_short else MAX_BYTES):
             logger.warning("KV events come faster than they can be relayed, so some are dropped")
             max(self.inboxes, key=attrgetter("size")).drop_half()
 
@@ -106,7 +116,7 @@ class Inbox:
         # What arrived before a disconnection is read first.
         while socket in dict(await poller.poll()):
             with suppress(zmq.Again):
-                for _ in range(ZMQ_QUEUE_LENGTH):
+                for _ in range(_READS_PER_TURN):
                     message = await socket.recv_multipart(zmq.NOBLOCK)
                     self._messages.append(self._counted(message, 1))
                     self._tell()
@@ -115,7 +125,7 @@ class Inbox:
 
     def _counted(self, message: Message, sign: int) -> Message:
         self.size += (change := sign * _size(message))
-        self._backlog.size += change
+        self._backlog.add(change)
         return message
 
     def _tell(self, _: object = None) -> None:
@@ -131,7 +141,7 @@ def _open(context: Context, kind: int, address: ZmqAddress, ipv6: bool) -> Socke
     socket = context.socket(kind)
     socket.linger = 0
     socket.ipv6 = ipv6 or ":" in address.host
-    socket.rcvhwm = ZMQ_QUEUE_LENGTH
+    socket.rcvhwm = _ZMQ_QUEUE_LENGTH
     socket.maxmsgsize = _MAX_MESSAGE_BYTES
     # One socket must never span two engines, so we do the reconnecting.
     socket.reconnect_ivl = -1

@@ -30,8 +30,8 @@ _HEARTBEAT = {"type": "stored", "token_ids": [], "num_block_tokens": [], "block_
 
 
 class View:
-    """It runs on the event loop, and yields after each event. A call that was cancelled half-way
-    can be made again."""
+    """A view runs on the event loop, and yields after each event. A call that was cancelled
+    half-way can be made again."""
 
     def __init__(
         self, rank: int, block_size: int, publish: Publish, prompts: Prompts, metrics: RelayMetrics
@@ -43,10 +43,14 @@ class View:
         self._metrics = metrics
         # Each published block's salt, with parents before their children.
         self._blocks: dict[int, str | None] = {}
-        # Whether they were published as unsalted only because we could not compute any hash.
+        # Whether blocks were published as unsalted only because we could not compute any hash.
         self._has_guesses = False
         self._heartbeat_at: float | None = None
         prompts.partial_ranks.add(rank)
+
+    @property
+    def block_count(self) -> int:
+        return len(self._blocks)
 
     def mark_whole(self) -> None:
         """The engine's cache is empty, as the router's view is."""
@@ -66,7 +70,7 @@ class View:
             self.mark_whole()
 
     async def withdraw_guesses(self) -> None:
-        """Once any rank has shown the layout, a root that matched none must have had a salt."""
+        """Once the hashes' layout is known, a first block that did not fit it must have a salt."""
         if self._has_guesses and self._prompts.layout:
             await self._remove_all()
 
@@ -97,11 +101,11 @@ class View:
                 await self.withdraw_guesses()
                 return True, salt
         proof = await prompts.prove(store, salted_only=True)
-        # Before a block of which we are sure joins them.
+        # The guesses must go before a block that we are sure of is published beside them.
         await self.withdraw_guesses()
         if proof:
             return True, proof.salt
-        # In a layout that we know, it is some tenant's, and no unsalted prompt would find it.
+        # Once the layout is known, an unmatched block has a salt, so no plain prompt can use it.
         self._has_guesses |= prompts.layout is None
         return prompts.layout is None, None
 
@@ -116,7 +120,7 @@ class View:
         return self._rank not in self._prompts.partial_ranks
 
     async def _heal(self, orphan: BlockStored) -> bool:
-        # If we missed nothing, the engine left the parent out, and would not tell of its removal.
+        # If we missed no event, the engine left the parent out, and will not announce its removal.
         proof = await self._prompts.prove(orphan, salted_only=self._is_whole)
         if proof:
             await self.withdraw_guesses()

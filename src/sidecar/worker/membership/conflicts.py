@@ -50,9 +50,9 @@ class CardSummary:
     router: Json
     # Outside the checksum. The frontend applies those of the first card to every worker.
     frontend_flags: Mapping[str, object]
-    # Such a worker registers beside no card that came first, and rewrites constraints as we do.
+    # A sidecar of ours never registers against an earlier card, and rewrites constraints as we do.
     is_ours: bool
-    # The reasoning parser for which it lets the model think before a constraint.
+    # The reasoning parser for which the worker lets the model think before a constraint.
     thinks_first: str | None
     holds_all_tools: bool
     has_model_sampling: bool
@@ -60,7 +60,7 @@ class CardSummary:
     # None for a worker that leaves the whole answer to the frontend.
     notation: Notation | None
     taints: frozenset[str]
-    # Its place in the topology, if KV transfers are to stay within that.
+    # The worker's zone or rack, if KV transfers must stay inside one.
     transfer_domain: str | None
 
     @classmethod
@@ -160,6 +160,10 @@ def _versus(field: str, ours: object, theirs: object) -> str:
     return f"{printable(field, 120)} is {show(ours)} here and {show(theirs)} there"
 
 
+def _copy(flag: str) -> str:
+    return f"copy that worker's {flag}"
+
+
 def _file_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Iterator[str]:
     for name in sorted({*ours, *theirs}):
         mine = ours.get(name, "none")
@@ -177,27 +181,27 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
         difference = _versus("the KV block size", ours.block_size, peer.block_size)
         yield difference, "pass --disable-kv-events or give both engines one tokens_per_block"
     if ours.model_path != peer.model_path:
-        yield _versus("the model path", ours.model_path, peer.model_path), "use its --model-path"
+        yield _versus("the model path", ours.model_path, peer.model_path), _copy("--model-path")
     if set(ours.files.values()) == {"none"}:
         return
     for difference in _file_differences(ours.files, peer.files):
         template = "chat template" in difference
-        remedy = "use its --custom-jinja-template" if template else "use the same files"
+        remedy = _copy("--custom-jinja-template") if template else "use the same model files"
         yield (
             difference,
             "leave the tool-call parser on auto" if template and peer.marks_tools else remedy,
         )
     hosted_by_both = ours.further_files and peer.further_files
     for difference in _file_differences(ours.further_files, peer.further_files):
-        unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both or on neither"
-        yield difference, f"use the same files{unless}"
+        unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both workers or on neither"
+        yield difference, f"use the same model files{unless}"
     if ours.aliases != peer.aliases:
-        yield _versus("the list of aliases", ours.aliases, peer.aliases), "use its --model-aliases"
+        yield _versus("the list of aliases", ours.aliases, peer.aliases), _copy("--model-aliases")
     keys = {*ours.router, *peer.router} if ours.router and peer.router else {"router_mode"}
     for key in sorted(keys):
         if ours.router.get(key) != peer.router.get(key):
             difference = _versus(key, ours.router.get(key), peer.router.get(key))
-            yield difference, "use its --router-mode and the flags that go with it"
+            yield difference, _copy("--router-mode and other router flags")
 
 
 def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | None:
@@ -215,7 +219,7 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     elif ours.worker_type == "decode":
         # With two kinds of decode worker, the frontend stops serving the model at all.
         difference = _versus("--endpoint-types", ours.endpoint_types, peer.endpoint_types)
-        found = [(difference, "use its --endpoint-types")]
+        found = [(difference, _copy("--endpoint-types"))]
     else:
         found = []
     if not found:
@@ -224,7 +228,7 @@ def _find_conflict(ours: CardSummary, peer: CardSummary, peer_id: int) -> str | 
     remedies = " and ".join(dict.fromkeys(remedy for _, remedy in found))
     return (
         f"the model card conflicts with that of worker {worker_name(peer_id)}: {differences}. "
-        f"To join it, {remedies}; or stop the workers with that card, {_ROLL_OUT}"
+        f"To join that worker, {remedies}; or stop the workers with that card, {_ROLL_OUT}"
     )
 
 
@@ -238,8 +242,9 @@ def sort_peers(ours: CardSummary, peers: PeerCards) -> tuple[list[int], dict[int
 def find_conflicts(ours: CardSummary, peers: PeerCards) -> dict[int, str]:
     """The peers that keep us out, each with the reason.
 
-    Where peers disagree, the frontend has rejected some, and does not say which. Not one of
-    ours, though. Among the others we go with the greater number.
+    Where peers disagree, the frontend has rejected some, and does not say which. It has
+    rejected no sidecar of ours, since those never register against an earlier card. Among other
+    workers we go with the greater number.
     """
     alike, conflicts = sort_peers(ours, peers)
     if not alike or not conflicts:
@@ -248,7 +253,7 @@ def find_conflicts(ours: CardSummary, peers: PeerCards) -> dict[int, str]:
     ours_vouched = any(peers[worker].is_ours for worker in alike)
     if not theirs_vouched and (ours_vouched or len(alike) >= len(conflicts)):
         return {}
-    note = f"the peers disagree, and worker {worker_name(min(alike))} has our card; but "
+    note = f"the peers disagree, and worker {worker_name(min(alike))} has this worker's card; but "
     return {worker: note + conflict for worker, conflict in conflicts.items()}
 
 
@@ -257,9 +262,9 @@ def find_warnings(ours: CardSummary, peers: PeerCards) -> Iterator[str]:
     _, conflicts = sort_peers(ours, peers)
     if conflicts:
         yield (
-            f"the model card of worker {worker_name(min(conflicts))} conflicts with ours and with "
-            "that of other peers, so the frontend rejects one or the other; "
-            "stop the worker that is wrong"
+            f"the model card of worker {worker_name(min(conflicts))} conflicts with the card of "
+            "this worker and its other peers. The frontend accepts only one of the two cards; "
+            "stop the workers with the wrong card"
         )
     for worker in peers.keys() - conflicts.keys():
         yield from _ignored_differences(ours, peers[worker])
@@ -271,12 +276,12 @@ def _ignored_differences(ours: CardSummary, peer: CardSummary) -> Iterator[str]:
         return
     if ours.endpoint_types != peer.endpoint_types:
         difference = _versus("--endpoint-types", ours.endpoint_types, peer.endpoint_types)
-        yield f"a peer differs: {difference}, so each route gets only the workers that name it"
+        yield f"a peer differs: {difference}, so a route is served only by workers that list it"
         return
     for flag, theirs in peer.frontend_flags.items():
         if ours.frontend_flags[flag] != theirs:
             yield (
                 f"a peer differs: {_versus(flag, ours.frontend_flags[flag], theirs)}. The frontend "
-                "keeps the first worker's value for all of them; restart it once all agree, "
-                f"{_ROLL_OUT}"
+                "keeps the first worker's value for all workers; restart the frontend once all "
+                f"agree, {_ROLL_OUT}"
             )

@@ -5,10 +5,15 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
+import msgspec
+
+from sidecar.common.background import in_background
 from sidecar.dynamo_io.runtime import Context, FirstTokenSource, Sender
-from sidecar.worker.constraints.guided import constrain
+from sidecar.worker.constraints.guided import QUICK_BYTES, constrain
+from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.requests.egress import Egress, KeepingSink, ResponseSink
 from sidecar.worker.requests.engine_checks import EngineChecks
 from sidecar.worker.requests.open_requests import OpenRequests
@@ -46,7 +51,30 @@ class AggregatedRole:
     async def prepare(self, request: Request, plan: Plan) -> None:
         parser = request.settings.config.dyn_reasoning_parser
         if parser or request.fields.sampling_options.guided_decoding:
-            constrain(plan, request.fields, request.settings, thinks_first=parser)
+            await self.constrain(request, plan, request.settings, parser)
+
+    async def constrain(
+        self,
+        request: Request,
+        plan: Plan,
+        settings: EngineSettings,
+        thinks_first: str | None,
+        *,
+        rewrites: bool = True,
+    ) -> None:
+        """The request may end meanwhile."""
+        work = partial(constrain, plan, request.fields, settings, thinks_first, rewrites=rewrites)
+        if guided := request.fields.sampling_options.guided_decoding:
+            plan.constraint_bytes = len(msgspec.json.encode(guided))
+        if plan.constraint_bytes <= QUICK_BYTES:
+            work()
+            return
+        rewriting = in_background(work)
+        try:
+            if await self.requests.hold(request, plan, rewriting):
+                rewriting.result()
+        finally:
+            rewriting.cancel()
 
     def settle(self, request: Request) -> None:
         """At a request's end. Only a handoff leaves something to do."""
@@ -178,7 +206,7 @@ class Handler:
         self._counts.served += outcome == "completed" and not request.note.has_begun
         if outcome != "completed":
             # Its client may have stopped reading for good.
-            request.logprob_entries = 0
+            request.logprob_bytes = 0
         request.outcome = outcome
         await request.sink.delivered()
         if request.sink.error:

@@ -13,13 +13,11 @@ from dataclasses import replace
 
 from sidecar.common import POLL_SECS, Recent, worker_name
 from sidecar.common.tasks import spawn
-from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.membership.peers import OtherLeg
-from sidecar.worker.requests import open_requests
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.handler import AggregatedRole
 from sidecar.worker.requests.open_requests import OpenRequests
-from sidecar.worker.requests.request import Request
+from sidecar.worker.requests.request import Phase, Request
 from sidecar.worker.translate.dynamo_request import NO_NOTE, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from sidecar.worker.translate.handoff import (
@@ -67,9 +65,9 @@ class PrefillRole(AggregatedRole):
         if request.note is not NO_NOTE:
             plan.link = request.note.as_link()
         if request.fields.sampling_options.guided_decoding:
-            await self._constrain(request, plan)
+            await self._constrain_as_decode_will(request, plan)
 
-    async def _constrain(self, request: Request, plan: Plan) -> None:
+    async def _constrain_as_decode_will(self, request: Request, plan: Plan) -> None:
         """Decode must come to the very same constraint, whichever worker that is."""
         decodes = self._decodes
         is_known = decodes.listed.knows_all
@@ -80,7 +78,7 @@ class PrefillRole(AggregatedRole):
         settings = request.settings
         if any(card.holds_all_tools for card in cards):
             settings = replace(settings, holds_all_tools=True)
-        # That says whether a request is a chat, and decode finds it by itself.
+        # The thinking mode shows whether a request is a chat, and only decode has found it.
         if cards and (mode := cards[0].frontend_flags["--dyn-default-thinking-mode"]):
             config = replace(settings.config, dyn_default_thinking_mode=str(mode))
             settings = replace(settings, config=config)
@@ -91,7 +89,7 @@ class PrefillRole(AggregatedRole):
             settings = replace(settings, notation=notation)
         elif request.fields.stop_conditions.stop:
             thinks_first = None
-        constrain(plan, request.fields, settings, thinks_first, rewrites=rewrites)
+        await self.constrain(request, plan, settings, thinks_first, rewrites=rewrites)
 
     def settle(self, request: Request) -> None:
         if not (isinstance(request.stream, PrefillStream) and request.stream.handoff_received):
@@ -99,7 +97,7 @@ class PrefillRole(AggregatedRole):
         if request.error or request.sink.broken:
             _count(self.requests, request, "abandoned")
             reason = request.error or request.sink.error or "the frontend has gone"
-            request.log(logging.WARNING, f"its handoff is lost: {reason}")
+            request.log(logging.WARNING, f"the handoff is lost: {reason}")
         else:
             _count(self.requests, request, "issued")
             self.requests.last_handoff_at = time.monotonic()
@@ -135,10 +133,10 @@ class DecodeRole(AggregatedRole):
             return
         plan_decode(plan, handoff)
         plan.constraint_is_dropped |= handoff.constraint_is_dropped
-        constrain(plan, request.fields, request.settings, handoff.thinks_first)
+        await self.constrain(request, plan, request.settings, handoff.thinks_first)
         # A constraint that does not compile would end the engine on this leg. And the prefill
         # proves nothing: it may have another xgrammar, or speculation that hides the failure.
-        if plan.message.HasField("guided"):
+        if request.phase is Phase.PREPARING and plan.message.HasField("guided"):
             await self.checks.check_constraint(request, plan)
 
     def settle(self, request: Request) -> None:
@@ -163,24 +161,27 @@ class DecodeRole(AggregatedRole):
                 self.requests.transfers.append((request.first_token_at, prefill))
         elif not is_untouched or (is_release and error and error.kind is not ErrorKind.OVERLOADED):
             self._abandon(request, error or "the transfer took too long")
-        elif reason := "its session was used before" if was_used else self._obstacle(request):
+        elif was_used:
+            self._abandon(request, "the handoff was used before")
+        elif reason := self._obstacle(request):
             self._abandon(request, reason)
         else:
             self._release(request, POLL_SECS if is_release else 0)
 
     def _obstacle(self, request: Request) -> str | None:
-        """What stands against releasing its handoff."""
+        """What stands against releasing the request's handoff."""
         if request.is_suspect:
-            return "its request may hurt the engine"
+            return "the request may hurt the engine"
         if not request.settings.config.release_handoffs:
             return "--release-handoffs is off"
         if request.handoff and time.monotonic() >= request.handoff.release_by:
-            return "it is too old to be released safely"
+            return "the handoff is too old to be released safely"
         if len(self._releases) >= MAX_OPEN_RELEASES:
             return f"{MAX_OPEN_RELEASES} releases are open already"
         # A request that was refused for want of room must still free its blocks.
-        if self.requests.prompt_bytes > open_requests.MAX_PROMPT_BYTES * 5 // 4:
-            return "the prompts of open requests and releases fill the sidecar's memory"
+        self.requests.count_large_requests()
+        if (budget := self.requests.budget).used > budget.total:
+            return f"the sidecar's memory is full: {budget.largest_share()}"
         return None
 
     def _release(self, failed: Request, pause_secs: float) -> None:
@@ -207,5 +208,5 @@ class DecodeRole(AggregatedRole):
 
     def _abandon(self, request: Request, reason: object) -> None:
         _count(self.requests, request, "abandoned")
-        line = f"its KV blocks may stay held until the prefill engine's timeout: {reason}"
+        line = f"the KV blocks may stay held until the prefill engine's timeout: {reason}"
         request.log(logging.WARNING, line)

@@ -22,22 +22,18 @@ from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.metrics import Metrics
 from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.requests.request import Phase, Request
-from sidecar.worker.translate.errors import ErrorKind, RequestError
+from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection
 from sidecar.worker.translate.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-# An entry takes about 200 bytes at its peak. A request that is alone may have more.
-MAX_PROMPT_LOGPROBS = 3_000_000
-# Of the requests that wait for their first token, and so may have to be sent again.
-MAX_PROMPT_BYTES = 1 << 30
-# A smaller prompt is not counted, so large ones never keep it out.
+# What an open request takes with a small prompt, and a prompt logprob at its peak.
+_REQUEST_BYTES = 76 << 10
 _SMALL_PROMPT_BYTES = 32 << 10
+_BYTES_PER_PROMPT_LOGPROB = 200
 _BYTES_PER_PARSED_TOKEN = 40
-# Past this many clients that have stopped reading, the longest stalled are cut off.
-MAX_STALLED_CLIENTS = 64
-# Only the TCP response plane lets us do that.
-_REFUSE_AT_STALLED_CLIENTS = 4 * MAX_STALLED_CLIENTS
+_PARSED_JSON_GROWTH = 10
+_RAISE_THE_LIMIT = "raise the sidecar's --memory-limit-mib"
 # Dynamo itself admits 10,000 requests at once.
 _AMPLE_DESCRIPTORS = 16384
 # Asking each request's context this often is much cheaper than a future for each.
@@ -75,7 +71,6 @@ class OpenRequests:
         self.settings: EngineSettings | None = None
         # While set, no call is started, and each request ends with this instead.
         self.refusal: RequestError | None = None
-        self.stalled_clients = 0
         # If this time passes, the process has been paused.
         self.awake_until = math.inf
         # The id of an engine that has to be restarted, whatever it says of its health.
@@ -92,6 +87,7 @@ class OpenRequests:
         # Set whenever work ends, for the drain.
         self.changed = asyncio.Event()
         self.kv = kv
+        self.budget = kv.budget
         # Those whose engine call is to come or under way, and the Aborts, by their call's id.
         self._unended: dict[str, Request] = {}
         self._aborts: dict[str, asyncio.Future[None]] = {}
@@ -121,10 +117,6 @@ class OpenRequests:
     @property
     def longest_waiting_prompt(self) -> int:
         return max((call.stream.prompt_tokens for call in self.calls if not call.tokens), default=0)
-
-    @property
-    def prompt_bytes(self) -> int:
-        return sum(request.prompt_bytes for request in self._unended.values())
 
     def may_have_run(self, calls: list[Request]) -> list[Request]:
         """Of those and the abandoned calls, the clients' that did not come only after the engine
@@ -220,6 +212,7 @@ class OpenRequests:
         now = time.monotonic()
         self._slowest = [past for past in self._slowest if now - past.closed_at < RECENT_SECS]
         self._note_the_queue(now)
+        self.count_large_requests()
         for request in self.with_clients:
             silent_secs = now - (request.last_token_at or request.arrived_at)
             request.longest_wait_secs = max(request.longest_wait_secs, silent_secs)
@@ -277,35 +270,45 @@ class OpenRequests:
     ) -> None:
         """Refuses what the sidecar has no room for, with a 529, so that open work goes on."""
         request.expect(plan)
-        size = payload_bytes
+        size = payload_bytes + _PARSED_JSON_GROWTH * plan.constraint_bytes
         # Dynamo's own form of the request is kept too, for a peer or a release.
         if request.handoff or plan.media_items:
             size += payload_bytes
         if is_held:
             size += _BYTES_PER_PARSED_TOKEN * plan.prompt_tokens
+        request.prompt_bytes = request.logprob_bytes = 0
         size = size if size > _SMALL_PROMPT_BYTES else 0
-        entries = plan.prompt_logprob_entries
-        request.prompt_bytes = request.logprob_entries = 0
-        if request.context and (lack := self._lack_of_room(size, entries)):
-            cause = f"the sidecar has no room for the request: {lack[0]}"
-            raise RequestError(ErrorKind.OVERLOADED, cause, lack[1])
+        logprob_bytes = plan.prompt_logprob_entries * _BYTES_PER_PROMPT_LOGPROB
+        if request.context:
+            self._check_room(size + logprob_bytes)
         request.prompt_bytes = size
-        # So that one long answer, or its slow client, does not keep small requests out.
-        request.logprob_entries = min(entries, MAX_PROMPT_LOGPROBS * 3 // 4)
+        request.logprob_bytes = logprob_bytes
 
-    def _lack_of_room(self, size: int, entries: int) -> tuple[str, str] | None:
-        """The cause and the remedy, if there is a lack."""
+    def _check_room(self, size: int) -> None:
+        """`size` is what the request takes beyond a small one."""
+        budget = self.budget
+        if size > budget.for_large_work:
+            cause = f"the prompt, media, constraint and logprobs would take {size >> 20} MiB"
+            raise rejection(cause, f"send less, or {_RAISE_THE_LIMIT}")
+        budget.shares["open requests"] = _REQUEST_BYTES * len(self.with_clients)
+        # That walks all requests, so a small one goes by the last count unless it would be refused.
+        if size or budget.used > budget.total:
+            self.count_large_requests()
         if self._has_few_descriptors and descriptors.are_running_low():
-            return "its file descriptors are nearly used up", "raise its hard limit"
-        if self.stalled_clients > _REFUSE_AT_STALLED_CLIENTS:
-            return f"{self.stalled_clients} of its clients have stopped reading", ""
-        held = entries and sum(request.logprob_entries for request in self.with_clients)
-        if held and held + entries > MAX_PROMPT_LOGPROBS:
-            return f"other requests hold {held} prompt logprobs", "send fewer at once"
-        if size and (held := self.prompt_bytes) and held + size > MAX_PROMPT_BYTES:
-            cause = f"requests that wait for their first token hold {held >> 20} MiB"
-            return cause, "send fewer large ones at once, or add workers"
-        return None
+            lack = "few file descriptors are left", "raise the sidecar's hard limit on open files"
+        elif budget.used + size > (budget.for_large_work if size else budget.total):
+            lack = budget.largest_share(), f"add workers, or {_RAISE_THE_LIMIT}"
+        else:
+            return
+        cause = f"the sidecar has no room for the request: {lack[0]}"
+        raise RequestError(ErrorKind.OVERLOADED, cause, lack[1])
+
+    def count_large_requests(self) -> None:
+        self.budget.shares |= {
+            "open requests": _REQUEST_BYTES * len(self.with_clients),
+            "long prompts and media": sum(r.prompt_bytes for r in self._unended.values()),
+            "prompt logprobs": sum(request.logprob_bytes for request in self.with_clients),
+        }
 
     def _poll_soon(self) -> None:
         self._is_polling = bool(self.with_clients)

@@ -118,9 +118,9 @@ class Request:
         self.ran_alone = False
         self.stream = _NO_STREAM
         self.phase = Phase.PREPARING
-        # Its shares of the budgets that all requests have.
+        # Its shares of the memory budget.
         self.prompt_bytes = 0
-        self.logprob_entries = 0
+        self.logprob_bytes = 0
         self.tells_router_of_first_token = False
 
         # A decode leg's handoff, and the last moment at which the engine may be sent that.
@@ -223,7 +223,7 @@ class Request:
         is_dropped = self.stream.plan.constraint_is_optional and error.is_bad_constraint
         if not is_dropped or self.cancelled or (self.handoff and self.sent_at):
             return False
-        self.log(logging.INFO, f"its tool calls are not constrained: {error}")
+        self.log(logging.INFO, f"tool calls are not constrained: {error}")
         return True
 
     def reopen(self, call_id: str) -> None:
@@ -263,7 +263,7 @@ class Request:
         secs_left = self.claim_by - time.monotonic() if self.handoff else None
         await asyncio.wait([work, self.ended], timeout=secs_left, return_when="FIRST_COMPLETED")
         if not work.done() or time.monotonic() > self.claim_by:
-            cause = "the decode engine took so long over a constraint that the handoff could expire"
+            cause = "the decode worker took so long over a constraint that the handoff could expire"
             remedy = "add decode workers, or raise the engines' kv_transfer_timeout_ms"
             self.fail(RequestError(ErrorKind.OVERLOADED, cause, remedy))
         return self.phase is Phase.PREPARING
@@ -334,7 +334,6 @@ class Request:
 
     def _on_first_token(self) -> None:
         self.first_token_at = self.last_token_at
-        self.prompt_bytes = 0
         # It may yet become a suspect. Media or a large constraint are not kept for that.
         if payload := self._payload:
             if len(payload) - _BYTES_PER_TOKEN * self.stream.prompt_tokens > _MAX_KEPT_BYTES:
@@ -342,6 +341,7 @@ class Request:
                 self.forget_original()
             elif self.handoff and self.raw:
                 self.raw["prefill_result"] = None
+        self.prompt_bytes = min(self.prompt_bytes, len(self._payload or b""))
         if self.context and self.tells_router_of_first_token:
             self.context.notify_first_token()
 
@@ -400,7 +400,7 @@ class Request:
     def as_error(self, raised: Exception) -> RequestError:
         if isinstance(raised, RequestError):
             return raised.detached()
-        self.log(logging.ERROR, "it has met a bug in the sidecar", raised)
+        self.log(logging.ERROR, "the sidecar has a bug", raised)
         # The bug's own text could hold a prompt.
         error = RequestError(ErrorKind.FAILED, f"the sidecar failed with {type(raised).__name__}")
         error.is_bug = True

@@ -60,6 +60,8 @@ LEAST_TEMPERATURE = 1e-5
 # Any top_p up to this keeps one token only. A far lower one is 0 in the engine's 32 bits.
 _LEAST_TOP_P = 1e-7
 _NO_VOCABULARY = Vocabulary()
+# Up to so many, protobuf copies them faster than we convert them in bulk.
+_FEW_IDS = 256
 RANK_KEY = "openengine-target-dp-rank"
 _PARENT_KEY = "x-trtllm-subagent-affinity-id"
 _SIGNATURE_KEY = "x-trtllm-subagent-affinity-auth"
@@ -138,6 +140,8 @@ class Plan:
     # No client has asked for the constraint, so one that does not compile is dropped.
     constraint_is_optional: bool = False
     is_guided: bool = False
+    # As the request had it.
+    constraint_bytes: int = 0
     compile_secs: float = 0
     constraint_is_dropped: bool = False
 
@@ -225,7 +229,11 @@ def prompt_message(
         )
     packed = request.token_ids
     try:
-        if not (isinstance(packed, bytes) and add_packed(message.token_ids, packed)):
+        if not (
+            len(ids) > _FEW_IDS
+            and isinstance(packed, bytes)
+            and add_packed(message.token_ids, packed)
+        ):
             message.token_ids.ids[:] = ids
     except (TypeError, ValueError):
         raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None

@@ -80,13 +80,17 @@ def _size(chunk: Chunk) -> int:
 
 def merged(chunks: list[Chunk]) -> list[Chunk]:
     """Joins chunks that are ready together, since Dynamo's cost is by the chunk. Each choice keeps
-    its order, and its finish stays a chunk of its own. Changes `chunks`."""
+    its order. Changes `chunks`."""
     result: list[Chunk] = []
     growing: dict[int, Chunk] = {}
     for chunk in chunks:
         earlier = growing.get(chunk["index"])
         if "finish_reason" in chunk:
-            result.append(chunk)
+            # Finishes keep their order, since the last one has the usage.
+            if earlier and earlier is result[-1] and not chunk["token_ids"]:
+                earlier |= chunk | {"token_ids": earlier["token_ids"]}
+            else:
+                result.append(chunk)
         elif earlier and _size(earlier) + _size(chunk) <= MAX_MERGED_TOKENS:
             for key in PER_TOKEN_KEYS:
                 if key in chunk:

@@ -66,6 +66,9 @@ spec:
             # The sidecar writes it into the engine's config.
             - {name: TRTLLM_CONTEXT_LENGTH, value: $(CONTEXT_LENGTH)}
             - {name: HOME, value: /tmp}
+            - name: DYN_SIDECAR_MEMORY_LIMIT_MIB
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
@@ -95,8 +98,8 @@ spec:
           resources:
             # No CPU limit: throttling would hold up every stream.
             requests: {cpu: "1", memory: 512Mi}
-            # The worst case of docs/topics/performance.md, for 8 ranks and a million cached blocks.
-            limits: {memory: 5Gi}
+            # The sidecar keeps within this, by DYN_SIDECAR_MEMORY_LIMIT_MIB.
+            limits: {memory: 1Gi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
