@@ -40,10 +40,21 @@ def enum(count):
     return {"guided_json": {"enum": list(range(count))}}
 
 
+def tools(count):
+    def closed(names, rule):
+        return {"type": "object", "properties": dict.fromkeys(names, rule), "required": names}
+
+    arguments = closed(list("abcdefgh"), {"type": "string", "description": "What it is for."})
+    return {"guided_json": closed([f"tool_{number}" for number in range(count)], arguments)}
+
+
 STALLED = {"prompt": [20, STEP_MS], "max_tokens": 500_000, "logprobs": 5, "stream": True}
 # Each with its body, how many are sent at once, and its targets: the gap in ms, the memory in MB.
 CASES = {
     "Nothing heavy": (dict, 1, None, None),
+    "A prompt of 100,000 tokens": (lambda: {"prompt": START + [500] * 100_000}, 1, None, None),
+    "A prompt of a million": (lambda: {"prompt": START + [500] * 10**6}, 1, None, None),
+    "A new schema as large as 128 tools": (lambda: tools(128), 1, None, None),
     "Prompt logprobs: 8,000 tokens, 5 candidates": (lambda: scoring(8000, 5), 1, 50, None),
     "Prompt logprobs: 80,000 tokens, 5 candidates": (lambda: scoring(80_000, 5), 1, None, None),
     "Prompt logprobs: 32,000 tokens, 20 candidates": (lambda: scoring(32_000, 20), 1, None, None),

@@ -2,19 +2,21 @@
 
 Three aggregated workers serve one model, and one prefill and two decode workers another. Faults
 strike the first aggregated and the first decode engine, and one request fails batches on any. The
-second aggregated worker has its connections go silent, and the third loses its lease. The second
-aggregated and the second decode worker reach their engines and etcd over paths with delay and loss.
-A lone worker of a third model takes bursts, and large requests whose clients leave.
+second aggregated worker has its connections go silent, and the third loses its lease and at times
+answers wrongly. The second aggregated and the second decode worker reach their engines and etcd
+over paths with delay and loss. A lone worker of a third model takes bursts, and large requests
+whose clients leave.
 
-It fails on any answer that is not the scripted one, on anything left in an engine, and on growth of
-memory, descriptors, threads or tasks after the warm-up. It also fails if a worker is ready and
-answers nothing for long, or if a healthy one is withdrawn. A handoff may be left to the timeout
-only if the frontend has dropped its prefill call. The worker with the bursts may grow more, since
-the allocators keep freed memory in pieces.
+It fails on any answer that is not the scripted one, unless an engine answers wrongly just then. It
+fails on anything left in an engine, and on growth of memory, descriptors, threads or tasks after
+the warm-up. It also fails if a worker is ready and answers nothing for long, or if a healthy one is
+withdrawn. A handoff may be left to the timeout only if the frontend has dropped its prefill call.
+The worker with the bursts may grow more, since the allocators keep freed memory in pieces.
 """
 
 import argparse
 import asyncio
+import math
 import random
 import re
 import resource
@@ -63,6 +65,7 @@ STREAM_FAULTS = [
     {"kind": "error", "code": "OVERLOADED"},
     {"kind": "error", "retryable": True},
     {"kind": "stall", "seconds": 0.2},
+    {"kind": "logprob", "value": "nan"},
 ]
 # None is guided: the frontend does not migrate those, so a fault would turn their 400 into a 503.
 BAD_OPTIONS = [
@@ -80,6 +83,7 @@ class Soak:
         stack.variables.update(start_etcd(stack))
         self.to_etcd = Proxy(urlsplit(stack.variables["ETCD_ENDPOINTS"]).port)
         self.to_engines = {}
+        self.damaged_until = 0
         for name in WORKERS:
             kind = name.split()[0]
             sidecar = {
@@ -94,6 +98,8 @@ class Soak:
                     "engine_progress_timeout_secs": 3.5,
                     "engine_stall_secs": 1.5,
                 }
+            if name == "agg 3":
+                sidecar["answer_check_secs"] = 5
             variables = {}
             if name in BEHIND_PROXIES:
                 engine["port"] = free_port()
@@ -130,15 +136,27 @@ class Soak:
             reply, right = await ask(self.frontend.port, body, rng.uniform(0, 0.08)), True
         else:
             body |= {"stream": rng.random() < 0.5, "logprobs": rng.choice([None] * 4 + [2])}
+            began = time.monotonic()
             reply = await ask(self.frontend.port, body)
             right = reply.answer == (words(scripted_tokens(prompt, body["max_tokens"])), "length")
+            if (
+                not right
+                and reply.status == 200
+                and model == "whole"
+                and began < self.damaged_until
+            ):
+                kind, right = "from a damaged engine", True
         self.counts[kind if right else "wrong"] += 1
         if not right and len(self.wrong) < 10:
             self.wrong.append(f"{kind} on {model}: {reply.raw[-300:]}")
 
     def cause_faults(self, rng, going_on):
         whole, decode = self.workers["agg 1"], self.workers["decode 1"]
-        others = [self.send_burst, self.revoke_lease, lambda: self.silence_connection(rng)]
+        others = [
+            self.send_burst,
+            self.damage_and_revoke_lease,
+            lambda: self.silence_connection(rng),
+        ]
         while going_on():
             others.append(others.pop(0))
             others[0]()
@@ -223,8 +241,15 @@ class Soak:
         self.wrong += [f"{len(wrong)} of a burst: {reply.raw[-300:]}" for reply in wrong[:1]]
         self.counts["bursts"] += 1
 
-    def revoke_lease(self):
+    def damage_and_revoke_lease(self):
+        """The restart makes the worker forget its ejection, so that the next pause is no longer."""
         worker = self.workers["agg 3"]
+        self.damaged_until = math.inf
+        worker.engine.post("condition", damage="one_token")
+        self.time_until(worker, "ejected", "wrong answers")
+        worker.engine.post("condition")
+        self.damaged_until = time.monotonic()
+        self.time_until(worker, "serving", "wrong answers")
         revoke_lease(self.stack, worker.wait_for_state("serving")["worker_id"])
         self.time_until(worker, "draining", "lost leases")
         self.time_until(worker, "serving", "lost leases")
@@ -335,7 +360,7 @@ def report(soak, warm, end):
         if changes["withdrawn"] > faults or changes["draining"] > leases:
             problems.append(f"{name} was withdrawn while it was healthy")
         # A silent connection looks like a stall.
-        if changes["ejected"] and name not in ("agg 1", "agg 2", "decode 1"):
+        if changes["ejected"] > leases and name not in ("agg 1", "agg 2", "decode 1"):
             problems.append(f"{name} was ejected while it was healthy")
         print(
             f"{name:10}",

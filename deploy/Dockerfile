@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag trtllm-sidecar:0.2.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag trtllm-sidecar:0.3.0 .
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./

@@ -19,7 +19,7 @@ def settings_of(multimodal=False, **options):
 
 def request_for(plan, sink):
     """As if its call had just been sent."""
-    request = Request(plan.request_id, _USUAL, sink)
+    request = Request(plan.request_id, plan.request_id, _USUAL, sink)
     request.expect(plan)
     request.phase = Phase.WAITING
     return request

@@ -106,7 +106,7 @@ def test_a_field_that_we_have_never_seen_is_logged_once_and_without_its_value(ca
 @pytest.mark.parametrize("bias", [None, {}, {"11": 0}])
 def test_a_logit_bias_that_changes_nothing_is_served(bias):
     request = read_request({"token_ids": [10], "sampling_options": {"logit_bias": bias}})
-    assert translate(request, "id", settings_of(), {}).message.token_ids.ids == [10]
+    assert translate(request, "id", settings_of(), {}).prompt == [10]
 
 
 def test_the_fields_that_dynamo_1_7_adds_are_known(caplog):

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -13,7 +14,7 @@ from sidecar.worker.constraints.constraint import choice_regex
 from sidecar.worker.constraints.guided import constrain
 from sidecar.worker.translate.dynamo_request import DynamoRequest, read_request
 from sidecar.worker.translate.errors import ErrorKind, RequestError
-from sidecar.worker.translate.plan import prompt_message, translate
+from sidecar.worker.translate.plan import plan_prompt, translate
 from tests.support.engine_settings import settings_of
 
 CAPABLE = settings_of(multimodal=True, guided_backend="llguidance", modalities="image,video")
@@ -25,7 +26,7 @@ def plan(settings=CAPABLE, trace=None, **fields):
     request = read_request({"token_ids": [10], **fields})
     planned = translate(request, "id", settings, trace or {})
     constrain(planned, request, settings, None)
-    planned.payload = planned.take_payload()
+    replace(planned).take_payload()
     return planned
 
 
@@ -120,7 +121,10 @@ def test_unreported_capabilities_are_tried():
 
 def test_the_adapter_is_part_of_what_a_release_must_keep():
     request = read_request({"token_ids": [10], "routing": {"lora_name": "a"}})
-    assert prompt_message(request, "id", settings_of(unreported_capabilities=True)).lora_name == "a"
+    assert (
+        plan_prompt(request, "id", settings_of(unreported_capabilities=True)).message.lora_name
+        == "a"
+    )
 
 
 def test_an_engine_with_a_choice_mode_gets_the_choices():

@@ -1,7 +1,7 @@
 """The fast paths give what the plain ones give."""
 
 import asyncio
-import struct
+from array import array
 from itertools import pairwise
 from unittest.mock import Mock
 
@@ -12,7 +12,7 @@ from sidecar.openengine.http2 import MessageReader
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES
 from sidecar.worker.translate.plan import Plan
-from sidecar.worker.translate.token_ids import PlainTokenReader, add_packed
+from sidecar.worker.translate.token_ids import PlainTokenReader, encode_prompt
 from tests.support.engine_settings import Collecting, request_for
 from tests.support.messages import any_message, finished, message
 from tests.support.wire import prefixed
@@ -165,10 +165,7 @@ async def test_a_client_that_is_behind_pauses_the_fast_path_by_bytes():
 
 
 @given(st.lists(any_ids, min_size=1, max_size=20), st.sampled_from([1, 1, 500, 8192, 8193]))
-def test_a_packed_prompt_becomes_the_same_message_as_a_listed_one(some, times):
+def test_protobuf_reads_a_prompt_back_whatever_its_length_and_ids(some, times):
     prompt = (some * times)[:20_000]
-    target = pb.TokenIds()
-    fits = add_packed(target, struct.pack(f"<{len(prompt)}I", *prompt))
-    assert fits == (max(prompt) < 2**28)
-    if fits:
-        assert target.SerializeToString() == pb.TokenIds(ids=prompt).SerializeToString()
+    for form in (prompt, array("I", prompt)):
+        assert pb.GenerateRequest.FromString(encode_prompt(form)).token_ids.ids == prompt

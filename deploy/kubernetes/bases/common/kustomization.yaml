@@ -39,7 +39,7 @@ configMapGenerator:
       annotations: {config.kubernetes.io/local-config: "true"}
 images:
   - name: trtllm-sidecar
-    newTag: 0.2.0
+    newTag: 0.3.0
   - name: nvcr.io/nvidia/tensorrt-llm/release
     newTag: 1.4.0rc3.dev202610290007
   - name: nvcr.io/nvidia/ai-dynamo/dynamo-frontend

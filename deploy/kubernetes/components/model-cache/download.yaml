@@ -29,7 +29,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: download
-          image: trtllm-sidecar:0.2.0
+          image: trtllm-sidecar:0.3.0
           command: [bash, /scripts/model-cache.sh, fill]
           envFrom:
             - configMapRef: {name: trtllm-model}

@@ -18,7 +18,7 @@ patches:
           spec:
             initContainers:
               - name: wait-for-model
-                image: trtllm-sidecar:0.2.0
+                image: trtllm-sidecar:0.3.0
                 command: [bash, /scripts/model-cache.sh, wait]
                 envFrom:
                   - configMapRef: {name: trtllm-model}

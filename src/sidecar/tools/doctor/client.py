@@ -38,7 +38,7 @@ class EngineCall:
         self._sent_at = time.monotonic()
         self._begun = asyncio.Event()
         self._ended = asyncio.Event()
-        self.cancel = pool.generate(plan.message.SerializeToString(), plan.metadata, self).cancel
+        self.cancel = pool.generate(plan.payload, plan.metadata, self).cancel
 
     def on_messages(self, payloads: list[bytes]) -> None:
         self.first_event_ms = self.first_event_ms or (time.monotonic() - self._sent_at) * 1000

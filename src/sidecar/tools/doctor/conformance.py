@@ -179,7 +179,7 @@ async def bad_prompts(engine: EngineClient) -> str:
         prompts["a prompt above max_num_tokens"] = new_prompt(step.max_batched_tokens + 1)
     for what, prompt in prompts.items():
         plan = engine.plan(dynamo_request(max_tokens=1))
-        plan.message.token_ids.ids[:] = prompt
+        plan.set_prompt(prompt)
         call = await engine.send(plan).ended()
         # With chunked prefill, the last kind is fine.
         if call.failure or "max_num_tokens" not in what:

@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -22,7 +23,7 @@ from sidecar.worker.constraints.thinking import (
 from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.model.readers import Notation
 from sidecar.worker.model.reasoning_parsers import PARSERS, PASS_ALL, PASS_NONE
-from sidecar.worker.translate.dynamo_request import DynamoRequest, is_chat, prompt_ids
+from sidecar.worker.translate.dynamo_request import DynamoRequest, is_chat
 from sidecar.worker.translate.errors import RequestError, rejection
 from sidecar.worker.translate.plan import Plan
 
@@ -100,7 +101,7 @@ def constrain(
     plan.missing_end = result.missing_end
     plan.may_start_marker = marker_start_finder(parser, settings.vocabulary)
     writes_headers = settings.notation.is_harmony and (result.is_free or result.thinks_first)
-    if writes_headers and is_chat(request, plan.message.token_ids.ids, settings):
+    if writes_headers and is_chat(request, plan.prompt, settings):
         plan.reader = harmony_reader(plan, settings)
     elif plan.stop_strings and parser in PARSERS:
         plan.reader = thought_reader(PARSERS[parser], plan, request, settings)
@@ -114,7 +115,7 @@ def _circumstances(
     *,
     rewrites: bool,
 ) -> _Circumstances:
-    prompt = plan.message.token_ids.ids
+    prompt = plan.prompt
     name = thinks_first or settings.config.dyn_reasoning_parser
     parser = PARSERS.get(name or "")
     guided = request.sampling_options.guided_decoding
@@ -128,18 +129,17 @@ def _circumstances(
         holds_lax_tools=(settings.config.dyn_structural_tag or {}).get("schema") == "strict",
         is_chat=bool(name) and is_chat(request, prompt, settings),
         notation=settings.notation,
-        offers_tools=bool(guided and guided.json) and _offers_tools(request, settings.notation),
+        offers_tools=bool(guided and guided.json) and _offers_tools(prompt, settings.notation),
         parser=name,
         thinking=read_thinking(parser, request, prompt, settings) if parser else None,
         may_think=bool(thinks_first) and settings.engine.has_structural_tags and can_stop,
     )
 
 
-def _offers_tools(request: DynamoRequest, notation: Notation) -> bool:
+def _offers_tools(prompt: Sequence[int], notation: Notation) -> bool:
     """The frontend sends only the response_format of a chat that has tools too."""
-    sign = array("i", notation.tools_sign).tobytes()
-    ids = prompt_ids(request.token_ids)
-    return bool(sign) and sign in (ids if isinstance(ids, array) else array("I", ids)).tobytes()
+    sign = array("I", notation.tools_sign).tobytes()
+    return bool(sign) and sign in array("I", prompt).tobytes()
 
 
 def _rewrite(mode: str, text: bytes, given: _Circumstances) -> _Rewritten:

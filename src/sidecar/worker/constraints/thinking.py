@@ -80,7 +80,7 @@ def thought_reader(
     parser: Parser, plan: Plan, request: DynamoRequest, settings: EngineSettings
 ) -> Callable[[], Reader] | None:
     """For a request with stop strings, which are meant for the answer."""
-    prompt = plan.message.token_ids.ids
+    prompt = plan.prompt
     thinking = read_thinking(parser, request, prompt, settings)
     if not (thinking.is_read and settings.vocabulary.decoder) or plan.missing_end:
         return None
@@ -102,7 +102,7 @@ def harmony_reader(plan: Plan, settings: EngineSettings) -> Callable[[], Reader]
         plan.stop_ids |= {call}
         plan.eos_ids |= {call}
     start = ids["<|start|>"]
-    begun = list(takewhile(start.__ne__, reversed(plan.message.token_ids.ids)))[::-1]
+    begun = list(takewhile(start.__ne__, reversed(plan.prompt)))[::-1]
     has_stops = bool(plan.stop_strings)
     return partial(HarmonyReader, settings.vocabulary, markers, begun, reads_thoughts=has_stops)
 

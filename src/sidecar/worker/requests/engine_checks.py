@@ -46,11 +46,11 @@ async def ask_engine(
 ) -> list[Chunk]:
     """A request of our own, which counts in no metric and holds no drain. Raises RequestError."""
     plan = _own_plan(settings, raw, purpose)
-    request = Request(plan.request_id, settings, sink := KeepingSink())
+    request = Request(plan.request_id, plan.request_id, settings, sink := KeepingSink())
     request.expect(plan)
     request.send(pool, plan.take_payload())
     try:
-        await asyncio.wait_for(request.answered.wait(), timeout_secs)
+        await asyncio.wait_for(request.answered, timeout_secs)
     except asyncio.TimeoutError:
         raise RequestError(ErrorKind.TIMED_OUT, f"none came in {timeout_secs:g} s") from None
     finally:

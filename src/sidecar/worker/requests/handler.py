@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -104,26 +103,6 @@ class Handler:
         self._tracer = tracer
         self._unknown_fields = UnknownFields()
 
-    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
-        async with self._open(context, sink) as request:
-            self._read(request, raw)
-            await self._run(request)
-            if request.error and request.drops_constraint_for(request.error):
-                self.requests.reopen(request)
-                await self._run(request, drops_constraint=True)
-
-    async def _run(self, request: Request, *, drops_constraint: bool = False) -> None:
-        plan = self._role.translate(request)
-        plan.constraint_is_dropped = drops_constraint
-        if self._recovery.most_calls < math.inf or request.note.failed_on:
-            request.expect(plan)
-            await self._recovery.divert(request)
-        if self._suspects.keys and request.phase is Phase.PREPARING:
-            await self._recovery.quarantine.admit(request, plan)
-        if request.phase is Phase.PREPARING:
-            await self._role.prepare(request, plan)
-        await self.requests.run(request, plan)
-
     async def generate(
         self, request: Any, context: Context, response_sender: Sender | None = None
     ) -> AsyncIterator[Chunk]:
@@ -143,15 +122,18 @@ class Handler:
         finally:
             answering.cancel()
 
-    @asynccontextmanager
-    async def _open(self, context: Context, sink: ResponseSink) -> AsyncIterator[Request]:
-        """An error in the block becomes the request's answer, unless a peer has a better one."""
+    async def _answer(self, raw: Any, context: Context, sink: ResponseSink) -> None:
+        """An error becomes the request's answer, unless a peer has a better one."""
         headers = context.trace_headers() or {}
         span = self._tracer.start(headers) if self._tracer else None
         request = self.requests.add(context.id(), sink, context, span.headers if span else headers)
         try:
             try:
-                yield request
+                self._read(request, raw)
+                await self._run(request)
+                if request.error and request.drops_constraint_for(request.error):
+                    self.requests.reopen(request)
+                    await self._run(request, drops_constraint=True)
             except Exception as raised:  # noqa: BLE001 - a bug fails this request alone
                 request.fail(request.as_error(raised))
             if request.error and not request.cancelled:
@@ -168,6 +150,18 @@ class Handler:
             self.requests.metrics.requests[request.outcome].inc()
             if span:
                 span.end(request)
+
+    async def _run(self, request: Request, *, drops_constraint: bool = False) -> None:
+        plan = self._role.translate(request)
+        plan.constraint_is_dropped = drops_constraint
+        if self._recovery.most_calls < math.inf or request.note.failed_on:
+            request.expect(plan)
+            await self._recovery.divert(request)
+        if self._suspects.keys and request.phase is Phase.PREPARING:
+            await self._recovery.quarantine.admit(request, plan)
+        if request.phase is Phase.PREPARING:
+            await self._role.prepare(request, plan)
+        await self.requests.run(request, plan)
 
     def _settle(self, request: Request) -> None:
         self._role.settle(request)

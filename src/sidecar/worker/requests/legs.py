@@ -179,7 +179,7 @@ class DecodeRole(AggregatedRole):
         if len(self._releases) >= MAX_OPEN_RELEASES:
             return f"{MAX_OPEN_RELEASES} releases are open already"
         # A request that was refused for want of room must still free its blocks.
-        self.requests.count_large_requests()
+        self.requests.count_memory()
         if (budget := self.requests.budget).used > budget.total:
             return f"the sidecar's memory is full: {budget.largest_share()}"
         return None

@@ -37,7 +37,7 @@ _RAISE_THE_LIMIT = "raise the sidecar's --memory-limit-mib"
 # Dynamo itself admits 10,000 requests at once.
 _AMPLE_DESCRIPTORS = 16384
 # Asking each request's context this often is much cheaper than a future for each.
-_CANCELLATION_POLL_SECS = 0.1
+_CANCELLATION_POLL_SECS = 0.2
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,256}")
 _KEPT_ABANDONED = 16
 _KEPT_TRANSFERS = 1024
@@ -97,6 +97,7 @@ class OpenRequests:
         self._slow: deque[dict[str, Any]] = deque(maxlen=_KEPT_SLOW)
         self._has_few_descriptors = descriptors.limit() < _AMPLE_DESCRIPTORS
         self._is_polling = False
+        self._most_open = 0
 
     @property
     def is_idle(self) -> bool:
@@ -138,7 +139,7 @@ class OpenRequests:
         """With a `context`, call `close` when the client has all."""
         assert self.settings
         call_id = call_id or self._unused_id(request_id)
-        request = Request(request_id, self.settings, sink, context, trace_headers, call_id)
+        request = Request(request_id, call_id, self.settings, sink, context, trace_headers or {})
         self._track(request)
         if context:
             self.with_clients[request] = None
@@ -156,7 +157,7 @@ class OpenRequests:
 
     async def hold(self, request: Request, plan: Plan, work: "asyncio.Future[Any]") -> bool:
         """Keeps a request back until `work` is done. Returns whether it can still be sent."""
-        self._admit(request, plan, plan.message.ByteSize(), is_held=True)
+        self._admit(request, plan, len(plan.payload), is_held=True)
         return await request.wait_for(work)
 
     async def run(self, request: Request, plan: Plan) -> None:
@@ -165,7 +166,7 @@ class OpenRequests:
             await self.hold(request, plan, spawn(_let_the_frontend_cancel(request, plan)))
         if request.phase is Phase.PREPARING:
             self.send(request, plan)
-        await request.answered.wait()
+        await request.answered
 
     def send(self, request: Request, plan: Plan) -> None:
         salt = plan.message.kv.cache_salt or None
@@ -212,7 +213,7 @@ class OpenRequests:
         now = time.monotonic()
         self._slowest = [past for past in self._slowest if now - past.closed_at < RECENT_SECS]
         self._note_the_queue(now)
-        self.count_large_requests()
+        self.count_memory()
         for request in self.with_clients:
             silent_secs = now - (request.last_token_at or request.arrived_at)
             request.longest_wait_secs = max(request.longest_wait_secs, silent_secs)
@@ -290,25 +291,27 @@ class OpenRequests:
         if size > budget.for_large_work:
             cause = f"the prompt, media, constraint and logprobs would take {size >> 20} MiB"
             raise rejection(cause, f"send less, or {_RAISE_THE_LIMIT}")
-        budget.shares["open requests"] = _REQUEST_BYTES * len(self.with_clients)
-        # That walks all requests, so a small one goes by the last count unless it would be refused.
-        if size or budget.used > budget.total:
-            self.count_large_requests()
+        # Counting walks all requests, so a small one goes by the last count while that leaves room.
+        if size or len(self.with_clients) > self._most_open:
+            self.count_memory()
+        is_full = len(self.with_clients) > self._most_open
         if self._has_few_descriptors and descriptors.are_running_low():
             lack = "few file descriptors are left", "raise the sidecar's hard limit on open files"
-        elif budget.used + size > (budget.for_large_work if size else budget.total):
+        elif is_full or (size and budget.used + size > budget.for_large_work):
             lack = budget.largest_share(), f"add workers, or {_RAISE_THE_LIMIT}"
         else:
             return
         cause = f"the sidecar has no room for the request: {lack[0]}"
         raise RequestError(ErrorKind.OVERLOADED, cause, lack[1])
 
-    def count_large_requests(self) -> None:
+    def count_memory(self) -> None:
         self.budget.shares |= {
             "open requests": _REQUEST_BYTES * len(self.with_clients),
             "long prompts and media": sum(r.prompt_bytes for r in self._unended.values()),
             "prompt logprobs": sum(request.logprob_bytes for request in self.with_clients),
         }
+        room = self.budget.total - self.budget.used
+        self._most_open = len(self.with_clients) + room // _REQUEST_BYTES
 
     def _poll_soon(self) -> None:
         self._is_polling = bool(self.with_clients)
@@ -377,7 +380,7 @@ class OpenRequests:
 async def _let_the_frontend_cancel(request: Request, plan: Plan) -> None:
     """Clients may have left while this process was paused. Of some, the frontend tells us only
     once it has had a chunk or two. A prefill may send no empty one."""
-    for _ in range(6):
+    for _ in range(5):
         if request.phase is Phase.PREPARING and not plan.is_prefill:
             request.sink.put({"token_ids": [], "index": 0})
         await asyncio.sleep(_CANCELLATION_POLL_SECS)

@@ -124,7 +124,7 @@ class Passing:
         request.follow(call)
         spawn(self._relay(request, peer, raw, call))
         del raw
-        await request.answered.wait()
+        await request.answered
         if request.error and request.error.kind.migrates and request.stream.plan.is_prefill:
             await self._suspects.tell_of_passing(request.id)
 

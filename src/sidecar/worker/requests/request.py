@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from typing import Any
@@ -21,6 +22,7 @@ from sidecar.worker.requests.egress import ResponseSink
 from sidecar.worker.translate.dynamo_request import (
     NO_NOTE,
     DynamoRequest,
+    Note,
     digest_of,
     prompt_ids,
     read_request,
@@ -46,7 +48,6 @@ _MAX_KEPT_BYTES = 32 << 10
 STALL_SECS = 30
 _NO_FIELDS = DynamoRequest()
 _NO_STREAM = AnswerStream(Plan("", 0, 1))
-_serials = count()
 
 
 class Phase(Enum):
@@ -81,82 +82,86 @@ _OWES_TOKENS = (
 )
 
 
+def _new_future() -> "asyncio.Future[None]":
+    return asyncio.get_running_loop().create_future()
+
+
+# Without slots, so many attributes would make each token's lookups slower.
+@dataclass(eq=False, repr=False, slots=True)
 class Request:
     """Owns one engine call, its timer and its exit. Everything here runs on the event loop."""
 
-    def __init__(
-        self,
-        request_id: str,
-        settings: EngineSettings,
-        sink: ResponseSink,
-        context: Context | None = None,
-        trace_headers: Mapping[str, str] | None = None,
-        call_id: str | None = None,
-    ) -> None:
-        """A request of the sidecar's own has no `context`. The engine knows it as `call_id`."""
-        self.id = request_id
-        self.call_id = call_id or request_id
-        self.serial = next(_serials)
-        self.settings = settings
-        self.sink = sink
-        self.context = context
-        self.trace_headers = trace_headers or {}
-        # What Dynamo sent, as read, until the engine is sent it.
-        self.fields = _NO_FIELDS
-        # The same as it came. Once the engine is sent it, the prompt is only in the payload, where
-        # it takes a tenth of the room.
-        self.raw: dict[str, Any] | None = None
-        self._payload: bytes | None = None
-        self._digest: bytes | None = None
-        self.note = NO_NOTE
-        self.reached_engine = False
-        self.is_passed = False
-        self.reached_peer = False
-        # Whether a failure on this worker has made it a suspect, or it has come blocked.
-        self.is_suspect = False
-        # Whether it was let into a working engine as the only suspect.
-        self.ran_alone = False
-        self.stream = _NO_STREAM
-        self.phase = Phase.PREPARING
-        # Its shares of the memory budget.
-        self.prompt_bytes = 0
-        self.logprob_bytes = 0
-        self.tells_router_of_first_token = False
+    id: str
+    # The name by which the engine knows it.
+    call_id: str
+    settings: EngineSettings
+    sink: ResponseSink
+    # A request of the sidecar's own has none.
+    context: Context | None = None
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    serial: int = field(default_factory=count().__next__)
+    # What Dynamo sent, as read, until the engine is sent it.
+    fields: DynamoRequest = _NO_FIELDS
+    # The same as it came. Once the engine is sent it, the prompt is only in the payload, where it
+    # takes a tenth of the room.
+    raw: dict[str, Any] | None = None
+    _payload: bytes | None = None
+    _digest: bytes | None = None
+    note: Note = NO_NOTE
+    reached_engine: bool = False
+    is_passed: bool = False
+    reached_peer: bool = False
+    # Whether a failure on this worker has made it a suspect, or it has come blocked.
+    is_suspect: bool = False
+    # Whether it was let into a working engine as the only suspect.
+    ran_alone: bool = False
+    stream: AnswerStream = _NO_STREAM
+    phase: Phase = Phase.PREPARING
+    # Its shares of the memory budget.
+    prompt_bytes: int = 0
+    logprob_bytes: int = 0
+    tells_router_of_first_token: bool = False
 
-        # A decode leg's handoff, and the last moment at which the engine may be sent that.
-        self.handoff: Handoff | None = None
-        self.claim_by = math.inf
-        # Issued, claimed, released or abandoned.
-        self.handoff_outcome: str | None = None
+    # A decode leg's handoff, and the last moment at which the engine may be sent that.
+    handoff: Handoff | None = None
+    claim_by: float = math.inf
+    # Issued, claimed, released or abandoned.
+    handoff_outcome: str | None = None
 
-        # A time is 0 until it has come.
+    arrived_at: float = field(init=False)
+    # A time is 0 until it has come.
+    sent_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    answered_at: float = 0.0
+    longest_wait_secs: float = 0.0
+    # When it was last seen to wait behind other requests.
+    queued_at: float = 0.0
+    # The time of the token after which a silence was logged.
+    silence_logged_after: float | None = None
+
+    error: RequestError | None = None
+    cancelled: bool = False
+    # One of the metrics' OUTCOMES. It stays so if Dynamo cancels the handler's task.
+    outcome: str = "cancelled"
+    # Whether the engine may still be working on the request after the exit.
+    needs_abort: bool = False
+    # The client has all that it will get. The engine call may outlast that, until `ended`.
+    answered: "asyncio.Future[None]" = field(default_factory=_new_future)
+    ended: "asyncio.Future[None]" = field(default_factory=_new_future)
+
+    _output: ResponseSink | MarkerFilter = field(init=False)
+    _call: Call | None = None
+    _abort: Callable[[str], None] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    # Whether we have stopped reading its stream, because its client is behind.
+    _paused: bool = False
+    _backlog_bytes: int = 0
+    _stall_timer: asyncio.TimerHandle | None = None
+
+    def __post_init__(self) -> None:
         self.arrived_at = time.monotonic()
-        self.sent_at = self.first_token_at = self.last_token_at = self.answered_at = 0.0
-        self.longest_wait_secs = 0.0
-        # When it was last seen to wait behind other requests.
-        self.queued_at = 0.0
-        # The time of the token after which a silence was logged.
-        self.silence_logged_after: float | None = None
-
-        self.error: RequestError | None = None
-        self.cancelled = False
-        # One of the metrics' OUTCOMES. It stays so if Dynamo cancels the handler's task.
-        self.outcome = "cancelled"
-        # Whether the engine may still be working on the request after the exit.
-        self.needs_abort = False
-        self._loop = asyncio.get_running_loop()
-        # The client has all that it will get. The engine call may outlast that, until `ended`.
-        self.answered = asyncio.Event()
-        self.ended: asyncio.Future[None] = self._loop.create_future()
-
-        self._output: ResponseSink | MarkerFilter = sink
-        self._call: Call | None = None
-        self._abort: Callable[[str], None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        # Whether we have stopped reading its stream, because its client is behind.
-        self._paused = False
-        self._backlog_bytes = 0
-        self._stall_timer: asyncio.TimerHandle | None = None
+        self._output = self.sink
 
     @property
     def tokens(self) -> int:
@@ -234,8 +239,8 @@ class Request:
         self.error = None
         self.sent_at = self.answered_at = 0.0
         self.needs_abort = False
-        self.answered.clear()
-        self.ended = self._loop.create_future()
+        self.answered = _new_future()
+        self.ended = _new_future()
 
     def follow(self, call: Call) -> None:
         """For a peer's answer, after our own call has failed before its first token."""
@@ -244,7 +249,7 @@ class Request:
         self.forget_original()
         self.error = None
         self.answered_at = 0.0
-        self.answered.clear()
+        self.answered = _new_future()
         self.sink.on_broken = self.cancel
         self._call = call
         self._output = self.sink
@@ -300,12 +305,12 @@ class Request:
 
     def _pass_on(self, ids: list[int]) -> None:
         self.last_token_at = time.monotonic()
-        size = _BYTES_PER_TOKEN * len(ids)
+        count = len(ids)
         while len(ids) > MAX_MERGED_TOKENS:
             self._output.put({"token_ids": ids[:MAX_MERGED_TOKENS], "index": 0})
             ids = ids[MAX_MERGED_TOKENS:]
         if (backlog := self._output.put({"token_ids": ids, "index": 0})) > 1:
-            self._note_backlog(backlog, size)
+            self._note_backlog(backlog, _BYTES_PER_TOKEN * count)
         else:
             self._backlog_bytes = 0
 
@@ -428,7 +433,10 @@ class Request:
         self.phase = phase
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_later(limit_secs, on_timeout) if on_timeout else None
+        self._timer = self._later(limit_secs, on_timeout) if on_timeout else None
+
+    def _later(self, secs: float, action: Callable[[], None]) -> asyncio.TimerHandle:
+        return self.ended.get_loop().call_later(secs, action)
 
     def _exit(self) -> None:
         """However a request ends, it comes through here."""
@@ -447,7 +455,8 @@ class Request:
 
     def _mark_answered(self) -> None:
         self.answered_at = self.answered_at or time.monotonic()
-        self.answered.set()
+        if not self.answered.done():
+            self.answered.set_result(None)
 
     def _put_all(self, chunks: list[Chunk]) -> None:
         for chunk in () if self.cancelled else chunks:
@@ -465,7 +474,7 @@ class Request:
             # Prompt logprobs hold a share of a budget, which other requests wait for.
             if self.stream.plan.prompt_logprobs is not None:
                 error = RequestError(ErrorKind.STALLED, "the client has stopped reading")
-                self._stall_timer = self._loop.call_later(STALL_SECS, self.fail, error)
+                self._stall_timer = self._later(STALL_SECS, lambda: self.fail(error))
 
     def _resume(self) -> None:
         self._paused = False

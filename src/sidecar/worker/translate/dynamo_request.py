@@ -205,7 +205,7 @@ def prompt_ids(token_ids: object) -> Sequence[int]:
     if isinstance(token_ids, bytes | bytearray | memoryview):
         if len(token_ids) % 4:
             raise rejection("packed token_ids must have four bytes for each token")
-        unpacked = array("i", bytes(token_ids))
+        unpacked = array("I", bytes(token_ids))
         if sys.byteorder == "big":
             unpacked.byteswap()
         token_ids = unpacked

@@ -20,7 +20,7 @@ from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import logprobs
 from sidecar.worker.translate.dynamo_request import LINK_KEY, DynamoRequest, PrefillResult
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection, violation
-from sidecar.worker.translate.plan import MAX_CACHE_SALT_BYTES, Handoff, Plan, prompt_message
+from sidecar.worker.translate.plan import MAX_CACHE_SALT_BYTES, Handoff, Plan, plan_prompt
 from sidecar.worker.translate.stream import AnswerStream, Chunk
 
 # Protobuf parsers stop at 100 nested messages, and each level of JSON takes three.
@@ -207,11 +207,10 @@ def plan_release(
     """The least request that claims a session. Decode files the blocks in its prefix cache under
     the tokens, media and salt that it is sent, so those stay exactly as they were."""
     limit = settings.engine.model.max_context_length or settings.context_length
-    message = prompt_message(request, request_id, replace(settings, context_length=limit))
-    if (prompt_tokens := len(message.token_ids.ids)) >= limit:
+    plan = plan_prompt(request, request_id, replace(settings, context_length=limit))
+    if plan.prompt_tokens >= limit:
         raise rejection("the prompt fills the decode engine's context")
-    message.stopping.max_tokens = 1
-    plan = Plan(request_id, prompt_tokens, 1, message)
+    plan.message.stopping.max_tokens = 1
     plan_decode(plan, Handoff(handoff.session, salt=handoff.salt))
     return plan
 

@@ -34,7 +34,7 @@ from sidecar.worker.translate.dynamo_request import (
 )
 from sidecar.worker.translate.errors import rejection
 from sidecar.worker.translate.media import media_items
-from sidecar.worker.translate.token_ids import add_packed
+from sidecar.worker.translate.token_ids import encode_prompt
 
 # The frontend makes a request of each prompt of a completion, and adds its place to the id.
 _FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")
@@ -60,8 +60,6 @@ LEAST_TEMPERATURE = 1e-5
 # Any top_p up to this keeps one token only. A far lower one is 0 in the engine's 32 bits.
 _LEAST_TOP_P = 1e-7
 _NO_VOCABULARY = Vocabulary()
-# Up to so many, protobuf copies them faster than we convert them in bulk.
-_FEW_IDS = 256
 RANK_KEY = "openengine-target-dp-rank"
 _PARENT_KEY = "x-trtllm-subagent-affinity-id"
 _SIGNATURE_KEY = "x-trtllm-subagent-affinity-auth"
@@ -90,14 +88,17 @@ class Handoff:
     prefill: str | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Plan:
     """A Generate call, and what reading its answer needs to know. A role may still amend it."""
 
     request_id: str
     prompt_tokens: int
     max_tokens: int
+    # All of the call but its prompt.
     message: pb.GenerateRequest = field(default_factory=pb.GenerateRequest)
+    prompt: Sequence[int] = ()
+    encoded_prompt: bytes = b""
     metadata: Metadata = ()
     # None where the engine chooses.
     rank: int | None = None
@@ -150,6 +151,10 @@ class Plan:
         top_n = self.prompt_logprobs
         return 0 if top_n is None else self.prompt_tokens * (top_n + 1)
 
+    @property
+    def payload(self) -> bytes:
+        return self.message.SerializeToString() + self.encoded_prompt
+
     def slowest_start_secs(self, prefill_rate: float) -> float:
         """What its constraint and its media may take of a step, and at that rate its prompt."""
         return (
@@ -158,6 +163,14 @@ class Plan:
             + self.prompt_tokens / prefill_rate
         )
 
+    def set_prompt(self, ids: Sequence[int]) -> None:
+        try:
+            self.encoded_prompt = encode_prompt(ids)
+        except (TypeError, ValueError, OverflowError):
+            raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
+        self.prompt = ids
+        self.prompt_tokens = len(ids)
+
     def drop_constraint(self) -> None:
         self.message.ClearField("guided")
         self.constraint_is_optional = False
@@ -165,8 +178,10 @@ class Plan:
 
     def take_payload(self) -> bytes:
         """The plan lasts as long as its request, so it lets go of the prompt here."""
-        payload = self.message.SerializeToString()
+        payload = self.payload
         self.message = pb.GenerateRequest()
+        self.prompt = ()
+        self.encoded_prompt = b""
         if len(payload) > MAX_MESSAGE_BYTES:
             raise rejection(
                 f"the request has {len(payload)} bytes and the engine takes at most "
@@ -187,25 +202,21 @@ def translate(
     """All but the constraint and a leg's handoff, which are the role's to add."""
     engine = settings.engine
     _refuse_inexpressible(request)
-    message = prompt_message(request, request_id, settings)
+    plan = plan_prompt(request, request_id, settings)
+    message = plan.message
     if settings.tools_mark:
-        _refuse_tools(message.token_ids, request, settings)
+        _refuse_tools(plan, request, settings)
     sampling = request.sampling_options
     if settings.sampling and not request.is_health_check:
         sampling = _with_defaults(sampling, settings.sampling)
     _fill_sampling(message.sampling, sampling, engine)
-    _fill_length(message.stopping, request, len(message.token_ids.ids), settings, is_prefill)
-    plan = Plan(
-        request_id,
-        len(message.token_ids.ids),
-        message.stopping.max_tokens,
-        message,
-        min_tokens=message.stopping.min_tokens,
-        choices=message.sampling.num_sequences,
-        is_prefill=is_prefill,
-        media_items=len(message.media),
-        vocabulary=settings.vocabulary,
-    )
+    _fill_length(message.stopping, request, plan.prompt_tokens, settings, is_prefill)
+    plan.max_tokens = message.stopping.max_tokens
+    plan.min_tokens = message.stopping.min_tokens
+    plan.choices = message.sampling.num_sequences
+    plan.is_prefill = is_prefill
+    plan.media_items = len(message.media)
+    plan.vocabulary = settings.vocabulary
     _plan_stops(plan, request, settings)
     _plan_logprobs(plan, request, settings)
     _plan_rank(plan, request, settings)
@@ -213,10 +224,8 @@ def translate(
     return plan
 
 
-def prompt_message(
-    request: DynamoRequest, request_id: str, settings: EngineSettings
-) -> pb.GenerateRequest:
-    """A request with all that identifies its KV blocks: tokens, media, salt and adapter."""
+def plan_prompt(request: DynamoRequest, request_id: str, settings: EngineSettings) -> Plan:
+    """A call with all that identifies its KV blocks: tokens, media, salt and adapter."""
     engine = settings.engine
     message = pb.GenerateRequest(request_id=request_id, model=engine.model_name)
     ids = prompt_ids(request.token_ids)
@@ -227,16 +236,8 @@ def prompt_message(
             f"prompt is too long: {len(ids)} tokens > {settings.context_length - 1} maximum",
             "shorten it (context_length_exceeded)",
         )
-    packed = request.token_ids
-    try:
-        if not (
-            len(ids) > _FEW_IDS
-            and isinstance(packed, bytes)
-            and add_packed(message.token_ids, packed)
-        ):
-            message.token_ids.ids[:] = ids
-    except (TypeError, ValueError):
-        raise rejection(f"token_ids must be whole numbers from 0 to {2**32 - 1}") from None
+    plan = Plan(request_id, len(ids), 1, message)
+    plan.set_prompt(ids)
     if request.multi_modal_data:
         message.media.extend(media_items(request, settings))
     if salt := request.routing.cache_salt:
@@ -254,8 +255,8 @@ def prompt_message(
             )
         message.lora_name = request.routing.lora_name
     # The frontend makes the text.
-    message.extra["detokenize"] = False
-    return message
+    message.extra.fields["detokenize"].bool_value = False
+    return plan
 
 
 def _refuse_inexpressible(request: DynamoRequest) -> None:
@@ -278,9 +279,9 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
         raise rejection(f"OpenEngine cannot express {', '.join(names)}", "leave it out")
 
 
-def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, settings: EngineSettings) -> None:
+def _refuse_tools(plan: Plan, request: DynamoRequest, settings: EngineSettings) -> None:
     mark = settings.tools_mark or []
-    if prompt.ids[: len(mark)] != mark or known_as_chat(request, settings) is False:
+    if list(plan.prompt[: len(mark)]) != mark or known_as_chat(request, settings) is False:
         return
     # A forced call is plain JSON, which needs no parser.
     if not request.sampling_options.guided_decoding:
@@ -290,7 +291,7 @@ def _refuse_tools(prompt: pb.TokenIds, request: DynamoRequest, settings: EngineS
         )
     # A prefill has computed the mark too.
     if not request.prefill_result:
-        del prompt.ids[: len(mark)]
+        plan.set_prompt(plan.prompt[len(mark) :])
 
 
 def _with_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
@@ -408,7 +409,7 @@ def _plan_stop_strings(plan: Plan, request: DynamoRequest, vocabulary: Vocabular
     plan.stop_strings = () if plan.is_prefill else texts
     if plan.stop_strings and (decoder := vocabulary.decoder):
         skip_special = request.output_options.skip_special_tokens is not False
-        tail = plan.message.token_ids.ids[-CONTEXT_TOKENS:]
+        tail = list(plan.prompt[-CONTEXT_TOKENS:])
         plan.detokenizer = partial(decoder.detokenizer, tail, skip_special=skip_special)
     elif plan.stop_strings:
         plan.message.extra["detokenize"] = True
@@ -451,7 +452,7 @@ def _refuse_unseen_prompt_logprobs(
     # A chat that is not streamed gets them unasked.
     may_be_echo = plan.prompt_logprobs == 1 and plan.logprobs is not None
     may_be_echo &= not known_as_chat(request, settings)
-    if may_be_echo or not is_chat(request, plan.message.token_ids.ids, settings):
+    if may_be_echo or not is_chat(request, plan.prompt, settings):
         raise rejection(
             "Dynamo's frontend cannot echo a prompt, and drops its logprobs unless they are asked "
             "for",

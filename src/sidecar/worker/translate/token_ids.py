@@ -1,5 +1,7 @@
 """Token ids to and from protobuf's wire form, in bulk, with no Python step for each."""
 
+import sys
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,11 +13,14 @@ from google.protobuf.wrappers_pb2 import UInt32Value
 
 from sidecar.openengine.v1 import generation_pb2 as pb
 
+_PROMPT_KEY = pb.GenerateRequest(token_ids={}).SerializeToString()[:1]
 _IDS_KEY = b"\x0a"
 _TOKEN_EVENT_KEY = b"\x1a"
 _CHOICE_0 = b"\x08\x00"
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))
 
+# Up to so many, protobuf writes a prompt faster than we do in bulk.
+_FEW_IDS = 256
 # A prompt is converted this many ids at a time, each in its own 32 bits of one large number.
 _LANES = 8192
 
@@ -24,8 +29,8 @@ def _in_each_lane(bits: int) -> int:
     return int.from_bytes(bits.to_bytes(4, "little") * _LANES, "little")
 
 
-_TOO_LARGE = _in_each_lane(0xF000_0000)
-_ABOVE_EACH_BYTE = [_in_each_lane(0xFFFF_FFFF << bit & 0xFFFF_FFFF) for bit in (7, 15, 23)]
+_TOO_LARGE = _in_each_lane(0xFFE0_0000)
+_ABOVE_EACH_BYTE = [_in_each_lane(0xFFFF_FFFF << bit & 0xFFFF_FFFF) for bit in (7, 15)]
 _CONTINUATION_BITS = _in_each_lane(0x0080_8080)
 
 
@@ -64,6 +69,8 @@ def _event_head(size: int) -> bytes:
 class PlainTokenReader:
     """Reads the commonest messages: tokens for choice 0, each with an id and nothing else."""
 
+    __slots__ = ("_head_varints", "_start")
+
     def __init__(self, request_id: str) -> None:
         self._start = pb.GenerateResponse(request_id=request_id).SerializeToString()
         self._head_varints = len(self._start.translate(None, _CONTINUING_BYTES)) + 4
@@ -74,9 +81,10 @@ class PlainTokenReader:
         events = 0
         for payload in payloads:
             if not payload.startswith(start + _event_head(len(payload) - len(start))):
+                payloads = payloads[:events]
                 break
             events += 1
-        joined = b"".join(payloads[:events])
+        joined = b"".join(payloads)
         try:
             ids = _parse_merging(joined).token.tokens.token_id[:]
         except DecodeError:
@@ -88,17 +96,28 @@ class PlainTokenReader:
         return (ids, events) if varints == events * self._head_varints + 4 * len(ids) else ([], 0)
 
 
-def add_packed(target: pb.TokenIds, packed: bytes) -> bool:
-    """`packed` has four little-endian bytes for each id. False if one is 2**28 or more."""
-    for at in range(0, len(packed), 4 * _LANES):
-        part = packed[at : at + 4 * _LANES]
-        lanes = int.from_bytes(part, "little")
-        if lanes & _TOO_LARGE:
-            return False
-        # Adding the upper bits to themselves moves them up by one, to free each byte's eighth.
-        for upper_bits in _ABOVE_EACH_BYTE:
-            lanes += lanes & upper_bits
-        lanes |= _CONTINUATION_BITS >> 8 * (4 * _LANES - len(part))
-        varints = lanes.to_bytes(len(part), "little")
-        target.MergeFromString(_IDS_KEY + _varint(len(part)) + varints)
-    return True
+def encode_prompt(ids: Sequence[int]) -> bytes:
+    """A GenerateRequest with only its prompt. Raises for what is no 32-bit whole number."""
+    if len(ids) > _FEW_IDS and sys.byteorder == "little":
+        packed = (ids if isinstance(ids, array) else array("I", ids)).tobytes()
+        starts = range(0, len(packed), 4 * _LANES)
+        parts = [_padded_varints(packed[at : at + 4 * _LANES]) for at in starts]
+        if all(parts):
+            head = _IDS_KEY + _varint(len(packed))
+            return b"".join([_PROMPT_KEY, _varint(len(head) + len(packed)), head, *parts])
+    message = pb.GenerateRequest()
+    message.token_ids.ids[:] = ids
+    return message.SerializeToString()
+
+
+def _padded_varints(packed: bytes) -> bytes:
+    """Protobuf lets a varint be longer than it needs, so each id keeps its four bytes. Gives
+    nothing if an id is 2**21 or more."""
+    lanes = int.from_bytes(packed, "little")
+    if lanes & _TOO_LARGE:
+        return b""
+    # Adding the upper bits to themselves moves them up by one, to free each byte's eighth.
+    for upper_bits in _ABOVE_EACH_BYTE:
+        lanes += lanes & upper_bits
+    lanes |= _CONTINUATION_BITS >> 8 * (4 * _LANES - len(packed))
+    return lanes.to_bytes(len(packed), "little")
