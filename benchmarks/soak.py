@@ -245,7 +245,7 @@ class Soak:
         """The restart makes the worker forget its ejection, so that the next pause is no longer."""
         worker = self.workers["agg 3"]
         self.damaged_until = math.inf
-        worker.engine.post("condition", damage="one_token")
+        worker.engine.post("condition", answers="one_token")
         self.time_until(worker, "ejected", "wrong answers")
         worker.engine.post("condition")
         self.damaged_until = time.monotonic()
