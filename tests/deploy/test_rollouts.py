@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(500)]
 
 # It opens the model's thinking, which only a reasoning parser takes out of the answer.
 TEMPLATE = "w11 w12 w13 w14 w15 w16 w17 {{ messages[0].content }} <think>"
+BEFORE = {"CONTEXT_LENGTH": 4096}
 CHANGE = {
     "CONTEXT_LENGTH": 16384,
     "DYN_CUSTOM_JINJA_TEMPLATE": "/config/template.jinja",
@@ -84,7 +85,7 @@ def short_and_long_answers(service):
 
 def applier(namespace, folder, components=(), patches=(), **fields):
     def apply(variables=None, files=None, further=()):
-        variables = {"MODEL": namespace.machine.stack.model, **(variables or {})}
+        variables = {"MODEL": namespace.machine.stack.model, **BEFORE, **(variables or {})}
         all_patches = [settling_patch(4), *patches, *further]
         write_overlay(
             folder, "bases/operator", components, variables, files, patches=all_patches, **fields
@@ -164,7 +165,7 @@ def test_under_grove_a_rollout_is_an_outage_and_a_second_namespace_is_none(
 
 def test_plain_loses_no_request_to_an_upgrade_a_new_card_or_evictions(open_namespace, tmp_path):
     def apply(variables=None, files=None, **fields):
-        variables = {"MODEL": model, **(variables or {})}
+        variables = {"MODEL": model, **BEFORE, **(variables or {})}
         overlay = write_overlay(tmp_path / "overlay", "bases/plain", (), variables, files, **fields)
         namespace.apply(overlay)
 

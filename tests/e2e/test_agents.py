@@ -47,6 +47,7 @@ class Fleet:
         usual = {"guided_backend": "xgrammar", "sidecar": PARSERS}
         self.workers = [stack.worker(**usual | options) for options in workers]
         self.engines = [worker.engine for worker in self.workers]
+        self.is_mixed = workers[0].get("program") == RUST
         self.frontend = stack.frontend(**frontend_options).wait_for_workers(self.engines)
 
     def says(self, text):
@@ -65,7 +66,8 @@ class Fleet:
 
     def allows(self, text):
         guides = [engine.last_request["guided"] for engine in self.engines]
-        assert guides[0] == guides[-1]
+        # After a Rust prefill, our decode still bounds the blanks.
+        assert guides[0] == guides[-1] or (self.is_mixed and allows(guides[-1], text))
         return allows(guides[0], text)
 
     def wait_until_it_thinks(self):

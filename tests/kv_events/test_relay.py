@@ -134,10 +134,11 @@ async def test_a_parent_that_the_engine_left_out_is_not_healed_since_its_removal
     assert (world.count("healed_blocks"), world.count("orphaned_blocks")) == (0, 1)
 
 
-async def test_an_unknown_layout_is_reported_once(caplog):
+@pytest.mark.parametrize("length", [2, 300])
+async def test_an_unknown_layout_is_reported_once(caplog, length):
     world = late_start(layout="unknown")
     for token in range(10, 40):
-        world.ask([*SYSTEM, token, token])
+        world.ask([*SYSTEM, *[token] * length])
     await world.read()
     assert caplog.text.count("a layout that this version does not know") == 1
 

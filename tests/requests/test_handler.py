@@ -239,3 +239,19 @@ async def test_a_large_constraint_waits_for_the_background_thread_and_others_do_
         assert (await large)[-1]["finish_reason"] == "length"
         assert "--max-compile-secs" in (await too_slow)[0]["error"]["public"]["message"]
         await worker.assert_nothing_left()
+
+
+@pytest.mark.parametrize(("ranks_mib", "warns"), [(500, False), (5000, True)])
+async def test_cached_blocks_leave_room_for_requests_and_one_that_never_fits_gets_a_400(
+    ranks_mib, warns
+):
+    scores = {
+        "output_options": {"prompt_logprobs": 99},
+        "extra_args": {"nvext": {"extra_fields": ["prompt_logprobs"]}},
+    }
+    async with running_worker(max_seq_len=20000, chunked_prefill=True) as worker:
+        worker.requests.budget.set_aside(ranks_mib << 20)
+        assert (await worker.ask(token_ids=[1000] * 15_000))[-1]["finish_reason"] == "length"
+        (refusal,) = await worker.ask(token_ids=[10] * 15_000, **scores)
+        assert "send less, or raise" in refusal["error"]["public"]["message"]
+        assert any("--memory-limit-mib to" in w for w in worker.requests.budget.warnings) == warns

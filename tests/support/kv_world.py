@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from sidecar.fake_engine.blocks import BlockPool
-from sidecar.openengine.v1 import generation_pb2 as pb
+from sidecar.openengine.token_ids import encode_prompt
 from sidecar.worker.kv_events.batch import Batch
 from sidecar.worker.kv_events.prompts import Prompts
 from sidecar.worker.kv_events.relay import Relay
@@ -84,8 +84,7 @@ class World:
     def ask(self, prompt, salt=None, fate="sent", *, seen=True):
         """Returns whether the engine stored anything new."""
         if seen:
-            message = pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
-            self.prompts.add(message.SerializeToString(), salt)
+            self.prompts.add(encode_prompt(prompt), salt)
         self.asked |= prefixes_of(prompt, salt)
         lease = self.pool.acquire(prompt, salt or "", 1)
         self.pool.store(lease, prompt)

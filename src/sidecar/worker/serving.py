@@ -314,6 +314,7 @@ class Worker:
     def _warnings(self) -> list[str]:
         config = self._config
         warnings = [*self._lasting_warnings, *self._registration.warnings]
+        warnings += self.requests.budget.warnings
         warnings += self._other_leg.warnings() if self._other_leg else ()
         is_confined = config.topology_enabled and config.kv_transfer_enforcement == "required"
         taints = self._registration.taints

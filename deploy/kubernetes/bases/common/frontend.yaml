@@ -47,6 +47,9 @@ spec:
             # Without this, it cuts its open streams 5 s after SIGTERM.
             - {name: DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS, value: "620"}
             - {name: DYN_TOKEN_IDS_AS_BYTES, value: "1"}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
             - {name: DYN_ENABLE_ANTHROPIC_API, value: "1"}
             # A stream's status waits for its first chunk, so that a worker's refusal is a 400.
             - {name: DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS, value: "4000"}
@@ -54,9 +57,6 @@ spec:
             - {name: DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS, value: "10000"}
             # Any client could otherwise set busy thresholds.
             - {name: DYN_DISABLE_FRONTEND_ADMIN_API, value: "1"}
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           # A new pod would answer 404 until it has loaded the model's files from a worker.

@@ -119,6 +119,7 @@ def _circumstances(
     name = thinks_first or settings.config.dyn_reasoning_parser
     parser = PARSERS.get(name or "")
     guided = request.sampling_options.guided_decoding
+    wants_json = guided is not None and guided.json is not None
     # Without a decoder, a stop string would end the thinking too.
     can_stop = bool(settings.vocabulary.decoder or not request.stop_conditions.stop)
     return _Circumstances(
@@ -129,7 +130,7 @@ def _circumstances(
         holds_lax_tools=(settings.config.dyn_structural_tag or {}).get("schema") == "strict",
         is_chat=bool(name) and is_chat(request, prompt, settings),
         notation=settings.notation,
-        offers_tools=bool(guided and guided.json) and _offers_tools(prompt, settings.notation),
+        offers_tools=wants_json and _offers_tools(prompt, settings.notation),
         parser=name,
         thinking=read_thinking(parser, request, prompt, settings) if parser else None,
         may_think=bool(thinks_first) and settings.engine.has_structural_tags and can_stop,

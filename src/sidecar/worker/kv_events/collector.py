@@ -99,9 +99,9 @@ class Collector:
 
     def _count(self) -> None:
         # Prompts take twice their size while they are hashed.
-        prompts = 2 * self.prompts.size if self.prompts else 0
-        ranks = sum(_RANK_BYTES + _BLOCK_BYTES * view.block_count for view in self._views)
-        self.budget.shares["the ranks' cached blocks"] = ranks + prompts
+        self.budget.shares["prompts for healing"] = 2 * self.prompts.size if self.prompts else 0
+        blocks = sum(view.block_count for view in self._views)
+        self.budget.set_aside(_RANK_BYTES * len(self._views) + _BLOCK_BYTES * blocks)
 
     def _send_heartbeats(self) -> None:
         # A publisher ends with Dynamo's runtime, which others report.

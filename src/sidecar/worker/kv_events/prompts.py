@@ -14,6 +14,7 @@ import hashlib
 import logging
 import struct
 import time
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from enum import Enum
 from itertools import islice, takewhile
 
 from sidecar.common import Recent
+from sidecar.openengine.token_ids import encode_prompt, padded_varints
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.kv_events.batch import BlockStored
 
@@ -214,11 +216,12 @@ class Prompts:
 
     async def _note_mismatch(self, store: BlockStored, prompts: list[_Prompt]) -> None:
         """Counts only a store whose tokens are in a prompt of ours. Others prove nothing."""
-        block = pb.TokenIds(ids=store.token_ids[: self._block_size])
+        block = store.token_ids[: self._block_size]
         # A token takes at least a byte, so this much of the end is tokens alone.
-        encoded = block.SerializeToString()[-self._block_size :]
+        in_short = encode_prompt(block)[-self._block_size :]
+        in_long = padded_varints(array("I", block).tobytes()) or in_short
         for count, prompt in enumerate(prompts, start=1):
-            if encoded in prompt.payload:
+            if in_short in prompt.payload or in_long in prompt.payload:
                 break
             if not count % _PROMPTS_PER_TURN:
                 await asyncio.sleep(0)

@@ -17,6 +17,7 @@ import msgspec
 from sidecar.common import printable
 from sidecar.openengine import MAX_MESSAGE_BYTES, Metadata
 from sidecar.openengine.handshake import EngineInfo, denies
+from sidecar.openengine.token_ids import encode_prompt
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2, model_pb2
 from sidecar.worker.config.values import Secret
@@ -34,7 +35,6 @@ from sidecar.worker.translate.dynamo_request import (
 )
 from sidecar.worker.translate.errors import rejection
 from sidecar.worker.translate.media import media_items
-from sidecar.worker.translate.token_ids import encode_prompt
 
 # The frontend makes a request of each prompt of a completion, and adds its place to the id.
 _FURTHER_PROMPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-[1-9][0-9]{0,3}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from sidecar.openengine.token_ids import PlainTokenReader
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.translate import logprobs
 from sidecar.worker.translate.errors import (
@@ -20,7 +21,6 @@ from sidecar.worker.translate.errors import (
     violation,
 )
 from sidecar.worker.translate.plan import Plan
-from sidecar.worker.translate.token_ids import PlainTokenReader
 
 Chunk = dict[str, Any]
 PER_TOKEN_KEYS = ("token_ids", "log_probs", "top_logprobs")

@@ -63,12 +63,7 @@ spec:
             - configMapRef: {name: trtllm-model}
           env:
             - {name: DYN_SYSTEM_PORT, value: "9090"}
-            # The sidecar writes it into the engine's config.
-            - {name: TRTLLM_CONTEXT_LENGTH, value: $(CONTEXT_LENGTH)}
             - {name: HOME, value: /tmp}
-            - name: DYN_SIDECAR_MEMORY_LIMIT_MIB
-              valueFrom:
-                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
@@ -76,6 +71,11 @@ spec:
             # an init container. With the name `main`, the worker has its pod's id.
             - {name: DYN_KUBE_DISCOVERY_MODE, value: container}
             - {name: CONTAINER_NAME, value: main}
+            # The sidecar writes it into the engine's config.
+            - {name: TRTLLM_CONTEXT_LENGTH, value: $(CONTEXT_LENGTH)}
+            - name: DYN_SIDECAR_MEMORY_LIMIT_MIB
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
           ports:
             - {name: system, containerPort: 9090}
             - {name: probes, containerPort: 9091}

@@ -101,7 +101,7 @@ def encode_prompt(ids: Sequence[int]) -> bytes:
     if len(ids) > _FEW_IDS and sys.byteorder == "little":
         packed = (ids if isinstance(ids, array) else array("I", ids)).tobytes()
         starts = range(0, len(packed), 4 * _LANES)
-        parts = [_padded_varints(packed[at : at + 4 * _LANES]) for at in starts]
+        parts = [padded_varints(packed[at : at + 4 * _LANES]) for at in starts]
         if all(parts):
             head = _IDS_KEY + _varint(len(packed))
             return b"".join([_PROMPT_KEY, _varint(len(head) + len(packed)), head, *parts])
@@ -110,7 +110,7 @@ def encode_prompt(ids: Sequence[int]) -> bytes:
     return message.SerializeToString()
 
 
-def _padded_varints(packed: bytes) -> bytes:
+def padded_varints(packed: bytes) -> bytes:
     """Protobuf lets a varint be longer than it needs, so each id keeps its four bytes. Gives
     nothing if an id is 2**21 or more."""
     lanes = int.from_bytes(packed, "little")

@@ -9,10 +9,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sidecar.openengine.http2 import MessageReader
+from sidecar.openengine.token_ids import PlainTokenReader, encode_prompt
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.worker.requests.request import MAX_BACKLOG, MAX_BACKLOG_BYTES
 from sidecar.worker.translate.plan import Plan
-from sidecar.worker.translate.token_ids import PlainTokenReader, encode_prompt
 from tests.support.engine_settings import Collecting, request_for
 from tests.support.messages import any_message, finished, message
 from tests.support.wire import prefixed
