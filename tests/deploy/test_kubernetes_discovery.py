@@ -176,7 +176,8 @@ def test_of_two_conflicting_pods_that_start_together_one_serves_and_then_the_oth
     # The takeover waits for this and 30 s more.
     quick = {"DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT": "1"}
     workers = [
-        operator.start_pod("worker", f"w{n}", CONTEXT_LENGTH=n, **quick) for n in ("4096", "8192")
+        operator.start_pod("worker", f"w{n}", TRTLLM_CONTEXT_LENGTH=n, **quick)
+        for n in ("4096", "8192")
     ]
     wait_until(frontend.answers, "an answer", 60)
 

@@ -52,13 +52,13 @@ def results(report):
     return {name: row["result"] for name, row in report["problems"].items()}
 
 
-def answer_through_up(host, flags, tokens, **variables):  # noqa: F811
+def answer_through_up(host, flags, tokens, tools, **variables):  # noqa: F811
     admin = free_port()
     up = host.serve(*flags, STAND_IN_ADMIN_PORT=str(admin), **variables)
     fault = {"kind": "tokens", "tokens": tokens}
     http.post(f"http://127.0.0.1:{admin}/faults", json=fault).raise_for_status()
     options = {"reasoning_effort": "high", **chats.thinking(True)}
-    reply = Client(host.url, "toy").chat("Plan it.", tools=chats.TOOLS, extra_body=options)
+    reply = Client(host.url, "toy").chat("Plan it.", tools=tools, extra_body=options)
     message = reply.choices[0].message
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
     return up, (getattr(message, "reasoning_content", None) or "").strip(), calls
@@ -125,7 +125,9 @@ def test_up_finds_a_real_models_parsers_while_its_engine_loads(host, name, text,
     end = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
     tokens = [*tokenizer.encode(text, add_special_tokens=False).ids, end]
     variables = {"STAND_IN_VOCAB_SIZE": "200000", "DYN_REASONING_PARSER": "auto"}
-    up, *got = answer_through_up(host, ["--dyn-tool-call-parser=auto"], tokens, **variables)
+    # SmolLM3's template writes no calls, so no parser is found for them.
+    tools = chats.TOOLS if name == GRANITE else None
+    up, *got = answer_through_up(host, ["--dyn-tool-call-parser=auto"], tokens, tools, **variables)
     assert got == understood
     assert "finding the model's parsers" in up.log
 

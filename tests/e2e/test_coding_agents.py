@@ -58,6 +58,9 @@ class Fleet:
         engine = {"guided_backend": "xgrammar", "max_seq_len": WINDOW, **engine}
         self.workers = [stack.worker(role, sidecar=sidecar, **engine) for role in roles]
         self.engines = [worker.engine for worker in self.workers]
+        if family == "real gpt-oss":
+            # Three processes in turn load its vocabulary.
+            self.workers[0].wait_for_state("serving", 120)
         self.frontend = stack.frontend(**frontend or {}).wait_for_workers(self.engines)
         if "prefill" in roles:
             wait_until(self._prefill_knows_decode, "the prefill worker to see decode's card")
