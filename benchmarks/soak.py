@@ -55,7 +55,8 @@ ENGINE_FAULTS = ("kills", "freezes", "wedges", "crashes")
 MAX_GROWTH = {"MB": 8, "tasks": 2, "descriptors": 4, "threads": 2}
 BEHIND_PROXIES = ("agg 2", "decode 2")
 ABANDONED = 40
-POISON = 1010
+# No answer has this token, or an innocent request would bring it when it migrates.
+POISON = 8
 # The frontend avoids a worker for 5 s after its engine was down, and we sample twice a second.
 MAX_UNREACHABLE_SECS = 6.5
 STREAM_FAULTS = [
