@@ -97,6 +97,7 @@ class Operator:
         self._add_service(component)
         pod = self._templates(component, "hash")[name]
         for container in [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]:
+            container["env"] = [e for e in container.get("env", ()) if e["name"] not in variables]
             _inject(container, variables)
         pod["metadata"]["name"] = pod_name
         self._namespace.control_plane.create(f"{self._namespace.route}/pods", pod)
