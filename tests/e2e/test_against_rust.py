@@ -1,7 +1,8 @@
 """The same requests through our sidecar and NVIDIA's Rust one, each with its own engine."""
 
+import json
 import re
-from itertools import pairwise
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -108,28 +109,42 @@ def sides(tmp_path_factory):
         yield started
 
 
+def parts_of(event):
+    """What an event says, as events of their own: the role, the tokens, the end, or the usage."""
+    if not event["choices"]:
+        yield event
+    for choice in event["choices"]:
+        fields = {**choice.pop("delta", {}), **choice}
+        role = fields.pop("role", None)
+        text = fields.pop("text", None) or fields.pop("content", None)
+        end = fields.pop("finish_reason", None)
+        rest = {key: value for key, value in fields.items() if value not in (None, "")}
+        for key, value in (("role", role), ("text", text), ("end", end)):
+            if value:
+                yield {**event, "choices": rest, key: value}
+
+
 def regardless_of_merging(stream):
-    """Tokens that wait together share an event. So: the text, and the events with runs joined."""
-    tokens = r"(?: w\d+)+"
-    events = [re.sub(tokens, "TOKENS", event) for event in stream.splitlines() if event]
-    runs = [
-        event
-        for before, event in pairwise(["", *events])
-        # Only a chat's first event has the role.
-        if "TOKENS" not in event or event != before.replace(',"role":"assistant"', "")
-    ]
-    return "".join(re.findall(tokens, stream)), runs
+    """Tokens that wait together share an event, which may also hold the answer's end."""
+    *events, last = (line.removeprefix("data: ") for line in stream.splitlines() if line)
+    parts = [part for event in events for part in parts_of(json.loads(event))]
+    text = "".join(part.get("text", "") for part in parts)
+    blanked = (part | {"text": "TOKENS"} if "text" in part else part for part in parts)
+    return text, [part for part, _ in groupby(blanked)], last
 
 
 def test_the_comparison_ignores_how_tokens_are_grouped_and_nothing_else():
-    def seen(*texts, role_at=0):
-        roles = {role_at: ',"role":"assistant"'}
-        events = (f'{{"content":"{text}"{roles.get(n, "")}}}' for n, text in enumerate(texts))
-        return regardless_of_merging("\n\n".join(events))
+    def seen(*texts, role_at=0, end="length"):
+        choices = [{"delta": {"content": text}} for text in texts]
+        choices[role_at]["delta"]["role"] = "assistant"
+        choices[-1]["finish_reason"] = end
+        events = [json.dumps({"choices": [choice]}) for choice in choices]
+        return regardless_of_merging("\n\n".join([*events, "[DONE]"]))
 
-    assert seen(" w1 w2 w3") == seen(" w1", " w2 w3") == seen(" w1", " w2", " w3")
+    assert seen(" w1 w2 w3") == seen(" w1", " w2 w3") == seen(" w1", " w2", " w3", "")
     assert seen(" w1", " w2") != seen(" w2", " w1")
     assert seen(" w1", " w2") != seen(" w1", " w2", role_at=1)
+    assert seen(" w1", " w2") != seen(" w1", " w2", end="stop")
 
 
 def observe(side, case):
