@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
 
 import pytest
 from huggingface_hub import list_repo_tree, model_info
@@ -137,6 +140,93 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
         assert states_in_status() == ["cordoned", "cordoned", "serving"]
         assert command(sick[0], "uncordon").returncode == 0
         wait_for_traffic(frontend, sick[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("deleted", [["decode"], ["prefill", "decode"]], ids=" and ".join)
+def test_a_prefill_that_outlasts_the_readiness_probes_finds_its_deleted_decode_pod(deploy, deleted):
+    operator, frontend = deploy("disaggregated", "kv-routing")
+    pods = {role: operator.start_pod(role, role) for role in ("prefill", "decode")}
+    for pod in pods.values():
+        wait_for_traffic(frontend, pod)
+    prefill = pods["prefill"]
+    fault = {"kind": "stall", "after_tokens": 0, "seconds": 20}
+    http.post(f"{prefill.url('admin')}/faults", json=fault).raise_for_status()
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(assert_whole_answer, frontend)
+        wait_until(lambda: prefill.status["open_requests"])
+        for role in deleted:
+            namespace = prefill.namespace
+            namespace.api.delete(f"{namespace.route}/pods/{role}").raise_for_status()
+            if role == "prefill":
+                prefill.wait_ready(False)
+        answer.result()
+    assert "waits for the prefills" in pods["decode"].processes["runtime"].log
+    wait_until(lambda: not pods["decode"].thread.is_alive(), "the decode pod's end")
+
+
+def as_in_a_cluster(namespace, folder):
+    """Variables with which a sidecar finds its service account in that folder."""
+    folder.mkdir()
+    certificates = namespace.control_plane.kubeconfig.with_name("certificates")
+    (folder / "ca.crt").write_bytes((certificates / "apiserver.crt").read_bytes())
+    (folder / "token").write_text("test")
+    (folder / "namespace").write_text(namespace.name)
+    (folder / "sitecustomize.py").write_text(
+        "import pathlib, sidecar.worker.membership.lost_nodes as module\n"
+        "module.SERVICE_ACCOUNT = pathlib.Path(__file__).parent\n"
+    )
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": str(namespace.api.base_url.port),
+    }
+
+
+@pytest.mark.exhaustive
+def test_a_worker_on_a_lost_node_leaves_routing_and_returns_with_its_node(deploy, tmp_path):
+    def send_heartbeats():
+        now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now}
+        for node in list(alive):
+            namespace.patch(f"api/v1/nodes/{node}/status", {"status": {"conditions": [ready]}})
+
+    def listed():
+        fleet = json.loads(staying.execute(staying.sidecar, [*OURS, "status", "--json"]).stdout)
+        return len(fleet["workers"])
+
+    operator, frontend = deploy()
+    namespace = operator.namespace
+    namespace.control_plane.create("api/v1/nodes", {"metadata": {"name": "other"}})
+    namespace.nodes["lost"] = "other"
+    alive = {"node", "other"}
+    namespace.repeat(send_heartbeats)
+    namespace.control_plane.run_controllers(
+        namespace.machine.stack,
+        controllers="nodelifecycle",
+        node_monitor_period="1s",
+        node_monitor_grace_period="10s",
+    )
+    account = tmp_path / "account"
+    staying = operator.start_pod("worker", "staying", **as_in_a_cluster(namespace, account))
+    lost = operator.start_pod("worker", "lost")
+    for worker in (staying, lost):
+        wait_for_traffic(frontend, worker)
+    assert (listed(), staying.status["warnings"]) == (2, [])
+
+    alive.remove("other")
+    with lost.cut_off():
+        staying.processes["runtime"].wait_for_log("the pod lost has lost its node")
+        wait_until(lambda: listed() == 1, "discovery to drop it")
+        # Such a request cannot migrate, so it would fail on the lost worker.
+        for _ in range(8):
+            assert frontend.post(prompt=[10], max_tokens=2, n=2, temperature=1).status_code == 200
+        alive.add("other")
+    wait_for_traffic(frontend, lost)
+
+    (account / "token").write_text("expired")
+    (warning,) = wait_until(lambda: staying.status["warnings"], "a warning")
+    assert "status 401" in warning
 
 
 @pytest.mark.exhaustive

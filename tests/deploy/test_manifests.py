@@ -295,19 +295,16 @@ def test_a_server_side_apply_leaves_the_planners_counts_alone(cluster, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("components", "counts", "planner", "grove", "discovery"),
+    ("components", "counts", "planner", "grove"),
     [
-        ([], {}, [], "false", "container"),
-        ([], {"worker": 2}, [], "false", "pod"),
-        (["disaggregated"], {"worker": 2}, [], "false", "container"),
-        (["disaggregated"], {"worker": 2, "prefill": 2}, [], "false", "pod"),
-        (["planner"], {"worker": 4}, [], "false", "container"),
-        (["planner", "disaggregated"], {}, ["MIN_WORKERS=2"], "false", "pod"),
-        (["multinode"], {}, [], None, "pod"),
+        ([], {}, [], "false"),
+        (["disaggregated"], {"worker": 2, "prefill": 2}, [], "false"),
+        (["planner", "disaggregated"], {}, ["MIN_WORKERS=2"], "false"),
+        (["multinode"], {}, [], None),
     ],
 )
-def test_only_a_single_worker_is_found_by_its_container_and_only_several_nodes_use_grove(
-    tmp_path, components, counts, planner, grove, discovery
+def test_workers_are_found_by_their_containers_and_only_several_nodes_use_grove(
+    tmp_path, components, counts, planner, grove
 ):
     replicas = [{"name": f"trtllm-{name}", "count": count} for name, count in counts.items()]
     objects = render(
@@ -318,7 +315,7 @@ def test_only_a_single_worker_is_found_by_its_container_and_only_several_nodes_u
     assert graph["metadata"]["annotations"].get("nvidia.com/enable-grove") == grove
     variables = container_of(pods["frontend"], "main")["env"]
     modes = [entry["value"] for entry in variables if entry["name"] == "DYN_KUBE_DISCOVERY_MODE"]
-    assert modes == ["container"] * (discovery == "container")
+    assert modes == ["container"]
     for pod in workers_of(objects).values():
         assert pace_of(pod, 8) == {"maxSurge": 1, "maxUnavailable": 0}
         assert (

@@ -106,6 +106,26 @@ def test_a_rolling_restart_under_load_completes_every_request(stack, topology):
     assert len(done) > 20
 
 
+@pytest.mark.parametrize("router", exhaustive_but(["kv", "round-robin"], "kv"))
+def test_a_versions_last_decode_worker_drains_while_a_request_is_in_prefill(stack, router):
+    def version(suffix):
+        variables = {"DYN_NAMESPACE_WORKER_SUFFIX": suffix}
+        return [
+            stack.worker(role, sidecar={"drain_grace_secs": 2}, variables=variables)
+            for role in ("prefill", "decode")
+        ]
+
+    prefill, decode, *new = *version("old"), *version("new")
+    frontend = stack.frontend({"DYN_NAMESPACE_PREFIX": "dynamo"}, router_mode=router)
+    frontend.wait_for_workers([worker.engine for worker in (prefill, decode, *new)])
+    prefill.engine.inject("stall", after_tokens=0, seconds=5)
+    with steady_load(frontend, clients=3):
+        wait_until(lambda: prefill.status["open_requests"])
+        decode.sidecar.signal()
+        assert decode.sidecar.exit_code() == 0
+    prefill.wait_for_state("serving")
+
+
 @pytest.mark.parametrize("topology", exhaustive_but(["agg", "disagg"], "agg"))
 @pytest.mark.exhaustive
 def test_rust_sidecars_are_replaced_one_by_one_under_load(stack, topology):

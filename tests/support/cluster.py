@@ -82,13 +82,13 @@ class ControlPlane:
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
         self.create("api/v1/nodes", {"metadata": {"name": "node"}})
         if controllers:
-            options = flags(
-                kubeconfig=self.kubeconfig,
-                controllers=controllers,
-                leader_elect="false",
-                secure_port=0,
-            )
-            stack.run("controllers", [program("kube-controller-manager", PACKAGE), *options])
+            self.run_controllers(stack, controllers=controllers)
+
+    def run_controllers(self, stack, **options):
+        arguments = flags(
+            kubeconfig=self.kubeconfig, leader_elect="false", secure_port=0, **options
+        )
+        stack.run("controllers", [program("kube-controller-manager", PACKAGE), *arguments])
 
     def kubectl(self, *arguments, objects=None):
         command = [program("kubectl", "conda-forge's kubernetes-client"), *arguments]
@@ -129,6 +129,8 @@ class Namespace:
         self.service = FrontendService(self)
         # The components whose new engines do not start yet.
         self.loading = set()
+        # By a pod's name, for those that do not run on the one called "node".
+        self.nodes = {}
         self._pods = {}
         self._threads = []
         self._failures = []

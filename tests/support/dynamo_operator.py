@@ -67,7 +67,7 @@ def next_counts(wanted, pace, old, new):
 
 class Operator:
     def __init__(self, namespace, *, has_grove=True):
-        self._namespace = namespace
+        self.namespace = namespace
         self.dynamo_namespace = f"{namespace.name}-trtllm"
         self._route = f"apis/nvidia.com/v1beta1/namespaces/{namespace.name}"
         self._deployments = f"apis/apps/v1/namespaces/{namespace.name}/deployments"
@@ -79,7 +79,7 @@ class Operator:
 
     @property
     def graph(self):
-        (graph,) = self._namespace.get("dynamographdeployments", "nvidia.com/v1beta1")
+        (graph,) = self.namespace.get("dynamographdeployments", "nvidia.com/v1beta1")
         return graph
 
     def component(self, name):
@@ -88,7 +88,7 @@ class Operator:
     def run(self):
         """Makes a Deployment of each component. A change to any worker replaces all workers."""
         self.reconcile()
-        self._namespace.repeat(self.reconcile)
+        self.namespace.repeat(self.reconcile)
         return self
 
     def start_pod(self, name, pod_name, **variables):
@@ -100,9 +100,9 @@ class Operator:
             container["env"] = [e for e in container.get("env", ()) if e["name"] not in variables]
             _inject(container, variables)
         pod["metadata"]["name"] = pod_name
-        self._namespace.control_plane.create(f"{self._namespace.route}/pods", pod)
-        return self._namespace.wait_until(
-            lambda: next((p for p in self._namespace.pods() if p.name == pod_name), None), pod_name
+        self.namespace.control_plane.create(f"{self.namespace.route}/pods", pod)
+        return self.namespace.wait_until(
+            lambda: next((p for p in self.namespace.pods() if p.name == pod_name), None), pod_name
         )
 
     def reconcile(self):
@@ -124,17 +124,17 @@ class Operator:
             }
             if status != graph.get("status"):
                 route = f"{self._route}/dynamographdeployments/trtllm/status"
-                self._namespace.patch(route, {"status": status})
+                self.namespace.patch(route, {"status": status})
 
     def _apply(self, name, deployment):
         if name not in self._applied:
-            self._namespace.control_plane.create(self._deployments, deployment)
+            self.namespace.control_plane.create(self._deployments, deployment)
         elif self._applied[name] != deployment:
-            self._namespace.patch(f"{self._deployments}/{name}", deployment)
+            self.namespace.patch(f"{self._deployments}/{name}", deployment)
         self._applied[name] = deployment
 
     def _counts(self, name):
-        found = self._namespace.api.get(f"{self._deployments}/{name}").json()["status"]
+        found = self.namespace.api.get(f"{self._deployments}/{name}").json()["status"]
         keys = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
         return Counter({key: found.get(key, 0) for key in keys})
 
@@ -192,9 +192,9 @@ class Operator:
         port = 8000 if name == "frontend" else 9090
         spec = {"selector": {"nvidia.com/dynamo-component": name}, "ports": [{"port": port}]}
         metadata = {"name": f"trtllm-{name}", "labels": DISCOVERY_LABELS}
-        route = f"{self._namespace.route}/services"
-        if self._namespace.api.get(f"{route}/trtllm-{name}").status_code == 404:
-            self._namespace.control_plane.create(route, {"metadata": metadata, "spec": spec})
+        route = f"{self.namespace.route}/services"
+        if self.namespace.api.get(f"{route}/trtllm-{name}").status_code == 404:
+            self.namespace.control_plane.create(route, {"metadata": metadata, "spec": spec})
 
     def _templates(self, component, suffix):
         name = component["name"]
@@ -203,7 +203,7 @@ class Operator:
             "DYN_COMPONENT": component["type"],
             "DYN_DISCOVERY_BACKEND": "kubernetes",
             "DYN_PARENT_DGD_K8S_NAME": "trtllm",
-            "DYN_PARENT_DGD_K8S_NAMESPACE": self._namespace.name,
+            "DYN_PARENT_DGD_K8S_NAMESPACE": self.namespace.name,
             "POD_NAME": "metadata.name",
             "POD_NAMESPACE": "metadata.namespace",
             "POD_UID": "metadata.uid",

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from datetime import datetime, timezone
 
 from tests.support.pods import Pod
@@ -51,6 +53,7 @@ class RunningPod(Pod):
         containers = filter(None, (self.main, self.sidecar))
         self._readiness = [Probe(self, container, "readiness") for container in containers]
         self._reported = None
+        self._probing = threading.Lock()
         self.thread = namespace.start_thread(self._live)
 
     @property
@@ -75,6 +78,19 @@ class RunningPod(Pod):
             probe.passing = False
         self.wait_ready(False)
 
+    @contextmanager
+    def cut_off(self):
+        """As when its node is lost: its processes and its kubelet say nothing."""
+        with self._probing:
+            for process in self.processes.values():
+                process.freeze()
+            try:
+                yield
+            finally:
+                for process in self.processes.values():
+                    process.signal(signal.SIGCONT)
+                self._reported = None
+
     def delete(self):
         self.namespace.api.delete(self._route).raise_for_status()
         wait_until(lambda: not self.thread.is_alive(), f"the end of {self.name}")
@@ -95,14 +111,18 @@ class RunningPod(Pod):
             "phase": "Running",
             "podIP": self._address,
             "podIPs": [{"ip": self._address}],
-            "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": now}],
+            "conditions": [
+                {"type": kind, "status": str(ready), "lastTransitionTime": now}
+                for kind in ("Ready", "ContainersReady")
+            ],
             "containerStatuses": [main | {"ready": main_is_ready}],
         }
         self.namespace.patch(f"{self._route}/status", {"status": status})
         self.ready = ready
 
     def _live(self):
-        binding = {"metadata": {"name": self.name}, "target": {"name": "node"}}
+        node = self.namespace.nodes.get(self.name, "node")
+        binding = {"metadata": {"name": self.name}, "target": {"name": node}}
         self.namespace.api.post(f"{self._route}/binding", json=binding).raise_for_status()
         self._report(False, False)
         for container in [*self.manifest["spec"].get("initContainers", ()), self.main]:
@@ -117,9 +137,10 @@ class RunningPod(Pod):
                 del self.processes[container["name"]]
         liveness = [Probe(self, c, "liveness") for c in (self.sidecar, self.main) if c]
         while self._goes_on():
-            self._probe_readiness()
-            self.assert_running()
-            assert all(probe.run_if_due() for probe in liveness), "a liveness probe has failed"
+            with self._probing:
+                self._probe_readiness()
+                self.assert_running()
+                assert all(probe.run_if_due() for probe in liveness), "a liveness probe has failed"
         if self.deleted.is_set():
             self._terminate()
 

@@ -57,39 +57,18 @@ target:
   annotationSelector: trtllm-sidecar/fewest-workers=1
 patch: '[{"op": "remove", "path": "/spec/components/2/replicas"}]'
 ---
+# Frontends go by a worker's container, as ../bases/operator/worker.yaml explains. A patch would
+# put these variables first, and so shift those that users' JSON patches name by their index.
 apiVersion: builtin
 kind: ReplacementTransformer
-metadata: {name: planner-minimum}
-replacements:
-  - source: {kind: ConfigMap, name: trtllm-planner, fieldPath: data.MIN_WORKERS}
-    targets:
-      - select: {kind: DynamoGraphDeployment, labelSelector: trtllm-sidecar/planner}
-        fieldPaths:
-          - metadata.annotations.trtllm-sidecar/fewest-workers
-          - metadata.annotations.trtllm-sidecar/fewest-prefills
----
-# A role's only worker can be replaced with no gap only if the frontends go by its container, as
-# ../bases/operator/worker.yaml explains. Elsewhere they go by pods: when a node is lost, Kubernetes
-# marks its pods as not ready, but not their containers.
-apiVersion: builtin
-kind: ReplacementTransformer
-metadata: {name: single-workers}
+metadata: {name: by-container}
 replacements:
   - source:
       kind: Deployment
       name: trtllm-worker
       fieldPath: spec.template.spec.initContainers.[name=runtime].env.[name=DYN_KUBE_DISCOVERY_MODE]
     targets:
-      - select:
-          kind: DynamoGraphDeployment
-          labelSelector: "!trtllm-sidecar/multinode,!trtllm-sidecar/multinode-prefill"
-          annotationSelector: trtllm-sidecar/fewest-workers=1
-        fieldPaths: ["spec.components.[name=frontend].podTemplate.spec.containers.[name=main].env.[name=DYN_KUBE_DISCOVERY_MODE]"]
-        options: {create: true}
-      - select:
-          kind: DynamoGraphDeployment
-          labelSelector: "!trtllm-sidecar/multinode,!trtllm-sidecar/multinode-prefill"
-          annotationSelector: trtllm-sidecar/fewest-prefills=1
+      - select: {kind: DynamoGraphDeployment}
         fieldPaths: ["spec.components.[name=frontend].podTemplate.spec.containers.[name=main].env.[name=DYN_KUBE_DISCOVERY_MODE]"]
         options: {create: true}
   - source:
@@ -97,15 +76,6 @@ replacements:
       name: trtllm-worker
       fieldPath: spec.template.spec.initContainers.[name=runtime].env.[name=CONTAINER_NAME]
     targets:
-      - select:
-          kind: DynamoGraphDeployment
-          labelSelector: "!trtllm-sidecar/multinode,!trtllm-sidecar/multinode-prefill"
-          annotationSelector: trtllm-sidecar/fewest-workers=1
-        fieldPaths: ["spec.components.[name=frontend].podTemplate.spec.containers.[name=main].env.[name=CONTAINER_NAME]"]
-        options: {create: true}
-      - select:
-          kind: DynamoGraphDeployment
-          labelSelector: "!trtllm-sidecar/multinode,!trtllm-sidecar/multinode-prefill"
-          annotationSelector: trtllm-sidecar/fewest-prefills=1
+      - select: {kind: DynamoGraphDeployment}
         fieldPaths: ["spec.components.[name=frontend].podTemplate.spec.containers.[name=main].env.[name=CONTAINER_NAME]"]
         options: {create: true}

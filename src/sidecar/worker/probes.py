@@ -115,7 +115,7 @@ class Probes:
                 after = dict(parse_qsl(request.query)).get("after")
                 if after is not None and health.state is State.SERVING:
                     return self._ready_after(after, summary, worker)
-                return _status(health.state is State.SERVING), summary
+                return _status(health.is_ready), summary
             case "GET", "/status" if health.engine:
                 return 200, summary | (worker.status() if worker else initial_status(self._config))
             case "GET", "/status":

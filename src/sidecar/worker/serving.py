@@ -33,12 +33,14 @@ from sidecar.worker.health.cordon import Cordon
 from sidecar.worker.health.discovery_monitor import DiscoveryMonitor
 from sidecar.worker.health.ejection import Ejection
 from sidecar.worker.health.engine_monitor import EngineMonitor
+from sidecar.worker.health.last_decode import LastDecode
 from sidecar.worker.health.runtime_monitor import NatsMonitor, cut_stalled_clients
 from sidecar.worker.health.shutdown import Shutdown, Step, drain
 from sidecar.worker.health.states import Check, State
 from sidecar.worker.kv_events.collector import Collector
 from sidecar.worker.membership.absences import Absences
 from sidecar.worker.membership.card import wait_for_topology
+from sidecar.worker.membership.lost_nodes import LOOK_SECS, LostNodes
 from sidecar.worker.membership.peers import ListedWorkers, OtherLeg, Peers
 from sidecar.worker.membership.proposal import Offer, adoption_warnings
 from sidecar.worker.membership.registration import Registration
@@ -175,8 +177,11 @@ class Worker:
         parts = requests, role.checks, self._answers, recovery, peers, absences
         self._ejection = Ejection(name, health, engine, *parts)
 
+        self._last_decode = LastDecode(config.disaggregation_mode, health, peers, requests)
+        self._lost_nodes = LostNodes(sidecars)
+
         self._add_gauges(metrics)
-        self.drain = partial(drain, config, registration, requests, shutdown)
+        self.drain = partial(drain, config, registration, requests, self._last_decode, shutdown)
         self.closers: dict[str, Step] = {
             "telling the peers": absences.tell_news,
             "stopping the reporters": self._reporters.stop,
@@ -246,6 +251,10 @@ class Worker:
             watches.append(until_shutdown(self._ejection.run()))
         if self._other_leg:
             watches.append(self._other_leg.watch(lambda: health.state is State.SERVING))
+        if self._config.disaggregation_mode is Role.PREFILL:
+            watches.append(every(POLL_SECS, self._last_decode.keep_up))
+        if self._config.discovery_backend == "kubernetes":
+            watches.append(until_shutdown(every(LOOK_SECS, self._lost_nodes.look)))
         await run_together(*watches)
 
     async def _prepare(self) -> Offer:
@@ -314,7 +323,7 @@ class Worker:
     def _warnings(self) -> list[str]:
         config = self._config
         warnings = [*self._lasting_warnings, *self._registration.warnings]
-        warnings += self.requests.budget.warnings
+        warnings += [*self.requests.budget.warnings, *self._lost_nodes.warnings]
         warnings += self._other_leg.warnings() if self._other_leg else ()
         is_confined = config.topology_enabled and config.kv_transfer_enforcement == "required"
         taints = self._registration.taints
@@ -344,6 +353,8 @@ class Worker:
             await self._suspects.tell()
         if message.accusation:
             self._ejection.accusation = printable(message.accusation, 1500)
+        if message.other_leg_leaves:
+            self._last_decode.hear()
         if message.retry_has_failed:
             self._recovery.spend()
         if message.answers_within_secs is not None:

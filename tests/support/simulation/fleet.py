@@ -337,7 +337,7 @@ class Simulation:
 
     async def _probe_readiness(self, worker):
         while True:
-            worker.host.is_ready = worker.state == "serving"
+            worker.host.is_ready = bool(worker.state) and worker.process.health.is_ready
             await asyncio.sleep(1)
 
     def routable(self, path=BACKEND):

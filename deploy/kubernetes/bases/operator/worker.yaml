@@ -1,6 +1,7 @@
 # The operator ends an old worker as soon as a new pod is ready. By then the frontends must have
 # loaded the new version, and with prefill and decode both legs must be there. So a worker is listed
 # in discovery when its container `main` is ready, and its pod becomes ready only later.
+# A deleted pod is also unready at once, while its container stays ready as long as the drain needs.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -7,13 +7,15 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from sidecar.common import FAST_POLL_SECS
+from sidecar.common import FAST_POLL_SECS, Role
 from sidecar.common.tasks import spawn, wait_until
 from sidecar.dynamo_io.connections import SendQueues
 from sidecar.dynamo_io.errors import DynamoError
 from sidecar.worker.config import Config
+from sidecar.worker.health.last_decode import LastDecode
 from sidecar.worker.health.states import Health
 from sidecar.worker.membership.registration import Registration
 from sidecar.worker.requests.open_requests import OpenRequests
@@ -31,12 +33,12 @@ _EMPTY_LOOKS = 8
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-async def _attempt(name: str, step: Step) -> None:
+async def _attempt(name: str, step: Step, seconds: float = _SHUTDOWN_STEP_SECS) -> None:
     """No step may keep the later ones from running."""
     try:
-        await asyncio.wait_for(step(), _SHUTDOWN_STEP_SECS)
+        await asyncio.wait_for(step(), seconds)
     except asyncio.TimeoutError:
-        logger.warning("shutdown: gave up %s after %g s", name, _SHUTDOWN_STEP_SECS)
+        logger.warning("shutdown: gave up %s after %g s", name, seconds)
     except DynamoError as error:
         logger.warning("shutdown: %s failed: %s", name, error)
     except Exception:
@@ -44,18 +46,28 @@ async def _attempt(name: str, step: Step) -> None:
 
 
 async def drain(
-    config: Config, registration: Registration, requests: OpenRequests, shutdown: "Shutdown"
+    config: Config,
+    registration: Registration,
+    requests: OpenRequests,
+    last_decode: LastDecode,
+    shutdown: "Shutdown",
 ) -> None:
     """A worker's part of the shutdown. A relay-only sidecar has no requests, and so none."""
+    pause = config.drain_grace_secs / 2 if registration.has_instance else 0
+    began = time.monotonic()
+    is_decode = config.disaggregation_mode is Role.DECODE
+    if is_decode and registration.has_instance and not shutdown.restarts:
+        waiting = partial(last_decode.wait_for_prefills, pause)
+        await _attempt("waiting for the prefills", waiting, config.drain_timeout_secs)
+    waited_secs = time.monotonic() - began
     # As `Registration.leave_gently`, but no step may hold up the next. Whatever these leave in
     # discovery expires with our lease.
-    pause = config.drain_grace_secs / 2 if registration.has_instance else 0
     await _attempt("removing the model card", registration.remove_card)
     await asyncio.sleep(pause)
     await _attempt("removing the instance", registration.remove_instance)
     await asyncio.sleep(pause)
     timeout_secs = config.restart_drain_secs if shutdown.restarts else config.drain_timeout_secs
-    deadline = time.monotonic() + timeout_secs
+    deadline = time.monotonic() + timeout_secs - waited_secs
     # A prefill is not told when decode has fetched a handoff, so only time can say that.
     handoff_secs = min(config.prefill_drain_secs, config.kv_transfer_timeout_secs)
 
@@ -65,7 +77,7 @@ async def drain(
         at_risk = claimable and requests.refusal is None and not shutdown.restarts
         return requests.is_idle and not at_risk
 
-    await wait_until(lambda: requests.is_idle, timeout_secs, requests.changed)
+    await wait_until(lambda: requests.is_idle, deadline - time.monotonic(), requests.changed)
     await wait_until(is_finished, deadline - time.monotonic())
     if requests.is_idle:
         await _wait_for_readers(SendQueues(config.grpc_endpoint.port), deadline)

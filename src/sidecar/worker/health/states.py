@@ -200,12 +200,18 @@ class Check(Enum):
     START_UP = auto()
     ENGINE = auto()
     EJECTION = auto()
+    # Of a prefill worker: that its last decode worker is not draining.
+    DECODE = auto()
     REGISTRATION = auto()
     LISTING = auto()
 
 
 # These checks take a worker out of routing while it can still finish its requests.
-TAKEN_OUT = {Check.CORDON: State.CORDONED, Check.EJECTION: State.EJECTED}
+TAKEN_OUT = {
+    Check.CORDON: State.CORDONED,
+    Check.EJECTION: State.EJECTED,
+    Check.DECODE: State.WITHDRAWN,
+}
 # Without these, a worker takes its instance out of discovery, and must register again afterwards.
 NEEDED_TO_REGISTER = (Check.ENGINE, Check.REQUEST_PLANE, Check.DESCRIPTORS, *TAKEN_OUT)
 
@@ -220,11 +226,17 @@ class Health:
         self.engine = engine
         self.state = State.WAITING
         self.reason = NO_ANSWER_YET
+        # While the last decode worker drains, requests that are in prefill have yet to reach it.
+        self.stays_in_routing = False
         self._on_change = on_change
         self._has_served = False
         self._problems = {Check.REGISTRATION: NO_ANSWER_YET}
         if engine:
             self.report(Check.ENGINE, NO_ANSWER_YET)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state is State.SERVING or self.stays_in_routing
 
     def passes(self, *checks: Check) -> bool:
         return self._problems.keys().isdisjoint(checks)

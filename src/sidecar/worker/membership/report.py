@@ -197,6 +197,8 @@ class Message:
     retry_has_failed: bool = False
     # From a decode worker to a prefill worker whose transfers fail.
     accusation: str | None = None
+    # From the last decode worker as it drains, or from a prefill worker that leaves with requests.
+    other_leg_leaves: bool = False
 
 
 @dataclass(frozen=True)
