@@ -16,7 +16,8 @@ from tests.support.waiting import wait_until
 
 # NVIDIA's frontend and planner, which `make test` puts beside the environment.
 AI_DYNAMO = Path(sys.prefix, "ai-dynamo")
-_ADDRESS = re.compile(r"(?:([\w.-]+):)?\b(30001|909[01]|8000|2379|2380)\b")
+# Digits before a hyphen are no port: a pod's uid can have a group such as -8000-.
+_ADDRESS = re.compile(r"(?:([\w.-]+):)?\b(30001|909[01]|8000|2379|2380)\b(?!-)")
 # What the images have and this machine lacks. Those that only record a call do so in $HOME.
 _PROGRAMS = {
     "trtllm-serve": f'exec {sys.executable} {STAND_IN} "$@"',
