@@ -76,7 +76,7 @@ def toy_model(tmp_path_factory):
 @pytest.fixture
 async def sim(clock, toy_model, monkeypatch, caplog):
     """A fleet in this process. A traceback in a sidecar's log fails the test."""
-    ours = ("DYN_", "ETCD_", "NATS_", "OTEL_")
+    ours = ("DYN_", "ETCD_", "KUBERNETES_", "NATS_", "OTEL_")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     with mock.patch.dict(os.environ, variables, clear=True):
         async with Simulation(monkeypatch, toy_model) as simulation:

@@ -216,7 +216,7 @@ def test_a_worker_on_a_lost_node_leaves_routing_and_returns_with_its_node(deploy
 
     alive.remove("other")
     with lost.cut_off():
-        staying.processes["runtime"].wait_for_log("the pod lost has lost its node")
+        staying.processes["runtime"].wait_for_log("the pod lost has lost its node", timeout=120)
         wait_until(lambda: listed() == 1, "discovery to drop it")
         # Such a request cannot migrate, so it would fail on the lost worker.
         for _ in range(8):

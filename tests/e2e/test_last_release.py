@@ -42,6 +42,27 @@ def test_a_fleet_is_upgraded_and_rolled_back_under_load(stack, released, events)
 
 
 @pytest.mark.exhaustive
+def test_prefill_and_decode_are_upgraded_under_load_in_the_changelogs_order(stack, released):
+    def start(program, suffix):
+        options = {"drain_grace_secs": 2, "prefill_drain_secs": 1}
+        variables = {"DYN_NAMESPACE_WORKER_SUFFIX": suffix}
+        return [stack.worker(role, program, options, variables) for role in ("prefill", "decode")]
+
+    old = start(released, "old")
+    new = start(OURS, "new")
+    frontend = stack.frontend({"DYN_NAMESPACE_PREFIX": "dynamo"})
+    for worker in (*old, *new):
+        worker.wait_for_state("serving")
+    frontend.wait_for_workers([worker.engine for worker in (*old, *new)])
+    old[0].engine.inject("stall", after_tokens=0, seconds=5)
+    with steady_load(frontend, clients=3):
+        wait_until(lambda: old[0].status["open_requests"])
+        for worker in old:
+            worker.sidecar.signal()
+            assert worker.sidecar.exit_code() == 0
+
+
+@pytest.mark.exhaustive
 def test_the_release_joins_a_fleet_that_we_began(stack, released):
     ours = stack.worker()
     ours.wait_for_state("serving")

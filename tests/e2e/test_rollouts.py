@@ -117,6 +117,8 @@ def test_a_versions_last_decode_worker_drains_while_a_request_is_in_prefill(stac
 
     prefill, decode, *new = *version("old"), *version("new")
     frontend = stack.frontend({"DYN_NAMESPACE_PREFIX": "dynamo"}, router_mode=router)
+    for worker in (prefill, decode, *new):
+        worker.wait_for_state("serving")
     frontend.wait_for_workers([worker.engine for worker in (prefill, decode, *new)])
     prefill.engine.inject("stall", after_tokens=0, seconds=5)
     with steady_load(frontend, clients=3):

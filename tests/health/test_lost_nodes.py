@@ -13,6 +13,7 @@ def conditions(containers_ready, ready, **fields):
     ]
 
 
+LONG_AGO = "2020-01-01T00:00:00Z"
 STARTING = conditions(False, False, reason="ContainersNotReady")
 CASES = {
     "pending": ([], None, False),
@@ -21,7 +22,7 @@ CASES = {
     "serving": (conditions(True, True), None, False),
     "draining": (conditions(True, True), "2999-01-01T00:00:00Z", False),
     "lost while it served": (conditions(True, False), None, True),
-    "lost while it started": (STARTING, "2020-01-01T00:00:00Z", True),
+    "lost while it started": (STARTING, LONG_AGO, True),
 }
 
 
@@ -29,7 +30,7 @@ CASES = {
 def test_a_pod_is_lost_only_if_no_kubelet_looks_after_it(case):
     found, grace_ends, is_lost = CASES[case]
     fields = {
-        "metadata": {"name": "pod", "deletionTimestamp": grace_ends},
+        "metadata": {"name": "pod", "creationTimestamp": LONG_AGO, "deletionTimestamp": grace_ends},
         "status": {"conditions": found},
     }
     assert msgspec.convert(fields, Pod).is_lost is is_lost

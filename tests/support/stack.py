@@ -298,7 +298,9 @@ class Stack:
     def __init__(self, folder, model=None, **variables):
         self.folder = folder
         self.model = model or str(write_toy_model(folder / "toy"))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DYN_", "OTEL_"))}
+        # In a pod, a sidecar would otherwise call that cluster's API server.
+        left_out = ("DYN_", "KUBERNETES_", "OTEL_")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(left_out)}
         self.variables = {
             **inherited,
             **chosen_transport(),

@@ -2,7 +2,7 @@
 apiVersion: builtin
 kind: AnnotationsTransformer
 metadata: {name: counts}
-annotations: {trtllm-sidecar/fewest-workers: "0", trtllm-sidecar/fewest-prefills: "0"}
+annotations: {trtllm-sidecar/given-workers: "0", trtllm-sidecar/given-prefills: "0"}
 fieldSpecs:
   - {kind: DynamoGraphDeployment, path: metadata/annotations, create: true}
 ---
@@ -23,11 +23,11 @@ replacements:
   - source: {kind: Deployment, name: trtllm-worker, fieldPath: spec.replicas}
     targets:
       - select: {kind: DynamoGraphDeployment}
-        fieldPaths: ["metadata.annotations.trtllm-sidecar/fewest-workers"]
+        fieldPaths: ["metadata.annotations.trtllm-sidecar/given-workers"]
   - source: {kind: Deployment, name: trtllm-prefill, fieldPath: spec.replicas}
     targets:
       - select: {kind: DynamoGraphDeployment, labelSelector: trtllm-sidecar/disaggregated}
-        fieldPaths: ["metadata.annotations.trtllm-sidecar/fewest-prefills"]
+        fieldPaths: ["metadata.annotations.trtllm-sidecar/given-prefills"]
 ---
 # A count that the overlay does not give is the planner's. The operator starts with 1.
 apiVersion: builtin
@@ -36,7 +36,7 @@ metadata: {name: planner-counts-workers}
 target:
   kind: DynamoGraphDeployment
   labelSelector: trtllm-sidecar/planner,!trtllm-sidecar/disaggregated
-  annotationSelector: trtllm-sidecar/fewest-workers=1
+  annotationSelector: trtllm-sidecar/given-workers=1
 patch: '[{"op": "remove", "path": "/spec/components/1/replicas"}]'
 ---
 apiVersion: builtin
@@ -45,7 +45,7 @@ metadata: {name: planner-counts-prefills}
 target:
   kind: DynamoGraphDeployment
   labelSelector: trtllm-sidecar/planner,trtllm-sidecar/disaggregated
-  annotationSelector: trtllm-sidecar/fewest-prefills=1
+  annotationSelector: trtllm-sidecar/given-prefills=1
 patch: '[{"op": "remove", "path": "/spec/components/1/replicas"}]'
 ---
 apiVersion: builtin
@@ -54,7 +54,7 @@ metadata: {name: planner-counts-decodes}
 target:
   kind: DynamoGraphDeployment
   labelSelector: trtllm-sidecar/planner,trtllm-sidecar/disaggregated
-  annotationSelector: trtllm-sidecar/fewest-workers=1
+  annotationSelector: trtllm-sidecar/given-workers=1
 patch: '[{"op": "remove", "path": "/spec/components/2/replicas"}]'
 ---
 # Frontends go by a worker's container, as ../bases/operator/worker.yaml explains. A patch would

@@ -427,7 +427,7 @@ class Config(Place):
         values.seconds,
         "600",
         "DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT",
-        "how long open work may take after that; before a restart in place, 30 by default",
+        "how long a drain may wait for open work; before a restart in place, 30 by default",
     )
     prefill_drain_secs: float = setting(
         values.seconds,

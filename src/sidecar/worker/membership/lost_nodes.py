@@ -10,7 +10,7 @@ import os
 import random
 import ssl
 from contextlib import closing
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from http import HTTPStatus
 from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
@@ -27,6 +27,8 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 LOOK_SECS = 5
 # Workers that look each time, on average. More would only load the API server.
 _LOOKERS = 2
+# A worker that registers again is alive, and only its kubelet is not. It may stay this long.
+_NEW_ENTRY_STAYS = timedelta(minutes=1)
 # Version 0 comes from the API server's cache.
 _PODS = "pods?labelSelector=trtllm-sidecar/part%3Dworker&resourceVersion=0"
 
@@ -43,6 +45,7 @@ class _Status(msgspec.Struct):
 
 class _Metadata(msgspec.Struct, rename="camel"):
     name: str
+    creation_timestamp: datetime
     # When the pod's grace period ends.
     deletion_timestamp: datetime | None = None
 
@@ -63,6 +66,10 @@ class Pod(msgspec.Struct):
             if condition.status == "True" or condition.reason == "ReadinessGatesNotReady"
         }
         return "ContainersReady" in met and "Ready" not in met
+
+
+class _Entry(msgspec.Struct):
+    metadata: _Metadata
 
 
 class _Pods(msgspec.Struct):
@@ -92,7 +99,11 @@ def _remove_lost_workers() -> None:
     lost = [pod.metadata.name for pod in pods.items if pod.is_lost]
     # If we count as lost ourselves, the control plane's word cannot be trusted.
     for name in () if os.environ.get("POD_NAME") in lost else lost:
-        if _call("DELETE", f"/apis/nvidia.com/v1alpha1/{namespace}/dynamoworkermetadatas/{name}"):
+        path = f"/apis/nvidia.com/v1alpha1/{namespace}/dynamoworkermetadatas/{name}"
+        if not (entry := _call("GET", path)):
+            continue
+        created = msgspec.json.decode(entry, type=_Entry).metadata.creation_timestamp
+        if datetime.now(timezone.utc) > created + _NEW_ENTRY_STAYS and _call("DELETE", path):
             logger.warning("the pod %s has lost its node, so it is taken out of discovery", name)
 
 
@@ -112,7 +123,7 @@ class LostNodes:
         except (OSError, HTTPException, msgspec.DecodeError) as error:
             self.warnings = [
                 f"the workers of a lost node would stay in routing ({printable(str(error))}); "
-                "check that this pod may list pods and delete dynamoworkermetadatas"
+                "check that this pod may list pods, and get and delete dynamoworkermetadatas"
             ]
         else:
             self.warnings = []
