@@ -133,7 +133,10 @@ def test_both_paths_give_the_same_answer_however_the_stream_is_read(parts, choic
                 request.on_messages(batch)
         of_each = [[c for c in sink.chunks if c["index"] == index] for index in range(choices)]
         tokens = [[token for chunk in chunks for token in chunk["token_ids"]] for chunks in of_each]
-        ends = [[c for c in chunks if "finish_reason" in c] for chunks in of_each]
+        # Tokens that are read with the finish may share its chunk.
+        ends = [
+            [c | {"token_ids": None} for c in chunks if "finish_reason" in c] for chunks in of_each
+        ]
         return tokens, ends, str(request.error), request.tokens, request.stream.further_tokens
 
     one_by_one = [[payload] for payload in payloads]
