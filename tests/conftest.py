@@ -23,8 +23,12 @@ from tests.support.stack import Stack  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and so would every program that a test sends one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The model's check at start takes a further process. Tests of it pass VERIFIED.
-Stack.defaults = {"DYN_SIDECAR_VERIFY_MODEL": "false"}
+Stack.defaults = {
+    # The model's check at start takes a further process. Tests of it pass VERIFIED.
+    "DYN_SIDECAR_VERIFY_MODEL": "false",
+    # On a busy machine a fake engine really does stall for seconds, as when it imports xgrammar.
+    "DYN_SIDECAR_ENGINE_STALL_SECS": "60",
+}
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.register_profile("exhaustive", settings.get_profile("quick"), max_examples=200)

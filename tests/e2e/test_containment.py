@@ -147,7 +147,7 @@ def test_the_note_keeps_a_migrating_request_from_being_passed_on_again(stack, ro
 
 
 def test_the_queue_of_a_hung_engine_is_served_by_a_peer(stack):
-    hung, _ = workers = [stack.worker() for _ in range(2)]
+    hung, _ = workers = [stack.worker(sidecar={"engine_stall_secs": 3}) for _ in range(2)]
     frontend = stack.frontend().wait_for_workers([worker.engine for worker in workers])
     with hung.engine.wedged(), ThreadPoolExecutor() as clients:
         list(clients.map(lambda n: assert_whole_answer(frontend, 4, [n]), range(10, 14)))

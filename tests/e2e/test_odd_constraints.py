@@ -104,9 +104,15 @@ def test_no_engine_dies_and_no_handoff_stays_held(tmp_path, parser, scope, count
         with ThreadPoolExecutor(4) as pool:
             statuses = Counter(pool.map(status, [odd_options(rng) for _ in range(count)]))
         assert min(statuses[200], statuses[400]) > count / 8
+
+        def have_both_released():
+            """Speculation hides this fault on a prefill. The router pairs the legs by chance."""
+            status({"guided_regex": f"({rng.random()}"})
+            return all(worker.handoffs("released") for worker in decodes[:2])
+
+        wait_until(have_both_released, "a release on each engine line", 60)
         assert [w.state_changes for w in prefills + decodes] == [["serving"]] * len(engines)
         wait_until(
             lambda: not any(w.engine.state["sessions"]["held"] for w in prefills), "releases"
         )
         assert not any(worker.handoffs("abandoned") for worker in prefills + decodes)
-        assert all(worker.handoffs("released") for worker in decodes[:2])

@@ -54,7 +54,8 @@ def test_a_silent_engine_is_listed_and_logged_once_with_every_id(stack):
 
 
 def test_a_slow_request_is_followed_from_its_clients_id_to_queue_prefill_and_transfer(stack):
-    prefill = stack.worker("prefill", max_batch_size=1, prefill_ms_per_token=10)
+    # With a batch size of 1, the nightly's admission gate would hold the request in our place.
+    prefill = stack.worker("prefill", sidecar={"answer_check_secs": 0}, prefill_ms_per_token=10)
     decode = stack.worker("decode")
     frontend = stack.frontend().wait_ready()
     with frontend.raw_chat(messages=[{"role": "user", "content": "w11 " * 300}], max_tokens=1):
