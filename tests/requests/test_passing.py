@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from grpc import StatusCode
 
 from sidecar.dynamo_io.errors import Failed, Overloaded, Refused
 from tests.support.waiting import eventually
@@ -186,3 +187,20 @@ async def test_a_decode_leg_that_is_refused_after_its_client_has_left_is_release
     decode.engine.server.runs.set()
     await eventually(lambda: decode.metric("sidecar_handoffs_total", outcome="released"), timeout=3)
     assert prefill.engine.held_sessions == 0
+
+
+async def test_retries_on_a_connection_that_is_lost_do_not_use_up_the_budget(sim):
+    sick, peer = await sim.start("agg", "agg")
+    sim.migration_limit = 3
+    sick.engine.inject(**CUDA)
+    peer.engine.inject("stall", after_tokens=0, times=16)
+    answers = []
+    for token in range(10, 26):
+        answers.append(sim.ask([token], to=sick))
+        await asyncio.sleep(0.2)
+    await eventually(lambda: calls(peer) == [16])
+    await asyncio.sleep(2)
+    sick.engine.mend()
+    for call in list(peer.engine.server.calls):
+        call.end(StatusCode.UNAVAILABLE, "Socket closed")
+    assert [answer.error for answer in await asyncio.gather(*answers)] == [None] * 16

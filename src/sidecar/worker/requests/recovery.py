@@ -66,6 +66,16 @@ class _Incident:
     # Whether it has yet to be counted against this worker.
     is_evidence: bool = False
     has_early_suspects: bool = False
+    has_cut_a_retry: bool = False
+
+    def costs_budget(self, retry: Request, error: RequestError) -> bool:
+        """A lost connection costs one retry, however many were waiting on it."""
+        has_waited = time.monotonic() > retry.sent_at + _SIGN_OF_LIFE_SECS
+        if not (error.kind is ErrorKind.UNREACHABLE and has_waited):
+            return True
+        is_first = not self.has_cut_a_retry
+        self.has_cut_a_retry = True
+        return is_first
 
 
 class Recovery:
@@ -129,11 +139,12 @@ class Recovery:
             incident = await self._incident_of(request)
             if incident.engine_is_down and error.may_be_fatal:
                 request.error = RequestError(ErrorKind.ENGINE_DOWN, f"the engine is down: {error}")
-            elif not incident.engine_is_down and request.note.failed_on:
+            failed_on = None if incident.engine_is_down else request.note.failed_on
+            if failed_on and incident.costs_budget(request, error):
                 self.spend()
                 # Round robin can send every new request to one worker, and its retry to the next.
-                if request.note.failed_on != self._name and not request.note.was_passed:
-                    self.passing.tell_of_failed_retry(request.note.failed_on)
+                if failed_on != self._name and not request.note.was_passed:
+                    self.passing.tell_of_failed_retry(failed_on)
             if request.is_suspect and (refusal := self.quarantine.refusal_of(request)):
                 request.error = refusal
                 return
