@@ -18,6 +18,8 @@ class Reachability:
 
     def __init__(self, workers, port, models):
         self.longest_secs = dict.fromkeys(workers, 0.0)
+        # When each of those times ended, by the clock of the logs.
+        self.ended_at = {}
         self._workers, self._port, self._models = workers, port, models
         self._stop = threading.Event()
 
@@ -53,4 +55,6 @@ class Reachability:
                 latest = worker.metric("sidecar_requests_total", outcome="completed")
             if not ready or latest != answered:
                 answered, since = latest, time.monotonic()
-            self.longest_secs[name] = max(self.longest_secs[name], round(began - since, 1))
+            if (secs := round(began - since, 1)) > self.longest_secs[name]:
+                self.longest_secs[name] = secs
+                self.ended_at[name] = time.strftime("%H:%M:%S UTC", time.gmtime())

@@ -258,7 +258,10 @@ class Soak:
 
     def silence_connection(self, rng):
         passing = [flag for flag, *_ in self.proxy.connections if flag.is_set()]
-        rng.choice(passing).clear()
+        # Nearly all calls take one connection, which chance alone would seldom find.
+        self.proxy.traffic.clear()
+        time.sleep(0.5)
+        rng.choice([max(passing, key=self.proxy.traffic.__getitem__), rng.choice(passing)]).clear()
         self.counts["silent connections"] += 1
 
     def break_and_mend(self, worker, how):
@@ -349,7 +352,8 @@ def report(soak, warm, end):
     longest = soak.reachability.longest_secs
     print(f"longest ready without an answer, in seconds: {longest}")
     unreachable = (name for name in longest if longest[name] > MAX_UNREACHABLE_SECS)
-    problems += [f"{name} was ready and unreachable" for name in unreachable]
+    ended = soak.reachability.ended_at
+    problems += [f"{name} was ready and unreachable until {ended[name]}" for name in unreachable]
     if "shed a call" not in soak.workers["lone 1"].sidecar.log:
         problems.append("no burst made the engine shed a call")
     if not soak.counts["large and abandoned"]:

@@ -16,33 +16,63 @@ from tests.support.wire import scripted_server
 PERMITTED_SECS = 10
 
 
-def tick(keepalive, has_calls):
-    if (action := keepalive.tick(has_calls=has_calls)) is Action.PING:
-        keepalive.pinged()
+def tick(keepalive, has_calls, data_bytes=0):
+    if (action := keepalive.tick(data_bytes, has_calls=has_calls)) is Action.PING:
+        keepalive.pinged(data_bytes)
     return action
 
 
-@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 15)), max_size=20))
-def test_pings_are_rare_and_silence_is_always_found_within_30_seconds(phases):
-    keepalive, now, pings = Keepalive(PING_TIMEOUT_SECS), 0, []
+def actions_within(secs, keepalive, has_calls, data_bytes):
+    ticks = range(int(secs / TICK_SECS))
+    return list(filter(None, (tick(keepalive, has_calls, data_bytes) for _ in ticks)))
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 30)), max_size=20))
+def test_pings_without_data_are_rare_and_silence_is_always_found_within_30_seconds(phases):
+    keepalive, now, pings, data_bytes = Keepalive(PING_TIMEOUT_SECS), 0, [], 0
     for talking, has_calls, ticks in phases:
         for _ in range(ticks):
             now += TICK_SECS
             keepalive.received |= talking
-            action = tick(keepalive, has_calls)
+            data_bytes += talking
+            pings = [] if talking else pings
+            action = tick(keepalive, has_calls, data_bytes)
             assert action in (None, Action.PING)
             if action:
                 assert not pings or now - pings[-1] > PERMITTED_SECS
                 pings.append(now)
                 keepalive.received = True
-    actions = [tick(keepalive, False) for _ in range(30 // TICK_SECS)]
-    assert list(filter(None, actions))[:3] == [Action.PING, Action.RETIRE, Action.CLOSE]
+    actions = actions_within(30, keepalive, False, data_bytes)
+    assert actions[:3] == [Action.PING, Action.RETIRE, Action.CLOSE]
 
 
 def test_a_connection_with_calls_takes_no_new_ones_after_four_seconds():
     keepalive = Keepalive(PING_TIMEOUT_SECS)
-    actions = [tick(keepalive, True) for _ in range(4)]
-    assert actions == [None, Action.PING, None, Action.RETIRE]
+    assert actions_within(4 - TICK_SECS, keepalive, True, 0) == [Action.PING]
+    assert tick(keepalive, True) is Action.RETIRE
+
+
+async def test_a_silence_soon_after_a_ping_is_found_as_quickly(clock):
+    async def pause_and_then_fall_silent(peer, stream_id):
+        await asyncio.sleep(3)
+        peer.reply(stream_id, b"token")
+        peer.write()
+        peer.write = lambda *_: None
+
+    def answer(peer, stream_id):
+        if peer is peers[0]:
+            tasks.append(asyncio.create_task(pause_and_then_fall_silent(peer, stream_id)))
+        else:
+            peer.reply(stream_id)
+            peer.finish(stream_id)
+
+    tasks = []
+    async with scripted_server(answer) as (address, peers):
+        pool = Pool.to(grpc_endpoint(address), "builtin", 1, 30)
+        Heard(pool)
+        await asyncio.sleep(3 + 4 + 2 * TICK_SECS)
+        assert await Heard(pool).status == "OK"
+        await pool.close()
 
 
 @pytest.mark.parametrize("ping_timeout_secs", [10, 60])
@@ -63,7 +93,7 @@ async def test_new_calls_avoid_a_silent_connection_and_open_ones_last_until_its_
         await asyncio.sleep(6)
         assert (await Heard(pool).status, first.ended.done()) == ("OK", False)
         assert await seconds_until(first.ended.done) == pytest.approx(
-            ping_timeout_secs - 3, abs=1.1
+            ping_timeout_secs - 3.5, abs=0.6
         )
         assert await first.status == "UNAVAILABLE"
         await pool.close()

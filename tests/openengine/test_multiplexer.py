@@ -152,7 +152,7 @@ def test_the_connections_window_is_topped_up_for_cancelled_streams_too():
     multiplexer, (stream,) = opened(b"request")
     multiplexer.cancel(stream)
     multiplexer.receive(frame(0, 0, 1, bytes(16384)) * 1025)
-    assert (8, 0, 0, struct.pack(">I", 16384 * 1025)) in sent(multiplexer)
+    assert (8, 0, 0, struct.pack(">I", 16384 * 1024)) in sent(multiplexer)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,20 @@ async def test_connections_fill_one_by_one_and_then_the_least_loaded_is_chosen(
         assert pool.loads == [3, 3, 3]
 
 
+@pytest.mark.parametrize("with_data", [True, False])
+async def test_grpcs_server_takes_frequent_pings_only_with_data_between_them(with_data):
+    async with FakeEngine() as engine, pool_to(engine.address, "builtin") as pool:
+        await pool.connect()
+        link = pool.choose().link()
+        for number in range(8):
+            if with_data:
+                assert await ask(pool, str(number)).status == "OK"
+            link._keepalive.received = False
+            link.ping()
+            await eventually(lambda: link._keepalive.received or link.multiplexer.closing_reason)
+        assert ("too_many_pings" in link.multiplexer.closing_reason) != with_data
+
+
 async def test_a_connection_is_filled_only_to_the_servers_limit(monkeypatch):
     options = [*server._SERVER_OPTIONS, ("grpc.max_concurrent_streams", 2)]
     monkeypatch.setattr(server, "_SERVER_OPTIONS", options)

@@ -4,6 +4,7 @@ import random
 import socket
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -25,6 +26,8 @@ class Proxy:
         self._random = random.Random(0)
         # Each is a flag, which is set while it passes bytes, and the two sockets.
         self.connections = []
+        # The bytes that each has passed, by its flag.
+        self.traffic = Counter()
         # Or a connection could be accepted before a change to all, and listed after it.
         self._listing = threading.Lock()
         self._upstream = ("127.0.0.1", port)
@@ -90,6 +93,7 @@ class Proxy:
                     time.sleep(wait)
                 passing.wait()
                 sink.sendall(data)
+                self.traffic[passing] += len(data)
         passing.wait()
         _close(source, sink)
         with suppress(ValueError):

@@ -7,7 +7,7 @@ from sidecar.common import REPLY_SECS
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_METADATA_BYTES = 1 << 20
-# The engine ends a connection that pings more often than every 10 s.
+# The engine ends a connection that pings more often than every 10 s, unless it sent data between.
 PING_INTERVAL_SECS = 12
 PING_TIMEOUT_SECS = REPLY_SECS
 GENERATE_PATH = "/openengine.v1.Inference/Generate"

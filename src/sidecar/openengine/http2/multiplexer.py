@@ -291,7 +291,8 @@ class Multiplexer:
         self._changed: Streams = {}
         self._next_id = first_id
         self.max_streams = 0
-        self._bytes_to_credit = 0
+        self.data_bytes = 0
+        self._credit_at = _CREDIT_AFTER_BYTES
         self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
             RST_STREAM: self._on_reset,
             SETTINGS: self._on_settings,
@@ -396,10 +397,10 @@ class Multiplexer:
         return self._open.get(stream_id)
 
     def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
-        self._bytes_to_credit += (size := len(payload))
-        if self._bytes_to_credit > _CREDIT_AFTER_BYTES:
-            self.outbox.put_number(WINDOW_UPDATE, 0, self._bytes_to_credit)
-            self._bytes_to_credit = 0
+        self.data_bytes += (size := len(payload))
+        if self.data_bytes > self._credit_at:
+            self.outbox.put_number(WINDOW_UPDATE, 0, _CREDIT_AFTER_BYTES)
+            self._credit_at += _CREDIT_AFTER_BYTES
         if not (stream := self._open.get(stream_id) or self._stream(stream_id)):
             return
         stream.receive_window -= size

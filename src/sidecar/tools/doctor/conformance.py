@@ -11,7 +11,8 @@ from typing import Any
 
 from sidecar.common import POLL_SECS, REPLY_SECS
 from sidecar.openengine import PING_INTERVAL_SECS, PING_TIMEOUT_SECS
-from sidecar.openengine.http2.link import Link
+from sidecar.openengine.http2 import Http2Connection
+from sidecar.openengine.pool import Pool
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import lifecycle_pb2
 from sidecar.tools import CheckWarning, expect
@@ -246,22 +247,26 @@ async def keepalive(engine: EngineClient) -> str:
     if engine.timeout_secs <= _PINGS * PING_INTERVAL_SECS:
         raise CheckWarning("not checked, for lack of time", "raise --timeout-secs")
     # The link closes by itself if a ping goes unanswered.
-    link = Link(engine.control.address, REPLY_SECS, PING_TIMEOUT_SECS)
+    connection = Http2Connection(engine.control.address, REPLY_SECS, PING_TIMEOUT_SECS)
+    link = connection.link()
     try:
         await link.settled.wait()
         for number in range(_PINGS):
             await asyncio.sleep(PING_INTERVAL_SECS if number else 0)
             link.ping()
+        for _ in range(_PINGS):
+            await EngineCall(Pool([connection]), engine.plan(dynamo_request(max_tokens=1))).ended()
+            link.ping()
         # A server first answers the ping that is one too many.
         await asyncio.sleep(POLL_SECS)
         if reason := link.multiplexer.closing_reason:
             raise CheckWarning(
-                f"pings every {PING_INTERVAL_SECS} s ended the connection ({reason})",
+                f"the sidecar's pings ended the connection ({reason})",
                 "permit them in any proxy before the engine, or a long prefill may be cut",
             )
     finally:
-        link.close("the check is over")
-    return f"it answers a ping every {PING_INTERVAL_SECS} s"
+        await connection.close()
+    return f"it answers a ping every {PING_INTERVAL_SECS} s, and one after each answer"
 
 
 async def burst(engine: EngineClient) -> str:
