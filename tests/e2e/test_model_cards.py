@@ -12,6 +12,7 @@ from sidecar.worker.model.sources import ModelUnusable
 from tests.support.command_lines import flags
 from tests.support.kv import event_options
 from tests.support.stack import ON_NIGHTLY, RUST, VERIFIED, Stack
+from tests.support.tiers import exhaustive_but
 from tests.support.traffic import assert_whole_answer
 from tests.support.waiting import wait_until
 
@@ -78,7 +79,7 @@ CONFLICTS = {
 }
 
 
-@pytest.mark.parametrize("name", CONFLICTS)
+@pytest.mark.parametrize("name", exhaustive_but(CONFLICTS, "block size", "another revision"))
 def test_a_conflict_is_named_and_keeps_the_worker_unready(fleet, newcomer, name):
     options, phrases = CONFLICTS[name]
     worker = newcomer(**options(fleet))

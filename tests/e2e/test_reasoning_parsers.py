@@ -102,9 +102,7 @@ def test_the_table_names_only_real_parsers():
     assert {*PARSERS, *PASS_ALL, *PASS_NONE} <= set(every_parser.NAMES)
 
 
-@pytest.mark.parametrize(
-    "name", exhaustive_but(PARSERS, "qwen3", "deepseek_r1", "mistral", "gemma4")
-)
+@pytest.mark.parametrize("name", exhaustive_but(PARSERS, "qwen3", "mistral"))
 def test_a_choice_lands_in_content_wherever_the_template_ends(fleets, name):
     fleet = fleets["whole"]
     fleet.wait_for(name)

@@ -50,7 +50,7 @@ def with_engine_metrics(**sidecar):
 @pytest.mark.parametrize(
     ("switch", "columns"),
     [
-        ("disable_kv_events", set()),
+        pytest.param("disable_kv_events", set(), marks=pytest.mark.exhaustive),
         ("", {"events"}),
         pytest.param("publish_kv_events", {"events"}, marks=pytest.mark.exhaustive),
         ("publish_metrics", {"events", "engine metrics", "passes"}),

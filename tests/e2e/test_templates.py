@@ -78,7 +78,7 @@ def folder(stack):
 
 @pytest.mark.parametrize(
     "form",
-    exhaustive_but(SAME | FOR_TOOLS_TOO, "own file from windows", "named", "additional file"),
+    exhaustive_but(SAME | FOR_TOOLS_TOO, "own file from windows", "named"),
 )
 def test_the_prompt_is_that_of_transformers(stack, folder, form):
     of_clean = [reference_prompt(folder, body) for body in BODIES]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -25,7 +26,11 @@ def checks(worker):
 async def checked(*workers, times=1):
     goals = [checks(worker) + times for worker in workers]
     for worker, goal in zip(workers, goals, strict=True):
-        await eventually(lambda w=worker, g=goal: checks(w) >= g, "its checks", 50 * times)
+        deadline = time.monotonic() + 50 * times
+        # A page of metrics is slow to write, so `eventually` would look too often.
+        while checks(worker) < goal:
+            assert time.monotonic() < deadline, "timed out waiting for its checks"
+            await asyncio.sleep(1)
 
 
 async def damaged_from_the_start(sim, damage, role="agg"):

@@ -126,9 +126,9 @@ async def test_a_prompt_that_fails_everywhere_ejects_nobody(sim, lands_on, after
     "fault",
     [
         {},
-        {"share": 0.5},
+        pytest.param({"share": 0.5}, marks=pytest.mark.exhaustive),
         {"after_tokens": 2},
-        {"retryable": True},
+        pytest.param({"retryable": True}, marks=pytest.mark.exhaustive),
         {"kind": "batch_error", "message": "an assertion has failed", "share": 0.1},
     ],
     ids=str,
