@@ -16,39 +16,38 @@ from tests.support.wire import scripted_server
 PERMITTED_SECS = 10
 
 
-def tick(keepalive, has_calls, data_bytes=0):
-    if (action := keepalive.tick(data_bytes, has_calls=has_calls)) is Action.PING:
-        keepalive.pinged(data_bytes)
+def tick(keepalive, has_calls, has_new_data=False):
+    if (action := keepalive.tick(has_calls=has_calls, has_new_data=has_new_data)) is Action.PING:
+        keepalive.pinged()
     return action
 
 
-def actions_within(secs, keepalive, has_calls, data_bytes):
+def actions_within(secs, keepalive, has_calls):
     ticks = range(int(secs / TICK_SECS))
-    return list(filter(None, (tick(keepalive, has_calls, data_bytes) for _ in ticks)))
+    return list(filter(None, (tick(keepalive, has_calls) for _ in ticks)))
 
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 30)), max_size=20))
 def test_pings_without_data_are_rare_and_silence_is_always_found_within_30_seconds(phases):
-    keepalive, now, pings, data_bytes = Keepalive(PING_TIMEOUT_SECS), 0, [], 0
+    keepalive, now, pings = Keepalive(PING_TIMEOUT_SECS), 0, []
     for talking, has_calls, ticks in phases:
         for _ in range(ticks):
             now += TICK_SECS
             keepalive.received |= talking
-            data_bytes += talking
             pings = [] if talking else pings
-            action = tick(keepalive, has_calls, data_bytes)
+            action = tick(keepalive, has_calls, has_new_data=not pings)
             assert action in (None, Action.PING)
             if action:
                 assert not pings or now - pings[-1] > PERMITTED_SECS
                 pings.append(now)
                 keepalive.received = True
-    actions = actions_within(30, keepalive, False, data_bytes)
+    actions = actions_within(30, keepalive, False)
     assert actions[:3] == [Action.PING, Action.RETIRE, Action.CLOSE]
 
 
 def test_a_connection_with_calls_takes_no_new_ones_after_four_seconds():
     keepalive = Keepalive(PING_TIMEOUT_SECS)
-    assert actions_within(4 - TICK_SECS, keepalive, True, 0) == [Action.PING]
+    assert actions_within(4 - TICK_SECS, keepalive, True) == [Action.PING]
     assert tick(keepalive, True) is Action.RETIRE
 
 

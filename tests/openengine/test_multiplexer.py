@@ -148,6 +148,17 @@ def test_a_short_request_does_not_wait_for_a_long_one():
     assert b"short" in multiplexer.outbox.take()
 
 
+def test_only_data_behind_a_pings_reply_permits_the_next_ping():
+    multiplexer, _ = opened(b"request")
+    data = frame(0, 0, 1, prefixed(b"token"))
+    multiplexer.ping()
+    permitted = []
+    for received in (HEADERS + data, frame(6, 1, 0, bytes(8)), data):
+        multiplexer.receive(received)
+        permitted.append(multiplexer.has_data_since_ping)
+    assert permitted == [False, False, True]
+
+
 def test_the_connections_window_is_topped_up_for_cancelled_streams_too():
     multiplexer, (stream,) = opened(b"request")
     multiplexer.cancel(stream)

@@ -41,11 +41,9 @@ class Keepalive:
         self._ping_timeout_secs = ping_timeout_secs
         self._silent_secs: float = 0
         self._secs_since_ping: float = PING_INTERVAL_SECS
-        self._data_bytes_at_ping = 0
         self._awaiting_reply = False
 
-    def tick(self, data_bytes: int, *, has_calls: bool) -> Action | None:
-        """`data_bytes` counts all messages that the server has sent."""
+    def tick(self, *, has_calls: bool, has_new_data: bool) -> Action | None:
         self._silent_secs += TICK_SECS
         self._secs_since_ping += TICK_SECS
         if self.received:
@@ -57,12 +55,10 @@ class Keepalive:
                 return Action.CLOSE
             return Action.RETIRE if self._secs_since_ping == _RETIRE_AFTER_SECS else None
         too_silent = self._silent_secs >= (_BUSY_SILENCE_SECS if has_calls else PING_INTERVAL_SECS)
-        has_new_data = data_bytes != self._data_bytes_at_ping
         may_ping = has_new_data or self._secs_since_ping >= PING_INTERVAL_SECS
         return Action.PING if too_silent and may_ping else None
 
-    def pinged(self, data_bytes: int) -> None:
-        self._data_bytes_at_ping = data_bytes
+    def pinged(self) -> None:
         self._awaiting_reply = True
         self._secs_since_ping = 0
 
@@ -168,7 +164,7 @@ class Link(asyncio.Protocol):
             asyncio.get_running_loop().call_soon(self.flush)
 
     def ping(self) -> None:
-        self._keepalive.pinged(self.multiplexer.data_bytes)
+        self._keepalive.pinged()
         self.multiplexer.ping()
         self.flush()
 
@@ -195,7 +191,8 @@ class Link(asyncio.Protocol):
             return
         asyncio.get_running_loop().call_later(TICK_SECS, self._keep_alive, address)
         multiplexer = self.multiplexer
-        match self._keepalive.tick(multiplexer.data_bytes, has_calls=multiplexer.has_streams):
+        has_new_data = multiplexer.has_data_since_ping
+        match self._keepalive.tick(has_calls=multiplexer.has_streams, has_new_data=has_new_data):
             case Action.PING:
                 self.ping()
             case Action.RETIRE:

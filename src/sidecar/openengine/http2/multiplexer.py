@@ -4,6 +4,7 @@ Each method that can change other streams returns those that have changed. The c
 owners afterwards, so that an owner may open and close streams while it listens.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -291,7 +292,8 @@ class Multiplexer:
         self._changed: Streams = {}
         self._next_id = first_id
         self.max_streams = 0
-        self.data_bytes = 0
+        self._data_bytes = 0
+        self._data_bytes_at_ack: float = 0
         self._credit_at = _CREDIT_AFTER_BYTES
         self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
             RST_STREAM: self._on_reset,
@@ -319,7 +321,13 @@ class Multiplexer:
     def closed(self) -> bool:
         return bool(self.closing_reason) and not self.has_streams
 
+    @property
+    def has_data_since_ping(self) -> bool:
+        """What comes before the ping's reply may have been sent before the server had the ping."""
+        return self._data_bytes > self._data_bytes_at_ack
+
     def ping(self) -> None:
+        self._data_bytes_at_ack = math.inf
         self.outbox.put(PING, 0, 0, bytes(8))
 
     def open(self, stream: Stream) -> None:
@@ -397,8 +405,8 @@ class Multiplexer:
         return self._open.get(stream_id)
 
     def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
-        self.data_bytes += (size := len(payload))
-        if self.data_bytes > self._credit_at:
+        self._data_bytes += (size := len(payload))
+        if self._data_bytes > self._credit_at:
             self.outbox.put_number(WINDOW_UPDATE, 0, _CREDIT_AFTER_BYTES)
             self._credit_at += _CREDIT_AFTER_BYTES
         if not (stream := self._open.get(stream_id) or self._stream(stream_id)):
@@ -477,7 +485,9 @@ class Multiplexer:
 
     def _on_ping(self, flags: int, stream_id: int, payload: bytes) -> None:
         _fields(_TWO_NUMBERS, payload)
-        if not flags & ACK:
+        if flags & ACK:
+            self._data_bytes_at_ack = self._data_bytes
+        else:
             self.outbox.put(PING, ACK, 0, payload)
 
     def _on_goaway(self, flags: int, stream_id: int, payload: bytes) -> None:
