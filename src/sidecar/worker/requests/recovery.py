@@ -69,7 +69,7 @@ class _Incident:
     has_cut_a_retry: bool = False
 
     def costs_budget(self, retry: Request, error: RequestError) -> bool:
-        """A lost connection costs one retry, however many were waiting on it."""
+        """Retries that have long waited on a lost connection cost one. Quick ones could loop."""
         has_waited = time.monotonic() > retry.sent_at + _SIGN_OF_LIFE_SECS
         if not (error.kind is ErrorKind.UNREACHABLE and has_waited):
             return True
