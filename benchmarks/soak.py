@@ -27,6 +27,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -257,6 +258,12 @@ class Soak:
         self.counts["lost leases"] += 1
 
     def silence_connection(self, rng):
+        """It holds up all clients. So it waits until the frontend no longer avoids the first
+        worker, or the few other requests there would meet only the faults that have piled up."""
+        first = self.workers["agg 1"]
+        served = partial(first.metric, "sidecar_requests_total", outcome="completed")
+        before = served()
+        wait_until(lambda: served() > before, "an answer of the first worker")
         passing = [flag for flag, *_ in self.proxy.connections if flag.is_set()]
         # Nearly all calls take one connection, which chance alone would seldom find.
         self.proxy.traffic.clear()
