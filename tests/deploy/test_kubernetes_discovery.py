@@ -125,8 +125,15 @@ def test_hidden_pods_are_counted_shown_and_brought_back(deploy, role):
         )
         if pod is sick[0]:
             pod.wait_ready(False)
-    # The first may have returned meanwhile, and made room for the second.
-    wait_until(lambda: states_in_status() == ["ejected", "serving", "serving"], "one to be out")
+    # The first may have returned meanwhile. Only a further failure then takes one of them out.
+    wait_until(
+        lambda: (
+            frontend.post(prompt=[next(tokens)], max_tokens=2)
+            and states_in_status() == ["ejected", "serving", "serving"]
+        ),
+        "one to be out",
+        60,
+    )
     for pod in sick:
         http.post(f"{pod.url('admin')}/reset")
     wait_for_traffic(frontend, sick[0])
