@@ -38,6 +38,15 @@ async def test_the_card_goes_first_and_the_instance_after_half_of_the_grace(sim)
     )
 
 
+async def test_on_its_return_the_instance_comes_before_the_card(sim):
+    worker, _ = await sim.start("agg", "agg")
+    await sim.tell(worker, cordon=True)
+    uncordoning = asyncio.create_task(sim.tell(worker, cordon=False))
+    await eventually(lambda: worker.has_instance)
+    assert 0.1 < await seconds_until(lambda: worker.card) < 0.5
+    assert await uncordoning is None
+
+
 async def test_force_takes_the_last_worker_and_its_engine_may_then_stop(sim):
     worker = await sim.worker()
     for _ in range(2):

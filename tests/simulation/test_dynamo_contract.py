@@ -27,6 +27,7 @@ from sidecar.dynamo_io.runtime import Context, Endpoint, Runtime
 from sidecar.dynamo_io.servers import Planes
 from sidecar.tools.up.commands import loopback_variables
 from sidecar.worker.membership.conflicts import CardSummary
+from sidecar.worker.membership.registration import INSTANCE_LEAD_SECS
 from sidecar.worker.translate.errors import ErrorKind, RequestError
 from tests.support.ports import free_port
 from tests.support.services import revoke_lease, start_etcd
@@ -94,6 +95,9 @@ class Contract:
         with pytest.raises(NoAnswer):
             await caller.ask(worker.worker_id, 0.1)
         await worker.add_instance()
+        await eventually(lambda: caller.instances)
+        # As the sidecar does, since no condition shows that the caller has cleared its tombstone.
+        await asyncio.sleep(INSTANCE_LEAD_SECS)
         assert await caller.ask(worker.worker_id, 30)
 
     async def test_a_workers_error_reaches_its_caller_with_its_kind(self, pair):

@@ -1,7 +1,7 @@
 """This worker's entries in Dynamo's discovery: its model card, and its instance.
 
 The frontend serves only the card that it saw first, so ours goes through the states below.
-The instance follows the card in, and may come and go while the card stays.
+At first the instance follows the card in. It may come and go while the card stays.
 """
 
 import asyncio
@@ -42,6 +42,10 @@ KEPT_VARIABLES = (CORDON_VARIABLE, _TAINTS_VARIABLE, _YIELDED_VARIABLE, BLOCKS_V
 
 # A frontend refuses a card that changes in place, so it must see the old one go.
 _CARD_GAP_SECS = 1.5
+# If an instance returns within 5 s, a frontend can choose it a moment before it clears the
+# tombstone of its removal, and fail that request. It chooses none that lacks a card, so a
+# returning instance comes this long before its card.
+INSTANCE_LEAD_SECS = 0.2
 # How long the winner of a tie waits for the other worker to give way.
 _TIE_SECS = REPLY_SECS / 2
 # For a worker to start again after its drain, which takes a few seconds.
@@ -290,6 +294,9 @@ class Registration:
             await self.remove_card()
         if self._card and not self._has_card:
             await asyncio.sleep(_CARD_GAP_SECS - self._secs_in_state)
+            if self.serving and not self.has_instance:
+                await self._publish_instance()
+                await asyncio.sleep(INSTANCE_LEAD_SECS)
         if card.model_path != model.path:
             logger.info(
                 "registering as '%s' from %s, which is how our peers name the same folder",
