@@ -42,7 +42,7 @@ class ListedWorkers:
 
     @property
     def knows_all(self) -> bool:
-        """A worker that leaves takes its card out first, and gets no new request after that."""
+        """A worker without a card gets no request. If it is returning, the next read finds it."""
         return bool(self._known) and self._looked_for.issuperset(self.endpoint.instances)
 
     def reading(self, *, anew: bool = False) -> "asyncio.Future[None]":
