@@ -29,6 +29,20 @@ def test_first_tokens_that_arrive_together_are_one_prefill_step():
     assert (second.wall_time_secs, second.scheduled_sum_prefill_tokens) == (pytest.approx(0.2), 50)
 
 
+@pytest.mark.parametrize(
+    ("sent", "first", "expected"),
+    [
+        (1.0, 1.425, [(0.4, 1800)]),
+        (1.0, 1.6, [(0.4, 900), (0.2, 900)]),
+        # It came after the first step had begun, so it has had one of its own.
+        (1.3, 1.425, [(0.4, 900), (0.025, 900)]),
+    ],
+)
+def test_a_first_token_that_is_a_little_late_makes_no_step_of_its_own(sent, first, expected):
+    steps = StepEstimator().sample([], [Call(900, 1.0, 1.4), Call(900, sent, first)])
+    assert [(round(s.wall_time_secs, 3), s.scheduled_sum_prefill_tokens) for s in steps] == expected
+
+
 def test_a_prefill_among_decodes_is_spread_over_the_steps_of_its_sample():
     estimator, pair = StepEstimator(), Call(100, 0.5, 1.0, choices=2)
     estimator.sample([pair], [])

@@ -22,6 +22,9 @@ from statistics import median
 from sidecar.worker.requests.request import Request
 
 _SAME_STEP_SECS = 0.003
+# On a busy host, a step's first tokens come further apart: by up to this share of the step. Taken
+# for a step of its own, a late one would look so fast that the planner removes needed workers.
+_SAME_STEP_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -126,17 +129,24 @@ class StepEstimator:
     def _prefill_steps(self, prefilled: list[Request]) -> Iterator[Step]:
         idle = replace(self.load, scheduled_num_decode_requests=0, scheduled_sum_decode_kv_tokens=0)
         free_at = self._last_token_at
-        for group in _arriving_together(prefilled):
+        for group in _arriving_together(prefilled, free_at):
             began = max(free_at, *(call.sent_at for call in group))
             free_at = group[0].first_token_at
             if free_at > began:
                 yield replace(_with_prefill(idle, group, 1), wall_time_secs=free_at - began)
 
 
-def _arriving_together(calls: Iterable[Request]) -> list[list[Request]]:
+def _arriving_together(calls: Iterable[Request], free_at: float) -> list[list[Request]]:
     groups: list[list[Request]] = []
+    began = late_until = -math.inf
     for call in sorted(calls, key=lambda call: call.first_token_at):
-        if not groups or call.first_token_at - groups[-1][-1].first_token_at > _SAME_STEP_SECS:
+        at = call.first_token_at
+        is_close = groups and at - groups[-1][-1].first_token_at <= _SAME_STEP_SECS
+        is_late = at <= late_until and call.sent_at <= began + _SAME_STEP_SECS
+        if not (is_close or is_late):
+            began = max(free_at, call.sent_at)
+            late_until = at + _SAME_STEP_SHARE * (at - began)
+            free_at = at
             groups.append([])
         groups[-1].append(call)
     return groups
