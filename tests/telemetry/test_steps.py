@@ -22,7 +22,7 @@ def advance(call, tokens, at):
 
 def test_first_tokens_that_arrive_together_are_one_prefill_step():
     ended = [Call(100, 1.0, 1.5), Call(300, 1.0, 1.501, cached_tokens=64), Call(50, 1.1, 1.7)]
-    waiting = [Call(500), Call(70), Call(9, is_decode=True)]
+    waiting = [Call(500, 1.6), Call(70, 1.6), Call(9, 1.6, is_decode=True)]
     first, second = StepEstimator(None, Capacity(step_tokens=512)).sample(waiting, ended)
     assert first == Step(0.5, 2, 336, 64, 0, 0, 1, 70, 1, 9)
     # It queued behind the first step, which is not part of its own.
@@ -33,7 +33,8 @@ def test_first_tokens_that_arrive_together_are_one_prefill_step():
     ("sent", "first", "expected"),
     [
         (1.0, 1.425, [(0.4, 1800)]),
-        (1.0, 1.6, [(0.4, 900), (0.2, 900)]),
+        (1.0, 1.55, [(0.4, 1800)]),
+        (1.0, 1.7, [(0.4, 900), (0.3, 900)]),
         # It came after the first step had begun, so it has had one of its own.
         (1.3, 1.425, [(0.4, 900), (0.025, 900)]),
     ],
@@ -41,6 +42,35 @@ def test_first_tokens_that_arrive_together_are_one_prefill_step():
 def test_a_first_token_that_is_a_little_late_makes_no_step_of_its_own(sent, first, expected):
     steps = StepEstimator().sample([], [Call(900, 1.0, 1.4), Call(900, sent, first)])
     assert [(round(s.wall_time_secs, 3), s.scheduled_sum_prefill_tokens) for s in steps] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [(1.425, [(0.4, 990)]), (1.46, [(0.4, 900), (0.06, 90)])]
+)
+def test_a_short_prompt_can_have_a_short_step_of_its_own(first, expected):
+    steps = StepEstimator().sample([], [Call(900, 1.0, 1.4), Call(90, 1.0, first)])
+    assert [(round(s.wall_time_secs, 3), s.scheduled_sum_prefill_tokens) for s in steps] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [(1.425, [(0.4, 1800)]), (0, [(0.4, 900)])], ids=["late", "queued"]
+)
+def test_a_step_waits_one_sample_for_a_prompt_that_may_have_been_in_it(first, expected):
+    estimator, other = StepEstimator(), Call(900, 1.0)
+    assert estimator.sample([other], [Call(900, 1.0, 1.4)]) == []
+    calls = ([], [Call(900, 1.0, first)]) if first else ([other], [])
+    steps = estimator.sample(*calls)
+    assert [(round(s.wall_time_secs, 3), s.scheduled_sum_prefill_tokens) for s in steps] == expected
+    assert estimator.sample(calls[0], []) == []
+
+
+def test_a_step_that_waited_is_reported_before_the_decoding_that_follows():
+    estimator, call, other = StepEstimator(), Call(900, 1.0, 1.4), Call(900, 1.0)
+    estimator.sample([call, other], [])
+    advance(call, 2, 1.44)
+    steps = estimator.sample([call, other], [])
+    assert [round(step.wall_time_secs, 3) for step in steps] == [0.4, 0.02]
+    assert [step.scheduled_sum_prefill_tokens for step in steps] == [900, 0]
 
 
 def test_a_prefill_among_decodes_is_spread_over_the_steps_of_its_sample():

@@ -11,6 +11,7 @@ Limits:
 - Cache hits are known only when a call ends, so on an aggregated worker they mostly count as
   prefill.
 - A paused request still counts as decoding.
+- A first token that a busy host delays by much of its step makes a step of its own.
 """
 
 import math
@@ -22,9 +23,11 @@ from statistics import median
 from sidecar.worker.requests.request import Request
 
 _SAME_STEP_SECS = 0.003
-# On a busy host, a step's first tokens come further apart: by up to this share of the step. Taken
-# for a step of its own, a late one would look so fast that the planner removes needed workers.
+# On a busy host, a step's first tokens come further apart. Taken for a step of its own, a late one
+# would look so fast that the planner removes needed workers. So a token belongs to the step before
+# it if its own would be under this share of that step, or this many times as fast for its size.
 _SAME_STEP_SHARE = 0.1
+_MOST_SPEEDUP = 2
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class StepEstimator:
         # Each call's two token counts and their time, at the last sample.
         self._marks: dict[Request, tuple[int, int, float]] = {}
         self._last_token_at = 0.0
+        # A prefill step's calls and its start, while the next sample may still add to them.
+        self._held: tuple[list[Request], float] | None = None
 
     def sample(self, open_calls: list[Request], ended: list[Request]) -> list[Step]:
         """The steps since the last sample. `load` then holds the present, without a step."""
@@ -87,12 +92,10 @@ class StepEstimator:
         advances = [advance for call in calls if (advance := self._advance(call))]
         decoded_before = any(call in self._marks for call in calls)
         self.load = _load_of(open_calls, self._capacity)
-        steps: list[Step] = []
-        if not decoded_before:
-            steps += self._prefill_steps(prefilled)
-            prefilled = []
+        waiting = [] if advances else [call for call in open_calls if not call.tokens]
+        steps = list(self._prefill_steps([] if decoded_before else prefilled, waiting))
         if advances:
-            steps.append(self._mean_step(advances, prefilled))
+            steps.append(self._mean_step(advances, prefilled if decoded_before else []))
             gained = sum(advance.tokens for advance in advances)
             self.acceptance_length = gained / sum(advance.steps for advance in advances)
         self._marks = {
@@ -126,39 +129,55 @@ class StepEstimator:
             ),
         )
 
-    def _prefill_steps(self, prefilled: list[Request]) -> Iterator[Step]:
+    def _prefill_steps(self, prefilled: list[Request], waiting: list[Request]) -> Iterator[Step]:
+        """The newest step is held for one sample if a `waiting` call may have been in it."""
         idle = replace(self.load, scheduled_num_decode_requests=0, scheduled_sum_decode_kv_tokens=0)
-        free_at = self._last_token_at
-        for group in _arriving_together(prefilled, free_at):
+        held, free_at = self._held or ([], self._last_token_at)
+        self._held = None
+        groups = _arriving_together([*held, *prefilled], free_at)
+        for group in groups:
             began = max(free_at, *(call.sent_at for call in group))
             free_at = group[0].first_token_at
-            if free_at > began:
+            is_newest = group is groups[-1] and group[0] not in held
+            if is_newest and any(call.sent_at <= began + _SAME_STEP_SECS for call in waiting):
+                self._held = (group, began)
+            elif free_at > began:
                 yield replace(_with_prefill(idle, group, 1), wall_time_secs=free_at - began)
 
 
 def _arriving_together(calls: Iterable[Request], free_at: float) -> list[list[Request]]:
     groups: list[list[Request]] = []
-    began = late_until = -math.inf
+    began = free_at
     for call in sorted(calls, key=lambda call: call.first_token_at):
-        at = call.first_token_at
-        is_close = groups and at - groups[-1][-1].first_token_at <= _SAME_STEP_SECS
-        is_late = at <= late_until and call.sent_at <= began + _SAME_STEP_SECS
-        if not (is_close or is_late):
+        if not groups or not _is_part_of(groups[-1], began, call):
             began = max(free_at, call.sent_at)
-            late_until = at + _SAME_STEP_SHARE * (at - began)
-            free_at = at
+            free_at = call.first_token_at
             groups.append([])
         groups[-1].append(call)
     return groups
 
 
+def _is_part_of(step: list[Request], began: float, call: Request) -> bool:
+    if call.first_token_at - step[-1].first_token_at <= _SAME_STEP_SECS:
+        return True
+    if call.sent_at > began + _SAME_STEP_SECS:
+        return False
+    ended = step[0].first_token_at
+    size = min(1, _computed_tokens([call]) / max(1, _computed_tokens(step)))
+    share = max(_SAME_STEP_SHARE, size / _MOST_SPEEDUP)
+    return call.first_token_at - ended <= share * (ended - began)
+
+
+def _computed_tokens(calls: list[Request]) -> int:
+    return sum(call.stream.prompt_tokens - call.stream.cached_tokens for call in calls)
+
+
 def _with_prefill(step: Step, calls: list[Request], steps: float) -> Step:
     cached = sum(call.stream.cached_tokens for call in calls)
-    computed = sum(call.stream.prompt_tokens for call in calls) - cached
     return replace(
         step,
         scheduled_num_prefill_requests=max(round(len(calls) / steps), min(len(calls), 1)),
-        scheduled_sum_prefill_tokens=round(computed / steps),
+        scheduled_sum_prefill_tokens=round(_computed_tokens(calls) / steps),
         scheduled_sum_prefill_kv_tokens=round(cached / steps),
     )
 
