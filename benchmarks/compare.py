@@ -104,9 +104,10 @@ def measure(stack, arguments):
         for name in arguments.contestants[:: -1 if number % 2 else 1]:
             if name != "floor" or workload in WITH_FLOOR:
                 note(name, warm(WORKLOADS[workload]), free=workload in ON_FREE_ENGINE)
-    for name in ("ours", "rust", "rust", "ours", "ours", "rust") if arguments.aiperf else ():
-        print(f"aiperf: {name}", file=sys.stderr, flush=True)
-        note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
+    for number in range(arguments.rounds if arguments.aiperf else 0):
+        print(f"round {number + 1} of {arguments.rounds}: aiperf", file=sys.stderr, flush=True)
+        for name in ("ours", "rust")[:: -1 if number % 2 else 1]:
+            note(name, lambda bench: outside_client.run(arguments.aiperf, bench, stack))
     os.sched_setaffinity(0, cores)
     return samples
 
@@ -121,9 +122,7 @@ def main():
     parser.add_argument("--stream-interval", type=int, default=1, help="the engine's setting")
     parser.add_argument("--listed-ids", action="store_true", help="turn packed token ids off")
     parser.add_argument("--own-core", action="store_true", help="keep one core for the sidecar")
-    parser.add_argument(
-        "--aiperf", metavar="PROGRAM", help="also run this aiperf three times on each"
-    )
+    parser.add_argument("--aiperf", metavar="PROGRAM", help="also run this aiperf in each round")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
     arguments = parser.parse_args()
     if "ours" not in arguments.contestants or "rust" not in arguments.contestants:
