@@ -27,7 +27,8 @@ from sidecar.fake_engine import write_toy_model
 from sidecar.tools.up.commands import loopback_variables
 from tests.support.ports import free_port
 from tests.support.stack import NIGHTLY_FRONTEND, ON_NIGHTLY, Stack, http
-from tests.support.waiting import eventually
+from tests.support.tiers import exhaustive_but
+from tests.support.waiting import eventually, wait_until
 
 
 @pytest.fixture
@@ -106,6 +107,40 @@ async def test_cards_show_only_through_a_subscriber_of_forward_passes(endpoint, 
     await cards.add_card(endpoint, card, set())
     with closing(cards.CardWatch(endpoint)) as watch:
         assert (await watch.read())[endpoint.worker_id]["display_name"] == "toy"
+
+
+@pytest.mark.parametrize("mode", exhaustive_but(["round-robin", "random", "kv"], "round-robin"))
+async def test_a_frontend_chooses_no_instance_that_lacks_a_card(endpoint, tmp_path, mode):
+    returning = Endpoint(Runtime(Planes("file", "tcp", "zmq")), "test.backend.generate")
+    chosen = []
+
+    async def serve(worker):
+        async def handler(request, context):
+            chosen.append(worker)
+            yield {"token_ids": [20], "finish_reason": "length"}
+
+        await worker.serve(handler, graceful_shutdown=False)
+
+    def listed():
+        return len(http.get(f"{frontend.url}/health?instances=true").json()["instances"])
+
+    def reaches_returning():
+        assert frontend.answers()
+        return returning in chosen
+
+    with Stack(tmp_path) as stack:
+        card = cards.Card(stack.model, stack.model, ("completions",))
+        await cards.add_card(endpoint, card, set())
+        serving = [spawn(serve(worker)) for worker in (endpoint, returning)]
+        frontend = await asyncio.to_thread(stack.frontend(router_mode=mode).wait_ready)
+        await eventually(lambda: listed() == 2)
+        for _ in range(30):
+            assert not await asyncio.to_thread(reaches_returning)
+        await cards.add_card(returning, card, set())
+        await asyncio.to_thread(wait_until, reaches_returning)
+    for worker in (endpoint, returning):
+        worker.runtime.shutdown()
+    await asyncio.gather(*serving)
 
 
 def test_no_call_makes_a_card_or_tells_of_the_servers_or_the_gate():
