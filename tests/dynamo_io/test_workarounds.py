@@ -110,8 +110,9 @@ async def test_cards_show_only_through_a_subscriber_of_forward_passes(endpoint, 
 
 
 @pytest.mark.parametrize("mode", exhaustive_but(["round-robin", "random", "kv"], "round-robin"))
-async def test_a_frontend_chooses_no_instance_that_lacks_a_card(endpoint, tmp_path, mode):
+async def test_a_frontend_chooses_no_instance_that_lacks_a_card(endpoint, tmp_path, request, mode):
     returning = Endpoint(Runtime(Planes("file", "tcp", "zmq")), "test.backend.generate")
+    request.addfinalizer(returning.runtime.shutdown)
     chosen = []
 
     async def serve(worker):

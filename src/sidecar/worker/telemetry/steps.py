@@ -11,7 +11,9 @@ Limits:
 - Cache hits are known only when a call ends, so on an aggregated worker they mostly count as
   prefill.
 - A paused request still counts as decoding.
-- A first token that a busy host delays by much of its step makes a step of its own.
+- A first token that a busy host delays by much of its step makes a step of its own, or merges its
+  step with the next. If it misses a sample on an aggregated worker, its prompt counts toward the
+  decoding steps that follow.
 """
 
 import math
