@@ -122,8 +122,8 @@ CASES = {
     "sla": ("sla", "worker", 5, 12),
     # The planner removes a worker if ever no prompt waits, so many more must be open than can run.
     "latency, prefill": ("latency", "prefill", 5, 36),
+    "sla, prefill": ("sla", "prefill", 5, 36),
     "latency, decode": ("latency", "decode", 1000, 7),
-    "sla, prefill": ("sla", "prefill", 5, 12),
 }
 
 
