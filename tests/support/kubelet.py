@@ -128,6 +128,8 @@ class RunningPod(Pod):
         for container in [*self.manifest["spec"].get("initContainers", ()), self.main]:
             if container is self.main:
                 wait_until(lambda: self.may_load() or not self._goes_on(), "leave to load", 400)
+            if self.deleted.is_set():
+                break
             process = self.start(container)
             started = Probe(self, container, "startup")
             while not started.run_if_due() and self._goes_on():
@@ -145,11 +147,13 @@ class RunningPod(Pod):
             self._terminate()
 
     def _terminate(self):
-        with ThreadPoolExecutor(1) as hooks:
-            hook = hooks.submit(self.pre_stop)
-            while wait([hook], 0.1).not_done:
-                self._probe_readiness()
-        assert hook.result() == 0
+        # A container that has not started has no hook run.
+        if self.main["name"] in self.processes:
+            with ThreadPoolExecutor(1) as hooks:
+                hook = hooks.submit(self.pre_stop)
+                while wait([hook], 0.1).not_done:
+                    self._probe_readiness()
+            assert hook.result() == 0
         for process in reversed(self.processes.values()):
             process.signal()
             assert process.exit_code(150) in (0, -15), process.log[-2000:]
