@@ -102,7 +102,8 @@ def clients(service, count, tokens):
     def ask(rng):
         while not stop.is_set():
             prompt = rng.choices(range(10, 1000), k=rng.randint(800, 1000))
-            assert_whole_answer(service, tokens, prompt)
+            # Answers of one length end together, and the planner takes that moment for no load.
+            assert_whole_answer(service, round(tokens * rng.uniform(0.5, 1.5)), prompt)
 
     stop = threading.Event()
     with ThreadPoolExecutor(count) as pool:
