@@ -66,7 +66,7 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
     assert reply.is_success, up.log
     assert reply.json()["choices"][0]["text"].strip() == ANSWER
     assert re.findall(r"\[up\] ([\w-]+): .*gRPC", up.log) == workers
-    assert "ERROR" not in up.log
+    assert errors_in(up.log) == []
     assert "max_seq_len = 131072 (the model's own" in up.log
     if "disagg" in topology:
         claimed = r'sidecar_handoffs_total.*outcome="claimed".* 2'  # with the first request
@@ -77,6 +77,15 @@ def test_each_topology_answers_at_once_and_leaves_nothing(host, topology, engine
         assert [record["gpus"] for record in host.engines()] == list("012")[: len(workers)]
     up.signal(signal.SIGINT)
     assert_all_gone(host, up, 0)
+
+
+def errors_in(log):
+    """Dynamo's router may cancel its first query for a worker's KV blocks. Dynamo itself answers
+    that query, and then logs a broken pipe."""
+    errors = re.findall(r".*ERROR.*", log)
+    cancelled = re.findall(r"cancellation received.*worker_kv_query_source", log)
+    broken = [line for line in errors if "writer task returned error" in line]
+    return [line for line in errors if line not in broken[: len(cancelled)]]
 
 
 def listening_addresses(pids):
