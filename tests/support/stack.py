@@ -309,6 +309,9 @@ class Stack:
             "HF_ASSETS_CACHE": str(folder / "assets"),
             "DYN_LOG": "warn,sidecar=info",
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+            # Under a shell's RUST_BACKTRACE, the first error that Dynamo logs would load 55 MB of
+            # symbols, which looks like a leak. A panic still has its backtrace.
+            "RUST_LIB_BACKTRACE": "0",
             "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0.5",
             **variables,
         }
