@@ -10,9 +10,11 @@ from tests.deploy.test_pods import pods_for
 from tests.e2e.test_up import host  # noqa: F401
 from tests.support.family_templates import (
     CALLS,
+    PLAIN_TEMPLATE,
     THINKING,
     UNKNOWN_CALLS,
     WRITERS,
+    set_template,
     template_of,
     write_model,
 )
@@ -155,19 +157,36 @@ def test_legs_under_components_of_their_own_think_before_json_and_search_once(st
     assert searches == [False, True, False]
 
 
-def test_tools_that_no_parser_can_read_get_a_400_and_other_chats_are_as_before(stack):
-    served = by_hand(stack, model_in(stack, UNKNOWN_CALLS, None))
+@pytest.mark.parametrize("has_tools", [True, False], ids=["no parser fits", "plain template"])
+def test_tools_that_cannot_be_served_get_a_400_and_other_chats_are_as_before(stack, has_tools):
+    model = model_in(stack, UNKNOWN_CALLS, None)
+    if not has_tools:
+        set_template(stack.folder / "model", PLAIN_TEMPLATE)
+    served = by_hand(stack, model)
     assert served.understood("Aye.") == ("", "Aye.", [])
     assert served.model.prompt_of(served) == "<s>user\nPlan it.</s><s>assistant\n"
     assert served.understood("Aye.", tools=chats.TOOLS, tool_choice="none") == ("", "Aye.", [])
 
     named = {"type": "function", "function": {"name": CALL[0]}}
     forced = served.understood(json.dumps(CALL[1]), tools=chats.TOOLS, tool_choice=named)
-    assert (forced[2], served.model.prompt_of(served)[0]) == ([CALL], "{")
+    assert forced[2] == [CALL]
+    assert served.model.prompt_of(served).startswith("{" if has_tools else "<s>user")
 
     reply = served.client.post("chat/completions", messages=QUESTION, tools=chats.TOOLS)
     assert (reply.status_code, "no tool-call parser fits" in reply.text) == (400, True)
-    assert "no tool-call parser fits" in stack.command("status").stdout
+    # A model that was not made for tools has nothing wrong with it.
+    assert ("no tool-call parser fits" in stack.command("status").stdout) == has_tools
+
+
+@pytest.mark.exhaustive
+def test_tools_that_the_model_would_not_see_get_a_400_although_a_parser_fits(stack):
+    model = model_in(stack, thinking=None)
+    set_template(stack.folder / "model", template_of(CALLS["hermes"]).replace("tools or []", "[]"))
+    served = by_hand(stack, model)
+    assert served.workers[0].status["settings"]["dyn_tool_call_parser"]["value"] == "hermes"
+    reply = served.client.post("chat/completions", messages=QUESTION, tools=chats.TOOLS)
+    assert (reply.status_code, "leaves tools out" in reply.text) == (400, True)
+    assert served.understood("Aye.") == ("", "Aye.", [])
 
 
 @pytest.mark.exhaustive

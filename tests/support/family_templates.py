@@ -132,6 +132,10 @@ CALLS = {
 }
 # No parser reads this.
 UNKNOWN_CALLS = _calls(f"!run {_NAME} with {_each('{{ k }} as {{ v }}', ' and ')};")
+# It knows neither tools nor thinking.
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant" + _BREAK
+)
 WRITERS = tool_families.TAGGED | tool_families.UNTAGGED
 
 

@@ -7,7 +7,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import environ
 from typing import Any
@@ -50,51 +50,63 @@ _PAST_THOUGHTS = """\
 {%- endfor %}
 {%- set messages = past.turns -%}
 """
+_NOTHING_FOUND: Json = {
+    "settings": dict.fromkeys(FOUND_SETTINGS),
+    "offers_tools": False,
+    "thinks": False,
+    "calls": {},
+}
 _NAME_ONE = "name one if the model's makers do, and see `trtllm-sidecar check-model`"
 
 
 @dataclass(frozen=True)
 class ModelDefaults:
     # By the name of each setting.
-    settings: Mapping[str, object] = field(default_factory=lambda: dict.fromkeys(FOUND_SETTINGS))
-    sampling: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, object]
+    sampling: Mapping[str, object]
     # A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
     # So where no parser fits, prompts with tools get these tokens first, and the worker refuses.
-    tools_mark: list[int] | None = None
+    # The same holds for a template that leaves tools out, since the model would never see them.
+    tools_mark: list[int] | None
     # With a copy of the template that writes that mark, or that gives gpt-oss its past thoughts.
-    amended: ModelFiles | None = None
-    notation: Notation = field(default_factory=Notation)
-    warnings: tuple[str, ...] = ()
+    amended: ModelFiles | None
+    notation: Notation
+    warnings: tuple[str, ...]
 
 
 async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
     generation = read_json(model.folder / "generation_config.json")
     sampling = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    amended = None
-    if harmony_markers(model.vocabulary):
-        amended = await _with_preface(config, model, _PAST_THOUGHTS)
-    if not _needs_search(config, model):
-        return ModelDefaults(sampling=sampling, amended=amended)
-    found = await _search_once(config, model)
+    found = await _search_once(config, model) if _needs_search(config, model) else _NOTHING_FOUND
     settings = found["settings"]
     lacks = {name: not (settings[name] or config.is_given(name)) for name in PARSER_SETTINGS}
     warnings = []
-    mark = None
     if found["thinks"] and lacks["dyn_reasoning_parser"]:
         warnings.append(f"no reasoning parser fits, so thinking comes as content; {_NAME_ONE}")
     if found["offers_tools"] and lacks["dyn_tool_call_parser"]:
-        if model.template and (special := model.vocabulary.special_ids):
-            text = min(special, key=special.__getitem__)
-            mark = [special[text]] * _MARK_LENGTH
-            quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
-            amended = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}')
         warnings.append(f"no tool-call parser fits, so tools cannot be served; {_NAME_ONE}")
+    mark = amended = None
+    serves_tools = config.is_given("dyn_tool_call_parser") or (
+        found["offers_tools"] and settings["dyn_tool_call_parser"]
+    )
+    special = model.vocabulary.special_ids
+    if _serves_chats(config, model) and special and not serves_tools:
+        text = min(special, key=special.__getitem__)
+        quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
+        amended = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}')
+        mark = [special[text]] * _MARK_LENGTH if amended else None
+    elif harmony_markers(model.vocabulary):
+        amended = await _with_preface(config, model, _PAST_THOUGHTS)
     notation = msgspec.convert(found["calls"], Notation)
     return ModelDefaults(settings, sampling, mark, amended, notation, tuple(warnings))
 
 
+def _serves_chats(config: Config, model: ModelFiles) -> bool:
+    return config.disaggregation_mode is not Role.PREFILL and "chat" in model.endpoint_types
+
+
 def _needs_search(config: Config, model: ModelFiles) -> bool:
-    if config.disaggregation_mode is Role.PREFILL or "chat" not in model.endpoint_types:
+    if not _serves_chats(config, model):
         return False
     template = model.template
     has_plain_template = template and not template.features and "tool_calls" not in template.as_one

@@ -126,7 +126,7 @@ def file_for_frontend(template: ChatTemplate | None, custom: str | None) -> str 
                 os.replace(draft, path)
     except OSError as error:
         raise ModelUnusable(
-            "the frontend would misread the chat template, and a copy for it cannot be written to "
+            "the frontend needs an amended copy of the chat template, which cannot be written to "
             f"{path.parent} ({error.strerror})",
             "set HF_ASSETS_CACHE to a writable folder",
         ) from None

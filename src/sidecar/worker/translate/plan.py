@@ -286,8 +286,8 @@ def _refuse_tools(plan: Plan, request: DynamoRequest, settings: EngineSettings) 
     # A forced call is plain JSON, which needs no parser.
     if not request.sampling_options.guided_decoding:
         raise rejection(
-            "no tool-call parser fits this model, so its calls would come back as plain text",
-            "leave out tools, or have the operator pass --dyn-tool-call-parser",
+            "this model's chat template leaves tools out, or no tool-call parser fits its calls",
+            "leave out tools, or have the operator run `trtllm-sidecar check-model`",
         )
     # A prefill has computed the mark too.
     if not request.prefill_result:
