@@ -84,7 +84,7 @@ def errors_in(log):
     that query, and then logs a broken pipe."""
     errors = re.findall(r".*ERROR.*", log)
     cancelled = re.findall(r"cancellation received.*worker_kv_query_source", log)
-    broken = [line for line in errors if "writer task returned error" in line]
+    broken = [line for line in errors if re.search("writer task returned .*Broken pipe", line)]
     return [line for line in errors if line not in broken[: len(cancelled)]]
 
 
