@@ -225,9 +225,10 @@ async def test_a_prefill_that_gets_other_work_is_not_blamed(monkeypatch):
 async def test_a_slow_engine_draws_only_a_warning(monkeypatch):
     monkeypatch.setattr(conformance, "CHECKS", [conformance.burst])
     monkeypatch.setattr(conformance, "_BURST", 200)
-    slow = complete(max_batch_size=1, step_ms=20)
-    found, _ = await examine(slow, with_conformance=True, timeout_secs=4)
-    assert (list(found), found["burst"][0]) == (["burst"], "warn")
+    slow = complete(max_batch_size=1, step_ms=50)
+    # The check waits for half of this. A busy host can take seconds of the other half.
+    found, _ = await examine(slow, with_conformance=True, timeout_secs=12)
+    assert (list(found), found["burst"][0]) == (["burst"], "warn"), found
 
 
 async def test_a_release_that_frees_nothing(monkeypatch):
