@@ -66,7 +66,7 @@ CONFLICTS = {
     ),
     "template": (
         lambda stack: {"sidecar": {"custom_jinja_template": template(stack)}},
-        ["chat template is blake3:", "here and none there", "--custom-jinja-template"],
+        ["chat template is blake3:", "here and blake3:", "--custom-jinja-template"],
     ),
     "another revision": (
         lambda stack: {"sidecar": {"model_path": copy_of_model(stack, generation_config="{}")}},

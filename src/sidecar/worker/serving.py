@@ -265,9 +265,13 @@ class Worker:
         defaults = await find_defaults(config, model)
         self._health.report(Check.START_UP, f"reading the topology in {config.topology_folder}")
         topology = await wait_for_topology(config)
+        offer = Offer(model, defaults, topology)
+        if defaults.refuses_tools:
+            # Now, while the engine loads.
+            await offer.tools_mark(config)
         self._health.report(Check.START_UP, None)
-        self._offer = Offer(model, defaults, topology)
-        return self._offer
+        self._offer = offer
+        return offer
 
     async def _use_engine(self, settings: EngineSettings, model_name: str) -> None:
         await self._suspects.catch_up(model_name)

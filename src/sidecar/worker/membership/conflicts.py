@@ -187,10 +187,7 @@ def _conflicts(ours: CardSummary, peer: CardSummary) -> Iterator[tuple[str, str]
     for difference in _file_differences(ours.files, peer.files):
         template = "chat template" in difference
         remedy = _copy("--custom-jinja-template") if template else "use the same model files"
-        yield (
-            difference,
-            "leave the tool-call parser on auto" if template and peer.marks_tools else remedy,
-        )
+        yield difference, remedy
     hosted_by_both = ours.further_files and peer.further_files
     for difference in _file_differences(ours.further_files, peer.further_files):
         unless = "" if hosted_by_both else " and set DYN_SYSTEM_PORT on both workers or on neither"

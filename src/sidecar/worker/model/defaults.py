@@ -21,7 +21,7 @@ from sidecar.worker.model import ModelFiles, describe_files
 from sidecar.worker.model.private_frontend import Json, run_private
 from sidecar.worker.model.readers import Notation, harmony_markers
 from sidecar.worker.model.sources import ModelUnusable, assets_folder, read_json
-from sidecar.worker.model.templates import ChatTemplate, file_for_frontend
+from sidecar.worker.model.templates import ChatTemplate, file_for_frontend, read_template
 
 logger = logging.getLogger(__name__)
 
@@ -64,14 +64,32 @@ class ModelDefaults:
     # By the name of each setting.
     settings: Mapping[str, object]
     sampling: Mapping[str, object]
-    # A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
-    # So where no parser fits, prompts with tools get these tokens first, and the worker refuses.
-    # The same holds for a template that leaves tools out, since the model would never see them.
-    tools_mark: list[int] | None
-    # With a copy of the template that writes that mark, or that gives gpt-oss its past thoughts.
+    # No parser fits, or the template leaves tools out, so that the model would never see them.
+    refuses_tools: bool
+    # With a copy of the template that gives gpt-oss its past thoughts.
     amended: ModelFiles | None
     notation: Notation
     warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ToolsMark:
+    """A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
+    So a copy of the template puts these tokens before a prompt with tools, which we then refuse."""
+
+    tokens: list[int]
+    files: ModelFiles
+
+
+async def make_tools_mark(config: Config, model: ModelFiles) -> ToolsMark | None:
+    # A worker that serves only completions has not read the template.
+    template = model.template or read_template(model.folder, None)
+    if not (template and (special := model.vocabulary.special_ids)):
+        return None
+    text = min(special, key=special.__getitem__)
+    quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
+    files = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}', template)
+    return ToolsMark([special[text]] * _MARK_LENGTH, files)
 
 
 async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
@@ -85,20 +103,15 @@ async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:
         warnings.append(f"no reasoning parser fits, so thinking comes as content; {_NAME_ONE}")
     if found["offers_tools"] and lacks["dyn_tool_call_parser"]:
         warnings.append(f"no tool-call parser fits, so tools cannot be served; {_NAME_ONE}")
-    mark = amended = None
     serves_tools = config.is_given("dyn_tool_call_parser") or (
         found["offers_tools"] and settings["dyn_tool_call_parser"]
     )
-    special = model.vocabulary.special_ids
-    if _serves_chats(config, model) and special and not serves_tools:
-        text = min(special, key=special.__getitem__)
-        quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
-        amended = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}')
-        mark = [special[text]] * _MARK_LENGTH if amended else None
-    elif harmony_markers(model.vocabulary):
-        amended = await _with_preface(config, model, _PAST_THOUGHTS)
+    refuses_tools = _serves_chats(config, model) and not serves_tools
+    amended = None
+    if model.template and harmony_markers(model.vocabulary):
+        amended = await _with_preface(config, model, _PAST_THOUGHTS, model.template)
     notation = msgspec.convert(found["calls"], Notation)
-    return ModelDefaults(settings, sampling, mark, amended, notation, tuple(warnings))
+    return ModelDefaults(settings, sampling, refuses_tools, amended, notation, tuple(warnings))
 
 
 def _serves_chats(config: Config, model: ModelFiles) -> bool:
@@ -174,10 +187,9 @@ async def _search(job: dict[str, Any]) -> Json:
     return report.result
 
 
-async def _with_preface(config: Config, model: ModelFiles, preface: str) -> ModelFiles | None:
-    if not model.template:
-        return None
-    template = ChatTemplate(preface + model.template.as_one, is_read_alike=False)
-    path = file_for_frontend(template, None)
+async def _with_preface(
+    config: Config, model: ModelFiles, preface: str, template: ChatTemplate
+) -> ModelFiles:
+    path = file_for_frontend(ChatTemplate(preface + template.as_one, is_read_alike=False), None)
     card = await describe_files(config, model.folder, path) if model.card else {}
     return replace(model, template_file=path, card=card)
