@@ -172,10 +172,44 @@ def test_tools_that_cannot_be_served_get_a_400_and_other_chats_are_as_before(sta
     assert forced[2] == [CALL]
     assert served.model.prompt_of(served).startswith("{" if has_tools else "<s>user")
 
+    lowest = min(model.tokenizer.get_added_tokens_decoder())
+    assert served.client.post(prompt=[lowest] * 8, max_tokens=1).status_code == 200
+
     reply = served.client.post("chat/completions", messages=QUESTION, tools=chats.TOOLS)
     assert (reply.status_code, "no tool-call parser fits" in reply.text) == (400, True)
     # A model that was not made for tools has nothing wrong with it.
     assert ("no tool-call parser fits" in stack.command("status").stdout) == has_tools
+
+
+def test_neither_leg_of_a_forced_call_sees_the_mark_and_a_refusal_strands_no_block(stack):
+    model = model_in(stack, thinking=None)
+    set_template(stack.folder / "model", PLAIN_TEMPLATE)
+    served = by_hand(stack, model, "prefill", "decode")
+    prefill, decode = served.workers
+    for worker in served.workers:
+        worker.engine.inject("tokens", tokens=[*model.tokenizer.encode('{"a":1}').ids, 2])
+    tool = {"type": "function", "function": {"name": "count", "parameters": SCHEMA}}
+    chat = {"messages": QUESTION, "tools": [tool]}
+    reply = served.client.post("chat/completions", **chat, tool_choice=tool)
+    assert reply.json()["choices"][0]["message"]["tool_calls"], reply.text
+    prompts = {model.prompt_of(worker.engine) for worker in served.workers}
+    assert prompts == {"<s>user\nPlan it.</s><s>assistant\n"}
+
+    assert served.client.post("chat/completions", **chat).status_code == 400
+    wait_until(lambda: decode.handoffs("released") == 1, "the release")
+    assert prefill.engine.state["sessions"]["held"] == 0
+
+
+@pytest.mark.exhaustive
+def test_a_worker_needs_no_writable_folder_to_join_peers_that_write_no_mark(stack):
+    stack.variables |= VERIFIED
+    first = stack.worker(sidecar={"dyn_tool_call_parser": "none"})
+    first.wait_for_state("serving")
+    unwritable = {"HF_ASSETS_CACHE": "/dev/null"}
+    second = stack.worker(variables=unwritable)
+    stack.frontend().wait_for_workers([first.engine, second.engine])
+    lone = stack.worker(sidecar={"namespace": "other"}, variables=unwritable)
+    lone.sidecar.wait_for_log("set HF_ASSETS_CACHE to a writable folder")
 
 
 @pytest.mark.exhaustive

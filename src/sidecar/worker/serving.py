@@ -57,7 +57,7 @@ from sidecar.worker.membership.suspects import Suspects
 from sidecar.worker.metrics import Activity, Metrics
 from sidecar.worker.model import prepare_model
 from sidecar.worker.model.defaults import find_defaults
-from sidecar.worker.model.sources import read_json
+from sidecar.worker.model.sources import ModelUnusable, read_json
 from sidecar.worker.requests.engine_checks import usable_sampling
 from sidecar.worker.requests.handler import AggregatedRole, Handler
 from sidecar.worker.requests.legs import DecodeRole, PrefillRole
@@ -267,8 +267,9 @@ class Worker:
         topology = await wait_for_topology(config)
         offer = Offer(model, defaults, topology)
         if defaults.refuses_tools:
-            # Now, while the engine loads.
-            await offer.tools_mark(config)
+            # Now, while the engine loads. An error returns later, if our peers need the mark.
+            with suppress(ModelUnusable):
+                await offer.marked(config)
         self._health.report(Check.START_UP, None)
         self._offer = offer
         return offer

@@ -19,7 +19,7 @@ from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.membership.card import make_card
 from sidecar.worker.membership.conflicts import CardSummary
 from sidecar.worker.model import ModelFiles
-from sidecar.worker.model.defaults import FOUND_SETTINGS, ModelDefaults, ToolsMark, make_tools_mark
+from sidecar.worker.model.defaults import FOUND_SETTINGS, ModelDefaults, with_tools_mark
 from sidecar.worker.model.readers import HARMONY_THINKING, HARMONY_TOOLS, Notation, harmony_markers
 from sidecar.worker.model.sources import ModelUnusable, fetch_files
 
@@ -33,12 +33,12 @@ class Offer:
     model: ModelFiles
     defaults: ModelDefaults
     topology: dict[str, str]
-    _tools_mark: ToolsMark | None = None
+    _marked: ModelFiles | None = None
 
-    async def tools_mark(self, config: Config) -> ToolsMark | None:
+    async def marked(self, config: Config) -> ModelFiles | None:
         """Made only when needed, since that takes a further process and a writable folder."""
-        self._tools_mark = self._tools_mark or await make_tools_mark(config, self.model)
-        return self._tools_mark
+        self._marked = self._marked or await with_tools_mark(config, self.model)
+        return self._marked
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,18 @@ async def propose(
     leader = next(alike, None)
     config = _with_defaults(settings, offer.defaults, leader, is_own=is_own)
     marks_tools = leader.marks_tools if leader else offer.defaults.refuses_tools
-    mark = await offer.tools_mark(config) if marks_tools else None
+    marked = await offer.marked(config) if marks_tools else None
     settings = replace(
         settings,
         config=config,
         context_length=config.context_length or settings.context_length,
         card_block_size=size,
         holds_all_tools=holds_all,
-        tools_mark=mark.tokens if mark else None,
+        tools_mark=model.vocabulary.tools_mark if marked else None,
         notation=_notation(config, offer, leader),
     )
     amended = offer.defaults.amended if settings.notation.is_harmony else None
-    files = mark.files if mark else amended or model
+    files = marked or amended or model
     card = replace(make_card(settings, files, offer.topology), model_path=path, model_name=name)
     return Proposal(card, settings, files.card)
 

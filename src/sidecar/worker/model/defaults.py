@@ -34,7 +34,6 @@ _ENGINES_NAMES = {
     "qwen3_5": "qwen3",
     "minimax_m2_append_think": "minimax_append_think",
 }
-_MARK_LENGTH = 4
 # gpt-oss's template wants a thought as `thinking`, and a call with no content beside that. The
 # frontend would put it into the content, between <think> and </think>.
 _PAST_THOUGHTS = """\
@@ -72,24 +71,17 @@ class ModelDefaults:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class ToolsMark:
+async def with_tools_mark(config: Config, model: ModelFiles) -> ModelFiles | None:
     """A worker never sees `tools`, and the frontend gives no reason when a template refuses a chat.
-    So a copy of the template puts these tokens before a prompt with tools, which we then refuse."""
-
-    tokens: list[int]
-    files: ModelFiles
-
-
-async def make_tools_mark(config: Config, model: ModelFiles) -> ToolsMark | None:
+    So a copy of the template puts a mark before a prompt with tools, which we then refuse."""
     # A worker that serves only completions has not read the template.
     template = model.template or read_template(model.folder, None)
-    if not (template and (special := model.vocabulary.special_ids)):
+    vocabulary = model.vocabulary
+    if not (template and vocabulary.tools_mark):
         return None
-    text = min(special, key=special.__getitem__)
-    quoted = json.dumps(text * _MARK_LENGTH, ensure_ascii=False)
-    files = await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}', template)
-    return ToolsMark([special[text]] * _MARK_LENGTH, files)
+    text = "".join(vocabulary.added[token].content for token in vocabulary.tools_mark)
+    quoted = json.dumps(text, ensure_ascii=False)
+    return await _with_preface(config, model, f'{{{{ {quoted} if tools else "" }}}}', template)
 
 
 async def find_defaults(config: Config, model: ModelFiles) -> ModelDefaults:

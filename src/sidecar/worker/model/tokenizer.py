@@ -52,6 +52,11 @@ class Vocabulary:
         return {token.content: id for id, token in self.added.items() if token.special}
 
     @cached_property
+    def tools_mark(self) -> list[int]:
+        """Special tokens that start no real prompt, not even a load test's run of one id."""
+        return sorted(self.special_ids.values())[1::-1] * 2
+
+    @cached_property
     def added_texts(self) -> frozenset[str]:
         return frozenset(token.content for token in self.added.values())
 

@@ -27,7 +27,7 @@ from sidecar.worker.translate.handoff import (
     plan_release,
     read_handoff,
 )
-from sidecar.worker.translate.plan import Plan
+from sidecar.worker.translate.plan import Plan, remove_mark
 
 # A call may queue in the engine for as long as its request has waited already. So a handoff is
 # sent only in this share of the time for which its blocks are held.
@@ -76,6 +76,9 @@ class PrefillRole(AggregatedRole):
         cards = decodes.cards if decodes.listed.knows_all else []
         parsers = {card.thinks_first for card in cards}
         settings = request.settings
+        if cards and all(card.marks_tools for card in cards):
+            plan.may_lose_mark = True
+            remove_mark(plan, settings.vocabulary.tools_mark)
         if any(card.holds_all_tools for card in cards):
             settings = replace(settings, holds_all_tools=True)
         # The thinking mode shows whether a request is a chat, and only decode has found it.

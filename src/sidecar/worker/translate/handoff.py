@@ -20,7 +20,13 @@ from sidecar.worker.engine_settings import EngineSettings
 from sidecar.worker.translate import logprobs
 from sidecar.worker.translate.dynamo_request import LINK_KEY, DynamoRequest, PrefillResult
 from sidecar.worker.translate.errors import ErrorKind, RequestError, rejection, violation
-from sidecar.worker.translate.plan import MAX_CACHE_SALT_BYTES, Handoff, Plan, plan_prompt
+from sidecar.worker.translate.plan import (
+    MAX_CACHE_SALT_BYTES,
+    Handoff,
+    Plan,
+    plan_prompt,
+    remove_mark,
+)
 from sidecar.worker.translate.stream import AnswerStream, Chunk
 
 # Protobuf parsers stop at 100 nested messages, and each level of JSON takes three.
@@ -38,6 +44,7 @@ _CARRIED_KEY = "prompt_logprobs"
 _SALT_KEY = "cache_salt"
 _THINKS_FIRST_KEY = "thinks_first"
 _UNCONSTRAINED_KEY = "unconstrained"
+_LENGTH_KEY = "prompt_tokens"
 # Set by a worker that has passed a prefill on, since the router then names the wrong one.
 PREFILL_KEY = "prefill_worker"
 HELD_KEY = "held_secs"
@@ -164,6 +171,8 @@ def read_handoff(result: PrefillResult, held_secs: float) -> Handoff:
     if isinstance(parser := params.get(_THINKS_FIRST_KEY), str):
         handoff.thinks_first = parser
     handoff.constraint_is_dropped = params.get(_UNCONSTRAINED_KEY) is True
+    if type(length := params.get(_LENGTH_KEY)) is int:
+        handoff.prompt_tokens = length
     if isinstance(name := params.get(PREFILL_KEY), str) and re.fullmatch("[0-9a-f]{1,16}", name):
         handoff.prefill = name
     said = params.get(HELD_KEY)
@@ -193,6 +202,8 @@ def plan_prefill(plan: Plan, settings: EngineSettings) -> None:
 
 def plan_decode(plan: Plan, handoff: Handoff) -> None:
     _refuse_several_choices(plan)
+    if handoff.prompt_tokens and handoff.prompt_tokens < plan.prompt_tokens:
+        remove_mark(plan, plan.vocabulary.tools_mark)
     if plan.prompt_logprobs is not None and handoff.prompt_logprobs is None:
         raise rejection("the prefill worker sent no prompt_logprobs", "leave the option out")
     plan.handoff = handoff
@@ -211,7 +222,9 @@ def plan_release(
     if plan.prompt_tokens >= limit:
         raise rejection("the prompt fills the decode engine's context")
     plan.message.stopping.max_tokens = 1
-    plan_decode(plan, Handoff(handoff.session, salt=handoff.salt))
+    plan.vocabulary = settings.vocabulary
+    least = Handoff(handoff.session, salt=handoff.salt, prompt_tokens=handoff.prompt_tokens)
+    plan_decode(plan, least)
     return plan
 
 
@@ -279,6 +292,8 @@ class PrefillStream(AnswerStream):
             params[_THINKS_FIRST_KEY] = parser
         if self.plan.constraint_is_dropped:
             params[_UNCONSTRAINED_KEY] = True
+        if self.plan.may_lose_mark:
+            params[_LENGTH_KEY] = self.plan.prompt_tokens
         if self.plan.held_secs:
             params[HELD_KEY] = self.plan.held_secs
         if self.plan.link:

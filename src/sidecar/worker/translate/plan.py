@@ -81,6 +81,8 @@ class Handoff:
     # As in the prefill's Plan. The first token was made under that constraint.
     thinks_first: str | None = None
     constraint_is_dropped: bool = False
+    # The length of the prefill's prompt, if that may have lost a mark of tools.
+    prompt_tokens: int | None = None
     # How long the prefill engine holds the blocks, and the last moment at which we may free them.
     held_secs: float = 0
     release_by: float = 0
@@ -125,6 +127,8 @@ class Plan:
     is_prefill: bool = False
     # For a prefill's handoff, if we have been told how long our engine holds the blocks.
     held_secs: float | None = None
+    # For a prefill's handoff, if the frontend's template writes a mark of tools.
+    may_lose_mark: bool = False
     # For a prefill's handoff: what the decode worker is to get as `migration_link`.
     link: dict[str, str] | None = None
     # Set on a decode leg.
@@ -280,8 +284,7 @@ def _refuse_inexpressible(request: DynamoRequest) -> None:
 
 
 def _refuse_tools(plan: Plan, request: DynamoRequest, settings: EngineSettings) -> None:
-    mark = settings.tools_mark or []
-    if list(plan.prompt[: len(mark)]) != mark or known_as_chat(request, settings) is False:
+    if not _starts_with(plan, settings.tools_mark) or known_as_chat(request, settings) is False:
         return
     # A forced call is plain JSON, which needs no parser.
     if not request.sampling_options.guided_decoding:
@@ -289,8 +292,17 @@ def _refuse_tools(plan: Plan, request: DynamoRequest, settings: EngineSettings) 
             "this model's chat template leaves tools out, or no tool-call parser fits its calls",
             "leave out tools, or have the operator run `trtllm-sidecar check-model`",
         )
-    # A prefill has computed the mark too.
+    # A decode leg does as its prefill has done.
     if not request.prefill_result:
+        remove_mark(plan, settings.tools_mark)
+
+
+def _starts_with(plan: Plan, mark: list[int] | None) -> bool:
+    return bool(mark and list(plan.prompt[: len(mark)]) == mark)
+
+
+def remove_mark(plan: Plan, mark: list[int] | None) -> None:
+    if mark and _starts_with(plan, mark):
         plan.set_prompt(plan.prompt[len(mark) :])
 
 
