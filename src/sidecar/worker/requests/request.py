@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
@@ -106,6 +106,7 @@ class Request:
     # takes a tenth of the room.
     raw: dict[str, Any] | None = None
     _payload: bytes | None = None
+    _removed_mark: Sequence[int] = ()
     _digest: bytes | None = None
     note: Note = NO_NOTE
     reached_engine: bool = False
@@ -193,9 +194,9 @@ class Request:
         assert self.raw is not None
         if self._payload is None:
             return self.raw | {"token_ids": list(prompt_ids(self.raw["token_ids"]))}
-        return self.raw | {
-            "token_ids": pb.GenerateRequest.FromString(self._payload).token_ids.ids[:]
-        }
+        ids = pb.GenerateRequest.FromString(self._payload).token_ids.ids[:]
+        ids[:0] = self._removed_mark
+        return self.raw | {"token_ids": ids}
 
     def keep_digest(self) -> None:
         self._digest = self.digest
@@ -282,6 +283,7 @@ class Request:
         if self.raw is not None:
             self.raw["token_ids"] = None
             self._payload = payload
+            self._removed_mark = self.stream.plan.removed_mark
         self._abort = abort
         self.sink.on_broken = self.cancel
         self._call = pool.generate(payload, self.stream.plan.metadata, self, self.claim_by)

@@ -101,6 +101,8 @@ class Plan:
     message: pb.GenerateRequest = field(default_factory=pb.GenerateRequest)
     prompt: Sequence[int] = ()
     encoded_prompt: bytes = b""
+    # The mark of tools, if the request had that before this prompt.
+    removed_mark: Sequence[int] = ()
     metadata: Metadata = ()
     # None where the engine chooses.
     rank: int | None = None
@@ -208,13 +210,15 @@ def translate(
     _refuse_inexpressible(request)
     plan = plan_prompt(request, request_id, settings)
     message = plan.message
+    # As the frontend has counted them, with any mark.
+    prompt_tokens = plan.prompt_tokens
     if settings.tools_mark:
         _refuse_tools(plan, request, settings)
     sampling = request.sampling_options
     if settings.sampling and not request.is_health_check:
         sampling = _with_defaults(sampling, settings.sampling)
     _fill_sampling(message.sampling, sampling, engine)
-    _fill_length(message.stopping, request, plan.prompt_tokens, settings, is_prefill)
+    _fill_length(message.stopping, request, prompt_tokens, settings, is_prefill)
     plan.max_tokens = message.stopping.max_tokens
     plan.min_tokens = message.stopping.min_tokens
     plan.choices = message.sampling.num_sequences
@@ -298,12 +302,16 @@ def _refuse_tools(plan: Plan, request: DynamoRequest, settings: EngineSettings) 
 
 
 def _starts_with(plan: Plan, mark: list[int] | None) -> bool:
-    return bool(mark and list(plan.prompt[: len(mark)]) == mark)
+    """A chat follows a real mark. Less could be empty, or the padding prompt."""
+    if not mark or plan.prompt_tokens <= len(mark) + len(_PADDING_PROMPT):
+        return False
+    return list(plan.prompt[: len(mark)]) == mark
 
 
 def remove_mark(plan: Plan, mark: list[int] | None) -> None:
     if mark and _starts_with(plan, mark):
         plan.set_prompt(plan.prompt[len(mark) :])
+        plan.removed_mark = mark
 
 
 def _with_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
