@@ -232,3 +232,10 @@ async def test_the_engines_own_probe_kills_an_attention_dp_rank():
     async with client_of(dp_size=2) as client:
         await client.control.Health(lifecycle_pb2.HealthRequest(include_inference_probe=True))
         assert client.engine.scheduler.crashed.is_set()
+
+
+async def test_the_count_of_tokens_leaves_out_a_sidecars_own_requests():
+    async with client_of() as client:
+        for request_id in ("health-1", "id", "check-1"):
+            assert batches(await client.events(request_id=request_id))
+        assert client.engine.scheduler.generated_tokens == 5

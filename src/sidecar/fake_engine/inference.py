@@ -13,15 +13,12 @@ import grpc
 from sidecar.fake_engine.faults import Fault, broken_messages
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.scheduler import Scheduler
+from sidecar.fake_engine.spec import CHECK_PREFIX, OWN_PREFIXES
 from sidecar.fake_engine.validation import Metadata, Refusal, validate
 from sidecar.openengine.v1 import generation_pb2 as pb
 
 Context = grpc.aio.ServicerContext
 RECORD_LENGTH = 1024
-# A sidecar sends these at any time. They are served alike, but take no fault and are kept apart.
-_PROBE_PREFIX = "health-"
-_CHECK_PREFIX = "check-"
-_OWN_PREFIXES = _PROBE_PREFIX, _CHECK_PREFIX
 _INTERRUPTING = {"stall", "cut", "status", "error", "abort", "malformed", "oversized"}
 
 
@@ -57,13 +54,13 @@ class Inference:
 
     @property
     def open_requests(self) -> int:
-        return sum(not name.startswith(_OWN_PREFIXES) for name in self.streams)
+        return sum(not name.startswith(OWN_PREFIXES) for name in self.streams)
 
     async def generate(self, request: pb.GenerateRequest, context: "Context[Any, bytes]") -> None:
         metadata = [(key, str(value)) for key, value in context.invocation_metadata() or ()]
         asked = RecordedCall(request, metadata, context.peer())
-        is_probe = request.request_id.startswith(_OWN_PREFIXES)
-        own = self.checks if request.request_id.startswith(_CHECK_PREFIX) else self.probes
+        is_probe = request.request_id.startswith(OWN_PREFIXES)
+        own = self.checks if request.request_id.startswith(CHECK_PREFIX) else self.probes
         (own if is_probe else self.record).append(asked)
         self.calls += not is_probe
         try:

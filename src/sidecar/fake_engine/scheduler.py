@@ -13,7 +13,7 @@ from sidecar.fake_engine.blocks import BlockPool, KvStream, Lease
 from sidecar.fake_engine.faults import Fault
 from sidecar.fake_engine.job import Job
 from sidecar.fake_engine.options import EngineOptions
-from sidecar.fake_engine.spec import GuideBroken, Sample, Spec, TokenSource
+from sidecar.fake_engine.spec import OWN_PREFIXES, GuideBroken, Sample, Spec, TokenSource
 from sidecar.fake_engine.transceiver import Transceiver, TransferFailed
 from sidecar.fake_engine.validation import executor_refusal
 from sidecar.openengine.v1 import generation_pb2 as pb
@@ -315,5 +315,7 @@ class Scheduler:
                 return False
             if job not in self.running:
                 return False
-            self.generated_tokens += job.accept()
+            count = job.accept()
+            if not spec.request_id.startswith(OWN_PREFIXES):
+                self.generated_tokens += count
         return True

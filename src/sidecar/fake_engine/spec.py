@@ -14,6 +14,10 @@ from typing import Any, NamedTuple, Protocol
 from sidecar.openengine.v1 import generation_pb2 as pb
 from sidecar.openengine.v1 import kv_pb2
 
+# A sidecar sends these at any time. They are served alike, but take no fault and are kept apart.
+CHECK_PREFIX = "check-"
+OWN_PREFIXES = "health-", CHECK_PREFIX
+
 
 def has_xgrammar() -> bool:
     return importlib.util.find_spec("xgrammar") is not None
