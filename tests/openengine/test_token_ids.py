@@ -2,9 +2,10 @@
 
 import asyncio
 from array import array
-from itertools import pairwise
+from itertools import pairwise, product
 from unittest.mock import Mock
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -52,11 +53,31 @@ def test_messages_of_any_size_are_read_up_to_the_first_other_one(batches):
     assert PlainTokenReader("id").read(payloads) == (expected, len(batches))
 
 
-@given(damaged())
-def test_whatever_it_reads_protobuf_reads_alike(payload):
+def assert_protobuf_reads_alike(payload):
     tokens, count = PlainTokenReader("id").read([payload])
     if count:
-        assert pb.GenerateResponse.FromString(payload).SerializeToString() == plain(tokens)
+        response = pb.GenerateResponse.FromString(payload)
+        # The slow path, too, takes a message that names no request.
+        response.request_id = response.request_id or "id"
+        assert response == pb.GenerateResponse.FromString(plain(tokens))
+
+
+@given(damaged())
+def test_whatever_it_reads_protobuf_reads_alike(payload):
+    assert_protobuf_reads_alike(payload)
+
+
+@pytest.mark.parametrize("token", [1, *EDGES, 151_643])
+def test_a_lone_token_is_read_and_no_change_of_a_byte_is_misread(token):
+    whole = plain([token])
+    assert PlainTokenReader("id").read([whole]) == ([token], 1)
+    for at, byte in product(range(len(whole)), range(256)):
+        assert_protobuf_reads_alike(whole[:at] + bytes([byte]) + whole[at + 1 :])
+
+
+@pytest.mark.parametrize("tokens", [[5], [5, 6]])
+def test_the_tokens_of_another_request_are_not_read(tokens):
+    assert PlainTokenReader("ie").read([plain(tokens)]) == ([], 0)
 
 
 # Protobuf leaves the id 0 out, so such a token could get lost, or another field pass for its id.

@@ -39,7 +39,6 @@ def _merging_response() -> Any:
     message that comes several times, so the ids of joined responses all land in that list."""
     file = FileDescriptorProto(name="merging.proto", syntax="proto3")
     response = file.message_type.add(name="Response").field
-    response.add(name="request_id", number=1, type="TYPE_BYTES")
     response.add(name="token", number=3, type="TYPE_MESSAGE", type_name="Output")
     output = file.message_type.add(name="Output").field
     output.add(name="output_index", number=1, type="TYPE_UINT32")
@@ -63,37 +62,58 @@ def _event_head(size: int) -> bytes:
         if len(head := _TOKEN_EVENT_KEY + _varint(length)) + length == size:
             return head + _CHOICE_0
     # No event has that size, and no message has room for this.
-    return bytes(max(size, 0) + 1)
+    return bytes(size + 1)
+
+
+def _lone_token_head(id_bytes: int) -> bytes:
+    """How an event with one token begins, if the token's id takes so many bytes."""
+    token = pb.TokenInfo(token_id=1 << 7 * (id_bytes - 1))
+    event = pb.TokenOutput(output_index=0, tokens=[token])
+    return pb.GenerateResponse(token=event).SerializeToString()[:-id_bytes]
+
+
+_LONE_HEAD_BYTES = len(_lone_token_head(1))
+# By such an event's size: its head, and the continuation bits of the id behind that.
+_LONE_TOKENS = {
+    _LONE_HEAD_BYTES + id_bytes: (_lone_token_head(id_bytes), bits)
+    for id_bytes, bits in enumerate((0, 0x80, 0x8080), start=1)
+}
 
 
 class PlainTokenReader:
     """Reads the commonest messages: tokens for choice 0, each with an id and nothing else."""
 
-    __slots__ = ("_head_varints", "_start")
+    __slots__ = ("_start",)
 
     def __init__(self, request_id: str) -> None:
         self._start = pb.GenerateResponse(request_id=request_id).SerializeToString()
-        self._head_varints = len(self._start.translate(None, _CONTINUING_BYTES)) + 4
 
     def read(self, payloads: Sequence[bytes]) -> tuple[list[int], int]:
         """The ids of the leading token events and their number, or nothing if one is not plain."""
-        start = self._start
-        events = 0
+        # A call into protobuf for one token would be a sixteenth of all that the token costs.
+        if len(payloads) == 1:
+            event = payloads[0].removeprefix(self._start)
+            if lone := _LONE_TOKENS.get(len(event)):
+                head, continuation_bits = lone
+                varint = int.from_bytes(event[_LONE_HEAD_BYTES:], "little")
+                if event.startswith(head) and varint & 0x80_8080 == continuation_bits:
+                    return [varint & 0x7F | varint >> 1 & 0x3F80 | varint >> 2 & 0x1F_C000], 1
+        events = []
         for payload in payloads:
-            if not payload.startswith(start + _event_head(len(payload) - len(start))):
-                payloads = payloads[:events]
+            event = payload.removeprefix(self._start)
+            if not event.startswith(_event_head(len(event))):
                 break
-            events += 1
-        joined = b"".join(payloads)
+            events.append(event)
+        joined = b"".join(events)
         try:
             ids = _parse_merging(joined).token.tokens.token_id[:]
         except DecodeError:
             return [], 0
-        # A token is four varints: a key, a length, a key and its id. Any other field adds to that
-        # count, and so does a token without an id, which is how protobuf writes the id 0. Only
-        # a token with two ids could offset that, and protobuf writes none.
+        # An event's head is four varints, and so is a token: a key, a length, a key and its id. Any
+        # other field adds to that count, and so does a token without an id, which is how protobuf
+        # writes the id 0. Only a token with two ids could offset that, and protobuf writes none.
         varints = len(joined.translate(None, _CONTINUING_BYTES))
-        return (ids, events) if varints == events * self._head_varints + 4 * len(ids) else ([], 0)
+        return (ids, len(events)) if varints == 4 * (len(events) + len(ids)) else ([], 0)
 
 
 def encode_prompt(ids: Sequence[int]) -> bytes:
