@@ -1,6 +1,7 @@
 """What `make bench` asks of one sidecar. Each workload returns its figures by name."""
 
 import asyncio
+import gc
 import random
 import time
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from tests.support.stack import Engine, Frontend, words
 STREAMS, PROMPT_TOKENS, STEP_MS = 128, 512, 20
 BURST_STREAMS = 2048
 # Tokens a message, streams, tokens a stream, and milliseconds a step.
-CEILINGS = ((1, 1024, 400, 1), (20, 1024, 3000, 5))
+CEILINGS = ((1, 1024, 500, 1), (20, 1024, 3000, 5))
 # As under speculation or a stream_interval.
 PACED_BATCH = (20, 512, 1600, 100)
 # Of the rival's ceiling, in percent.
@@ -63,9 +64,14 @@ class Bench:
             return await ask(self.frontend.port, {**body, "stream": True, **options})
 
         delays = (spread_secs * n / len(prompts) for n in range(len(prompts)))
-        cpu, began = self.cpu(), time.perf_counter()
-        replies = await asyncio.gather(*map(one, prompts, delays))
-        return replies, time.perf_counter() - began, self.cpu().since(cpu)
+        # A full collection stops this client for 100 ms, which would pass for a gap in each stream.
+        gc.disable()
+        try:
+            cpu, began = self.cpu(), time.perf_counter()
+            replies = await asyncio.gather(*map(one, prompts, delays))
+            return replies, time.perf_counter() - began, self.cpu().since(cpu)
+        finally:
+            gc.enable()
 
     async def whole_streams(self, prompts, tokens, **options):
         replies, seconds, cpu = await self.streams(prompts, tokens, **options)
@@ -100,8 +106,8 @@ def _inter_token_p99(replies):
 
 
 async def paced(bench):
-    replies, cpu = await _paced(bench, 300)
-    return cpu.figures("cpu_per_token", STREAMS * 300) | {
+    replies, cpu = await _paced(bench, 400)
+    return cpu.figures("cpu_per_token", STREAMS * 400) | {
         "inter_token_p99": _inter_token_p99(replies)
     }
 
