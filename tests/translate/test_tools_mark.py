@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sidecar.worker.translate.dynamo_request import digest_of, read_request
-from sidecar.worker.translate.plan import translate
+from sidecar.worker.translate.plan import remove_mark, translate
 from tests.support.engine_settings import Collecting, request_for, settings_of
 
 MARK = [1, 0, 1, 0]
@@ -41,3 +41,9 @@ def test_the_limit_that_the_frontend_has_filled_in_still_counts_as_unset():
 @pytest.mark.parametrize("rest", [[], [1]])
 def test_no_prompt_becomes_empty_or_the_engines_padding_prompt(rest):
     assert list(plan_of(forced_call(rest)).prompt) == MARK + rest
+
+
+def test_a_prefill_removes_one_mark_as_its_decode_will():
+    plan = plan_of(forced_call([*MARK, 10, 11]))
+    remove_mark(plan, MARK)
+    assert list(plan.prompt) == [*MARK, 10, 11]

@@ -309,7 +309,7 @@ def _starts_with(plan: Plan, mark: list[int] | None) -> bool:
 
 
 def remove_mark(plan: Plan, mark: list[int] | None) -> None:
-    if mark and _starts_with(plan, mark):
+    if mark and not plan.removed_mark and _starts_with(plan, mark):
         plan.set_prompt(plan.prompt[len(mark) :])
         plan.removed_mark = mark
 
