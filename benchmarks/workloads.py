@@ -113,8 +113,8 @@ async def paced(bench):
 
 
 async def logprobs(bench):
-    _, cpu = await _paced(bench, 120, logprobs=5)
-    return cpu.figures("cpu_per_token_logprobs", STREAMS * 120)
+    _, cpu = await _paced(bench, 200, logprobs=5)
+    return cpu.figures("cpu_per_token_logprobs", STREAMS * 200)
 
 
 async def _free_streams(bench, at_once, streams, tokens, step_ms, spread_secs=0.0):

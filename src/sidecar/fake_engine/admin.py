@@ -1,7 +1,7 @@
 """A loopback HTTP port through which a test in another process steers the fake engine.
 
-- `GET /state`: Counts of requests, generated tokens, failed batches, blocks, sessions and waiting
-  `health_status` faults, and the aborted ids.
+- `GET /state`: Counts of requests, their generated tokens, failed batches, blocks, sessions and
+  waiting `health_status` faults, and the aborted ids. A sidecar's checks are counted apart.
 - `GET /requests`: The record: each request, its metadata and its outcome.
 - `GET /steps`: The true figures of the latest steps, with `--iteration-stats`.
 - `POST /pace`: Sets `step_ms`.
